@@ -1,0 +1,21 @@
+"""Where the rows of one step lie among its tokens. The bookkeeping makes it; attention reads it."""
+
+import jax
+from flax import struct
+
+
+class Batch(struct.PyTreeNode):
+    """B rows over N tokens. A padded `[B, T]` step is flattened, so that N is B * T.
+
+    Padding rows and refused rows have a count of 0.
+    """
+
+    seqs: jax.Array  # int32[B] The row's slot, always in range.
+    offsets: jax.Array  # int32[B] The index, among the N, of the row's first token.
+    starts: jax.Array  # int32[B] The position of that token in its sequence.
+    counts: jax.Array  # int32[B] The row's accepted tokens.
+    rows: jax.Array  # int32[N] The token's row, always in range.
+    positions: jax.Array  # int32[N] 0 where the token is not accepted.
+    mask: jax.Array  # bool[N] Whether the token is accepted.
+    width: int = struct.field(pytree_node=False)  # T: no row has more tokens.
+    packed: bool = struct.field(pytree_node=False)  # If not, row b starts at b * width.
