@@ -1,0 +1,71 @@
+"""Writes, reads and attends over one layer, on one device or many."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.attention import portable
+from jaxkv.attention.codec import decode, encode
+from jaxkv.attention.pages import Pages
+from jaxkv.attention.scoring import Scoring
+from jaxkv.attention.sharding import on_each_shard
+from jaxkv.attention.view import LayerView
+from jaxkv.batch import Batch
+from jaxkv.config import is_quantized, table_width
+from jaxkv.masked import peek
+
+
+def write_layer(pages: Pages, view: LayerView, batch: Batch, k: jax.Array, v: jax.Array) -> Pages:
+    """Stores the accepted tokens of `k` and `v`, both `[N, H, D]`."""
+    size = pages.config.block_size
+
+    def write(pages: Pages, view: LayerView, batch: Batch, kv: jax.Array) -> tuple[Pages]:
+        page = view.pages(peek(batch.seqs, batch.rows), batch.positions // size)
+        mask = batch.mask & view.exists
+        return (pages.put(page, batch.positions % size, mask, encode(kv, pages.config.dtype)),)
+
+    kv = jnp.stack([k.astype(jnp.float32), v.astype(jnp.float32)], axis=1)
+    axis = pages.layout.head_axis
+    return on_each_shard(write, pages, (axis, None, None, 2), (axis,))(pages, view, batch, kv)[0]
+
+
+def read_layer(
+    pages: Pages, view: LayerView, seqs: jax.Array, lengths: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """K and V `[B, max_seq_len, H, D]` of `seqs[B]`, and which of their tokens are held."""
+    config = pages.config
+    dtype = jnp.float32 if is_quantized(config) else config.dtype
+
+    def read(
+        pages: Pages, view: LayerView, seqs: jax.Array, lengths: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        position = jnp.arange(config.max_seq_len)[None, :]
+        held = view.blocks(seqs[:, None], position // config.block_size) >= 0
+        valid = held & (position < lengths[:, None]) & view.exists
+        page = view.pages(seqs[:, None], jnp.arange(table_width(config))[None, :])
+        k, v = (
+            decode(pages.take(page, part, view.spec)).swapaxes(1, 2)[:, : config.max_seq_len]
+            for part in range(2)
+        )
+        v = jnp.where(jnp.isnan(k), k, v)  # K alone carries the mark of a head that is not finite.
+        return *(jnp.where(valid[:, :, None, None], x, 0).astype(dtype) for x in (k, v)), valid
+
+    inputs = pages.layout.head_axis, None, None, None
+    k, v, valid = on_each_shard(read, pages, inputs, (2, 2, None))(pages, view, seqs, lengths)
+    return k, v, valid
+
+
+def attend_layer(
+    pages: Pages, view: LayerView, batch: Batch, q: jax.Array, scoring: Scoring, backend: str
+) -> jax.Array:
+    """Causal attention of `q[N, H * G, D]` over what is written. Tokens of no row give 0."""
+
+    def attend(pages: Pages, view: LayerView, batch: Batch, q: jax.Array) -> tuple[jax.Array]:
+        return (portable.attention(pages, view, batch, q, scoring).astype(q.dtype),)
+
+    inputs = pages.layout.head_axis, None, None, 1
+    return on_each_shard(attend, pages, inputs, (1,))(pages, view, batch, q)[0]
+
+
+def choose_backend(pages: Pages, backend: str) -> str:
+    """The backend that serves a request for `backend`."""
+    return "portable"

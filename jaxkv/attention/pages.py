@@ -1,0 +1,88 @@
+"""The pool of K and V."""
+
+import functools
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.sharding import Mesh, NamedSharding
+
+from jaxkv.attention import sharding
+from jaxkv.attention.codec import Encoded
+from jaxkv.attention.layouts import Flat, HeadMajor, Layout
+from jaxkv.config import SCALE_DTYPE, CacheConfig, LayerSpec, groups_of, is_quantized
+
+
+class Pages(struct.PyTreeNode):
+    """K and V of every block. Page `rank * num_blocks + block` is one layer of one block."""
+
+    values: jax.Array  # [P, ...] In the order of `layout`.
+    scales: jax.Array | None  # float32[P, ...] Likewise, with one feature a head.
+    config: CacheConfig = struct.field(pytree_node=False)
+    platform: str = struct.field(pytree_node=False)  # What the layout and the tiles are chosen for.
+    layout: Layout = struct.field(pytree_node=False)
+    mesh: Mesh | None = struct.field(pytree_node=False)
+    head_axis: str | None = struct.field(pytree_node=False)
+
+    @property
+    def shards(self) -> int:
+        """The number of ways that the heads are split."""
+        return sharding.shards(self.mesh, self.head_axis)
+
+    def page_of(self, rank: jax.Array | int, block: jax.Array) -> jax.Array:
+        """The page that holds the layer of that rank in `block`."""
+        return rank * self.config.num_blocks + block
+
+    def put(self, page: jax.Array, offset: jax.Array, mask: jax.Array, kv: Encoded) -> Self:
+        """Writes this device's `[N, 2, H, D]` at `page[N]`, `offset[N]`, where `mask[N]`."""
+        bits = jax.lax.bitcast_convert_type(kv.values, self.values.dtype)
+        values = self.layout.put(self.values, page, offset, mask, bits)
+        if self.scales is None or kv.scales is None:
+            return self.replace(values=values)
+        scales = self.layout.put(self.scales, page, offset, mask, kv.scales[..., None])
+        return self.replace(values=values, scales=scales)
+
+    def take(self, page: jax.Array, part: int, spec: LayerSpec) -> Encoded:
+        """This device's K (`part` 0) or V (1) in `page[B, n]`, as `[B, H, n * S, D]`."""
+        heads = spec.num_kv_heads // self.shards
+
+        def tokens(pool: jax.Array, dim: int) -> jax.Array:
+            return jax.lax.collapse(self.layout.take(pool, page, part, heads, dim), 2, 4)
+
+        values = jax.lax.bitcast_convert_type(tokens(self.values, spec.head_dim), self.config.dtype)
+        return Encoded(values, None if self.scales is None else tokens(self.scales, 1)[..., 0])
+
+
+def empty_pages(
+    config: CacheConfig, mesh: Mesh | None = None, head_axis: str | None = "model"
+) -> Pages:
+    """A pool of zeros, split by KV head along `head_axis` of `mesh`. None splits nothing."""
+    head_axis = None if mesh is None else head_axis
+    sharding.check_mesh(config, mesh, head_axis)
+    platform = _platform(mesh)
+    shapes = {(spec.num_kv_heads, spec.head_dim) for spec in config.layers}
+    layout: Layout = HeadMajor() if len(shapes) == 1 and platform != "tpu" else Flat()
+
+    def zeros(heads: int, dim: int, dtype: np.dtype) -> jax.Array:
+        count = groups_of(config).size * config.num_blocks
+        shape = count, *layout.page_shape(config.block_size, heads, dim)
+        if mesh is None:
+            return jnp.zeros(shape, dtype)
+        placed = NamedSharding(mesh, sharding.split_at(layout.head_axis, head_axis))
+        return jax.jit(functools.partial(jnp.zeros, shape, dtype), out_shardings=placed)()
+
+    values = zeros(*max(shapes, key=lambda shape: shape[0] * shape[1]), _stored_dtype(config))
+    scales = zeros(max(shapes)[0], 1, SCALE_DTYPE) if is_quantized(config) else None
+    return Pages(values, scales, config, platform, layout, mesh, head_axis)
+
+
+def _platform(mesh: Mesh | None) -> str:
+    return jax.default_backend() if mesh is None else mesh.devices.flat[0].platform
+
+
+def _stored_dtype(config: CacheConfig) -> np.dtype:
+    # To scatter into an array of narrow floats, XLA widens all of it. Their bits it leaves alone.
+    dtype = jnp.dtype(config.dtype)
+    return dtype if dtype == jnp.float32 else np.dtype(f"uint{8 * dtype.itemsize}")

@@ -1,0 +1,86 @@
+"""Moves whole blocks: within the pool, and to and from a layout that no backend shapes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.attention.codec import Encoded, made_safe
+from jaxkv.attention.pages import Pages
+from jaxkv.attention.sharding import on_each_shard
+from jaxkv.config import groups_of
+from jaxkv.masked import at, peek
+
+
+@jax.jit
+def copy_blocks(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
+    """Copies all layers of `sources[n]` to `targets[n]`, which are other blocks, or -1 to skip."""
+    if not len(targets):
+        return pages
+    at_once = 1 if pages.platform == "cpu" else min(len(targets), 8)
+
+    def copy_all(pages: Pages, sources: jax.Array, targets: jax.Array) -> tuple[Pages]:
+        done_by = jnp.cumsum(targets >= 0, dtype=jnp.int32)
+
+        def copy_some(turn: jax.Array, pages: Pages) -> Pages:
+            nth = turn * at_once + jnp.arange(at_once)
+            pair = jnp.searchsorted(done_by, nth, side="right", method="compare_all")
+            source, target = (_pages_of(pages, peek(x, pair)) for x in (sources, targets))
+            real = (nth < done_by[-1])[:, None]
+            return jax.tree.map(lambda x: at(x, target, real).set(peek(x, source)), pages)
+
+        return (jax.lax.fori_loop(0, -(-done_by[-1] // at_once), copy_some, pages),)
+
+    axis = pages.layout.head_axis
+    return on_each_shard(copy_all, pages, (axis, None, None), (axis,))(pages, sources, targets)[0]
+
+
+@functools.partial(jax.jit, static_argnames="group")
+def export_blocks(
+    pages: Pages, group: int, blocks: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """`blocks[n]` of one group: K and V `[n, layers, 2, S, H, D]`, and scales without the D."""
+    groups = groups_of(pages.config)
+
+    def logical(k: jax.Array, v: jax.Array) -> jax.Array:
+        kv = jnp.stack([k, v], axis=1).swapaxes(2, 3)
+        return kv.reshape(len(blocks), groups.size, *kv.shape[1:])
+
+    def export(pages: Pages, blocks: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        page = _pages_of(pages, blocks).reshape(-1, 1)
+        k, v = (pages.take(page, part, groups.specs[group]) for part in range(2))
+        return tuple(jax.tree.map(logical, k, v))
+
+    kv, scales = on_each_shard(export, pages, (pages.layout.head_axis, None), (4, 4))(pages, blocks)
+    return kv, scales
+
+
+@functools.partial(jax.jit, static_argnames="group")
+def import_blocks(
+    pages: Pages, group: int, blocks: jax.Array, kv: jax.Array, scales: jax.Array | None
+) -> Pages:
+    """Puts what `export_blocks` gave into `blocks[n]`, skipping -1."""
+    config, groups = pages.config, groups_of(pages.config)
+    spec = groups.specs[group]
+    shape = len(blocks), groups.size, 2, config.block_size, spec.num_kv_heads, spec.head_dim
+    if (kv.shape, kv.dtype) != (shape, config.dtype):
+        raise ValueError(f"kv must be {config.dtype}{list(shape)}, got {kv.dtype}{list(kv.shape)}")
+
+    def store(pages: Pages, blocks: jax.Array, kv: Encoded) -> tuple[Pages]:
+        page, offset, mask = jnp.broadcast_arrays(
+            _pages_of(pages, blocks)[:, :, None],
+            jnp.arange(config.block_size)[None, None, :],
+            (blocks >= 0)[:, None, None],
+        )
+        tokens = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(2, 3), 0, 3), kv)
+        return (pages.put(page.ravel(), offset.ravel(), mask.ravel(), made_safe(tokens)),)
+
+    axis = pages.layout.head_axis
+    return on_each_shard(store, pages, (axis, None, 4), (axis,))(
+        pages, blocks, Encoded(kv, scales)
+    )[0]
+
+
+def _pages_of(pages: Pages, blocks: jax.Array) -> jax.Array:
+    """`[n, layers]`: every page of `blocks[n]`."""
+    return pages.page_of(jnp.arange(groups_of(pages.config).size)[None, :], blocks[:, None])
