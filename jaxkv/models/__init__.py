@@ -1,0 +1,8 @@
+"""One decoder for the Llama, Mistral, Qwen and Gemma families, and their checkpoints."""
+
+from jaxkv.models.checkpoint import load, load_config
+from jaxkv.models.config import DecoderConfig
+from jaxkv.models.decoder import Decoder
+from jaxkv.models.hub import CheckpointError
+
+__all__ = ["CheckpointError", "Decoder", "DecoderConfig", "load", "load_config"]

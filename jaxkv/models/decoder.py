@@ -1,0 +1,180 @@
+"""The one decoder that serves every family."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+import jaxkv
+from jaxkv.config import CacheConfig, LayerSpec
+from jaxkv.models.config import ACTIVATIONS, DecoderConfig, rope_of
+from jaxkv.nnx.attention import Attention
+from jaxkv.nnx.linear import Linear, project
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        def linear(inputs: int, outputs: int) -> Linear:
+            return Linear(inputs, outputs, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
+
+        self.activation = config.activation
+        self.gate_proj = linear(config.hidden_size, config.mlp_size)
+        self.up_proj = linear(config.hidden_size, config.mlp_size)
+        self.down_proj = linear(config.mlp_size, config.hidden_size)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nnx.Module):
+    def __init__(
+        self, config: DecoderConfig, spec: LayerSpec, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        self.attention = Attention(
+            config.hidden_size,
+            config.num_heads,
+            spec.num_kv_heads,
+            spec.head_dim,
+            window=spec.window,
+            rope=rope_of(config, spec),
+            qk_norm=config.qk_norm,
+            norm_eps=config.norm_eps,
+            scale=config.attention_scale,
+            soft_cap=config.attention_soft_cap,
+            qkv_bias=config.qkv_bias,
+            out_bias=config.out_bias,
+            dtype=dtype,
+            rngs=rngs,
+        )
+        self.mlp = MLP(config, dtype, rngs)
+        self.attention_norm = _norm(config, rngs)
+        self.mlp_norm = _norm(config, rngs)
+        self.attention_post_norm = _norm(config, rngs) if config.post_norms else None
+        self.mlp_post_norm = _norm(config, rngs) if config.post_norms else None
+
+    def __call__(
+        self, cache: Any, step: jaxkv.Step | None, layer: int | jax.Array, x: jax.Array
+    ) -> tuple[Any, jax.Array]:
+        cache, y = self.attention(cache, step, layer, self.attention_norm(x))
+        x += y if self.attention_post_norm is None else self.attention_post_norm(y)
+        y = self.mlp(self.mlp_norm(x))
+        x += y if self.mlp_post_norm is None else self.mlp_post_norm(y)
+        return cache, x
+
+
+class Decoder(nnx.Module):
+    """A decoder-only transformer, with random weights. `load` gives one with a checkpoint's.
+
+    It is a pytree: pass it to `jax.jit`, `jax.grad` and `jaxkv.generate` as an argument.
+
+    Args:
+      config: The architecture.
+      rngs: Seeds the weights.
+      dtype: Of the matrices: float32, bfloat16 or float16. The norms, the residual stream and the
+        logits are always float32.
+
+    Attributes:
+      config: The architecture.
+    """
+
+    def __init__(
+        self, config: DecoderConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32
+    ) -> None:
+        if not isinstance(config, DecoderConfig):
+            raise TypeError(f"config must be a DecoderConfig, got {type(config).__name__}")
+        dtype = checked_dtype(dtype)
+
+        def table() -> Linear:
+            return Linear(config.hidden_size, config.vocab_size, bias=False, dtype=dtype, rngs=rngs)
+
+        self.config = config
+        self.embedding = table()
+        self.blocks = nnx.List([Block(config, spec, dtype, rngs) for spec in config.layers])
+        self.norm = _norm(config, rngs)
+        self.head = None if config.tie_embeddings else table()
+
+    def __call__(self, cache: jaxkv.Cache, step: jaxkv.Step) -> tuple[jaxkv.Cache, jax.Array]:
+        """Runs a padded or packed step. Returns the cache and `float32[B, num_logits, vocab]`."""
+        if cache.config.layers != self.config.layers:
+            raise ValueError(
+                f"the cache must have this model's layers, {_summary(self.config.layers)}, got "
+                f"{_summary(cache.config.layers)}. Make its config with model.cache_config(...)"
+            )
+        cache, x = self._features(cache, step, jnp.where(step.mask, step.tokens, 0))
+        return cache, self._logits(step.last(x))
+
+    def forward(self, tokens: ArrayLike) -> jax.Array:
+        """`float32[B, T, vocab]` logits for `tokens[B, T]`, with no cache. Differentiable.
+
+        Pad on the right, with any id of the vocabulary. An id outside it gives NaN.
+        """
+        tokens = jnp.asarray(tokens)
+        if tokens.ndim != 2 or not tokens.size:
+            raise ValueError(f"tokens must be [B, T] and not empty, got shape {tokens.shape}")
+        if not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise TypeError(f"tokens must be integers, got {tokens.dtype}")
+        return self._logits(self._features(None, None, tokens)[1])
+
+    def cache_config(
+        self,
+        num_blocks: int,
+        max_seqs: int,
+        max_seq_len: int,
+        block_size: int = 16,
+        dtype: DTypeLike | None = None,
+    ) -> CacheConfig:
+        """The `CacheConfig` with this model's layers. `dtype` defaults to the weights'."""
+        dtype = self.embedding.weight.dtype if dtype is None else dtype
+        config = CacheConfig(
+            self.config.layers, num_blocks, max_seqs, max_seq_len, block_size, dtype
+        )
+        if config.max_seq_len > self.config.max_positions:
+            warnings.warn(
+                f"max_seq_len={max_seq_len} is past the {self.config.max_positions} positions that "
+                "this model was made for; expect poor output beyond them",
+                stacklevel=2,
+            )
+        return config
+
+    def _features(
+        self, cache: Any, step: jaxkv.Step | None, tokens: jax.Array
+    ) -> tuple[Any, jax.Array]:
+        rows = self.embedding.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+        x = rows.astype(jnp.float32) * self.config.embedding_scale
+        for layer, block in enumerate(self.blocks):
+            cache, x = block(cache, step, layer, x)
+        return cache, x
+
+    def _logits(self, x: jax.Array) -> jax.Array:
+        head = self.embedding if self.head is None else self.head
+        logits = project(self.norm(x), head.weight[...])
+        cap = self.config.logit_soft_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+def checked_dtype(dtype: Any) -> np.dtype:
+    """`dtype` if weights can have it, or an error that lists those they can."""
+    expected = f"dtype must be one of {', '.join(_DTYPES)}"
+    try:
+        checked = jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"{expected}, got {dtype!r}") from None
+    if checked.name not in _DTYPES:
+        raise ValueError(f"{expected}, got {checked.name}")
+    return checked
+
+
+def _norm(config: DecoderConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return nnx.RMSNorm(config.hidden_size, epsilon=config.norm_eps, rngs=rngs)
+
+
+def _summary(layers: Any) -> str:
+    return " and ".join(f"{layers.count(spec)} x {spec}" for spec in dict.fromkeys(layers))
