@@ -68,7 +68,9 @@ def first_visible(position: Count, window: Any) -> Count:
     Masks, trimming, hits and rollbacks all follow from this one rule.
     """
     first = position - window + 1
-    return first * (first > 0)  # A maximum that suits ints, NumPy and tracers alike.
+    if isinstance(first, jax.Array):
+        return jnp.maximum(first, 0)
+    return first * (first > 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,75 @@
+"""The paged KV cache for JAX: one immutable pytree, and pure functions on it."""
+
+import importlib
+from typing import Any
+
+from jaxkv.blocks.digest import make_salt
+from jaxkv.cache.audit import check
+from jaxkv.cache.inspection import (
+    block_table,
+    eviction_order,
+    free_tokens,
+    seq_lengths,
+    slot_info,
+    stats,
+)
+from jaxkv.cache.kv import attend, attention_backend, read, write
+from jaxkv.cache.lifecycle import (
+    Admission,
+    admit,
+    allocate,
+    commit,
+    evict,
+    fork,
+    invalidate,
+    lookup,
+    release,
+    rollback,
+    trim,
+)
+from jaxkv.cache.state import Cache, init
+from jaxkv.cache.step import Step
+from jaxkv.config import CacheConfig, FullAttention, SlidingWindow
+from jaxkv.status import CacheError, Status, raise_for_status
+
+__all__ = [
+    "Admission",
+    "Cache",
+    "CacheConfig",
+    "CacheError",
+    "FullAttention",
+    "SlidingWindow",
+    "Status",
+    "Step",
+    "admit",
+    "allocate",
+    "attend",
+    "attention_backend",
+    "block_table",
+    "check",
+    "commit",
+    "evict",
+    "eviction_order",
+    "fork",
+    "free_tokens",
+    "init",
+    "invalidate",
+    "lookup",
+    "make_salt",
+    "raise_for_status",
+    "read",
+    "release",
+    "rollback",
+    "seq_lengths",
+    "slot_info",
+    "stats",
+    "trim",
+    "write",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads on first use what would slow `import jaxkv`."""
+    if name in ("models", "nnx"):
+        return importlib.import_module(f"jaxkv.{name}")
+    raise AttributeError(f"module 'jaxkv' has no attribute {name!r}")

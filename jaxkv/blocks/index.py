@@ -1,0 +1,99 @@
+"""From digest to block: a bucketed hash table in arrays.
+
+There is one bucket of 16 ways for each block, so a full one is all but unknown: about 2 in 10^14
+insertions meet one. It leaves a block unfindable, which costs a miss and never a wrong hit.
+"""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+
+from jaxkv.blocks.digest import LANES
+from jaxkv.blocks.loops import iota
+from jaxkv.config import INDEX_WAYS as WAYS
+from jaxkv.masked import NONE, at, peek
+
+# What each lane of a digest is used for.
+_BUCKET, _TAG, _FIRST_WAY = 0, 1, 2
+
+
+class Index(struct.PyTreeNode):
+    buckets: jax.Array  # int32[N, WAYS] Blocks, or NONE.
+    digest: jax.Array  # uint32[N, LANES] Of the prefix that ends with the block.
+    entry: jax.Array  # int32[N] The block's bucket * WAYS + way; NONE unless it is findable.
+
+    @classmethod
+    def empty(cls, num_blocks: int) -> Self:
+        return cls(
+            buckets=jnp.full((num_blocks, WAYS), NONE, jnp.int32),
+            digest=jnp.zeros((num_blocks, LANES), jnp.uint32),
+            entry=jnp.full(num_blocks, NONE, jnp.int32),
+        )
+
+    def find(self, digests: jax.Array) -> jax.Array:
+        """The block that has each of `digests[C, LANES]`, or NONE."""
+        return self._confirmed(self._tagged(self._ways(digests), digests), digests)
+
+    def record(self, blocks: jax.Array, digests: jax.Array, mask: jax.Array) -> Self:
+        """Gives blocks their digests, without making them findable."""
+        return self.replace(digest=at(self.digest, blocks, mask).set(digests))
+
+    def insert(
+        self, blocks: jax.Array, digests: jax.Array, mask: jax.Array
+    ) -> tuple[Self, jax.Array]:
+        """Lists distinct, recorded blocks. Returns the block now found for each, or NONE.
+
+        That is another block where one had the digest already, or won it in this call.
+        """
+        bucket = self.bucket_of(digests)
+        # Twins must race for the same way, and other blocks had better not.
+        first_way = (digests[:, _FIRST_WAY] % WAYS).astype(jnp.int32)
+        distance = (iota(WAYS)[None] - first_way[:, None]) % WAYS
+
+        def race(carry: tuple[Self, jax.Array, jax.Array]) -> tuple[Self, jax.Array, jax.Array]:
+            index, owner, pending = carry
+            ways = index._ways(digests)
+            owner = jnp.where(pending, index._tagged(ways, digests), owner)
+            nearest = jnp.where(ways == NONE, distance, WAYS).min(axis=1)
+            racing = pending & (owner == NONE) & (nearest < WAYS)
+            way = (first_way + nearest) % WAYS
+            # `max`, as `set` picks any winner, and replicas on other devices must pick the same.
+            buckets = at(index.buckets, (bucket, way), racing).max(blocks)
+            won = racing & (peek(buckets, (bucket, way)) == blocks)
+            entry = at(index.entry, blocks, won).set(bucket * WAYS + way)
+            index = index.replace(buckets=buckets, entry=entry)
+            return index, jnp.where(won, blocks, owner), racing & ~won
+
+        start = (self, jnp.full_like(blocks, NONE), mask)
+        index, owner, _ = lax.while_loop(lambda carry: carry[2].any(), race, start)
+        return index, index._confirmed(owner, digests)
+
+    def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:
+        """Makes blocks unfindable, if they are not already."""
+        entry = peek(self.entry, blocks)
+        listed = mask & (entry != NONE)
+        buckets = at(self.buckets, (entry // WAYS, entry % WAYS), listed).set(NONE)
+        return self.replace(buckets=buckets, entry=at(self.entry, blocks, listed).set(NONE))
+
+    def cleared(self) -> Self:
+        """Makes every block unfindable."""
+        return self.replace(
+            buckets=jnp.full_like(self.buckets, NONE), entry=jnp.full_like(self.entry, NONE)
+        )
+
+    def bucket_of(self, digests: jax.Array) -> jax.Array:
+        return (digests[:, _BUCKET] % len(self.buckets)).astype(jnp.int32)
+
+    def _ways(self, digests: jax.Array) -> jax.Array:
+        return peek(self.buckets, self.bucket_of(digests))
+
+    def _tagged(self, ways: jax.Array, digests: jax.Array) -> jax.Array:
+        """The block in `ways[C, WAYS]` that matches in one lane: a quarter of the reads."""
+        matches = peek(self.digest, (ways, _TAG)) == digests[:, _TAG, None]
+        return jnp.where(matches, ways, NONE).max(axis=1)
+
+    def _confirmed(self, blocks: jax.Array, digests: jax.Array) -> jax.Array:
+        return jnp.where((peek(self.digest, blocks) == digests).all(axis=1), blocks, NONE)

@@ -1,0 +1,72 @@
+"""Loops whose cost follows the work at hand, whatever the static shapes allow for."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.masked import peek
+
+State = TypeVar("State")
+
+
+def chunk_size(most: int, usual: int | None = None) -> int:
+    """How many items to handle in one turn of a loop that sees at `most`, and `usual`ly fewer."""
+    # A CPU pays for every masked-out item, an accelerator for every turn.
+    size = min(usual or most, 128) if jax.default_backend() == "cpu" else 2048
+    # XLA compiles a scatter of one item as a read and a write, and then copies the array.
+    return max(min(size, most), 2)
+
+
+def count(values: jax.Array, axis: int | None = None) -> jax.Array:
+    """A sum that is int32, with x64 on or off."""
+    return values.sum(axis, dtype=jnp.int32)
+
+
+def iota(size: int) -> jax.Array:
+    return jnp.arange(size, dtype=jnp.int32)
+
+
+def running_total(values: jax.Array) -> jax.Array:
+    """The inclusive int32 sum along the first axis."""
+    return jnp.cumsum(values, axis=0, dtype=jnp.int32)
+
+
+def row_of(index: jax.Array, ends: jax.Array) -> jax.Array:
+    """The row that each index falls in, where rows lie back to back and stop at `ends`."""
+    return count(index[:, None] >= ends[None, :-1], axis=1)
+
+
+class Items(NamedTuple):
+    """One chunk of a ragged list."""
+
+    row: jax.Array  # int32[C], always in range.
+    nth: jax.Array  # int32[C] The item's place in its row.
+    mask: jax.Array  # bool[C] False past the end of the list.
+
+
+def for_items(
+    counts: jax.Array, chunk: int, visit: Callable[[State, Items], State], state: State
+) -> State:
+    """Visits `counts[b]` items of each row b, in order, a chunk at a time."""
+    ends = running_total(counts)
+    starts, total = ends - counts, ends[-1]
+
+    def turn(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+        done, state = carry
+        index = done + iota(chunk)
+        row = row_of(index, ends)
+        return done + chunk, visit(state, Items(row, index - peek(starts, row), index < total))
+
+    return lax.while_loop(lambda carry: carry[0] < total, turn, (jnp.int32(0), state))[1]
+
+
+def when(condition: jax.Array, update: Callable[[State], State], state: State) -> State:
+    """`update(state)` if `condition` holds. Unlike `lax.cond`, this never copies the state."""
+    return lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (jnp.bool_(False), update(carry[1])),
+        (condition, state),
+    )[1]

@@ -1,0 +1,127 @@
+"""Idle blocks in the order that they will be taken: exact LRU, at a cost independent of the pool.
+
+Each tier is a ring. Release appends to it, allocation pops from its head, and a hit leaves a hole
+where its block stood. Order is place in the ring, so no counter can overflow and upset it.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+
+from jaxkv.blocks.loops import chunk_size, count, iota, running_total, when
+from jaxkv.masked import NONE, at, peek
+
+# The tiers, in the order that they are served.
+BLANK = 0  # Nothing findable inside.
+SPARE = 1  # Trimmed window blocks, findable, but far from any point where requests resume.
+CACHED = 2  # Every other findable block.
+TIERS = 3
+
+
+class Popped(NamedTuple):
+    blocks: jax.Array  # int32[C]
+    rank: jax.Array  # int32[C] Numbers the blocks under the mask 0, 1, 2, ...
+    mask: jax.Array  # bool[C]
+
+
+class Queues(struct.PyTreeNode):
+    rings: jax.Array  # int32[TIERS * 2N] Blocks, and negative holes.
+    place: jax.Array  # int32[N] Where in `rings` the block stands; NONE while it is held.
+    head: jax.Array  # int32[TIERS] The next to be taken, from the start of its ring.
+    span: jax.Array  # int32[TIERS] Blocks and holes from the head on.
+    live: jax.Array  # int32[TIERS] Blocks alone.
+
+    @classmethod
+    def all_blank(cls, num_blocks: int) -> Self:
+        places = iota(TIERS * 2 * num_blocks)
+        return cls(
+            rings=jnp.where(places < num_blocks, places, NONE),
+            place=iota(num_blocks),
+            head=jnp.zeros(TIERS, jnp.int32),
+            span=_only(BLANK, num_blocks),
+            live=_only(BLANK, num_blocks),
+        )
+
+    @property
+    def capacity(self) -> int:
+        """Room in one ring: for every block, and as many holes."""
+        return 2 * len(self.place)
+
+    def next_tier(self, lowest: int = BLANK) -> jax.Array:
+        """The first tier from `lowest` on that has a block."""
+        return jnp.where((self.live > 0) & (iota(TIERS) >= lowest), iota(TIERS), CACHED).min()
+
+    def push(self, blocks: jax.Array, tier: jax.Array | int, mask: jax.Array) -> Self:
+        """Appends distinct blocks to their tiers, in order. Call `with_room` once beforehand."""
+        tier = jnp.broadcast_to(jnp.int32(tier), blocks.shape)
+        joins = (tier[:, None] == iota(TIERS)[None]) & mask[:, None]
+        arrived = running_total(joins)
+        behind = peek(self.head + self.span, tier) + count(jnp.where(joins, arrived - 1, 0), 1)
+        place = tier * self.capacity + behind % self.capacity
+        return self.replace(
+            rings=at(self.rings, place, mask).set(blocks),
+            place=at(self.place, blocks, mask).set(place),
+            span=self.span + arrived[-1],
+            live=self.live + arrived[-1],
+        )
+
+    def pop(self, tier: jax.Array, most: jax.Array, chunk: int) -> tuple[Self, Popped]:
+        """Takes up to `most` blocks from the first `chunk` places of a tier, so perhaps none.
+
+        Their `place` is left for the caller to set.
+        """
+        ahead = iota(chunk)
+        blocks = peek(self.rings, tier * self.capacity + (self.head[tier] + ahead) % self.capacity)
+        inside = ahead < self.span[tier]
+        live = inside & (blocks >= 0)
+        rank = running_total(live) - live.astype(jnp.int32)
+        passed = _only(tier, count(inside & (rank < most)))
+        taken = live & (rank < most)
+        queues = self.replace(
+            head=(self.head + passed) % self.capacity,
+            span=self.span - passed,
+            live=self.live - _only(tier, count(taken)),
+        )
+        return queues, Popped(blocks, rank, taken)
+
+    def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:
+        """Takes blocks out of the middle. They may repeat, or be in no queue."""
+        place = peek(self.place, blocks)
+        queued = mask & (place >= 0)
+        # Each repeat writes a hole of its own, and the one whose hole stays does the counting.
+        hole = NONE - iota(len(blocks))
+        rings = at(self.rings, place, queued).min(hole)
+        counted = queued & (peek(rings, place) == hole)
+        leaves = ((place // self.capacity)[:, None] == iota(TIERS)[None]) & counted[:, None]
+        return self.replace(
+            rings=rings,
+            place=at(self.place, blocks, counted).set(NONE),
+            live=self.live - count(leaves, 0),
+        )
+
+    def with_room(self) -> Self:
+        """Ensures that any ring can take every block. Only N hits make this do any work."""
+        crowded = self.span - self.live > len(self.place)
+        return when(crowded.any(), _without_holes, self)
+
+
+def _without_holes(queues: Queues) -> Queues:
+    """Pops each findable tier once from end to end, and pushes its blocks straight back."""
+    chunk = chunk_size(queues.capacity)
+
+    def turn(carry: tuple[Queues, jax.Array]) -> tuple[Queues, jax.Array]:
+        queues, left = carry
+        tier = jnp.where(left[SPARE] > 0, jnp.int32(SPARE), jnp.int32(CACHED))
+        # Hide what was pushed back already from `pop`.
+        unseen, popped = queues.replace(span=left).pop(tier, jnp.int32(chunk), chunk)
+        queues = unseen.replace(span=queues.span - (left - unseen.span))
+        return queues.push(popped.blocks, tier, popped.mask), unseen.span
+
+    return lax.while_loop(lambda c: c[1][SPARE:].any(), turn, (queues, queues.span))[0]
+
+
+def _only(tier: jax.Array | int, value: jax.Array | int) -> jax.Array:
+    return jnp.where(iota(TIERS) == tier, jnp.int32(value), 0)
