@@ -85,9 +85,10 @@ def load(
         for path, leaf in leaves
     }
     tensors = _text_model(list_tensors(folder))
+    _check_dtypes(tensors)
     if config.tie_embeddings:
         _tie(tensors)
-    _check_tensors(folder, tensors, wanted)
+    _check_shapes(folder, tensors, wanted)
 
     weights = []
     total = sum(leaf.size for leaf in wanted.values())
@@ -137,13 +138,16 @@ def _tie(tensors: dict[str, Tensor]) -> None:
         )
 
 
-def _check_tensors(folder: Path, tensors: dict[str, Tensor], wanted: dict[str, Any]) -> None:
+def _check_dtypes(tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype not in FLOAT_DTYPES:
             raise CheckpointError(
                 f"{tensor.file}: {name} must be one of {', '.join(FLOAT_DTYPES)}, got "
                 f"{tensor.dtype}. Quantised checkpoints are not supported"
             )
+
+
+def _check_shapes(folder: Path, tensors: dict[str, Tensor], wanted: dict[str, Any]) -> None:
     if missing := [name for name in wanted if name not in tensors]:
         raise CheckpointError(f"{folder} lacks {_some(missing)}, which config.json calls for")
     if extra := [name for name in tensors if name not in wanted]:

@@ -15,7 +15,7 @@ import jaxkv
 from jaxkv.config import CacheConfig, LayerSpec
 from jaxkv.models.config import ACTIVATIONS, DecoderConfig, rope_of
 from jaxkv.nnx.attention import Attention
-from jaxkv.nnx.linear import Linear, project
+from jaxkv.nnx.linear import Linear, project, typed_sharding
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -147,7 +147,9 @@ class Decoder(nnx.Module):
     def _features(
         self, cache: Any, step: jaxkv.Step | None, tokens: jax.Array
     ) -> tuple[Any, jax.Array]:
-        rows = self.embedding.weight[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+        table = self.embedding.weight[...]
+        sharding = typed_sharding(table, *jax.typeof(tokens).sharding.spec)
+        rows = table.at[tokens].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
         x = rows.astype(jnp.float32) * self.config.embedding_scale
         for layer, block in enumerate(self.blocks):
             cache, x = block(cache, step, layer, x)
@@ -156,6 +158,8 @@ class Decoder(nnx.Module):
     def _logits(self, x: jax.Array) -> jax.Array:
         head = self.embedding if self.head is None else self.head
         logits = project(self.norm(x), head.weight[...])
+        if sharding := typed_sharding(logits, *jax.typeof(x).sharding.spec):
+            logits = jax.reshard(logits, sharding)  # Sampling needs the whole vocabulary.
         cap = self.config.logit_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 

@@ -139,7 +139,8 @@ def parse(stated: Fields) -> tuple[DecoderConfig, Family]:
     hidden_size, num_heads = count("hidden_size"), count("num_attention_heads")
     heads = count("num_key_value_heads", num_heads), count("head_dim", hidden_size // num_heads)
     windows = _windows(fields, family, count("num_hidden_layers"))
-    rope, window_rope = _rope(fields, family, FULL), _rope(fields, family, SLIDING)
+    rope = _rope(fields, family, SLIDING if all(windows) else FULL)
+    window_rope = _rope(fields, family, SLIDING) if any(windows) else rope
     options: dict[str, Any] = {
         "vocab_size": count("vocab_size"),
         "hidden_size": hidden_size,
@@ -221,10 +222,13 @@ def _rope(fields: Fields, family: Family, layer_type: str) -> Rope:
     """The rotary embedding of one type of layer, from either layout of the config."""
     stated, scaling = _mapping(fields, "rope_parameters"), _mapping(fields, "rope_scaling")
     nested = FULL in stated or SLIDING in stated
+    gemma3 = "rope_local_base_freq" in family.defaults
     if nested:
+        if stated.get(layer_type) is None and not gemma3:  # To transformers: no rotation at all.
+            raise ValueError(f"rope_parameters must have an entry for {layer_type}, got {stated}")
         stated = _mapping(stated, layer_type)
     theta = fields["rope_theta"]
-    if "rope_local_base_freq" not in family.defaults:
+    if not gemma3:
         stated = scaling or stated
     elif stated and not nested:
         raise ValueError(f"rope_parameters must be nested under {FULL} and {SLIDING}, got {stated}")

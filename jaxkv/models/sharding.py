@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.models.decoder import Decoder
 
@@ -28,7 +28,6 @@ def weight_shardings(model: Decoder, mesh: Mesh, head_axis: str = "model") -> An
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
     if head_axis not in mesh.axis_names:
         raise ValueError(f"head_axis must be one of {mesh.axis_names}, got {head_axis!r}")
-    mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
     def sharding(path: jax.tree_util.KeyPath, weight: jax.Array) -> NamedSharding:
         names = weight_names(path)

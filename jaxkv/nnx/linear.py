@@ -1,9 +1,12 @@
 """A dense layer laid out for decoding."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 FEW_ROWS = 128  # Up to here a product is bound by reading the weight, not by arithmetic.
@@ -12,15 +15,23 @@ FEW_ROWS = 128  # Up to here a product is bound by reading the weight, not by ar
 def project(x: jax.Array, weight: jax.Array) -> jax.Array:
     """`x[..., in] @ weight[out, in].T`, multiplied in the weight's dtype and summed in float32."""
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    if 1 < len(rows) <= FEW_ROWS:
+    if len(rows) <= FEW_ROWS:
         y = lax.platform_dependent(rows, weight, cpu=_weight_first, default=_rows_first)
     else:
         y = _rows_first(rows, weight)
     return y.reshape(*x.shape[:-1], len(weight))
 
 
+def typed_sharding(like: jax.Array, *spec: Any) -> NamedSharding | None:
+    """`spec` on the mesh of `like` if that has explicit axes, where ambiguous results need one."""
+    mesh = jax.typeof(like).sharding.mesh
+    return NamedSharding(mesh, PartitionSpec(*spec)) if mesh.explicit_axes else None
+
+
 def _rows_first(a: jax.Array, b: jax.Array) -> jax.Array:
-    return lax.dot_general(a, b, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+    sharding = typed_sharding(b, *(jax.typeof(x).sharding.spec[0] for x in (a, b)))
+    inputs = ((1,), (1,)), ((), ())
+    return lax.dot_general(a, b, inputs, preferred_element_type=jnp.float32, out_sharding=sharding)
 
 
 def _weight_first(rows: jax.Array, weight: jax.Array) -> jax.Array:

@@ -1,0 +1,119 @@
+"""The decoder as a pytree: steps of each form, gradients, meshes and mistakes."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checkpoints import FIXTURES, assert_close, expected, fixture_model
+from flax import nnx
+from jax.sharding import AxisType
+
+import jaxkv
+from jaxkv import models
+
+
+def new_cache(model, **options):
+    config = model.cache_config(num_blocks=32, max_seqs=2, max_seq_len=24, block_size=4)
+    return jaxkv.init(config, **options)
+
+
+@jax.jit
+def prefill_packed(model, cache, tokens):
+    """The logits after 13 tokens of the first row and 7 of the second."""
+    lengths = jnp.array([13, 7])
+    packed = jnp.concatenate([tokens[0, :13], tokens[1, :7], jnp.full(4, -1)])
+    cache, _ = jaxkv.admit(cache, [0, 1], tokens, lengths)
+    cache, step = jaxkv.allocate(cache, [0, 1], packed, lengths)
+    return model(cache, step)[1][:, 0]
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_packed_step_on_a_mesh_matches_transformers(axis_type):
+    mesh = jax.make_mesh((2, 2), ("data", "tp"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    model = models.load(FIXTURES / "llama3", mesh=mesh, head_axis="tp")
+    for weight in jax.tree.leaves(model):
+        assert weight.ndim == 1 or weight.addressable_shards[0].data.size == weight.size // 2
+
+    tokens, logits = expected("llama3")
+    cache = new_cache(model, mesh=mesh, head_axis="tp")
+    assert_close(prefill_packed(model, cache, tokens), logits[[0, 1], [12, 6]])
+    assert_close(jax.jit(models.Decoder.forward)(model, tokens), logits)
+
+
+def test_heads_that_do_not_divide_are_replicated():
+    mesh = jax.make_mesh((4,), ("model",), devices=jax.devices("cpu"))
+    model = models.load(FIXTURES / "gemma3", mesh=mesh)
+    assert model.blocks[0].attention.q_proj.weight[...].is_fully_replicated
+    assert not model.blocks[0].mlp.up_proj.weight[...].is_fully_replicated
+    tokens, logits = expected("gemma3")
+    assert_close(jax.jit(models.Decoder.forward)(model, tokens), logits)
+    with pytest.raises(ValueError, match=r"one of \('model',\), got 'tp'"):
+        models.load(FIXTURES / "gemma3", mesh=mesh, head_axis="tp")
+
+
+def test_loaded_and_random_models_share_one_trace():
+    first, second = fixture_model("gemma3"), models.load(FIXTURES / "gemma3")
+    random = models.Decoder(first.config, rngs=nnx.Rngs(0))
+    chex.clear_trace_counter()
+    norm = jax.jit(chex.assert_max_traces(lambda model: model.norm.scale[...].sum(), n=1))
+    assert norm(first) == norm(second) != norm(random)
+
+
+def test_the_gradient_is_the_slope_of_the_loss():
+    model, (tokens, _) = fixture_model("gemma3"), expected("gemma3")
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(model):
+        logprobs = jax.nn.log_softmax(model.forward(tokens[:, :-1]))
+        return -jnp.take_along_axis(logprobs, tokens[:, 1:, None], axis=-1).mean()
+
+    weights, gradient = jax.device_get((model, loss(model)[1]))
+    squares = [np.square(leaf).sum() for leaf in jax.tree.leaves(gradient)]
+    assert min(squares) > 0
+
+    def moved(by):
+        return loss(jax.tree.map(lambda w, g: w + by * g, weights, gradient))[0]
+
+    assert (moved(1e-3) - moved(-1e-3)) / 2e-3 == pytest.approx(sum(squares), rel=1e-2)
+
+
+def test_an_8b_model_can_be_abstract():
+    config = models.DecoderConfig(
+        vocab_size=128_256,
+        hidden_size=4096,
+        mlp_size=14_336,
+        num_heads=32,
+        layers=[jaxkv.FullAttention(8, 128)] * 32,
+    )
+    model = jax.eval_shape(lambda: models.Decoder(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16))
+    assert sum(weight.size for weight in jax.tree.leaves(model)) == 8_030_261_248
+    assert model.cache_config(num_blocks=8, max_seqs=1, max_seq_len=64).dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("token", [-1, 48])
+def test_a_token_outside_the_vocabulary_is_loud_in_its_row_alone(token):
+    tokens, logits = expected("qwen3")
+    tokens[0, 3] = token
+    actual = jax.jit(models.Decoder.forward)(fixture_model("qwen3"), tokens)
+    assert jnp.isnan(actual[0, 3:]).all()
+    assert_close(actual[1], logits[1])
+
+
+def test_mistakes_are_named():
+    model, (tokens, _) = fixture_model("qwen3"), expected("qwen3")
+    with pytest.raises(ValueError, match=r"layers, 2 x FullAttention.* got 2 x SlidingWindow"):
+        prefill_packed(model, new_cache(fixture_model("mistral")), tokens)
+    with pytest.raises(ValueError, match=r"\[B, T\].* got shape \(24,\)"):
+        model.forward(tokens[0])
+    with pytest.raises(TypeError, match="integers, got float32"):
+        model.forward(tokens.astype(np.float32))
+    with pytest.warns(UserWarning, match="max_seq_len=65 is past the 64 positions"):
+        model.cache_config(num_blocks=8, max_seqs=1, max_seq_len=65)
+    with pytest.raises(ValueError, match="multiple of num_kv_heads=2, got 3"):
+        dataclasses.replace(model.config, num_heads=3)
+    with pytest.raises(ValueError, match=r"activation must be one of silu, .* got 'tanh'"):
+        dataclasses.replace(model.config, activation="tanh")

@@ -1,0 +1,259 @@
+"""Checkpoints as people save them load, and what cannot be run faithfully is refused by name."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import chex
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checkpoints import FIXTURES, fixture_model
+from huggingface_hub import errors
+from safetensors.numpy import load_file, save_file
+
+from jaxkv import models
+from jaxkv.models import tensors
+
+EMBEDDING = "model.embed_tokens.weight"
+UP = "model.layers.1.mlp.up_proj.weight"
+COMMIT = "0123456789" * 4
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A copy of a tied Qwen3 in one file."""
+    return shutil.copytree(FIXTURES / "qwen3", tmp_path / "model")
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    return shutil.copytree(FIXTURES / "llama3", tmp_path / "sharded")
+
+
+def edit_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    stored = load_file(path)
+    save_file({k: v for k, v in (stored | edit(stored)).items() if v is not None}, path)
+
+
+def assert_refused(source, message, **options):
+    with pytest.raises(models.CheckpointError, match=message) as caught:
+        models.load(source, **options)
+    assert "\n" not in str(caught.value)
+
+
+def assert_loads_as_qwen3(source, **options):
+    chex.assert_trees_all_equal(models.load(source, **options), fixture_model("qwen3"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type must be one of llama, .* got 'gpt2'"),
+        ({"model_type": None}, "model_type must be one of"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' depends on the total"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' depends on the total"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "RoPE type .* got 'yarn'"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "factor must be a number, got None"),
+        ({"rope_scaling": {"factor": 2}}, "factor needs a rope_type"),
+        ({"rope_parameters": {"full_attention": None}}, "rope_parameters .* full_attention"),
+        ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1, got 0.5"),
+        ({"use_bidirectional_attention": True}, "needs causal attention"),
+        ({"hidden_act": "mish"}, "hidden_act .* got 'mish'"),
+        ({"layer_types": ["full_attention"]}, "num_hidden_layers=2 types, got 1"),
+        ({"layer_types": ["linear_attention"] * 2}, "got 'linear_attention'"),
+        ({"layer_types": ["sliding_attention"] * 2}, "no sliding_window in use"),
+        ({"hidden_size": "24"}, "hidden_size must be an integer, got '24'"),
+        ({"tie_word_embeddings": "false"}, "must be true or false, got 'false'"),
+        ({"num_key_value_heads": 3}, "multiple of num_kv_heads=3, got 4"),
+        ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
+        (
+            {"num_hidden_layers": 1, "layer_types": None},
+            "holds the tensors model.layers.1.* 8 more",
+        ),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(folder, fields, message):
+    edit_config(folder, **fields)
+    assert_refused(folder, message)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: {UP: None}, f"lacks the tensor {UP}"),
+        (lambda t: {UP: t[UP].T.copy()}, rf"{UP} must have shape \(40, 24\), got \(24, 40\)"),
+        (lambda t: {UP: t[UP].astype(np.int8)}, f"{UP} .* got I8"),
+        (lambda t: {"adapter.weight": t[UP]}, "holds the tensor adapter.weight"),
+        (lambda t: {"lm_head.weight": -t[EMBEDDING]}, "lm_head.weight differs"),
+        (lambda t: {"lm_head.weight": t[EMBEDDING].astype(np.int8)}, "lm_head.weight .* got I8"),
+        (lambda t: {UP: np.full_like(t[UP], 1e6)}, f"{UP} overflows float16"),
+    ],
+)
+def test_a_wrong_tensor_is_refused(folder, edit, message):
+    edit_tensors(folder, edit)
+    assert_refused(folder, message, dtype=jnp.float16)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        ("model.safetensors", lambda data: data[:-1], "model.safetensors is truncated"),
+        ("model.safetensors", lambda data: data[:100], "model.safetensors is truncated"),
+        ("model.safetensors", lambda data: b"", "model.safetensors is truncated"),
+        ("model.safetensors", lambda data: b"version https://git-lfs.github.com", "git lfs pull"),
+        ("config.json", lambda data: data[:-9], "config.json is not valid JSON: .* line"),
+        ("config.json", lambda data: b"[]", "must hold a JSON object, got list"),
+    ],
+)
+def test_a_damaged_file_is_refused(folder, name, edit, message):
+    (folder / name).write_bytes(edit((folder / name).read_bytes()))
+    assert_refused(folder, message)
+
+
+def test_a_pickle_is_never_loaded(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert_refused(folder, "Only safetensors are read")
+
+
+def test_a_missing_shard_is_named(sharded):
+    shard = sorted(sharded.glob("model-*"))[1]
+    shard.unlink()
+    assert_refused(sharded, f"lacks {shard.name}")
+
+
+def test_shards_must_not_overlap_or_leave_the_folder(sharded):
+    first, second, *_ = sorted(sharded.glob("model-*"))
+    shutil.copy(first, second)
+    assert_refused(sharded, "is in both")
+    (sharded / tensors.INDEX_FILE).write_text(json.dumps({"weight_map": {UP: "../other"}}))
+    assert_refused(sharded, "must name files beside it, got '../other'")
+
+
+def test_a_wrong_path_or_argument_is_explained(folder):
+    assert_refused(folder / "typo", "there is no folder .*typo")
+    assert_refused("./typo", r"there is no folder \./typo")
+    assert_refused("a/mistyped/folder", "neither a folder nor a hub name")
+    assert_refused(folder / "config.json", "is a file: pass the folder")
+    assert_refused(folder.parent, "has no config.json")
+    assert_refused(folder, "revision='v2' needs a hub name", revision="v2")
+    with pytest.raises(ValueError, match="float32, bfloat16, float16, got int8"):
+        models.load(folder, jnp.int8)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda t: {"lm_head.weight": t[EMBEDDING].copy()},
+        lambda t: {"lm_head.weight": t[EMBEDDING], EMBEDDING: None},
+        lambda t: {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(4, np.float32)},
+        lambda t: {UP: t[UP].astype(np.float32)},
+    ],
+    ids=["head and embedding", "head alone", "stored frequencies", "mixed dtypes"],
+)
+def test_other_ways_to_store_the_same_weights(folder, edit):
+    edit_tensors(folder, edit)
+    assert_loads_as_qwen3(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(folder, encoding):
+    path = folder / "config.json"
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert_loads_as_qwen3(str(folder))
+
+
+def test_tensors_larger_than_a_chunk(monkeypatch):
+    whole = fixture_model("qwen3")
+    monkeypatch.setattr(tensors, "_CHUNK", 170)
+    chex.assert_trees_all_equal(models.load(FIXTURES / "qwen3"), whole)
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_progress_shows_on_a_terminal(folder, capsys, monkeypatch, progress):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    models.load(folder, progress=progress)
+    assert ("Loading weights" in capsys.readouterr().err) == progress
+
+
+def test_the_local_cache_serves_offline(folder, tmp_path, monkeypatch):
+    repo = tmp_path / "hub" / "models--owner--small"
+    shutil.copytree(folder, repo / "snapshots" / COMMIT)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(COMMIT)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repo.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_loads_as_qwen3("owner/small")
+    assert_loads_as_qwen3("owner/small", revision=COMMIT)
+    assert_refused("owner/other", "owner/other .* cannot be reached")
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (errors.GatedRepoError, "owner/small is gated: .* HF_TOKEN"),
+        (errors.RepositoryNotFoundError, "owner/small is neither a folder nor a model"),
+        (errors.RevisionNotFoundError, "owner/small has no revision 'v2'"),
+        (ConnectionResetError, "could not be downloaded .ConnectionResetError"),
+    ],
+)
+def test_the_hubs_refusals_are_explained(monkeypatch, error, message):
+    def refuse(*args, **kwargs):
+        raise error.__new__(error)  # Their constructors differ between versions of the client.
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    assert_refused("owner/small", message, revision="v2")
+
+
+def test_only_what_is_needed_is_downloaded(sharded, tmp_path, monkeypatch):
+    snapshot = tmp_path / COMMIT
+    snapshot.mkdir()
+
+    def download(name, revision, allow_patterns, **options):
+        assert (name, revision) == ("owner/small", "v2")
+        for pattern in allow_patterns:
+            for file in sharded.glob(pattern):
+                shutil.copy(file, snapshot)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert models.load_config("owner/small", "v2") == fixture_model("llama3").config
+    assert [file.name for file in snapshot.iterdir()] == ["config.json"]
+    chex.assert_trees_all_equal(models.load("owner/small", revision="v2"), fixture_model("llama3"))
+    assert not (snapshot / "expected.safetensors").exists()
+
+
+PEAK = """
+import re, sys, jax, jaxkv.models
+
+def resident(field):
+    return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+
+jaxkv.models.load(sys.argv[1], "bfloat16")
+before = resident("VmRSS")
+model = jaxkv.models.load(sys.argv[2], "bfloat16")
+print((resident("VmHWM") - before) / sum(weight.nbytes for weight in jax.tree.leaves(model)))
+"""
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or jax.default_backend() != "cpu", reason="reads host memory in /proc"
+)
+def test_loading_peaks_near_the_loaded_size(folder):
+    """The worst case: nearly all is in one tensor, which the file holds at twice the size."""
+    edit_config(folder, vocab_size=2**21)
+    edit_tensors(folder, lambda t: {EMBEDDING: np.ones((2**21, 24), np.float32)})
+    command = [sys.executable, "-c", PEAK, FIXTURES / "qwen3", folder]
+    assert 0.9 < float(subprocess.check_output(command)) < 1.5
