@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxkv.attention import portable
 from jaxkv.attention.codec import decode, encode
+from jaxkv.attention.layouts import HEAD_AXIS
 from jaxkv.attention.pages import Pages
 from jaxkv.attention.scoring import Scoring
 from jaxkv.attention.sharding import on_each_shard
@@ -24,8 +25,9 @@ def write_layer(pages: Pages, view: LayerView, batch: Batch, k: jax.Array, v: ja
         return (pages.put(page, batch.positions % size, mask, encode(kv, pages.config.dtype)),)
 
     kv = jnp.stack([k.astype(jnp.float32), v.astype(jnp.float32)], axis=1)
-    axis = pages.layout.head_axis
-    return on_each_shard(write, pages, (axis, None, None, 2), (axis,))(pages, view, batch, kv)[0]
+    return on_each_shard(write, pages, (HEAD_AXIS, None, None, 2), (HEAD_AXIS,))(
+        pages, view, batch, kv
+    )[0]
 
 
 def read_layer(
@@ -42,14 +44,12 @@ def read_layer(
         held = view.blocks(seqs[:, None], position // config.block_size) >= 0
         valid = held & (position < lengths[:, None]) & view.exists
         page = view.pages(seqs[:, None], jnp.arange(table_width(config))[None, :])
-        k, v = (
-            decode(pages.take(page, part, view.spec)).swapaxes(1, 2)[:, : config.max_seq_len]
-            for part in range(2)
-        )
+        kv = decode(pages.take_tokens(page, view.spec))
+        k, v = jnp.unstack(kv[:, :, : config.max_seq_len], axis=1)
         v = jnp.where(jnp.isnan(k), k, v)  # K alone carries the mark of a head that is not finite.
         return *(jnp.where(valid[:, :, None, None], x, 0).astype(dtype) for x in (k, v)), valid
 
-    inputs = pages.layout.head_axis, None, None, None
+    inputs = HEAD_AXIS, None, None, None
     k, v, valid = on_each_shard(read, pages, inputs, (2, 2, None))(pages, view, seqs, lengths)
     return k, v, valid
 
@@ -62,7 +62,7 @@ def attend_layer(
     def attend(pages: Pages, view: LayerView, batch: Batch, q: jax.Array) -> tuple[jax.Array]:
         return (portable.attention(pages, view, batch, q, scoring).astype(q.dtype),)
 
-    inputs = pages.layout.head_axis, None, None, 1
+    inputs = HEAD_AXIS, None, None, 1
     return on_each_shard(attend, pages, inputs, (1,))(pages, view, batch, q)[0]
 
 

@@ -1,90 +1,103 @@
 """The orders in which a page can hold its heads. A page is one layer of one block.
 
-Layouts see one device's share of the pool. In each, K and V keep places of their own, so that a
-block which passes to a layer of another shape never shows an old K as a V.
+Layouts see one device's share of the pool, which is split along `HEAD_AXIS`. In each, K and V keep
+places of their own, so a block that passes to a layer of another shape never shows an old K as a V.
 """
 
 import dataclasses
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 
 from jaxkv.masked import at, peek
 
+HEAD_AXIS = 2
+
+Array = jax.Array
+
 
 class Layout(Protocol):
     """How to shape, write and read an array of pages."""
 
-    head_axis: ClassVar[int]  # The axis that is split between devices.
+    @property
+    def block_size(self) -> int:
+        """S."""
 
-    def page_shape(self, block_size: int, heads: int, dim: int) -> tuple[int, ...]:
+    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
         """The shape of a page with room for `[S, 2, H, D]`."""
 
-    def put(
-        self, pool: jax.Array, page: jax.Array, offset: jax.Array, mask: jax.Array, kv: jax.Array
-    ) -> jax.Array:
+    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
         """Writes `kv[N, 2, H, D]` at `page[N]`, `offset[N]`, where `mask[N]` is true."""
 
-    def take(self, pool: jax.Array, page: jax.Array, part: int, heads: int, dim: int) -> jax.Array:
-        """`[B, H, n, S, D]`: the K (`part` 0) or the V (1) of `page[B, n]`."""
+    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
+        """K `[B, H, D, n, S]` and V `[B, H, n, S, D]` of `page[B, n]`, as products want them."""
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadMajor:
-    """`[P, 2, H, S, D]`: each head's tokens lie together, ready for a matrix product."""
+    """`[P, 2, H, S * D]`, with K transposed: a CPU multiplies these without repacking them."""
 
-    head_axis: ClassVar[int] = 2
+    block_size: int
 
-    def page_shape(self, block_size: int, heads: int, dim: int) -> tuple[int, ...]:
-        return 2, heads, block_size, dim
+    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
+        return 2, heads, self.block_size * dim
 
-    def put(
-        self, pool: jax.Array, page: jax.Array, offset: jax.Array, mask: jax.Array, kv: jax.Array
-    ) -> jax.Array:
-        part, head = jnp.arange(2)[None, :, None], jnp.arange(kv.shape[2])[None, None, :]
-        page, offset, mask = (x[:, None, None] for x in (page, offset, mask))
-        return at(pool, (page, part, head, offset), mask).set(kv)
+    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
+        # Element by element: a scatter of strided K and one of V would compile twice as long.
+        _, part, head, feature = jnp.indices(kv.shape, sparse=True)
+        page, offset, mask = (x[:, None, None, None] for x in (page, offset, mask))
+        place = jnp.where(
+            part == 0, feature * self.block_size + offset, offset * kv.shape[-1] + feature
+        )
+        return at(pool, (page, part, head, place), mask).set(kv)
 
-    def take(self, pool: jax.Array, page: jax.Array, part: int, heads: int, dim: int) -> jax.Array:
-        return peek(pool, (page[:, None, :], part, jnp.arange(heads)[None, :, None]))
+    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
+        head = jnp.arange(heads)[None, :, None]
+        k, v = (peek(pool, (page[:, None, :], part, head)) for part in range(2))
+        k = k.reshape(*k.shape[:3], dim, self.block_size).swapaxes(2, 3)
+        return k, v.reshape(*v.shape[:3], self.block_size, dim)
 
 
 @dataclasses.dataclass(frozen=True)
 class Interleaved:
     """`[P, S, 2 * H, D]`, K even and V odd: what the TPU kernel reads."""
 
-    head_axis: ClassVar[int] = 2
+    block_size: int
 
-    def page_shape(self, block_size: int, heads: int, dim: int) -> tuple[int, ...]:
-        return block_size, 2 * heads, dim
+    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
+        return self.block_size, 2 * heads, dim
 
-    def put(
-        self, pool: jax.Array, page: jax.Array, offset: jax.Array, mask: jax.Array, kv: jax.Array
-    ) -> jax.Array:
+    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
         return at(pool, (page, offset), mask).set(kv.swapaxes(1, 2).reshape(-1, *pool.shape[2:]))
 
-    def take(self, pool: jax.Array, page: jax.Array, part: int, heads: int, dim: int) -> jax.Array:
-        return jnp.moveaxis(peek(pool, page)[..., part::2, :], 3, 1)
+    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
+        return _for_products(*jnp.unstack(_split(peek(pool, page), heads, 2, dim), axis=4))
 
 
 @dataclasses.dataclass(frozen=True)
 class Flat:
     """`[P, S, 2 * H * D]`, K then V. A narrower layer uses the front of each half."""
 
-    head_axis: ClassVar[int] = 2
+    block_size: int
 
-    def page_shape(self, block_size: int, heads: int, dim: int) -> tuple[int, ...]:
-        return block_size, 2 * heads * dim
+    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
+        return self.block_size, 2 * heads * dim
 
-    def put(
-        self, pool: jax.Array, page: jax.Array, offset: jax.Array, mask: jax.Array, kv: jax.Array
-    ) -> jax.Array:
+    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
         halves = jax.lax.collapse(kv, 2)
         halves = jnp.pad(halves, ((0, 0), (0, 0), (0, pool.shape[2] // 2 - halves.shape[2])))
         return at(pool, (page, offset), mask).set(jax.lax.collapse(halves, 1))
 
-    def take(self, pool: jax.Array, page: jax.Array, part: int, heads: int, dim: int) -> jax.Array:
-        start = part * pool.shape[2] // 2
-        half = peek(pool, page)[..., start : start + heads * dim]
-        return jnp.moveaxis(half.reshape(*half.shape[:3], heads, dim), 3, 1)
+    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
+        halves = jnp.split(peek(pool, page), 2, axis=-1)
+        return _for_products(*(_split(half[..., : heads * dim], heads, dim) for half in halves))
+
+
+def _split(tokens: Array, *shape: int) -> Array:
+    return tokens.reshape(*tokens.shape[:3], *shape)
+
+
+def _for_products(k: Array, v: Array) -> tuple[Array, Array]:
+    """From `[B, n, S, H, D]`."""
+    return k.transpose(0, 3, 4, 1, 2), v.transpose(0, 3, 1, 2, 4)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
 
 from jaxkv.attention import sharding
 from jaxkv.attention.codec import Encoded
-from jaxkv.attention.layouts import Flat, HeadMajor, Layout
+from jaxkv.attention.layouts import HEAD_AXIS, Flat, HeadMajor, Layout
 from jaxkv.config import SCALE_DTYPE, CacheConfig, LayerSpec, groups_of, is_quantized
 
 
@@ -37,22 +38,38 @@ class Pages(struct.PyTreeNode):
 
     def put(self, page: jax.Array, offset: jax.Array, mask: jax.Array, kv: Encoded) -> Self:
         """Writes this device's `[N, 2, H, D]` at `page[N]`, `offset[N]`, where `mask[N]`."""
+        if len(page) == 1:
+            # XLA turns a scatter of one into a read and a write, and may then copy the pool.
+            page, offset, kv = jax.tree.map(lambda x: jnp.concatenate([x, x]), (page, offset, kv))
+            mask = jnp.pad(mask, (0, 1))
         bits = jax.lax.bitcast_convert_type(kv.values, self.values.dtype)
         values = self.layout.put(self.values, page, offset, mask, bits)
         if self.scales is None or kv.scales is None:
             return self.replace(values=values)
-        scales = self.layout.put(self.scales, page, offset, mask, kv.scales[..., None])
+        scales = self.layout.put(self.scales, page, offset, mask, kv.scales)
         return self.replace(values=values, scales=scales)
 
-    def take(self, page: jax.Array, part: int, spec: LayerSpec) -> Encoded:
-        """This device's K (`part` 0) or V (1) in `page[B, n]`, as `[B, H, n * S, D]`."""
-        heads = spec.num_kv_heads // self.shards
+    def take(self, page: jax.Array, spec: LayerSpec) -> tuple[Encoded, Encoded]:
+        """This device's K `[B, H, D, T]` and V `[B, H, T, D]` in `page[B, n]`: T is n * S."""
 
-        def tokens(pool: jax.Array, dim: int) -> jax.Array:
-            return jax.lax.collapse(self.layout.take(pool, page, part, heads, dim), 2, 4)
+        def tokens(pool: jax.Array, dim: int, dtype: DTypeLike) -> list[jax.Array]:
+            k, v = self.layout.take(pool, page, spec.num_kv_heads // self.shards, dim)
+            joined = jax.lax.collapse(k, 3, 5), jax.lax.collapse(v, 2, 4)
+            return [jax.lax.bitcast_convert_type(x, dtype) for x in joined]
 
-        values = jax.lax.bitcast_convert_type(tokens(self.values, spec.head_dim), self.config.dtype)
-        return Encoded(values, None if self.scales is None else tokens(self.scales, 1)[..., 0])
+        k, v = tokens(self.values, spec.head_dim, self.config.dtype)
+        if self.scales is None:
+            return Encoded(k, None), Encoded(v, None)
+        k_scales, v_scales = tokens(self.scales, 1, SCALE_DTYPE)
+        return Encoded(k, k_scales), Encoded(v, v_scales)
+
+    def take_tokens(self, page: jax.Array, spec: LayerSpec) -> Encoded:
+        """The same as one `[B, 2, T, H, D]`."""
+
+        def stacked(k: jax.Array, v: jax.Array) -> jax.Array:
+            return jnp.stack([k.transpose(0, 3, 1, 2), v.swapaxes(1, 2)], axis=1)
+
+        return jax.tree.map(stacked, *self.take(page, spec))
 
 
 def empty_pages(
@@ -63,14 +80,16 @@ def empty_pages(
     sharding.check_mesh(config, mesh, head_axis)
     platform = _platform(mesh)
     shapes = {(spec.num_kv_heads, spec.head_dim) for spec in config.layers}
-    layout: Layout = HeadMajor() if len(shapes) == 1 and platform != "tpu" else Flat()
+    layout: Layout = (HeadMajor if len(shapes) == 1 and platform == "cpu" else Flat)(
+        config.block_size
+    )
 
     def zeros(heads: int, dim: int, dtype: np.dtype) -> jax.Array:
         count = groups_of(config).size * config.num_blocks
-        shape = count, *layout.page_shape(config.block_size, heads, dim)
+        shape = count, *layout.page_shape(heads, dim)
         if mesh is None:
             return jnp.zeros(shape, dtype)
-        placed = NamedSharding(mesh, sharding.split_at(layout.head_axis, head_axis))
+        placed = NamedSharding(mesh, sharding.split_at(HEAD_AXIS, head_axis))
         return jax.jit(functools.partial(jnp.zeros, shape, dtype), out_shardings=placed)()
 
     values = zeros(*max(shapes, key=lambda shape: shape[0] * shape[1]), _stored_dtype(config))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.attention.codec import Encoded, made_safe
+from jaxkv.attention.layouts import HEAD_AXIS
 from jaxkv.attention.pages import Pages
 from jaxkv.attention.sharding import on_each_shard
 from jaxkv.config import groups_of
@@ -31,8 +32,9 @@ def copy_blocks(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
 
         return (jax.lax.fori_loop(0, -(-done_by[-1] // at_once), copy_some, pages),)
 
-    axis = pages.layout.head_axis
-    return on_each_shard(copy_all, pages, (axis, None, None), (axis,))(pages, sources, targets)[0]
+    return on_each_shard(copy_all, pages, (HEAD_AXIS, None, None), (HEAD_AXIS,))(
+        pages, sources, targets
+    )[0]
 
 
 @functools.partial(jax.jit, static_argnames="group")
@@ -42,17 +44,12 @@ def export_blocks(
     """`blocks[n]` of one group: K and V `[n, layers, 2, S, H, D]`, and scales without the D."""
     groups = groups_of(pages.config)
 
-    def logical(k: jax.Array, v: jax.Array) -> jax.Array:
-        kv = jnp.stack([k, v], axis=1).swapaxes(2, 3)
-        return kv.reshape(len(blocks), groups.size, *kv.shape[1:])
+    def export(pages: Pages, blocks: jax.Array) -> tuple[Encoded]:
+        kv = pages.take_tokens(_pages_of(pages, blocks).reshape(-1, 1), groups.specs[group])
+        return (jax.tree.map(lambda x: x.reshape(len(blocks), groups.size, *x.shape[1:]), kv),)
 
-    def export(pages: Pages, blocks: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        page = _pages_of(pages, blocks).reshape(-1, 1)
-        k, v = (pages.take(page, part, groups.specs[group]) for part in range(2))
-        return tuple(jax.tree.map(logical, k, v))
-
-    kv, scales = on_each_shard(export, pages, (pages.layout.head_axis, None), (4, 4))(pages, blocks)
-    return kv, scales
+    [(kv, scales)] = on_each_shard(export, pages, (HEAD_AXIS, None), (4,))(pages, blocks)
+    return kv, None if scales is None else scales[..., 0]
 
 
 @functools.partial(jax.jit, static_argnames="group")
@@ -75,10 +72,8 @@ def import_blocks(
         tokens = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(2, 3), 0, 3), kv)
         return (pages.put(page.ravel(), offset.ravel(), mask.ravel(), made_safe(tokens)),)
 
-    axis = pages.layout.head_axis
-    return on_each_shard(store, pages, (axis, None, 4), (axis,))(
-        pages, blocks, Encoded(kv, scales)
-    )[0]
+    heads = Encoded(kv, None if scales is None else scales[..., None])
+    return on_each_shard(store, pages, (HEAD_AXIS, None, 4), (HEAD_AXIS,))(pages, blocks, heads)[0]
 
 
 def _pages_of(pages: Pages, blocks: jax.Array) -> jax.Array:

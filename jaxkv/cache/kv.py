@@ -112,7 +112,7 @@ def _attend(
     v: jax.Array,
     factor: jax.Array | None,
 ) -> tuple[Pages, jax.Array]:
-    view = LayerView(books.seqs.tables, layer, pages.config, specs)
+    view = LayerView.of(pages.config, books.seqs.tables, layer, specs)
     batch, refused = open_batch(books, step)
     pages = write_layer(pages, view, batch, _flat(k), _flat(v))
     queries = q if factor is None else q.astype(jnp.float32) * factor.astype(jnp.float32)
@@ -133,7 +133,7 @@ def _refuse_to_differentiate(*_: Any) -> NoReturn:
 def _write(
     specs: Specs, pages: Pages, books: Any, step: Step, layer: Any, k: jax.Array, v: jax.Array
 ) -> Pages:
-    view = LayerView(books.seqs.tables, layer, pages.config, specs)
+    view = LayerView.of(pages.config, books.seqs.tables, layer, specs)
     return write_layer(pages, view, open_batch(books, step)[0], _flat(k), _flat(v))
 
 
@@ -141,7 +141,7 @@ def _write(
 def _read(
     specs: Specs, pages: Pages, books: Any, seqs: jax.Array, layer: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    view = LayerView(books.seqs.tables, layer, pages.config, specs)
+    view = LayerView.of(pages.config, books.seqs.tables, layer, specs)
     committed = peek(books.seqs.length, seqs)
     live = (seqs >= 0) & (seqs < pages.config.max_seqs) & (committed >= 0)
     lengths = jnp.where(live, committed + peek(books.seqs.pending, seqs), 0)
