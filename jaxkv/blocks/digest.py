@@ -50,21 +50,21 @@ def threefry(key: jax.Array, words: Words) -> Words:
     return a, b, c, d
 
 
-@jax.jit
 def seed(key: jax.Array, salt: jax.Array) -> jax.Array:
     """The digest of the empty prefix: `uint32[B, 4]` from `salt: uint32[B, 4]`."""
-    a, b, c, d = (salt[:, lane, None] for lane in range(LANES))
-    return _sum_lanes(threefry(~key, (a, b, c, d)))  # Its own key: a salt is never a token.
+    return term(~key, jnp.zeros(len(salt), jnp.int32), salt)  # Its own key: a salt is no token.
 
 
 @jax.jit
 def term(key: jax.Array, number: jax.Array, tokens: jax.Array) -> jax.Array:
     """What blocks add to a digest: `uint32[C, 4]` from `number[C]` and `tokens[C, block_size]`."""
-    even = jnp.pad(tokens, ((0, 0), (0, tokens.shape[1] % 2)))
-    low, high = jnp.split(even, 2, axis=1)
+    low, high = jnp.split(jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % 4))), 2, axis=1)
     words = jnp.broadcast_arrays(number[:, None], iota(low.shape[1])[None], low, high)
     a, b, c, d = (word.astype(jnp.uint32) for word in words)
-    return _sum_lanes(threefry(key, (a, b, c, d)))
+    # One reduction of all four lanes, over two pairs or more. With four sums, or none, XLA on CPU
+    # recomputes the rounds that they share, and takes a thousand times as long.
+    sums = lax.reduce(threefry(key, (a, b, c, d)), (np.uint32(0),) * LANES, _add_lanes, (1,))
+    return jnp.stack(sums, axis=1)
 
 
 def place(number: jax.Array, group: jax.Array | int, groups: int) -> jax.Array:
@@ -73,8 +73,8 @@ def place(number: jax.Array, group: jax.Array | int, groups: int) -> jax.Array:
     return cell * _ODD.reshape((1,) * (cell.ndim - 1) + (LANES,))
 
 
-def _sum_lanes(words: Words) -> jax.Array:
-    return jnp.stack([word.sum(1, dtype=jnp.uint32) for word in words], axis=-1)
+def _add_lanes(left: Words, right: Words) -> tuple[jax.Array, ...]:
+    return tuple(map(lax.add, left, right))
 
 
 def make_salt(*parts: str | bytes | int) -> np.ndarray:
