@@ -4,7 +4,7 @@ Shapes: N tokens, B rows, P pages, S tokens in a block, H KV heads, G query head
 them, D features in a head. An axis of 2 is K, then V.
 """
 
-from jaxkv.attention.layer import attend_layer, choose_backend, read_layer, write_layer
+from jaxkv.attention.layer import attend_layer, read_layer, write_layer
 from jaxkv.attention.pages import Pages, empty_pages
 from jaxkv.attention.scoring import Scoring
 from jaxkv.attention.transfer import copy_blocks, export_blocks, import_blocks
@@ -15,7 +15,6 @@ __all__ = [
     "Pages",
     "Scoring",
     "attend_layer",
-    "choose_backend",
     "copy_blocks",
     "empty_pages",
     "export_blocks",

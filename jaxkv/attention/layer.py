@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxkv.attention import portable
+from jaxkv.attention import pallas, portable
 from jaxkv.attention.codec import decode, encode
 from jaxkv.attention.layouts import HEAD_AXIS
 from jaxkv.attention.pages import Pages
@@ -11,6 +11,7 @@ from jaxkv.attention.scoring import Scoring
 from jaxkv.attention.sharding import on_each_shard
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
+from jaxkv.blocks.loops import iota
 from jaxkv.config import is_quantized, table_width
 from jaxkv.masked import peek
 
@@ -40,10 +41,10 @@ def read_layer(
     def read(
         pages: Pages, view: LayerView, seqs: jax.Array, lengths: jax.Array
     ) -> tuple[jax.Array, ...]:
-        position = jnp.arange(config.max_seq_len)[None, :]
+        position = iota(config.max_seq_len)[None, :]
         held = view.blocks(seqs[:, None], position // config.block_size) >= 0
         valid = held & (position < lengths[:, None]) & view.exists
-        page = view.pages(seqs[:, None], jnp.arange(table_width(config))[None, :])
+        page = view.pages(seqs[:, None], iota(table_width(config))[None, :])
         kv = decode(pages.take_tokens(page, view.spec))
         k, v = jnp.unstack(kv[:, :, : config.max_seq_len], axis=1)
         v = jnp.where(jnp.isnan(k), k, v)  # K alone carries the mark of a head that is not finite.
@@ -58,14 +59,10 @@ def attend_layer(
     pages: Pages, view: LayerView, batch: Batch, q: jax.Array, scoring: Scoring, backend: str
 ) -> jax.Array:
     """Causal attention of `q[N, H * G, D]` over what is written. Tokens of no row give 0."""
+    attention = pallas.attention if backend == "pallas" else portable.attention
 
     def attend(pages: Pages, view: LayerView, batch: Batch, q: jax.Array) -> tuple[jax.Array]:
-        return (portable.attention(pages, view, batch, q, scoring).astype(q.dtype),)
+        return (attention(pages, view, batch, q, scoring).astype(q.dtype),)
 
     inputs = HEAD_AXIS, None, None, 1
     return on_each_shard(attend, pages, inputs, (1,))(pages, view, batch, q)[0]
-
-
-def choose_backend(pages: Pages, backend: str) -> str:
-    """The backend that serves a request for `backend`."""
-    return "portable"

@@ -10,6 +10,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
+from jaxkv.blocks.loops import iota
 from jaxkv.masked import at, peek
 
 HEAD_AXIS = 2
@@ -45,7 +46,7 @@ class HeadMajor:
 
     def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
         # Element by element: a scatter of strided K and one of V would compile twice as long.
-        _, part, head, feature = jnp.indices(kv.shape, sparse=True)
+        _, part, head, feature = jnp.indices(kv.shape, jnp.int32, sparse=True)
         page, offset, mask = (x[:, None, None, None] for x in (page, offset, mask))
         place = jnp.where(
             part == 0, feature * self.block_size + offset, offset * kv.shape[-1] + feature
@@ -53,7 +54,7 @@ class HeadMajor:
         return at(pool, (page, part, head, place), mask).set(kv)
 
     def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        head = jnp.arange(heads)[None, :, None]
+        head = iota(heads)[None, :, None]
         k, v = (peek(pool, (page[:, None, :], part, head)) for part in range(2))
         k = k.reshape(*k.shape[:3], dim, self.block_size).swapaxes(2, 3)
         return k, v.reshape(*v.shape[:3], self.block_size, dim)

@@ -1,6 +1,6 @@
 """The pool of K and V."""
 
-import functools
+import math
 from typing import Self
 
 import jax
@@ -10,9 +10,9 @@ from flax import struct
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from jaxkv.attention import sharding
+from jaxkv.attention import backends, sharding
 from jaxkv.attention.codec import Encoded
-from jaxkv.attention.layouts import HEAD_AXIS, Flat, HeadMajor, Layout
+from jaxkv.attention.layouts import HEAD_AXIS, Flat, HeadMajor, Interleaved, Layout
 from jaxkv.config import SCALE_DTYPE, CacheConfig, LayerSpec, groups_of, is_quantized
 
 
@@ -31,6 +31,10 @@ class Pages(struct.PyTreeNode):
     def shards(self) -> int:
         """The number of ways that the heads are split."""
         return sharding.shards(self.mesh, self.head_axis)
+
+    def backend(self, wanted: str) -> str:
+        """The backend that serves a request for `wanted`."""
+        return backends.choose_backend(wanted, self.config, self.platform, self.shards)
 
     def page_of(self, rank: jax.Array | int, block: jax.Array) -> jax.Array:
         """The page that holds the layer of that rank in `block`."""
@@ -78,30 +82,33 @@ def empty_pages(
     """A pool of zeros, split by KV head along `head_axis` of `mesh`. None splits nothing."""
     head_axis = None if mesh is None else head_axis
     sharding.check_mesh(config, mesh, head_axis)
-    platform = _platform(mesh)
+    platform = target_platform(mesh)
     shapes = {(spec.num_kv_heads, spec.head_dim) for spec in config.layers}
-    layout: Layout = (HeadMajor if len(shapes) == 1 and platform == "cpu" else Flat)(
-        config.block_size
-    )
+    dtype = jnp.dtype(config.dtype)
+    layout: Layout
+    if not backends.obstacles(config, platform, sharding.shards(mesh, head_axis)):
+        layout = Interleaved(config.block_size)
+    elif platform == "cpu" and len(shapes) == 1:
+        layout = HeadMajor(config.block_size)
+    else:
+        layout = Flat(config.block_size)
+    if platform != "tpu" and dtype.itemsize < 4:
+        # To scatter into narrow floats, XLA may widen the whole array. Bits it leaves alone.
+        dtype = np.dtype(f"uint{8 * dtype.itemsize}")
 
     def zeros(heads: int, dim: int, dtype: np.dtype) -> jax.Array:
-        count = groups_of(config).size * config.num_blocks
-        shape = count, *layout.page_shape(heads, dim)
+        shape = groups_of(config).size * config.num_blocks, *layout.page_shape(heads, dim)
         if mesh is None:
             return jnp.zeros(shape, dtype)
         placed = NamedSharding(mesh, sharding.split_at(HEAD_AXIS, head_axis))
-        return jax.jit(functools.partial(jnp.zeros, shape, dtype), out_shardings=placed)()
+        return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=placed)(shape, dtype)
 
-    values = zeros(*max(shapes, key=lambda shape: shape[0] * shape[1]), _stored_dtype(config))
+    values = zeros(*max(shapes, key=math.prod), dtype)
     scales = zeros(max(shapes)[0], 1, SCALE_DTYPE) if is_quantized(config) else None
     return Pages(values, scales, config, platform, layout, mesh, head_axis)
 
 
-def _platform(mesh: Mesh | None) -> str:
-    return jax.default_backend() if mesh is None else mesh.devices.flat[0].platform
-
-
-def _stored_dtype(config: CacheConfig) -> np.dtype:
-    # To scatter into an array of narrow floats, XLA widens all of it. Their bits it leaves alone.
-    dtype = jnp.dtype(config.dtype)
-    return dtype if dtype == jnp.float32 else np.dtype(f"uint{8 * dtype.itemsize}")
+def target_platform(mesh: Mesh | None) -> str:
+    """The platform that a new pool will live on."""
+    device = jax.config.jax_default_device if mesh is None else mesh.devices.flat[0]
+    return getattr(device, "platform", device) or jax.default_backend()

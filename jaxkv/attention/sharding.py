@@ -1,7 +1,7 @@
 """Runs work on each device's share of the heads. Heads never meet, so nothing is communicated."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -11,6 +11,7 @@ from jaxkv.config import CacheConfig
 if TYPE_CHECKING:
     from jaxkv.attention.pages import Pages
 
+Tree = TypeVar("Tree")
 HeadAxes = Sequence[int | None]  # For each of some pytrees, the axis of its heads, if it has one.
 
 
@@ -62,3 +63,14 @@ def on_each_shard(
 
     mapped = jax.shard_map(work, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     return lambda *arguments: mapped(*map(placed, arguments, in_specs))
+
+
+def varying_like(tree: Tree, others: Any) -> Tree:
+    """`tree`, typed to vary as `others` do. Inside a caller's `shard_map`, a loop's start must."""
+    axes = frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(others)))
+
+    def cast(x: jax.Array) -> jax.Array:
+        missing = tuple(axes - jax.typeof(x).mat.varying)
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)

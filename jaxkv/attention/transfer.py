@@ -9,6 +9,7 @@ from jaxkv.attention.codec import Encoded, made_safe
 from jaxkv.attention.layouts import HEAD_AXIS
 from jaxkv.attention.pages import Pages
 from jaxkv.attention.sharding import on_each_shard
+from jaxkv.blocks.loops import iota, row_of, running_total
 from jaxkv.config import groups_of
 from jaxkv.masked import at, peek
 
@@ -21,11 +22,11 @@ def copy_blocks(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
     at_once = 1 if pages.platform == "cpu" else min(len(targets), 8)
 
     def copy_all(pages: Pages, sources: jax.Array, targets: jax.Array) -> tuple[Pages]:
-        done_by = jnp.cumsum(targets >= 0, dtype=jnp.int32)
+        done_by = running_total(targets >= 0)
 
         def copy_some(turn: jax.Array, pages: Pages) -> Pages:
-            nth = turn * at_once + jnp.arange(at_once)
-            pair = jnp.searchsorted(done_by, nth, side="right", method="compare_all")
+            nth = turn * at_once + iota(at_once)
+            pair = row_of(nth, done_by)
             source, target = (_pages_of(pages, peek(x, pair)) for x in (sources, targets))
             real = (nth < done_by[-1])[:, None]
             return jax.tree.map(lambda x: at(x, target, real).set(peek(x, source)), pages)
@@ -66,7 +67,7 @@ def import_blocks(
     def store(pages: Pages, blocks: jax.Array, kv: Encoded) -> tuple[Pages]:
         page, offset, mask = jnp.broadcast_arrays(
             _pages_of(pages, blocks)[:, :, None],
-            jnp.arange(config.block_size)[None, None, :],
+            iota(config.block_size)[None, None, :],
             (blocks >= 0)[:, None, None],
         )
         tokens = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(2, 3), 0, 3), kv)
@@ -78,4 +79,4 @@ def import_blocks(
 
 def _pages_of(pages: Pages, blocks: jax.Array) -> jax.Array:
     """`[n, layers]`: every page of `blocks[n]`."""
-    return pages.page_of(jnp.arange(groups_of(pages.config).size)[None, :], blocks[:, None])
+    return pages.page_of(iota(groups_of(pages.config).size)[None, :], blocks[:, None])

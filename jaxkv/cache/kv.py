@@ -14,7 +14,6 @@ from jaxkv.attention import (
     Pages,
     Scoring,
     attend_layer,
-    choose_backend,
     read_layer,
     write_layer,
 )
@@ -63,14 +62,14 @@ def attend(
     else:
         factor, scale = None, specs[0].head_dim ** -0.5 if scale is None else scale
     cap = None if soft_cap is None else _number("soft_cap", soft_cap, above=0)
-    options = specs, Scoring(_number("scale", scale), cap), choose_backend(cache.pages, backend)
+    options = specs, Scoring(_number("scale", scale), cap), cache.pages.backend(backend)
     pages, y = _attend(*options, cache.pages, cache.books, step, layer, q, k, v, factor)
     return cache.replace(pages=pages), y
 
 
 def attention_backend(cache: Cache) -> str:
     """What `attend` runs by default on this cache: "pallas" or "portable"."""
-    return choose_backend(cache.pages, "auto")
+    return cache.pages.backend("auto")
 
 
 def write(cache: Cache, step: Step, layer: int | jax.Array, k: ArrayLike, v: ArrayLike) -> Cache:

@@ -1,0 +1,107 @@
+"""Feeds JAX's ragged paged attention kernel for TPU."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.attention import portable
+from jaxkv.attention.pages import Pages
+from jaxkv.attention.schedule import locate
+from jaxkv.attention.scoring import Scoring
+from jaxkv.attention.tiling import most_blocks_seen, tilings
+from jaxkv.attention.view import LayerView
+from jaxkv.batch import Batch
+from jaxkv.blocks.loops import count, iota, running_total
+from jaxkv.config import first_visible
+from jaxkv.masked import at, peek
+
+_BUFFER_BYTES = 2**21  # Of K and V that the kernel fetches at a time; it keeps two such buffers.
+_MOST_PAGES = 32  # The kernel unrolls a copy for each.
+_QUERY_HEADS = 1024  # Over all queries of a block of them.
+_VMEM_BYTES = 2**26
+
+
+def attention(
+    pages: Pages, view: LayerView, batch: Batch, q: jax.Array, scoring: Scoring
+) -> jax.Array:
+    """Attention of `q[N, H * G, D]`. Tokens of no row give 0."""
+    y = _through_kernel(pages, view, batch, q, scoring)
+    # The kernel masks by adding, so a NaN spreads to queries of its row that must not see it.
+    # Such rows are rare, and are done again on the portable path.
+    spoilt_tokens = ~jnp.isfinite(y).all(axis=(1, 2))
+    spoilt = at(jnp.zeros_like(batch.counts), batch.rows, spoilt_tokens).max(1) > 0
+
+    def mended() -> jax.Array:
+        again = batch.replace(counts=jnp.where(spoilt, batch.counts, 0))
+        tallest = tilings(pages, view, batch, q.shape[1])[-1:]
+        exact = portable.tiled(pages, view, again, q, scoring, tallest)
+        return jnp.where(peek(spoilt, batch.rows)[:, None, None], exact.astype(y.dtype), y)
+
+    return jax.lax.cond(spoilt.any(), mended, lambda: y)
+
+
+def _through_kernel(
+    pages: Pages, view: LayerView, batch: Batch, q: jax.Array, scoring: Scoring
+) -> jax.Array:
+    # The kernel wants rows back to back, none of them empty, and at least one.
+    live = jnp.minimum(batch.counts, 1)
+    nth = iota(min(len(live), pages.config.max_seqs))
+    row, num_rows = locate(live, nth)[0], jnp.maximum(count(live), 1)
+    counts = jnp.where(nth < num_rows, jnp.maximum(peek(batch.counts, row), 1), 0)
+    starts = jnp.where(nth < count(live), peek(batch.starts, row), 0)
+
+    # It reads every page in its table, so the table starts where the window does.
+    size, width = pages.config.block_size, most_blocks_seen(pages, view, batch.width)
+    first = first_visible(starts, view.window) // size
+    last = jnp.maximum(starts + counts - 1, 0) // size
+    logical = jnp.minimum(first[:, None] + iota(width)[None, :], last[:, None])
+    table = jnp.maximum(view.pages(peek(batch.seqs, row)[:, None], logical), 0)
+
+    tokens, heads, dim = q.shape
+    kv_heads = pages.values.shape[2] // 2
+    group = _padded_group(heads // kv_heads)
+    height = 8 if batch.width == 1 else min(max(_QUERY_HEADS // (kv_heads * group), 8), 128)
+    owner, within = locate(counts, iota(-(-tokens // height) * height))
+    packed = peek(q, peek(peek(batch.offsets, row), owner) + within)
+    packed = packed.reshape(len(packed), kv_heads, -1, dim)
+    packed = jnp.pad(packed, ((0, 0), (0, 0), (0, group - packed.shape[2]), (0, 0)))
+
+    page_bytes = pages.values[0].size * pages.values.dtype.itemsize
+
+    def with_window(window: int) -> Any:
+        return lambda: _kernel(
+            jax.lax.collapse(packed, 1, 3).astype(
+                q.dtype if q.dtype == jnp.bfloat16 else "float32"
+            ),
+            pages.values,
+            starts + counts - first * size,
+            table,
+            jnp.pad(running_total(counts), (1, 0)),
+            num_rows[None],
+            sm_scale=scoring.scale,
+            soft_cap=scoring.soft_cap,
+            sliding_window=window if window <= pages.config.max_seq_len else None,
+            num_kv_pages_per_block=min(max(_BUFFER_BYTES // page_bytes, 1), _MOST_PAGES, width),
+            num_queries_per_block=height,
+            vmem_limit_bytes=_VMEM_BYTES,
+        )
+
+    y = jax.lax.switch(view.kind, [with_window(window) for window in view.windows])
+    y = y.reshape(len(y), kv_heads, group, dim)[:, :, : heads // kv_heads]
+    shift = running_total(batch.counts) - batch.counts - batch.offsets
+    y = peek(y, iota(tokens) + peek(shift, batch.rows)).reshape(q.shape)
+    return jnp.where(batch.mask[:, None, None], y, jnp.zeros((), y.dtype))
+
+
+def _padded_group(group: int) -> int:
+    """Query heads for each KV head, raised to a number that fills the TPU's tiles."""
+    return group
+
+
+def _kernel(*arrays: jax.Array, **options: Any) -> jax.Array:
+    # Imported here because Pallas takes a second to load.
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return ragged_paged_attention(*arrays, **options)
