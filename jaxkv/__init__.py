@@ -30,6 +30,10 @@ from jaxkv.cache.lifecycle import (
 from jaxkv.cache.state import Cache, init
 from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig, FullAttention, SlidingWindow
+from jaxkv.generation.generate import generate
+from jaxkv.generation.order import batch_order
+from jaxkv.generation.run import Finish, Generation
+from jaxkv.generation.sampling import Sampling
 from jaxkv.status import CacheError, Status, raise_for_status
 
 __all__ = [
@@ -37,7 +41,10 @@ __all__ = [
     "Cache",
     "CacheConfig",
     "CacheError",
+    "Finish",
     "FullAttention",
+    "Generation",
+    "Sampling",
     "SlidingWindow",
     "Status",
     "Step",
@@ -45,6 +52,7 @@ __all__ = [
     "allocate",
     "attend",
     "attention_backend",
+    "batch_order",
     "block_table",
     "check",
     "commit",
@@ -52,6 +60,7 @@ __all__ = [
     "eviction_order",
     "fork",
     "free_tokens",
+    "generate",
     "init",
     "invalidate",
     "lookup",

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from jaxkv.blocks import digest, rows
 from jaxkv.blocks.books import Books
-from jaxkv.blocks.loops import chunk_size, count, iota, running_total
 from jaxkv.blocks.prefixes import digest_to
 from jaxkv.blocks.spans import Cells, Spans, give_up, share
+from jaxkv.loops import chunk_size, count, iota, running_total
 from jaxkv.masked import NONE, at, peek
 from jaxkv.status import Status
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.blocks.loops import iota
+from jaxkv.loops import iota
 
 LANES = 4
 

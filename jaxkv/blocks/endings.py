@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from jaxkv.blocks import rows
 from jaxkv.blocks.books import Books
-from jaxkv.blocks.loops import iota
 from jaxkv.blocks.spans import Cells, Spans, give_up
+from jaxkv.loops import iota
 from jaxkv.masked import NONE, peek
 
 

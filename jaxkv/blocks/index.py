@@ -12,8 +12,8 @@ from flax import struct
 from jax import lax
 
 from jaxkv.blocks.digest import LANES
-from jaxkv.blocks.loops import iota
 from jaxkv.config import INDEX_WAYS as WAYS
+from jaxkv.loops import iota
 from jaxkv.masked import NONE, at, peek
 
 # What each lane of a digest is used for.

@@ -13,8 +13,8 @@ from flax import struct
 from jax import lax
 
 from jaxkv.blocks.index import Index
-from jaxkv.blocks.loops import State, chunk_size, count, iota
 from jaxkv.blocks.queues import BLANK, CACHED, SPARE, Popped, Queues
+from jaxkv.loops import State, chunk_size, count, iota
 from jaxkv.masked import NONE, at, peek
 
 

@@ -9,9 +9,9 @@ from jax import lax
 
 from jaxkv.blocks import digest, rows
 from jaxkv.blocks.books import Books
-from jaxkv.blocks.loops import Items, chunk_size, count, for_items, iota, when
 from jaxkv.blocks.spans import Spans, share
 from jaxkv.config import groups_of, table_width
+from jaxkv.loops import Items, chunk_size, count, for_items, iota, when
 from jaxkv.masked import NONE, at, peek
 from jaxkv.status import Status
 

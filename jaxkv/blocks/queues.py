@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 
-from jaxkv.blocks.loops import chunk_size, count, iota, running_total, when
+from jaxkv.loops import chunk_size, count, iota, running_total, when
 from jaxkv.masked import NONE, at, peek
 
 # The tiers, in the order that they are served.

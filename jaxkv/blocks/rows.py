@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.blocks.books import Books
-from jaxkv.blocks.loops import count, iota
+from jaxkv.loops import count, iota
 from jaxkv.masked import NONE, at, peek
 from jaxkv.status import Status
 

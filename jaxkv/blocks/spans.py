@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.blocks.books import Books
-from jaxkv.blocks.loops import Items, State, chunk_size, for_items
 from jaxkv.config import table_width
+from jaxkv.loops import Items, State, chunk_size, for_items
 from jaxkv.masked import NONE, peek
 
 

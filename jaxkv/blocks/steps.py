@@ -10,8 +10,8 @@ from jaxkv.batch import Batch
 from jaxkv.blocks import rows
 from jaxkv.blocks.books import Books
 from jaxkv.blocks.endings import trim_live
-from jaxkv.blocks.loops import chunk_size, count, iota, row_of, running_total
 from jaxkv.blocks.prefixes import publish
+from jaxkv.loops import chunk_size, count, iota, row_of, running_total
 from jaxkv.masked import at, peek
 from jaxkv.status import Status
 

@@ -10,10 +10,10 @@ from flax import struct
 
 from jaxkv.blocks import rows
 from jaxkv.blocks.books import TOTALS, Books
-from jaxkv.blocks.loops import iota
 from jaxkv.cache.arguments import checked_layer, int_array
 from jaxkv.cache.state import Cache, books_of
 from jaxkv.config import groups_of, whole_number
+from jaxkv.loops import iota
 from jaxkv.masked import NONE, peek
 
 

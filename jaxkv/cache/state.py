@@ -60,11 +60,15 @@ def init(
     return Cache(_make_books(mesh)(config, None if key is None else checked_key(key)), pages)
 
 
-def books_of(cache: Cache) -> Books:
-    """The cache's books, or an error for the usual slip: passing on a `(cache, result)` pair."""
+def checked_cache(cache: Cache) -> Cache:
+    """The cache, or an error for the usual slip: passing on a `(cache, result)` pair."""
     if not isinstance(cache, Cache):
-        raise TypeError(f"the first argument must be a Cache, got {type(cache).__name__}")
-    return cache.books
+        raise TypeError(f"cache must be a Cache, got {type(cache).__name__}")
+    return cache
+
+
+def books_of(cache: Cache) -> Books:
+    return checked_cache(cache).books
 
 
 @functools.cache

@@ -6,8 +6,8 @@ from flax import struct
 
 from jaxkv.batch import Batch
 from jaxkv.blocks.books import Books
-from jaxkv.blocks.loops import iota
 from jaxkv.blocks.steps import Opened
+from jaxkv.loops import iota
 from jaxkv.masked import peek
 
 

@@ -1,0 +1,141 @@
+"""The loop. Each turn retires what has ended, then starts a job, preempts one, or runs a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.cache.lifecycle import allocate, commit
+from jaxkv.cache.state import Cache
+from jaxkv.cache.step import Step
+from jaxkv.generation.admission import fork_point, next_siblings, retire, start_next
+from jaxkv.generation.requests import Requests
+from jaxkv.generation.run import UNFINISHED, Finish, Run, idle_blocks
+from jaxkv.generation.sampling import sample
+from jaxkv.loops import count, iota, row_of, running_total, when
+from jaxkv.masked import NONE, at, peek
+
+Model = Callable[[Cache, Step], tuple[Cache, jax.Array]]
+
+
+def advance(
+    model: Model, cache: Cache, requests: Requests, run: Run, steps: jax.Array | None = None
+) -> tuple[Cache, Run]:
+    """Runs until all is done, or for `steps` more calls of the model."""
+    last_step = None if steps is None else run.steps + steps
+
+    def goes_on(state: tuple[Cache, Run]) -> jax.Array:
+        run = state[1]
+        return ~run.done if last_step is None else ~run.done & (run.steps < last_step)
+
+    def turn(state: tuple[Cache, Run]) -> tuple[Cache, Run]:
+        cache, run = retire(state[0], requests, state[1])
+        cache, run, started = start_next(cache, requests, run)
+        counts, starved = _plan(cache, requests, run)
+        # The youngest gives way to older jobs. If it alone is starved, it loses less by waiting.
+        youngest = jnp.where(run.running, run.jobs, NONE).max()
+        preempts = ~started & (starved & (run.jobs < youngest)).any()
+        run = run.replace(
+            leaving=run.leaving | (preempts & (run.jobs == youngest)),
+            cursor=jnp.where(preempts, youngest, run.cursor),
+            crowded=run.crowded | preempts,
+        )
+        return _step(model, cache, requests, run, jnp.where(started | preempts, 0, counts))
+
+    return lax.while_loop(goes_on, turn, (cache, run))
+
+
+def _plan(cache: Cache, requests: Requests, run: Run) -> tuple[jax.Array, jax.Array]:
+    """Shares the token budget and the idle blocks, oldest first.
+
+    Returns each row's tokens for the next step, and which rows got none for want of a block.
+    """
+    size, fed = cache.config.block_size, run.fed(cache)
+    is_older = run.jobs[None] < run.jobs[:, None]
+
+    def share(wanted: jax.Array, supply: jax.Array | int) -> jax.Array:
+        return jnp.clip(supply - count(jnp.where(is_older, wanted[None], 0), axis=1), 0, wanted)
+
+    # A prefill pauses where waiting siblings will fork from it.
+    pauses = next_siblings(requests, run) & (fed < fork_point(requests, run))
+    goal = jnp.where(pauses, fork_point(requests, run), run.known(requests, run.jobs))
+    wanted = share(jnp.where(run.running, goal - fed, 0), requests.token_budget)
+    room = -fed % size
+    stretches = idle_blocks(cache) // cache.config.blocks_needed(1)  # Of `size` tokens each.
+    counts = jnp.minimum(wanted, room + size * share((wanted - room + size - 1) // size, stretches))
+    return counts, (wanted > 0) & (counts == 0)
+
+
+def _step(
+    model: Model, cache: Cache, requests: Requests, run: Run, counts: jax.Array
+) -> tuple[Cache, Run]:
+    """Feeds each row `counts` tokens, if any, and samples for the rows that have fed all theirs."""
+    fed, seqs = run.fed(cache), jnp.where(counts > 0, run.slots, NONE)
+    is_ready = (counts > 0) & (fed + counts == run.known(requests, run.jobs))
+
+    def one_each(run: Run) -> jax.Array:
+        return run.tokens_at(requests, run.jobs, fed)[:, None]
+
+    def packed(run: Run) -> jax.Array:
+        index, ends = iota(requests.token_budget), running_total(counts)
+        row = row_of(index, ends)
+        return run.tokens_at(requests, peek(run.jobs, row), index + peek(fed + counts - ends, row))
+
+    def feeding(tokens: Callable[[Run], jax.Array]) -> Any:
+        def feed(state: tuple[Cache, Run]) -> tuple[Cache, Run]:
+            cache, run = state
+            cache, step = allocate(cache, seqs, jnp.maximum(tokens(run), 0), counts)
+            cache, logits = _checked_output(model(cache, step), len(seqs))
+            return commit(cache, step), _record(requests, run, logits[:, 0], is_ready)
+
+        return feed
+
+    state = when(counts.max() > 1, feeding(packed), (cache, run))
+    cache, run = when(counts.max() == 1, feeding(one_each), state)
+    computed = run.out.computed_tokens + count(counts)
+    return cache, run.replace(
+        out=run.out._replace(computed_tokens=computed),
+        steps=run.steps + counts.any().astype(jnp.int32),
+        crowded=run.crowded & ~counts.any(),
+    )
+
+
+def _record(requests: Requests, run: Run, logits: jax.Array, is_ready: jax.Array) -> Run:
+    """Samples a token for each ready row, and ends the jobs that it completes."""
+    out, (request, nth) = run.out, run.locate(run.jobs)
+    place = peek(out.lengths, (request, nth))
+
+    def key_of(*path: jax.Array) -> jax.Array:
+        key = requests.key
+        for index in path:
+            key = jax.random.fold_in(key, index)
+        return key
+
+    sampling = jax.tree.map(lambda field: peek(field, request), requests.sampling)
+    sampling = sampling.replace(temperature=jnp.where(is_ready, sampling.temperature, 0))
+    tokens, logprobs = sample(logits, sampling, lambda: jax.vmap(key_of)(request, nth, place))
+    stops = (tokens[:, None] == requests.stop_tokens[None]).any(axis=1)
+    finish = jnp.where(place + 1 < peek(run.limits, request), UNFINISHED, int(Finish.LENGTH))
+    finish = jnp.where(stops, int(Finish.STOP), finish).astype(jnp.int32)
+    out = out._replace(
+        tokens=at(out.tokens, (request, nth, place), is_ready).set(tokens),
+        logprobs=at(out.logprobs, (request, nth, place), is_ready).set(logprobs),
+        lengths=at(out.lengths, (request, nth), is_ready).set(place + 1),
+        finish=at(out.finish, (request, nth), is_ready).set(finish),
+    )
+    return run.replace(out=out, leaving=run.leaving | (is_ready & (finish != UNFINISHED)))
+
+
+def _checked_output(output: Any, rows: int) -> tuple[Cache, jax.Array]:
+    if not (isinstance(output, tuple) and len(output) == 2 and isinstance(output[0], Cache)):
+        parts = output if isinstance(output, tuple) else (output,)
+        got = ", ".join(type(part).__name__ for part in parts)
+        raise TypeError(f"the model must return (cache, logits), got ({got})")
+    if output[1].ndim != 3 or output[1].shape[:2] != (rows, 1):
+        raise ValueError(
+            f"the model's logits must have shape [{rows}, 1, vocab], got {list(output[1].shape)}: "
+            "compute them from step.last(x)"
+        )
+    return output
