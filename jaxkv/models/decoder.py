@@ -1,7 +1,5 @@
 """The one decoder that serves every family."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 
@@ -11,9 +9,10 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-import jaxkv
+from jaxkv import Cache, Step
 from jaxkv.config import CacheConfig, LayerSpec
 from jaxkv.models.config import ACTIVATIONS, DecoderConfig, rope_of
+from jaxkv.models.stack import run_blocks
 from jaxkv.nnx.attention import Attention
 from jaxkv.nnx.linear import Linear, project, typed_sharding
 
@@ -61,7 +60,7 @@ class Block(nnx.Module):
         self.mlp_post_norm = _norm(config, rngs) if config.post_norms else None
 
     def __call__(
-        self, cache: Any, step: jaxkv.Step | None, layer: int | jax.Array, x: jax.Array
+        self, cache: Any, step: Step | None, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Any, jax.Array]:
         cache, y = self.attention(cache, step, layer, self.attention_norm(x))
         x += y if self.attention_post_norm is None else self.attention_post_norm(y)
@@ -101,15 +100,14 @@ class Decoder(nnx.Module):
         self.norm = _norm(config, rngs)
         self.head = None if config.tie_embeddings else table()
 
-    def __call__(self, cache: jaxkv.Cache, step: jaxkv.Step) -> tuple[jaxkv.Cache, jax.Array]:
+    def __call__(self, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
         """Runs a padded or packed step. Returns the cache and `float32[B, num_logits, vocab]`."""
         if cache.config.layers != self.config.layers:
             raise ValueError(
                 f"the cache must have this model's layers, {_summary(self.config.layers)}, got "
                 f"{_summary(cache.config.layers)}. Make its config with model.cache_config(...)"
             )
-        cache, x = self._features(cache, step, jnp.where(step.mask, step.tokens, 0))
-        return cache, self._logits(step.last(x))
+        return _paged(self, cache, step)
 
     def forward(self, tokens: ArrayLike) -> jax.Array:
         """`float32[B, T, vocab]` logits for `tokens[B, T]`, with no cache. Differentiable.
@@ -121,7 +119,7 @@ class Decoder(nnx.Module):
             raise ValueError(f"tokens must be [B, T] and not empty, got shape {tokens.shape}")
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise TypeError(f"tokens must be integers, got {tokens.dtype}")
-        return self._logits(self._features(None, None, tokens)[1])
+        return _cache_free(self, tokens)
 
     def cache_config(
         self,
@@ -144,16 +142,11 @@ class Decoder(nnx.Module):
             )
         return config
 
-    def _features(
-        self, cache: Any, step: jaxkv.Step | None, tokens: jax.Array
-    ) -> tuple[Any, jax.Array]:
+    def _embed(self, tokens: jax.Array) -> jax.Array:
         table = self.embedding.weight[...]
         sharding = typed_sharding(table, *jax.typeof(tokens).sharding.spec)
         rows = table.at[tokens].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
-        x = rows.astype(jnp.float32) * self.config.embedding_scale
-        for layer, block in enumerate(self.blocks):
-            cache, x = block(cache, step, layer, x)
-        return cache, x
+        return rows.astype(jnp.float32) * self.config.embedding_scale
 
     def _logits(self, x: jax.Array) -> jax.Array:
         head = self.embedding if self.head is None else self.head
@@ -162,6 +155,22 @@ class Decoder(nnx.Module):
             logits = jax.reshard(logits, sharding)  # Sampling needs the whole vocabulary.
         cap = self.config.logit_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+@jax.jit
+def _paged(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
+    x = model._embed(jnp.where(step.mask, step.tokens, 0))
+    cache, x = run_blocks(model.blocks, cache, step, x)
+    return cache, model._logits(step.last(x))
+
+
+@jax.jit
+def _cache_free(model: Decoder, tokens: jax.Array) -> jax.Array:
+    run = jax.jit(lambda block, x: block(None, None, 0, x)[1])  # Like blocks share one trace.
+    x = model._embed(tokens)
+    for block in model.blocks:
+        x = run(block, x)
+    return model._logits(x)
 
 
 def checked_dtype(dtype: Any) -> np.dtype:

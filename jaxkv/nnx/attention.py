@@ -1,7 +1,5 @@
 """Grouped-query attention, with the paged cache and without it."""
 
-from __future__ import annotations
-
 import numbers
 from typing import Any
 
@@ -10,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-import jaxkv
+from jaxkv import Step, attend
 from jaxkv.config import FullAttention, LayerSpec, SlidingWindow, first_visible, whole_number
 from jaxkv.nnx.linear import Linear
 from jaxkv.nnx.rope import Rope, positive_number
@@ -132,7 +130,7 @@ class Attention(nnx.Module):
         self.k_norm = nnx.RMSNorm(head_dim, epsilon=norm_eps, rngs=rngs) if qk_norm else None
 
     def __call__(
-        self, cache: Any, step: jaxkv.Step | None, layer: int | jax.Array, x: jax.Array
+        self, cache: Any, step: Step | None, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Any, jax.Array]:
         """Attends through the cache, as its layer number `layer`. Returns `(cache, y)`.
 
@@ -146,9 +144,7 @@ class Attention(nnx.Module):
             raise TypeError(f"expected both a cache and a step, or neither, got no {missing}")
         self._check_spec(cache.config.layers, layer)
         q, k, v = self._heads(x, step.positions)
-        cache, y = jaxkv.attend(
-            cache, step, layer, q, k, v, scale=self.scale, soft_cap=self.soft_cap
-        )
+        cache, y = attend(cache, step, layer, q, k, v, scale=self.scale, soft_cap=self.soft_cap)
         return cache, self._merge(y).astype(x.dtype)
 
     def forward(self, x: jax.Array, positions: ArrayLike | None = None) -> jax.Array:
@@ -176,7 +172,7 @@ class Attention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope is not None:
             q, k = self.rope(q, positions), self.rope(k, positions)
-        return tuple(a.astype(self.q_proj.weight.dtype) for a in (q, k, v))
+        return tuple(a.astype(self.q_proj.weight.get_value().dtype) for a in (q, k, v))
 
     def _merge(self, y: jax.Array) -> jax.Array:
         return self.o_proj(y.reshape(*y.shape[:-2], -1))

@@ -1,9 +1,13 @@
 """A dense layer laid out for decoding."""
 
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -12,14 +16,42 @@ from jax.typing import DTypeLike
 FEW_ROWS = 128  # Up to here a product is bound by reading the weight, not by arithmetic.
 
 
-def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+@dataclasses.dataclass(frozen=True)
+class OneOf:
+    """`weights[index]` for a traced index, without the copy that slicing a stack would make."""
+
+    index: jax.Array
+    weights: Sequence[jax.Array]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.weights[0].dtype
+
+
+def project(x: jax.Array, weight: jax.Array | OneOf) -> jax.Array:
     """`x[..., in] @ weight[out, in].T`, multiplied in the weight's dtype and summed in float32."""
+
+    def with_weight(product: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        if isinstance(weight, OneOf):
+            return lax.switch(weight.index, [functools.partial(product, w) for w in weight.weights])
+        return product(weight)
+
+    def rows_first(rows: jax.Array) -> jax.Array:
+        return with_weight(lambda w: _product(rows, w))
+
+    def weight_first(rows: jax.Array) -> jax.Array:
+        # XLA's CPU kernels repack their right operand on every call, so that must be the small
+        # one. Without the barrier the transpose is folded into the product, which swaps them back.
+        return lax.optimization_barrier(with_weight(lambda w: _product(w, rows))).T
+
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    if len(rows) <= FEW_ROWS:
-        y = lax.platform_dependent(rows, weight, cpu=_weight_first, default=_rows_first)
+    if len(rows) > FEW_ROWS:
+        y = rows_first(rows)
+    elif isinstance(weight, OneOf):  # Made on a CPU alone.
+        y = weight_first(rows)
     else:
-        y = _rows_first(rows, weight)
-    return y.reshape(*x.shape[:-1], len(weight))
+        y = lax.platform_dependent(rows, cpu=weight_first, default=rows_first)
+    return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 def typed_sharding(like: jax.Array, *spec: Any) -> NamedSharding | None:
@@ -28,16 +60,12 @@ def typed_sharding(like: jax.Array, *spec: Any) -> NamedSharding | None:
     return NamedSharding(mesh, PartitionSpec(*spec)) if mesh.explicit_axes else None
 
 
-def _rows_first(a: jax.Array, b: jax.Array) -> jax.Array:
-    sharding = typed_sharding(b, *(jax.typeof(x).sharding.spec[0] for x in (a, b)))
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b.T`."""
+    spec = [jax.typeof(x).sharding.spec[0] for x in (a, b)]
+    sharding = typed_sharding(a, *spec) or typed_sharding(b, *spec)
     inputs = ((1,), (1,)), ((), ())
     return lax.dot_general(a, b, inputs, preferred_element_type=jnp.float32, out_sharding=sharding)
-
-
-def _weight_first(rows: jax.Array, weight: jax.Array) -> jax.Array:
-    # XLA's CPU kernels repack their right operand on every call, so that must be the small one.
-    # Without the barrier the transpose is folded into the product, which swaps them back.
-    return lax.optimization_barrier(_rows_first(weight, rows)).T
 
 
 class Linear(nnx.Module):
@@ -51,7 +79,7 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = project(x, self.weight[...])
+        y = project(x, self.weight.get_value())
         if self.bias is None:
             return y
         return y + jnp.broadcast_to(self.bias[...].astype(y.dtype), y.shape)
