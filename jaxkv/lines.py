@@ -1,0 +1,123 @@
+"""Reads text and JSON Lines files as people save them, a line at a time."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import itertools
+import json
+import os
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+MAX_LINE = 16 * 2**20  # Characters: room for two million token ids.
+MAX_NESTING = 64
+
+Source = str | os.PathLike[str]
+
+_GZIP = b"\x1f\x8b"
+# UTF-32 first, as its little-endian mark starts with that of UTF-16.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_UNDECODED = re.compile("[\ud800-\udfff]")
+_STRING_OR_FILLER = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++')
+
+
+def source_name(path_or_dash: Source) -> str:
+    """What messages call the file."""
+    return "standard input" if path_or_dash == "-" else os.fspath(path_or_dash)
+
+
+def read_lines(path_or_dash: Source) -> Iterator[tuple[int, str]]:
+    """The lines of a file that are not blank, numbered from 1 and without their line ends.
+
+    "-" is standard input. The file may be gzipped, and is UTF-8 unless a byte order mark says
+    UTF-16 or UTF-32.
+
+    Raises:
+      ValueError: A line is not text, or has more than `MAX_LINE` characters.
+      OSError: The file cannot be opened.
+    """
+    with _open_text(path_or_dash) as text:
+        for number in itertools.count(1):
+            try:
+                line = _checked(text.readline(MAX_LINE + 1))
+            except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+                cause = error if isinstance(error, ValueError) else f"damaged gzip data ({error})"
+                raise ValueError(f"{source_name(path_or_dash)}, line {number}: {cause}") from None
+            if not line:
+                return
+            # Any line may start with a mark, where files were joined.
+            line = line.removesuffix("\n").lstrip("\ufeff")
+            if line and not line.isspace():
+                yield number, line
+
+
+def parse_json(line: str, where: str) -> Any:
+    """The JSON value on a line. `where`, such as "trace.jsonl, line 3", starts any message.
+
+    Raises:
+      ValueError: It is not JSON, or is nested more than `MAX_NESTING` deep.
+    """
+    if line.count("[") + line.count("{") > MAX_NESTING:
+        steps = (1 if bracket in "[{" else -1 for bracket in _STRING_OR_FILLER.sub("", line))
+        if any(depth > MAX_NESTING for depth in itertools.accumulate(steps)):
+            raise ValueError(f"{where}: JSON must be nested at most {MAX_NESTING} deep, got more")
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except ValueError:
+        cause = "a number has too many digits"
+    raise ValueError(f"{where}: expected one JSON value on the line ({cause})")
+
+
+def _checked(line: str) -> str:
+    if len(line) > MAX_LINE and not line.endswith("\n"):
+        raise ValueError(f"a line must have at most {MAX_LINE:,} characters, got more")
+    if "\0" in line:
+        raise ValueError("expected text, got a NUL byte. Save the file as UTF-8, gzipped or not")
+    if not line.isascii() and (found := _UNDECODED.search(line)):
+        raise ValueError(f"column {found.start() + 1} is not UTF-8. Save the file as UTF-8")
+    return line
+
+
+@contextlib.contextmanager
+def _open_text(path_or_dash: Source) -> Iterator[io.TextIOWrapper]:
+    with contextlib.ExitStack() as stack:
+        is_stdin = path_or_dash == "-"
+        file = sys.stdin.buffer if is_stdin else stack.enter_context(open(path_or_dash, "rb"))
+        stream = _Peeked(file)
+        if stream.start.startswith(_GZIP):
+            try:
+                stream = _Peeked(gzip.GzipFile(fileobj=io.BufferedReader(stream)))
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                name = source_name(path_or_dash)
+                raise ValueError(f"{name}, line 1: damaged gzip data ({error})") from None
+        marked = (name for mark, name in _MARKS.items() if stream.start.startswith(mark))
+        # Bad bytes pass as surrogates, so that the line that holds them can be named.
+        yield io.TextIOWrapper(io.BufferedReader(stream), next(marked, "utf-8"), "surrogateescape")
+
+
+class _Peeked(io.RawIOBase):
+    """A stream whose first bytes are known before it is read, even if it is a pipe."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.start = self._unread = stream.read(4)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread[: len(buffer)] or self._stream.read1(len(buffer))
+        self._unread = self._unread[len(data) :]
+        buffer[: len(data)] = data
+        return len(data)
