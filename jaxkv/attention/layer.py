@@ -5,13 +5,11 @@ import jax.numpy as jnp
 
 from jaxkv.attention import pallas, portable
 from jaxkv.attention.codec import decode, encode
-from jaxkv.attention.layouts import HEAD_AXIS
 from jaxkv.attention.pages import Pages
 from jaxkv.attention.scoring import Scoring
-from jaxkv.attention.sharding import on_each_shard
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
-from jaxkv.blocks.loops import iota
+from jaxkv.loops import iota
 from jaxkv.config import is_quantized, table_width
 from jaxkv.masked import peek
 
@@ -20,15 +18,13 @@ def write_layer(pages: Pages, view: LayerView, batch: Batch, k: jax.Array, v: ja
     """Stores the accepted tokens of `k` and `v`, both `[N, H, D]`."""
     size = pages.config.block_size
 
-    def write(pages: Pages, view: LayerView, batch: Batch, kv: jax.Array) -> tuple[Pages]:
+    def write(pages: Pages, view: LayerView, batch: Batch, kv: jax.Array) -> Pages:
         page = view.pages(peek(batch.seqs, batch.rows), batch.positions // size)
         mask = batch.mask & view.exists
-        return (pages.put(page, batch.positions % size, mask, encode(kv, pages.config.dtype)),)
+        return pages.put(page, batch.positions % size, mask, encode(kv, pages.config.dtype))
 
     kv = jnp.stack([k.astype(jnp.float32), v.astype(jnp.float32)], axis=1)
-    return on_each_shard(write, pages, (HEAD_AXIS, None, None, 2), (HEAD_AXIS,))(
-        pages, view, batch, kv
-    )[0]
+    return pages.update(write, view, batch, kv, heads=(None, None, 2))
 
 
 def read_layer(
@@ -50,9 +46,7 @@ def read_layer(
         v = jnp.where(jnp.isnan(k), k, v)  # K alone carries the mark of a head that is not finite.
         return *(jnp.where(valid[:, :, None, None], x, 0).astype(dtype) for x in (k, v)), valid
 
-    inputs = HEAD_AXIS, None, None, None
-    k, v, valid = on_each_shard(read, pages, inputs, (2, 2, None))(pages, view, seqs, lengths)
-    return k, v, valid
+    return pages.compute(read, view, seqs, lengths, heads=(None,) * 3, result=(2, 2, None))
 
 
 def attend_layer(
@@ -61,8 +55,7 @@ def attend_layer(
     """Causal attention of `q[N, H * G, D]` over what is written. Tokens of no row give 0."""
     attention = pallas.attention if backend == "pallas" else portable.attention
 
-    def attend(pages: Pages, view: LayerView, batch: Batch, q: jax.Array) -> tuple[jax.Array]:
-        return (attention(pages, view, batch, q, scoring).astype(q.dtype),)
+    def attend(pages: Pages, view: LayerView, batch: Batch, q: jax.Array) -> jax.Array:
+        return attention(pages, view, batch, q, scoring).astype(q.dtype)
 
-    inputs = HEAD_AXIS, None, None, 1
-    return on_each_shard(attend, pages, inputs, (1,))(pages, view, batch, q)[0]
+    return pages.compute(attend, view, batch, q, heads=(None, None, 1), result=1)

@@ -1,19 +1,19 @@
 """The orders in which a page can hold its heads. A page is one layer of one block.
 
-Layouts see one device's share of the pool, which is split along `HEAD_AXIS`. In each, K and V keep
-places of their own, so a block that passes to a layer of another shape never shows an old K as a V.
+Layouts see one device's share of the pool. In each, K and V keep places of their own, so that a
+block which passes to a layer of another shape never shows an old K as a V.
 """
 
 import dataclasses
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout as MemoryLayout
+from jax.experimental.layout import with_layout_constraint
 
-from jaxkv.blocks.loops import iota
+from jaxkv.loops import iota
 from jaxkv.masked import at, peek
-
-HEAD_AXIS = 2
 
 Array = jax.Array
 
@@ -21,9 +21,7 @@ Array = jax.Array
 class Layout(Protocol):
     """How to shape, write and read an array of pages."""
 
-    @property
-    def block_size(self) -> int:
-        """S."""
+    head_axis: ClassVar[int]  # The axis that is split between devices.
 
     def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
         """The shape of a page with room for `[S, 2, H, D]`."""
@@ -40,6 +38,7 @@ class HeadMajor:
     """`[P, 2, H, S * D]`, with K transposed: a CPU multiplies these without repacking them."""
 
     block_size: int
+    head_axis: ClassVar[int] = 2
 
     def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
         return 2, heads, self.block_size * dim
@@ -65,6 +64,7 @@ class Interleaved:
     """`[P, S, 2 * H, D]`, K even and V odd: what the TPU kernel reads."""
 
     block_size: int
+    head_axis: ClassVar[int] = 2
 
     def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
         return self.block_size, 2 * heads, dim
@@ -73,7 +73,7 @@ class Interleaved:
         return at(pool, (page, offset), mask).set(kv.swapaxes(1, 2).reshape(-1, *pool.shape[2:]))
 
     def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        return _for_products(*jnp.unstack(_split(peek(pool, page), heads, 2, dim), axis=4))
+        return _for_products(*jnp.unstack(_split(_whole_pages(pool, page), heads, 2, dim), axis=4))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +81,7 @@ class Flat:
     """`[P, S, 2 * H * D]`, K then V. A narrower layer uses the front of each half."""
 
     block_size: int
+    head_axis: ClassVar[int] = 2
 
     def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
         return self.block_size, 2 * heads * dim
@@ -91,8 +92,36 @@ class Flat:
         return at(pool, (page, offset), mask).set(jax.lax.collapse(halves, 1))
 
     def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        halves = jnp.split(peek(pool, page), 2, axis=-1)
+        halves = jnp.split(_whole_pages(pool, page), 2, axis=-1)
         return _for_products(*(_split(half[..., : heads * dim], heads, dim) for half in halves))
+
+
+@dataclasses.dataclass(frozen=True)
+class Strip:
+    """`[P, 2 * H * S]`, for scales. A TPU updates it in place if its rows are multiples of 128."""
+
+    block_size: int
+    head_axis: ClassVar[int] = 1
+
+    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
+        return (2 * heads * self.block_size,)
+
+    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
+        _, part, head, _ = jnp.indices(kv.shape, jnp.int32, sparse=True)
+        page, offset, mask = (x[:, None, None, None] for x in (page, offset, mask))
+        place = part * (pool.shape[1] // 2) + head * self.block_size + offset
+        return at(pool, (page, place), mask).set(kv)
+
+    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
+        both = _whole_pages(pool, page).reshape(*page.shape, 2, -1, self.block_size)
+        k, v = jnp.unstack(both[:, :, :, :heads].transpose(2, 0, 3, 1, 4))
+        return k[:, :, None], v[..., None]
+
+
+def _whole_pages(pool: Array, page: Array) -> Array:
+    # Left free, a TPU lays the whole pool out anew to suit the product that follows.
+    pages = peek(pool, page)
+    return with_layout_constraint(pages, MemoryLayout(tuple(range(pages.ndim))))
 
 
 def _split(tokens: Array, *shape: int) -> Array:

@@ -1,7 +1,8 @@
 """The pool of K and V."""
 
 import math
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxkv.attention import backends, sharding
 from jaxkv.attention.codec import Encoded
-from jaxkv.attention.layouts import HEAD_AXIS, Flat, HeadMajor, Interleaved, Layout
+from jaxkv.attention.layouts import Flat, HeadMajor, Interleaved, Layout, Strip
 from jaxkv.config import SCALE_DTYPE, CacheConfig, LayerSpec, groups_of, is_quantized
 
 
@@ -20,7 +21,7 @@ class Pages(struct.PyTreeNode):
     """K and V of every block. Page `rank * num_blocks + block` is one layer of one block."""
 
     values: jax.Array  # [P, ...] In the order of `layout`.
-    scales: jax.Array | None  # float32[P, ...] Likewise, with one feature a head.
+    scales: jax.Array | None  # float32[P, ...] A `Strip`, if the values have 8 bits.
     config: CacheConfig = struct.field(pytree_node=False)
     platform: str = struct.field(pytree_node=False)  # What the layout and the tiles are chosen for.
     layout: Layout = struct.field(pytree_node=False)
@@ -36,6 +37,22 @@ class Pages(struct.PyTreeNode):
         """The backend that serves a request for `wanted`."""
         return backends.choose_backend(wanted, self.config, self.platform, self.shards)
 
+    def update(self, work: Callable[..., Self], *arguments: Any, heads: tuple[Any, ...]) -> Self:
+        """`work(self, *arguments)` on each device. `heads` has each argument's axis of heads."""
+        return self.compute(work, *arguments, heads=heads, result=self._head_axes)
+
+    def compute(
+        self, work: Callable[..., Any], *arguments: Any, heads: tuple[Any, ...], result: Any
+    ) -> Any:
+        """The same for work whose result is not the pages, and has its heads at `result`."""
+        inputs = self._head_axes, *heads
+        mapped = sharding.on_each_shard(work, self.mesh, self.head_axis, inputs, result)
+        return mapped(self, *arguments)
+
+    @property
+    def _head_axes(self) -> Self:
+        return self.replace(values=self.layout.head_axis, scales=Strip.head_axis)
+
     def page_of(self, rank: jax.Array | int, block: jax.Array) -> jax.Array:
         """The page that holds the layer of that rank in `block`."""
         return rank * self.config.num_blocks + block
@@ -50,21 +67,21 @@ class Pages(struct.PyTreeNode):
         values = self.layout.put(self.values, page, offset, mask, bits)
         if self.scales is None or kv.scales is None:
             return self.replace(values=values)
-        scales = self.layout.put(self.scales, page, offset, mask, kv.scales)
+        scales = Strip(self.config.block_size).put(self.scales, page, offset, mask, kv.scales)
         return self.replace(values=values, scales=scales)
 
     def take(self, page: jax.Array, spec: LayerSpec) -> tuple[Encoded, Encoded]:
         """This device's K `[B, H, D, T]` and V `[B, H, T, D]` in `page[B, n]`: T is n * S."""
 
-        def tokens(pool: jax.Array, dim: int, dtype: DTypeLike) -> list[jax.Array]:
-            k, v = self.layout.take(pool, page, spec.num_kv_heads // self.shards, dim)
+        def tokens(layout: Layout, pool: jax.Array, dim: int, dtype: DTypeLike) -> list[jax.Array]:
+            k, v = layout.take(pool, page, spec.num_kv_heads // self.shards, dim)
             joined = jax.lax.collapse(k, 3, 5), jax.lax.collapse(v, 2, 4)
             return [jax.lax.bitcast_convert_type(x, dtype) for x in joined]
 
-        k, v = tokens(self.values, spec.head_dim, self.config.dtype)
+        k, v = tokens(self.layout, self.values, spec.head_dim, self.config.dtype)
         if self.scales is None:
             return Encoded(k, None), Encoded(v, None)
-        k_scales, v_scales = tokens(self.scales, 1, SCALE_DTYPE)
+        k_scales, v_scales = tokens(Strip(self.config.block_size), self.scales, 1, SCALE_DTYPE)
         return Encoded(k, k_scales), Encoded(v, v_scales)
 
     def take_tokens(self, page: jax.Array, spec: LayerSpec) -> Encoded:
@@ -96,15 +113,19 @@ def empty_pages(
         # To scatter into narrow floats, XLA may widen the whole array. Bits it leaves alone.
         dtype = np.dtype(f"uint{8 * dtype.itemsize}")
 
-    def zeros(heads: int, dim: int, dtype: np.dtype) -> jax.Array:
+    def zeros(layout: Layout, heads: int, dim: int, dtype: np.dtype) -> jax.Array:
         shape = groups_of(config).size * config.num_blocks, *layout.page_shape(heads, dim)
         if mesh is None:
             return jnp.zeros(shape, dtype)
-        placed = NamedSharding(mesh, sharding.split_at(HEAD_AXIS, head_axis))
+        placed = NamedSharding(mesh, sharding.split_at(layout.head_axis, head_axis))
         return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=placed)(shape, dtype)
 
-    values = zeros(*max(shapes, key=math.prod), dtype)
-    scales = zeros(max(shapes)[0], 1, SCALE_DTYPE) if is_quantized(config) else None
+    values = zeros(layout, *max(shapes, key=math.prod), dtype)
+    scales = (
+        zeros(Strip(config.block_size), max(shapes)[0], 1, SCALE_DTYPE)
+        if is_quantized(config)
+        else None
+    )
     return Pages(values, scales, config, platform, layout, mesh, head_axis)
 
 

@@ -1,5 +1,6 @@
 """Feeds JAX's ragged paged attention kernel for TPU."""
 
+import math
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jaxkv.attention.scoring import Scoring
 from jaxkv.attention.tiling import most_blocks_seen, tilings
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
-from jaxkv.blocks.loops import count, iota, running_total
+from jaxkv.loops import count, iota, running_total
 from jaxkv.config import first_visible
 from jaxkv.masked import at, peek
 
@@ -58,22 +59,19 @@ def _through_kernel(
     logical = jnp.minimum(first[:, None] + iota(width)[None, :], last[:, None])
     table = jnp.maximum(view.pages(peek(batch.seqs, row)[:, None], logical), 0)
 
-    tokens, heads, dim = q.shape
-    kv_heads = pages.values.shape[2] // 2
-    group = _padded_group(heads // kv_heads)
-    height = 8 if batch.width == 1 else min(max(_QUERY_HEADS // (kv_heads * group), 8), 128)
-    owner, within = locate(counts, iota(-(-tokens // height) * height))
+    height = 8 if batch.width == 1 else min(max(_QUERY_HEADS // q.shape[1] // 8, 1) * 8, 128)
+    owner, within = locate(counts, iota(-(-len(q) // height) * height))
     packed = peek(q, peek(peek(batch.offsets, row), owner) + within)
-    packed = packed.reshape(len(packed), kv_heads, -1, dim)
-    packed = jnp.pad(packed, ((0, 0), (0, 0), (0, group - packed.shape[2]), (0, 0)))
-
-    page_bytes = pages.values[0].size * pages.values.dtype.itemsize
+    packed = packed if q.dtype == jnp.bfloat16 else packed.astype(jnp.float32)
+    # The kernel takes float32 KV heads four at a time, and needs eight query heads to go with them.
+    copies = (
+        2 if pages.values.dtype == jnp.float32 and 2 * q.shape[1] == pages.values.shape[2] else 1
+    )
+    page_bytes = math.prod(pages.values.shape[1:]) * pages.values.dtype.itemsize
 
     def with_window(window: int) -> Any:
         return lambda: _kernel(
-            jax.lax.collapse(packed, 1, 3).astype(
-                q.dtype if q.dtype == jnp.bfloat16 else "float32"
-            ),
+            jnp.repeat(packed, copies, axis=1),
             pages.values,
             starts + counts - first * size,
             table,
@@ -88,15 +86,9 @@ def _through_kernel(
         )
 
     y = jax.lax.switch(view.kind, [with_window(window) for window in view.windows])
-    y = y.reshape(len(y), kv_heads, group, dim)[:, :, : heads // kv_heads]
     shift = running_total(batch.counts) - batch.counts - batch.offsets
-    y = peek(y, iota(tokens) + peek(shift, batch.rows)).reshape(q.shape)
+    y = peek(y[:, ::copies], iota(len(q)) + peek(shift, batch.rows))
     return jnp.where(batch.mask[:, None, None], y, jnp.zeros((), y.dtype))
-
-
-def _padded_group(group: int) -> int:
-    """Query heads for each KV head, raised to a number that fills the TPU's tiles."""
-    return group
 
 
 def _kernel(*arrays: jax.Array, **options: Any) -> jax.Array:

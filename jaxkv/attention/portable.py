@@ -18,7 +18,7 @@ from jaxkv.attention.sharding import varying_like
 from jaxkv.attention.tiling import Tiling, tilings
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
-from jaxkv.blocks.loops import iota
+from jaxkv.loops import iota
 from jaxkv.masked import NONE, at, peek
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # Not -inf, whose difference from itself is NaN.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxkv.attention.tiling import Tiling, most_tiles
 from jaxkv.batch import Batch
-from jaxkv.blocks.loops import iota, row_of, running_total
+from jaxkv.loops import iota, row_of, running_total
 from jaxkv.config import first_visible
 from jaxkv.masked import peek
 

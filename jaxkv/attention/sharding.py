@@ -1,18 +1,14 @@
 """Runs work on each device's share of the heads. Heads never meet, so nothing is communicated."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.config import CacheConfig
 
-if TYPE_CHECKING:
-    from jaxkv.attention.pages import Pages
-
 Tree = TypeVar("Tree")
-HeadAxes = Sequence[int | None]  # For each of some pytrees, the axis of its heads, if it has one.
 
 
 def shards(mesh: Mesh | None, head_axis: str | None) -> int:
@@ -48,21 +44,33 @@ def check_mesh(config: CacheConfig, mesh: Mesh | None, head_axis: str | None) ->
 
 
 def on_each_shard(
-    work: Callable[..., tuple[Any, ...]], pages: "Pages", inputs: HeadAxes, outputs: HeadAxes
-) -> Callable[..., tuple[Any, ...]]:
-    """`work`, made to see one device's heads of its arguments and results."""
-    mesh = pages.mesh
+    work: Callable[..., Any], mesh: Mesh | None, head_axis: str | None, inputs: Any, outputs: Any
+) -> Callable[..., Any]:
+    """`work`, made to see one device's heads.
+
+    As in `vmap`, `inputs` and `outputs` give the axis of the heads in each argument and result,
+    or None where there are none.
+    """
     if mesh is None:
         return work
-    in_specs = tuple(split_at(axis, pages.head_axis) for axis in inputs)
-    out_specs = tuple(split_at(axis, pages.head_axis) for axis in outputs)
+    in_specs, out_specs = jax.tree.map(
+        lambda axis: split_at(axis, head_axis), (inputs, outputs), is_leaf=lambda x: x is None
+    )
+    # Inside a caller's `shard_map`, over replicas say, only the other axes are left to map.
+    outer = jax.sharding.get_abstract_mesh()
+    over = outer if outer.manual_axes else mesh
+    names = set(over.axis_names) - set(over.manual_axes)
+    mapped = jax.shard_map(
+        work, mesh=over, in_specs=in_specs, out_specs=out_specs, axis_names=names, check_vma=False
+    )
+    if not over.explicit_axes:
+        return mapped
 
-    def placed(tree: Any, spec: PartitionSpec) -> Any:
-        # Along explicit axes, `shard_map` moves nothing by itself.
-        return jax.reshard(tree, NamedSharding(mesh, spec)) if mesh.explicit_axes else tree
+    def placed(spec: PartitionSpec, tree: Any) -> Any:
+        return jax.reshard(tree, NamedSharding(over, spec))
 
-    mapped = jax.shard_map(work, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-    return lambda *arguments: mapped(*map(placed, arguments, in_specs))
+    # Along explicit axes, `shard_map` moves nothing by itself.
+    return lambda *arguments: mapped(*jax.tree.map(placed, in_specs, arguments))
 
 
 def varying_like(tree: Tree, others: Any) -> Tree:

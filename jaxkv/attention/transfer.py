@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.attention.codec import Encoded, made_safe
-from jaxkv.attention.layouts import HEAD_AXIS
 from jaxkv.attention.pages import Pages
-from jaxkv.attention.sharding import on_each_shard
-from jaxkv.blocks.loops import iota, row_of, running_total
+from jaxkv.loops import iota, row_of, running_total
 from jaxkv.config import groups_of
 from jaxkv.masked import at, peek
 
@@ -19,9 +17,9 @@ def copy_blocks(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
     """Copies all layers of `sources[n]` to `targets[n]`, which are other blocks, or -1 to skip."""
     if not len(targets):
         return pages
-    at_once = 1 if pages.platform == "cpu" else min(len(targets), 8)
+    at_once = 2 if pages.platform == "cpu" else 8  # A scatter of one may copy the pool.
 
-    def copy_all(pages: Pages, sources: jax.Array, targets: jax.Array) -> tuple[Pages]:
+    def copy_all(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
         done_by = running_total(targets >= 0)
 
         def copy_some(turn: jax.Array, pages: Pages) -> Pages:
@@ -31,11 +29,9 @@ def copy_blocks(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
             real = (nth < done_by[-1])[:, None]
             return jax.tree.map(lambda x: at(x, target, real).set(peek(x, source)), pages)
 
-        return (jax.lax.fori_loop(0, -(-done_by[-1] // at_once), copy_some, pages),)
+        return jax.lax.fori_loop(0, -(-done_by[-1] // at_once), copy_some, pages)
 
-    return on_each_shard(copy_all, pages, (HEAD_AXIS, None, None), (HEAD_AXIS,))(
-        pages, sources, targets
-    )[0]
+    return pages.update(copy_all, sources, targets, heads=(None, None))
 
 
 @functools.partial(jax.jit, static_argnames="group")
@@ -45,11 +41,11 @@ def export_blocks(
     """`blocks[n]` of one group: K and V `[n, layers, 2, S, H, D]`, and scales without the D."""
     groups = groups_of(pages.config)
 
-    def export(pages: Pages, blocks: jax.Array) -> tuple[Encoded]:
+    def export(pages: Pages, blocks: jax.Array) -> Encoded:
         kv = pages.take_tokens(_pages_of(pages, blocks).reshape(-1, 1), groups.specs[group])
-        return (jax.tree.map(lambda x: x.reshape(len(blocks), groups.size, *x.shape[1:]), kv),)
+        return jax.tree.map(lambda x: x.reshape(len(blocks), groups.size, *x.shape[1:]), kv)
 
-    [(kv, scales)] = on_each_shard(export, pages, (HEAD_AXIS, None), (4,))(pages, blocks)
+    kv, scales = pages.compute(export, blocks, heads=(None,), result=4)
     return kv, None if scales is None else scales[..., 0]
 
 
@@ -64,17 +60,17 @@ def import_blocks(
     if (kv.shape, kv.dtype) != (shape, config.dtype):
         raise ValueError(f"kv must be {config.dtype}{list(shape)}, got {kv.dtype}{list(kv.shape)}")
 
-    def store(pages: Pages, blocks: jax.Array, kv: Encoded) -> tuple[Pages]:
+    def store(pages: Pages, blocks: jax.Array, kv: Encoded) -> Pages:
         page, offset, mask = jnp.broadcast_arrays(
             _pages_of(pages, blocks)[:, :, None],
             iota(config.block_size)[None, None, :],
             (blocks >= 0)[:, None, None],
         )
         tokens = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(2, 3), 0, 3), kv)
-        return (pages.put(page.ravel(), offset.ravel(), mask.ravel(), made_safe(tokens)),)
+        return pages.put(page.ravel(), offset.ravel(), mask.ravel(), made_safe(tokens))
 
-    heads = Encoded(kv, None if scales is None else scales[..., None])
-    return on_each_shard(store, pages, (HEAD_AXIS, None, 4), (HEAD_AXIS,))(pages, blocks, heads)[0]
+    given = Encoded(kv, None if scales is None else scales[..., None])
+    return pages.update(store, blocks, given, heads=(None, 4))
 
 
 def _pages_of(pages: Pages, blocks: jax.Array) -> jax.Array:

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import reprlib
 from typing import Any, NoReturn
 
 import jax
@@ -17,10 +18,11 @@ from jaxkv.attention import (
     read_layer,
     write_layer,
 )
+from jaxkv.blocks.books import Books
 from jaxkv.cache.arguments import checked_layer, int_array
-from jaxkv.cache.state import Cache
-from jaxkv.cache.step import Step, open_batch
-from jaxkv.config import CacheConfig, LayerSpec
+from jaxkv.cache.state import Cache, books_of
+from jaxkv.cache.step import Step, open_batch, opened_of
+from jaxkv.config import LayerSpec
 from jaxkv.masked import peek
 
 Specs = tuple[LayerSpec, ...]
@@ -54,7 +56,7 @@ def attend(
       The cache, and the output in the shape and dtype of `q`. Padding gives 0, and the tokens of
       a refused row give NaN. So does a query that sees a K or a V which is not finite.
     """
-    layer, specs = _layer_and_specs(cache.config, layer)
+    layer, specs = _layer_and_specs(cache, layer)
     k, v = _heads("k", k, step, specs[0]), _heads("v", v, step, specs[0])
     q = _heads("q", q, step, specs[0], grouped=True)
     if isinstance(scale, jax.Array) and scale.shape == ():
@@ -69,6 +71,7 @@ def attend(
 
 def attention_backend(cache: Cache) -> str:
     """What `attend` runs by default on this cache: "pallas" or "portable"."""
+    books_of(cache)
     return cache.pages.backend("auto")
 
 
@@ -77,7 +80,7 @@ def write(cache: Cache, step: Step, layer: int | jax.Array, k: ArrayLike, v: Arr
 
     Padding and refused rows are not written. Values beyond the range of the pool's dtype saturate.
     """
-    layer, specs = _layer_and_specs(cache.config, layer)
+    layer, specs = _layer_and_specs(cache, layer)
     k, v = _heads("k", k, step, specs[0]), _heads("v", v, step, specs[0])
     return cache.replace(pages=_write(specs, cache.pages, cache.books, step, layer, k, v))
 
@@ -90,9 +93,9 @@ def read(
     Returns:
       K and V, `[B, max_seq_len, num_kv_heads, head_dim]` in the pool's dtype (float32 for an 8-bit
       pool), and `valid`, `bool[B, max_seq_len]`. K and V are 0 where a token is not valid: past
-      the end, trimmed, or in an empty slot. A head that was not finite reads as NaN in both.
+      the end, trimmed, or in an empty slot. Where either was not finite, both read as NaN.
     """
-    layer, specs = _layer_and_specs(cache.config, layer)
+    layer, specs = _layer_and_specs(cache, layer)
     return _read(specs, cache.pages, cache.books, int_array("seqs", seqs, ("B",)), layer)
 
 
@@ -103,7 +106,7 @@ def _attend(
     scoring: Scoring,
     backend: str,
     pages: Pages,
-    books: Any,
+    books: Books,
     step: Step,
     layer: Any,
     q: jax.Array,
@@ -130,7 +133,7 @@ def _refuse_to_differentiate(*_: Any) -> NoReturn:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _write(
-    specs: Specs, pages: Pages, books: Any, step: Step, layer: Any, k: jax.Array, v: jax.Array
+    specs: Specs, pages: Pages, books: Books, step: Step, layer: Any, k: jax.Array, v: jax.Array
 ) -> Pages:
     view = LayerView.of(pages.config, books.seqs.tables, layer, specs)
     return write_layer(pages, view, open_batch(books, step)[0], _flat(k), _flat(v))
@@ -138,7 +141,7 @@ def _write(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read(
-    specs: Specs, pages: Pages, books: Any, seqs: jax.Array, layer: Any
+    specs: Specs, pages: Pages, books: Books, seqs: jax.Array, layer: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     view = LayerView.of(pages.config, books.seqs.tables, layer, specs)
     committed = peek(books.seqs.length, seqs)
@@ -151,8 +154,9 @@ def _flat(heads: jax.Array) -> jax.Array:
     return jax.lax.collapse(heads, 0, heads.ndim - 2)
 
 
-def _layer_and_specs(config: CacheConfig, layer: Any) -> tuple[int | jax.Array, Specs]:
+def _layer_and_specs(cache: Cache, layer: Any) -> tuple[int | jax.Array, Specs]:
     """The checked layer, and the specs that it may have."""
+    config = books_of(cache).config
     layer = checked_layer(config, layer)
     if isinstance(layer, int):
         return layer, (config.layers[layer],)
@@ -167,7 +171,11 @@ def _layer_and_specs(config: CacheConfig, layer: Any) -> tuple[int | jax.Array, 
 
 def _heads(name: str, value: Any, step: Step, spec: LayerSpec, grouped: bool = False) -> jax.Array:
     """`value` as floats with a token's heads in the last two axes."""
-    array = jnp.asarray(value)
+    opened_of(step)
+    try:
+        array = value if isinstance(value, jax.Array) else jnp.array(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be an array of floats, got {reprlib.repr(value)}") from None
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{name} must have a floating dtype, got {array.dtype}")
     heads = spec.num_kv_heads
