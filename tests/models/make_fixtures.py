@@ -29,6 +29,7 @@ SMALL = {
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3_ROPE = {"rope_type": "llama3", "original_max_position_embeddings": 32, **LLAMA3}
 LINEAR_ROPE = {"rope_type": "linear", "factor": 4.0}
+MIXED = ["sliding_attention", "full_attention"]  # As in Gemma, so that tests share compiled code.
 GEMMA = {"sliding_window": 6, "query_pre_attn_scalar": 5}
 GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": LINEAR_ROPE}
 
@@ -53,7 +54,7 @@ CHECKPOINTS = {
     "qwen2": (
         "qwen2",
         torch.bfloat16,
-        {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+        {"use_sliding_window": True, "sliding_window": 6, "layer_types": MIXED},
     ),
     "qwen3": ("qwen3", torch.bfloat16, {"rope_theta": 1e6, "tie_word_embeddings": True}),
     "gemma2": (

@@ -40,7 +40,7 @@ def test_a_packed_step_on_a_mesh_matches_transformers(axis_type):
     tokens, logits = expected("llama3")
     cache = new_cache(model, mesh=mesh, head_axis="tp")
     assert_close(prefill_packed(model, cache, tokens), logits[[0, 1], [12, 6]])
-    assert_close(jax.jit(models.Decoder.forward)(model, tokens), logits)
+    assert_close(model.forward(tokens), logits)
 
 
 def test_heads_that_do_not_divide_are_replicated():
@@ -49,17 +49,46 @@ def test_heads_that_do_not_divide_are_replicated():
     assert model.blocks[0].attention.q_proj.weight[...].is_fully_replicated
     assert not model.blocks[0].mlp.up_proj.weight[...].is_fully_replicated
     tokens, logits = expected("gemma3")
-    assert_close(jax.jit(models.Decoder.forward)(model, tokens), logits)
+    assert_close(model.forward(tokens), logits)
     with pytest.raises(ValueError, match=r"one of \('model',\), got 'tp'"):
         models.load(FIXTURES / "gemma3", mesh=mesh, head_axis="tp")
 
 
+def test_looped_blocks_with_a_remainder_match_the_cache_free_path():
+    """On a CPU, a pattern of two blocks loops twice here, and the fifth block follows."""
+    model, (tokens, _) = nnx.clone(fixture_model("gemma3")), expected("gemma3")
+    others = fixture_model("gemma3").blocks
+    for block in others[0], others[1], others[0]:
+        model.blocks.append(jax.tree.map(lambda w: np.roll(w, len(model.blocks)), block))
+    model.config = dataclasses.replace(model.config, layers=(model.config.layers * 3)[:5])
+    desired = np.asarray(model.forward(tokens))[[0, 1], [12, 6]]
+    assert_close(prefill_packed(model, new_cache(model), tokens), desired)
+
+
+def test_a_step_copies_no_weight_and_branches_only_on_a_cpu():
+    layers = [jaxkv.FullAttention(2, 8)] * 4
+    config = models.DecoderConfig(
+        vocab_size=2**14, hidden_size=512, mlp_size=2**14, num_heads=2, layers=layers
+    )
+    model = jax.eval_shape(lambda: models.Decoder(config, rngs=nnx.Rngs(0)))
+    cache = jax.eval_shape(lambda: new_cache(model))
+    traced = prefill_packed.trace(model, cache, expected("llama3")[0])
+    if jax.default_backend() == "cpu":
+        assert traced.lower().compile().memory_analysis().temp_size_in_bytes < 4 * 512 * 2**14 / 4
+
+    def further_branches(platform):
+        return traced.lower(lowering_platforms=(platform,)).as_text().count("}, {\n")
+
+    assert further_branches("cpu") >= further_branches("cuda") + 7 * 3  # Products, further layers.
+
+
 def test_loaded_and_random_models_share_one_trace():
     first, second = fixture_model("gemma3"), models.load(FIXTURES / "gemma3")
-    random = models.Decoder(first.config, rngs=nnx.Rngs(0))
+    random = jax.eval_shape(lambda: models.Decoder(first.config, rngs=nnx.Rngs(0)))
     chex.clear_trace_counter()
     norm = jax.jit(chex.assert_max_traces(lambda model: model.norm.scale[...].sum(), n=1))
-    assert norm(first) == norm(second) != norm(random)
+    assert norm(first) == norm(second)
+    chex.assert_trees_all_equal_shapes_and_dtypes(first, random)
 
 
 def test_the_gradient_is_the_slope_of_the_loss():
@@ -98,7 +127,7 @@ def test_an_8b_model_can_be_abstract():
 def test_a_token_outside_the_vocabulary_is_loud_in_its_row_alone(token):
     tokens, logits = expected("qwen3")
     tokens[0, 3] = token
-    actual = jax.jit(models.Decoder.forward)(fixture_model("qwen3"), tokens)
+    actual = fixture_model("qwen3").forward(tokens)
     assert jnp.isnan(actual[0, 3:]).all()
     assert_close(actual[1], logits[1])
 

@@ -16,9 +16,6 @@ from jaxkv.nnx import Rope
 CHUNK = 5  # Neither the block size nor the window, so that chunks straddle both.
 CONFIGS = [json.loads(line) for line in (FIXTURES / "configs.jsonl").read_text().splitlines()]
 
-forward = jax.jit(models.Decoder.forward)
-apply = jax.jit(models.Decoder.__call__)
-
 
 def feed(model, cache, tokens, logits, start, counts):
     """Feeds both rows from `start` in steps of `counts`, and compares every position's logits."""
@@ -26,7 +23,7 @@ def feed(model, cache, tokens, logits, start, counts):
         chunk = np.full((2, CHUNK), -7, np.int32)
         chunk[:, :count] = tokens[:, start : start + count]
         cache, step = jaxkv.allocate(cache, [0, 1], chunk, [count] * 2, num_logits=CHUNK)
-        cache, actual = apply(model, cache, step)
+        cache, actual = model(cache, step)
         cache = jaxkv.commit(cache, step)
         assert_close(actual[:, -count:], logits[:, start : start + count])
         start += count
@@ -36,7 +33,7 @@ def feed(model, cache, tokens, logits, start, counts):
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_forward_matches_transformers(name):
     tokens, logits = expected(name)
-    assert_close(forward(fixture_model(name), tokens), logits)
+    assert_close(fixture_model(name).forward(tokens), logits)
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
@@ -57,7 +54,7 @@ def test_a_multimodal_gemma_gives_its_text_model_and_says_so():
     with pytest.warns(UserWarning, match="text model only"):
         model = models.load(FIXTURES / "gemma3_vision")
     tokens, logits = expected("gemma3_vision")
-    assert_close(forward(model, tokens), logits)
+    assert_close(model.forward(tokens), logits)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +62,7 @@ def test_a_multimodal_gemma_gives_its_text_model_and_says_so():
     [
         ("llama3", [None, None]),
         ("mistral", [6, 6]),
-        ("qwen2", [None, 6]),
+        ("qwen2", [6, None]),
         ("gemma2", [6, None]),
         ("gemma3", [6, None]),
     ],
@@ -79,7 +76,7 @@ def test_window_layers_reach_the_cache(name, windows):
 def test_half_precision_stays_close_and_gives_float32_logits(dtype):
     model = models.load(FIXTURES / "gemma3", dtype)
     tokens, logits = expected("gemma3")
-    actual = forward(model, tokens)
+    actual = model.forward(tokens)
     chex.assert_type(actual, jnp.float32)
     assert_close(actual, logits, atol=32 * float(jnp.finfo(dtype).eps))
     assert model.cache_config(num_blocks=8, max_seqs=1, max_seq_len=24).dtype == dtype

@@ -1,0 +1,17 @@
+"""Runs a page of the docs, so that tests check the very code that readers copy."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def run_page(name):
+    """The names that the page's Python blocks define."""
+    path, names = DOCS / name, {"__name__": __name__}
+    text = path.read_text(encoding="utf-8")
+    for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        lines_above = "\n" * text.count("\n", 0, block.start(1))  # For true lines in tracebacks.
+        exec(compile(lines_above + block[1], path, "exec"), names)
+    return SimpleNamespace(**names)
