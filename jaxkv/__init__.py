@@ -1,7 +1,7 @@
 """The paged KV cache for JAX: one immutable pytree, and pure functions on it."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxkv.blocks.digest import make_salt
 from jaxkv.cache.audit import check
@@ -36,7 +36,11 @@ from jaxkv.generation.run import Finish, Generation
 from jaxkv.generation.sampling import Sampling
 from jaxkv.status import CacheError, Status, raise_for_status
 
+if TYPE_CHECKING:
+    from jaxkv.llm.llm import LLM
+
 __all__ = [
+    "LLM",
     "Admission",
     "Cache",
     "CacheConfig",
@@ -81,4 +85,6 @@ def __getattr__(name: str) -> Any:
     """Loads on first use what would slow `import jaxkv`."""
     if name in ("models", "nnx"):
         return importlib.import_module(f"jaxkv.{name}")
+    if name == "LLM":
+        return importlib.import_module("jaxkv.llm.llm").LLM
     raise AttributeError(f"module 'jaxkv' has no attribute {name!r}")

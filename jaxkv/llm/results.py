@@ -1,0 +1,68 @@
+"""What `LLM` gives back."""
+
+import dataclasses
+
+from jaxkv import Finish
+
+
+class Completion(str):
+    """Generated text. It is a string, which also tells how it came about.
+
+    Attributes:
+      tokens: The new token ids, a stop token included.
+      logprobs: The model's own for each, before temperature.
+      finish: `Finish.STOP`, or `Finish.LENGTH` if a limit cut it short.
+      prompt_tokens: The length of the prompt.
+      cached_tokens: How many of those were reused, and not computed.
+    """
+
+    tokens: list[int]
+    logprobs: list[float]
+    finish: Finish
+    prompt_tokens: int
+    cached_tokens: int
+
+
+@dataclasses.dataclass
+class Usage:
+    """What one call took.
+
+    Attributes:
+      prompt_tokens: Of all prompts, each counted once.
+      cached_tokens: Those of them that were reused.
+      computed_tokens: All tokens that went through the model.
+      new_tokens: Of all samples.
+      peak_blocks: The most blocks that were seen in use.
+      compile_seconds: Spent on compiling, and not part of the two below.
+      first_token_seconds: Until any sample had a token.
+      seconds: Spent on generating.
+    """
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    computed_tokens: int = 0
+    new_tokens: int = 0
+    peak_blocks: int = 0
+    compile_seconds: float = 0.0
+    first_token_seconds: float = 0.0
+    seconds: float = 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """New tokens over `seconds`, which include the time for the prompts."""
+        return self.new_tokens / self.seconds if self.seconds else 0.0
+
+
+class PromptError(ValueError):
+    """A prompt that cannot be run. The commands turn its index into a line number."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index, self.cause = index, cause
+
+    def __str__(self) -> str:
+        return f"prompt {self.index}: {self.cause}"
+
+
+class PromptTooLong(PromptError):
+    """It leaves no room for a new token."""

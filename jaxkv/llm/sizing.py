@@ -1,0 +1,106 @@
+"""How large the pool is, and the few shapes that all calls are padded to."""
+
+import bisect
+import os
+import re
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxkv.config import CacheConfig
+from jaxkv.models import Decoder
+
+_BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_FREE_PADDING = 2**18  # Entries of an array that cost next to nothing beside a step.
+_SHARE_OF_DEVICE = 0.45  # Leaves room for activations, or for a second pool during a restore.
+
+
+def parse_bytes(size: int | float | str) -> int | float:
+    """A number of bytes, from itself or from text such as "512MiB" or "1.5 GB"."""
+    if not isinstance(size, str):
+        return size
+    if not (match := _BYTES.fullmatch(size)):
+        raise ValueError(f"memory must be a size such as 512MiB or 2GB, got {size!r}")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def pool_config(
+    model: Decoder,
+    memory: int | float | None,
+    max_seqs: int | None,
+    max_seq_len: int | None,
+    dtype: DTypeLike,
+    mesh: Mesh | None,
+    head_axis: str,
+) -> CacheConfig:
+    """The largest pool within the budget. Any one sequence up to its `max_seq_len` fits in it."""
+    if max_seqs is None:
+        max_seqs = 16 if on_cpu(mesh) else 64
+    longest = model.config.max_positions if max_seq_len is None else max_seq_len
+    free = _free_memory(mesh, head_axis)
+    if memory is not None:
+        budget = memory
+    elif on_cpu(mesh):
+        weight_bytes = sum(weight.nbytes for weight in jax.tree.leaves(model))
+        budget = min(max(2**30, weight_bytes // 2), free // 2)
+    else:  # Rounded, so that the next run has the same shapes and finds its programs compiled.
+        budget = max(int(free * _SHARE_OF_DEVICE) >> 28 << 28, free // 8)
+
+    config = CacheConfig.for_memory(budget, model.config.layers, max_seqs, longest, dtype=dtype)
+    blocks = config.num_blocks
+    if memory is None:  # A small model has no use for all of it.
+        blocks = min(blocks, 4 * max_seqs * config.peak_blocks(longest))
+    elif config.pool_bytes > free:
+        raise ValueError(f"memory must be at most the {free:,} bytes at hand, got {memory:,}")
+    blocks = int(agreed(np.int32(blocks), mesh))
+
+    fitting = bisect.bisect_right(range(1, longest + 1), blocks, key=config.peak_blocks)
+    if fitting < (2 if max_seq_len is None else longest):
+        wanted = config.block_size if max_seq_len is None else longest
+        raise ValueError(
+            f"a sequence of {wanted:,} tokens needs a memory of "
+            f"{config.peak_blocks(wanted) * config.block_bytes:,} bytes, got {int(budget):,}"
+        )
+    return model.cache_config(blocks, max_seqs, fitting, dtype=dtype)
+
+
+def bucket(count: int) -> int:
+    """The next power of four."""
+    return 4 ** (((count - 1).bit_length() + 1) // 2)
+
+
+def padded_width(config: CacheConfig, tokens: int, rows: int) -> int:
+    """The width of an array with `rows` rows of tokens. With few rows it is always the same."""
+    return min(max(bucket(tokens), _FREE_PADDING // rows), config.max_seq_len)
+
+
+def on_cpu(mesh: Mesh | None) -> bool:
+    return _device(mesh).platform == "cpu"
+
+
+def agreed(value: Any, mesh: Mesh | None) -> np.ndarray:
+    """The first process's value, where a mesh spans several and each would pick its own."""
+    spans = mesh is not None and mesh.is_multi_process
+    return np.asarray(multihost_utils.broadcast_one_to_all(value) if spans else value)
+
+
+def _device(mesh: Mesh | None) -> Any:
+    return jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
+
+
+def _free_memory(mesh: Mesh | None, head_axis: str) -> int:
+    """What the devices that share the pool have left; on a CPU, the machine's memory."""
+    stats = _device(mesh).memory_stats() or {}
+    if "bytes_limit" in stats and not on_cpu(mesh):
+        shards = 1 if mesh is None else mesh.shape[head_axis]
+        return (stats["bytes_limit"] - stats["bytes_in_use"]) * shards
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows does not say.
+        return 2**40
