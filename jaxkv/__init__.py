@@ -34,6 +34,7 @@ from jaxkv.generation.generate import generate
 from jaxkv.generation.order import batch_order
 from jaxkv.generation.run import Finish, Generation
 from jaxkv.generation.sampling import Sampling
+from jaxkv.saving import restore, save
 from jaxkv.status import CacheError, Status, raise_for_status
 
 if TYPE_CHECKING:
@@ -72,7 +73,9 @@ __all__ = [
     "raise_for_status",
     "read",
     "release",
+    "restore",
     "rollback",
+    "save",
     "seq_lengths",
     "slot_info",
     "stats",
