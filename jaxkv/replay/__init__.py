@@ -1,0 +1,1 @@
+"""Runs a request trace through the cache's bookkeeping, to show what a pool of each size keeps."""
