@@ -1,0 +1,77 @@
+"""The `jaxkv` command. Each subcommand is a module with `add_parser(subparsers)`."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jax
+
+from jaxkv import CacheError
+from jaxkv.cli import chat, demo, generate
+
+_COMMANDS = (demo, generate, chat)
+_USER_ERRORS = (ValueError, OSError, ImportError, CacheError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit code.
+
+    With `argv` it is a guest in another program, and leaves that process's settings alone.
+    """
+    parser = _Parser(prog="jaxkv", description="The paged KV cache for JAX.")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.add_parser(subparsers)
+    words = sys.argv[1:] if argv is None else list(argv)
+    arguments = parser.parse_args(words or ["--help"])
+    if argv is None:
+        _set_up_process()
+    try:
+        code = arguments.run(arguments) or 0
+        sys.stdout.flush()
+        return code
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except _USER_ERRORS as error:
+        is_of_file = isinstance(error, OSError) and error.filename and error.strerror
+        _say(f"{error.filename}: {error.strerror}" if is_of_file else error)  # type: ignore[union-attr]
+        return 1
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _say(message: Any) -> None:
+    print("jaxkv:", " ".join(str(message).splitlines()), file=sys.stderr)
+
+
+def _set_up_process() -> None:
+    warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    _keep_compiled_programs()
+
+
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's compilation cache, unless the user has set it up or has no home to put it."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxkv")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # What it holds gets executed.
+    except (OSError, RuntimeError):
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,0 +1,98 @@
+"""`jaxkv chat`: a conversation in which each turn reuses the turns before it."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from jaxkv.cli import options
+from jaxkv.lines import read_lines
+from jaxkv.llm.results import PromptError, PromptTooLong
+
+if TYPE_CHECKING:
+    from jaxkv.llm.llm import LLM
+
+Message = dict[str, str]
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "talk to a model, and see the tokens that each turn reuses"
+    parser = subparsers.add_parser("chat", help=summary, description=f"{summary.capitalize()}.")
+    options.add_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    sampling, opening = options.sampling_options(arguments), options.opening(arguments)
+    is_live = sys.stdin.isatty()
+    with options.loaded(arguments) as llm:
+        llm._tokenizer.require_template()
+        history: list[Message] = []
+        for line in _typed() if is_live else (line.strip() for _, line in read_lines("-")):
+            if line == "/new":
+                history = []
+                continue
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                history, stream = _fitted(llm, opening, asked, sampling)
+            except PromptError as error:
+                if not is_live:
+                    raise ValueError(f"the message {line!r:.40}: {error.cause}") from None
+                _note(f"not sent: {error.cause}")
+                continue
+            history.append({"role": "assistant", "content": _print_reply(stream, is_live)})
+            usage = llm.usage
+            _note(
+                f"{usage.cached_tokens:,} of {usage.prompt_tokens:,} tokens reused; "
+                f"{usage.new_tokens:,} new at {usage.tokens_per_second:.1f} tokens/s"
+            )
+
+
+def _typed() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` a history and the arrow keys)
+    _note("Ctrl-C stops a reply, /new forgets the conversation, Ctrl-D leaves")
+    while True:
+        try:
+            if line := input("\n> ").strip():
+                yield line
+        except EOFError:
+            print()
+            return
+
+
+def _fitted(
+    llm: "LLM", opening: list[Message], history: list[Message], sampling: dict[str, Any]
+) -> tuple[list[Message], Generator[str, None, None]]:
+    """The history without the oldest turns that no longer fit, and the reply to it."""
+    start = 0
+    while True:
+        try:
+            stream = llm.stream(opening + history[start:], **sampling)
+            break
+        except PromptTooLong:
+            start += 2
+            if start >= len(history):
+                raise
+    if start:
+        _note(f"the conversation outgrew max_seq_len; oldest turns forgotten: {start // 2}")
+    return history[start:], stream
+
+
+def _print_reply(stream: Generator[str, None, None], may_interrupt: bool) -> str:
+    reply = ""
+    try:
+        with contextlib.closing(stream):
+            for piece in stream:
+                reply += piece
+                print(piece, end="", flush=True)
+    except KeyboardInterrupt:
+        if not may_interrupt:
+            raise
+    print(flush=True)
+    return reply
+
+
+def _note(text: str) -> None:
+    print(f"[{text}]", file=sys.stderr)
