@@ -34,6 +34,7 @@ from jaxkv.generation.generate import generate
 from jaxkv.generation.order import batch_order
 from jaxkv.generation.run import Finish, Generation
 from jaxkv.generation.sampling import Sampling
+from jaxkv.plots import plot_blocks
 from jaxkv.saving import restore, save
 from jaxkv.status import CacheError, Status, raise_for_status
 
@@ -70,6 +71,7 @@ __all__ = [
     "invalidate",
     "lookup",
     "make_salt",
+    "plot_blocks",
     "raise_for_status",
     "read",
     "release",

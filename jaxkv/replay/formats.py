@@ -4,16 +4,17 @@ import array
 import enum
 import re
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from jaxkv.config import MAX_INDEX
 from jaxkv.lines import Source, parse_json, read_lines, source_name
 
-Tokenize = Callable[[str], Sequence[int]]
+Tokenize = Callable[[Any], list[int]]  # Of a text, or of a list of chat messages.
 
 # In order of preference, as a log may hold a prompt both as ids and as text.
-_PROMPT_FIELDS = ("token_ids", "prompt_token_ids", "input_ids", "tokens", "prompt", "text")
+_ID_FIELDS = ("token_ids", "prompt_token_ids", "input_ids", "tokens")
+_PROMPT_FIELDS = (*_ID_FIELDS, "prompt", "text", "messages")
 _STARTS_JSON = re.compile(r'\s*(?:[\[{]|"(?:[^"\\]|\\.)*+"\s*$)')
 _BARE_IDS = re.compile(r"[-\d\s,;]+", re.ASCII)
 _BARE_ID = re.compile(r"[^\s,;]+")
@@ -55,14 +56,18 @@ def _from_json(line: str, where: str, tokenize: Tokenize | None) -> Request:
     if isinstance(value, dict):
         if value.get("hash_ids") is not None:
             return _from_hashes(value, where)
-        field = next((name for name in _PROMPT_FIELDS if value.get(name) is not None), "")
-        if not field:
+        fields = [name for name in _PROMPT_FIELDS if value.get(name) is not None]
+        if not fields:
             raise ValueError(
                 f"{where}: expected one of the fields hash_ids, {', '.join(_PROMPT_FIELDS)}, "
                 f"got {reprlib.repr(list(value))}"
             )
+        # A number under such a name, say "tokens", is a count beside the prompt.
+        field = next((name for name in fields if isinstance(value[name], list | str)), fields[0])
         value = value[field]
-    if isinstance(value, str) and field in ("the line", "prompt", "text"):
+    if field == "messages" and not isinstance(value, list):
+        raise ValueError(f"{where}: messages must be a list, got {reprlib.repr(value)}")
+    if field == "messages" or (isinstance(value, str) and field not in _ID_FIELDS):
         return _from_text(value, where, tokenize, field)
     return _from_ids(value, where, field)
 
@@ -84,7 +89,7 @@ def _from_bare_ids(line: str, where: str, _: Tokenize | None) -> Request:
 
 
 def _from_text(
-    text: str, where: str, tokenize: Tokenize | None, field: str = "the line"
+    text: Any, where: str, tokenize: Tokenize | None, field: str = "the line"
 ) -> Request:
     if tokenize is None:
         raise ValueError(
@@ -93,8 +98,11 @@ def _from_text(
         )
     if not text:
         raise ValueError(f"{where}: {field} must not be empty")
-    # JSON can hold half a surrogate pair, where a log cut a prompt short. Tokenizers refuse it.
-    return _from_ids(list(tokenize(text.encode(errors="replace").decode())), where, field)
+    try:
+        ids = tokenize(text)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{where}: {field} cannot be tokenized: {error}") from error
+    return _from_ids(ids, where, field)
 
 
 def _from_ids(value: Any, where: str, field: str) -> Request:

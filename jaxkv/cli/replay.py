@@ -1,0 +1,171 @@
+"""`jaxkv replay`: how much memory does this traffic need?"""
+
+import argparse
+import functools
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxkv import plots
+from jaxkv.cli.options import positive
+from jaxkv.config import CacheConfig, FullAttention, LayerSpec
+from jaxkv.lines import source_name
+from jaxkv.replay.engine import replay, unbounded_blocks
+from jaxkv.replay.formats import Tokenize, read_requests
+from jaxkv.replay.trace import Trace, spooled
+
+_DTYPES = ("float32", "bfloat16", "float16", "int8", "float8_e4m3fn")
+_SWEEP_STEPS, _SWEEP_MOST = 8, 2**22
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "replay",
+        help="show what pools of several sizes keep of a request trace",
+        description="Runs a trace's prompts through the cache, one at a time and without K and V, "
+        "and prints the hit rate and the evictions of each pool.",
+    )
+    add = parser.add_argument
+    add(
+        "trace",
+        metavar="TRACE",
+        help="a request on each line: Mooncake's JSON, token ids or text; may be gzipped, or -",
+    )
+    add(
+        "--blocks",
+        type=_sizes,
+        metavar="N,N,...",
+        help="the pools to try; default: doublings up to one that holds the whole trace",
+    )
+    add(
+        "--block-size",
+        type=positive,
+        metavar="N",
+        help="tokens in a block; default: 16, or 512 for each of Mooncake's hash_ids",
+    )
+    add("--model", help="a hub name or a folder, for its layers, its sizes and its tokenizer")
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--kv-dtype", choices=_DTYPES, default="bfloat16", help="for sizes; default: %(default)s")
+    add("--text", action="store_true", help="take each line as a prompt, whatever it looks like")
+    add("--json", action="store_true", help="print one JSON object instead of a table")
+    add("--plot", type=Path, metavar="FILE", help="draw hit rate against memory: .png, .svg, .pdf")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    if not jax.config.jax_platforms:  # Loops this small gain nothing from an accelerator.
+        jax.config.update("jax_platforms", "cpu")
+    if arguments.plot:
+        _check_plot(arguments.plot.expanduser())
+    layers, tokenize = _model(arguments.model, arguments.revision)
+    bar = functools.partial(tqdm, unit=" requests", leave=False, disable=None)
+    with (
+        bar(read_requests(arguments.trace, tokenize, arguments.text), "Reading") as requests,
+        spooled(requests, arguments.block_size) as trace,
+    ):
+        sizes = arguments.blocks or _sweep(unbounded_blocks(trace, layers))
+        with bar(desc="Replaying", total=trace.requests * len(sizes)) as progress:
+            outcomes = list(replay(trace, layers, sizes, progress.update))
+
+    report = _summary(arguments, trace, layers)
+    block_gib = report["block_bytes"] and report["block_bytes"] / 2**30
+    report["pools"] = [
+        {**outcome._asdict(), "gib": block_gib and outcome.num_blocks * block_gib}
+        for outcome in outcomes
+    ]
+    print(json.dumps(report, indent=2) if arguments.json else _table(report))
+    if arguments.plot:
+        _plot(report).savefig(arguments.plot.expanduser(), dpi=150)
+
+
+def _sizes(text: str) -> list[int]:
+    sizes = sorted({positive(word.strip()) for word in text.split(",")})
+    if any(word.startswith("0") for word in text.split(",")):
+        raise argparse.ArgumentTypeError(f"commas part sizes, not thousands, got {text!r}")
+    return sizes
+
+
+def _sweep(enough: int) -> list[int]:
+    largest = min(1 << (enough - 1).bit_length(), _SWEEP_MOST)
+    return sorted({max(largest >> halvings, 1) for halvings in range(_SWEEP_STEPS)})
+
+
+def _model(name: str | None, revision: str | None) -> tuple[Sequence[LayerSpec], Tokenize | None]:
+    """A model's layers and tokenizer. The tokenizer is fetched only if the trace has text."""
+    if name is None:
+        return [FullAttention(1, 1)], None
+    from jaxkv.llm.tokenizer import Tokenizer
+    from jaxkv.models import load_config
+
+    tokenizer = functools.cache(functools.partial(Tokenizer, name, revision))
+
+    def tokenize(prompt: Any) -> list[int]:
+        return tokenizer().encode(prompt if isinstance(prompt, str) else tokenizer().render(prompt))
+
+    return load_config(name, revision).layers, tokenize
+
+
+def _summary(
+    arguments: argparse.Namespace, trace: Trace, layers: Sequence[LayerSpec]
+) -> dict[str, Any]:
+    one_block = CacheConfig(layers, 1, 1, 1, trace.block_size, arguments.kv_dtype)
+    return {
+        "trace": source_name(arguments.trace),
+        "requests": trace.requests,
+        "prompt_tokens": trace.prompt_tokens,
+        "block_size": trace.block_size,
+        "model": arguments.model,
+        "kv_dtype": arguments.model and arguments.kv_dtype,
+        "block_bytes": arguments.model and one_block.block_bytes,
+    }
+
+
+def _table(report: dict[str, Any]) -> str:
+    columns = {
+        "num_blocks": ("Blocks", ","),
+        "gib": ("GiB", ",.2f" if (report["pools"][0]["gib"] or 0) >= 0.1 else ".3g"),
+        "hit_rate": ("Hit rate", ".2%"),
+        "hit_tokens": ("Hit tokens", ","),
+        "evictions": ("Evictions", ","),
+        "too_large": ("Too large", ","),
+    }
+    cells = [
+        [heading, *(format(pool[name], style) for pool in report["pools"])]
+        for name, (heading, style) in columns.items()
+        if name != "gib" or report["model"]
+    ]
+    aligned = ([cell.rjust(max(map(len, column))) for cell in column] for column in cells)
+    lines = [
+        "{trace}: {requests:,} requests, {prompt_tokens:,} prompt tokens, "
+        "blocks of {block_size} tokens".format_map(report)
+    ]
+    if report["model"]:
+        lines.append("{model}: {block_bytes:,} bytes a block in {kv_dtype}".format_map(report))
+    lines += ["", *map("  ".join, zip(*aligned, strict=True))]
+    if any(pool["too_large"] for pool in report["pools"]):
+        lines += ["", "Requests that are too large for a pool are skipped, and count as misses."]
+    return "\n".join(lines)
+
+
+def _check_plot(path: Path) -> None:
+    """Refuses now what would fail only after the replay."""
+    kinds = plots.matplotlib_module("backend_bases").FigureCanvasBase.get_supported_filetypes()
+    if path.suffix[1:].lower() not in kinds:
+        raise ValueError(f"--plot must end in one of .{', .'.join(kinds)}, got {path}")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"--plot must name a file in a folder that can be written, got {path}")
+
+
+def _plot(report: dict[str, Any]) -> Any:
+    size, unit = "num_blocks", f"Blocks of {report['block_size']} tokens"
+    if report["model"]:
+        size, unit = "gib", f"GiB of K and V in {report['kv_dtype']}"
+    sizes, rates = ([pool[name] for pool in report["pools"]] for name in (size, "hit_rate"))
+    title = " on ".join(Path(name).name for name in (report["trace"], report["model"]) if name)
+    return plots.plot_hit_rates(sizes, rates, unit, title)
