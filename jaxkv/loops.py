@@ -11,11 +11,13 @@ from jaxkv.masked import peek
 
 State = TypeVar("State")
 
+# A CPU pays for every masked-out item, an accelerator for every turn.
+CPU_CHUNK, ACCELERATOR_CHUNK = 128, 2048
+
 
 def chunk_size(most: int, usual: int | None = None) -> int:
     """How many items to handle in one turn of a loop that sees at `most`, and `usual`ly fewer."""
-    # A CPU pays for every masked-out item, an accelerator for every turn.
-    size = min(usual or most, 128) if jax.default_backend() == "cpu" else 2048
+    size = min(usual or most, CPU_CHUNK) if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK
     # XLA compiles a scatter of one item as a read and a write, and then copies the array.
     return max(min(size, most), 2)
 

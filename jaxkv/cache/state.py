@@ -30,9 +30,9 @@ class Cache(struct.PyTreeNode, repr=False):
         return self.books.config
 
     def __repr__(self) -> str:
-        config = self.config
+        config, layers = self.config, len(self.config.layers)
         text = (
-            f"Cache({len(config.layers)} layers, {config.num_blocks:,} blocks of "
+            f"Cache({layers} layer{'s' * (layers > 1)}, {config.num_blocks:,} blocks of "
             f"{config.block_size} tokens, {_size(config.pool_bytes)} of {config.dtype}"
         )
         return f"{text}{_usage(self.books)})"

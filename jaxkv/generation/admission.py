@@ -62,7 +62,7 @@ def _can_be_parent(cache: Cache, requests: Requests, run: Run) -> jax.Array:
 
 
 def _is_due(cache: Cache, requests: Requests, run: Run) -> jax.Array:
-    """Whether the waiting job has room, and would compute nothing that a running job is about to."""
+    """Whether the waiting job has room, and would compute nothing that a running one will."""
     config, fed, running = cache.config, run.fed(cache), run.running
     shared = _shared_tokens(requests, run)
     whole_blocks = shared // config.block_size * config.block_size

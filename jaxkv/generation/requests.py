@@ -10,7 +10,7 @@ from flax import struct
 from jaxkv.cache.arguments import checked_key, checked_salt, int_array
 from jaxkv.config import CacheConfig, whole_number
 from jaxkv.generation.order import ORDERS
-from jaxkv.generation.sampling import Sampling
+from jaxkv.generation.sampling import Sampling, per_request
 from jaxkv.masked import NONE
 
 GREEDY = Sampling(temperature=0.0)
@@ -51,9 +51,7 @@ def checked_requests(
     max_new_tokens, n = whole_number("max_new_tokens", max_new_tokens), whole_number("n", n)
     if order not in ORDERS:
         raise ValueError(f"order must be one of {ORDERS}, got {order!r}")
-    if not isinstance(sampling, Sampling):
-        raise TypeError(f"sampling must be a jaxkv.Sampling, got {type(sampling).__name__}")
-    sampling = sampling._per_request(requests)
+    sampling = per_request(sampling, requests)
     if key is None and isinstance(sampling.temperature, np.ndarray) and sampling.temperature.any():
         raise ValueError("a temperature above 0 needs a key, such as key=jax.random.key(0)")
     if token_limits is None:

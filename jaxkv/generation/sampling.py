@@ -1,7 +1,7 @@
 """From logits to tokens."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,14 +28,17 @@ class Sampling(struct.PyTreeNode):
     top_p: Any = 1.0
     min_p: Any = 0.0
 
-    def _per_request(self, requests: int) -> Self:
-        """Every field as a checked `[R]` array."""
-        return self.replace(
-            temperature=_checked("temperature", self.temperature, requests, np.float32, np.inf),
-            top_k=_checked("top_k", self.top_k, requests, np.int32, 2**31 - 1),
-            top_p=_checked("top_p", self.top_p, requests, np.float32, 1),
-            min_p=_checked("min_p", self.min_p, requests, np.float32, 1),
-        )
+
+def per_request(sampling: Sampling, requests: int) -> Sampling:
+    """The same settings, with every field a checked `[R]` array."""
+    if not isinstance(sampling, Sampling):
+        raise TypeError(f"sampling must be a jaxkv.Sampling, got {type(sampling).__name__}")
+    return Sampling(
+        temperature=_checked("temperature", sampling.temperature, requests, np.float32, np.inf),
+        top_k=_checked("top_k", sampling.top_k, requests, np.int32, 2**31 - 1),
+        top_p=_checked("top_p", sampling.top_p, requests, np.float32, 1),
+        min_p=_checked("min_p", sampling.min_p, requests, np.float32, 1),
+    )
 
 
 def sample(

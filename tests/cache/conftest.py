@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Makes the loops take several turns on tiny pools, as they do on real ones."""
+    monkeypatch.setattr("jaxkv.loops.CPU_CHUNK", 4)

@@ -1,0 +1,157 @@
+"""A cache and the reference side by side, compared after every call.
+
+Every call has ROWS rows of WIDTH tokens, so that all the tests share one compilation of each
+function. A token's K is a checksum of its whole history, so another sequence's data shows.
+"""
+
+import zlib
+
+import jax
+import numpy as np
+
+import jaxkv
+from jaxkv.config import groups_of
+from tests.cache.reference import Reference
+
+ROWS, WIDTH = 3, 14
+_FULL, _WINDOW = jaxkv.FullAttention(1, 1), jaxkv.SlidingWindow(1, 1, window=4)
+FULL = jaxkv.CacheConfig([_FULL], num_blocks=7, max_seqs=4, max_seq_len=13, block_size=3)
+MIXED = jaxkv.CacheConfig([_WINDOW, _FULL, _WINDOW], 24, max_seqs=4, max_seq_len=13, block_size=2)
+
+
+def rows(values, padding=-1):
+    return [*values, *[padding] * (ROWS - len(values))]
+
+
+def padded(prompts):
+    """`[ROWS, WIDTH]` tokens and `[ROWS]` lengths, as lists."""
+    prompts = rows(prompts, [])
+    return [[*p, *[0] * (WIDTH - len(p))] for p in prompts], [len(p) for p in prompts]
+
+
+def checksum(*history):
+    return float(zlib.crc32(repr(history).encode()) % 2**24)
+
+
+@jax.jit
+def _write_all(cache, step, keys):
+    for layer, k in enumerate(keys):
+        cache = jaxkv.write(cache, step, layer, k[..., None, None], -k[..., None, None])
+    return cache
+
+
+@jax.jit
+def _observe(cache):
+    slots, layers = np.arange(cache.config.max_seqs), range(len(cache.config.layers))
+    info = jax.vmap(jaxkv.slot_info, (None, 0, None))
+    return (
+        jaxkv.stats(cache),
+        jaxkv.seq_lengths(cache),
+        jaxkv.free_tokens(cache),
+        jaxkv.eviction_order(cache, cache.config.num_blocks),
+        [
+            (jaxkv.block_table(cache, n), info(cache, slots, n), jaxkv.read(cache, slots, n))
+            for n in layers
+        ],
+    )
+
+
+class Mirror:
+    def __init__(self, config):
+        self.cache, self.reference = jaxkv.init(config), Reference(config)
+        self.group_of, self.names = groups_of(config).group_of, {}
+
+    def admit(self, slots, prompts, salts=(), lengths=None):
+        slots, (tokens, usual), salts = rows(slots), padded(prompts), rows(salts, "")
+        lengths, salt = lengths or usual, np.stack([jaxkv.make_salt(part) for part in salts])
+        looked_up = jaxkv.lookup(self.cache, tokens, lengths, salt=salt)
+        self.cache, got = jaxkv.admit(self.cache, slots, tokens, lengths, salt=salt)
+        cached, statuses = self.reference.admit(slots, tokens, lengths, salts)
+        assert (got.cached.tolist(), got.status.tolist()) == (cached, statuses)
+        admitted = (np.array(slots) >= 0) & (np.array(statuses) == 0)
+        assert np.where(admitted, looked_up, 0).tolist() == cached
+        self.compare()
+        return cached
+
+    def allocate(self, slots, new_tokens, counts=None):
+        """Opens and writes a step, and returns what `commit` needs."""
+        slots, (tokens, usual) = rows(slots), padded(new_tokens)
+        self.cache, step = jaxkv.allocate(self.cache, slots, tokens, counts or usual)
+        assert step.status.tolist() == self.reference.allocate(slots, tokens, counts or usual, step)
+        keys = np.full((len(self.group_of), ROWS, WIDTH), np.nan, np.float32)
+        positions = np.zeros((ROWS, WIDTH), int)
+        for row, slot in enumerate(slots):
+            seq = self.reference.seqs.get(slot)
+            if seq and seq.step is step and slot not in slots[:row]:
+                for nth in range(len(seq.pending)):
+                    history = seq.tokens + seq.pending[: nth + 1]
+                    keys[:, row, nth] = [checksum(seq.world, n, history) for n in range(len(keys))]
+                    positions[row, nth] = len(history) - 1
+        np.testing.assert_array_equal(step.positions, positions)
+        np.testing.assert_array_equal(step.mask, np.isfinite(keys[0]))
+        self.cache = _write_all(self.cache, step, keys)
+        self.compare()
+        return slots, step
+
+    def commit(self, slots, step, trim=True):
+        self.cache = jaxkv.commit(self.cache, step, trim=trim)
+        self.reference.commit(slots, step, trim)
+        self.compare()
+
+    def overwrite(self, step):
+        """Writes NaN through a step that is over, which must reach nobody."""
+        keys = np.full((len(self.group_of), ROWS, WIDTH), np.nan, np.float32)
+        self.cache = _write_all(self.cache, step, keys)
+        self.compare()
+
+    def start(self, slots, prompts, salts=(), trim=True):
+        cached = self.admit(slots, prompts, salts)
+        rests = [prompt[done:] for prompt, done in zip(prompts, cached, strict=False)]
+        self.commit(*self.allocate(slots, rests), trim)
+        return cached[: len(slots)]
+
+    def remember(self, prompt):
+        (cached,) = self.start([3], [prompt])
+        self.call("release", rows([3]))
+        return cached
+
+    def call(self, name, *arguments):
+        """Any function whose arguments need no translating. Returns its status, if it has one."""
+        result = getattr(jaxkv, name)(self.cache, *arguments)
+        statuses = getattr(self.reference, name)(*arguments)
+        self.cache = result if statuses is None else result[0]
+        assert statuses is None or result[1].tolist() == statuses
+        self.compare()
+        return statuses
+
+    def compare(self):
+        jaxkv.check(self.cache)
+        ref, config = self.reference, self.cache.config
+        stats, lengths, free, order, layers = jax.device_get(_observe(self.cache))
+        cached = ref.spare + ref.cached
+        assert (stats.cached_blocks, stats.blank_blocks) == (len(cached), ref.blank)
+        assert stats.used_blocks == config.num_blocks - ref.idle
+        assert {name: getattr(stats, name) for name in ref.totals} == ref.totals
+        for slot in range(config.max_seqs):
+            seq = ref.seqs.get(slot)
+            end = len(seq.tokens + seq.pending) if seq else 0
+            assert lengths[slot] == (len(seq.tokens) if seq else -1)
+            assert free[slot] == min(-end % ref.size, config.max_seq_len - end)
+            for layer, observed in enumerate(layers):
+                self._compare_layer(seq, layer, *jax.tree.map(lambda x, s=slot: x[s], observed))
+        assert [self.names[block] for block in order if block >= 0] == [b.name for b in cached]
+
+    def _compare_layer(self, seq, layer, table, info, stored):
+        ref, group = self.reference, self.group_of[layer]
+        held, tokens = (sorted(seq.tables[group]), seq.tokens + seq.pending) if seq else ([], [])
+        assert np.flatnonzero(table >= 0).tolist() == held
+        for number in held:
+            self.names[table[number]] = ref.name(seq.world, tokens, group, number)
+        at = [p for p in range(len(tokens)) if p // ref.size in held]
+        k, v, valid = stored
+        assert np.flatnonzero(info.valid).tolist() == np.flatnonzero(valid).tolist() == at
+        assert info.token_id[at].tolist() == [tokens[p] for p in at]
+        assert info.block[at].tolist() == [table[p // ref.size] for p in at]
+        assert info.offset[at].tolist() == [p % ref.size for p in at]
+        expected = [checksum(seq.world, layer, tokens[: p + 1]) for p in at]
+        assert k[at].ravel().tolist() == (-v[at]).ravel().tolist() == expected

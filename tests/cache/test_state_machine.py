@@ -1,0 +1,95 @@
+"""Random lives of a tight pool, with bad rows among the good, against the plain Python model."""
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+
+from tests.cache.mirror import FULL, MIXED, ROWS, WIDTH, Mirror, rows
+
+pytestmark = pytest.mark.usefixtures("small_chunks")
+seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
+
+
+def tokens(rng, most):
+    """Mostly zeros, so that prefixes, twins and near misses are all common."""
+    return (rng.random(rng.integers(1, most + 1)) < 0.15).astype(int).tolist()
+
+
+class Lives(RuleBasedStateMachine):
+    def __init__(self, config):
+        super().__init__()
+        self.mirror, self.steps = Mirror(config), []
+        self.seqs = self.mirror.reference.seqs
+
+    def slots(self, rng, live, repeats=False):
+        """Slots that are mostly as the call needs them."""
+        fitting = [slot for slot in range(4) if (slot in self.seqs) == live]
+        picked = rng.permutation(fitting * (ROWS if repeats else 1))[: rng.integers(1, ROWS + 1)]
+        return [int(rng.integers(-2, 5) if rng.random() < 0.1 else s) for s in rows(picked)]
+
+    def prompts(self, rng):
+        return [tokens(rng, rng.choice([7, WIDTH])) for _ in range(ROWS)]
+
+    @rule(rng=seeds, trim=st.booleans())
+    def start(self, rng, trim):
+        salts = rng.choice(["", "other"], ROWS, p=[0.9, 0.1]).tolist()
+        self.mirror.start(self.slots(rng, live=False), self.prompts(rng), salts, trim)
+
+    @rule(rng=seeds)
+    def serve(self, rng):
+        slots = self.slots(rng, live=False)
+        self.mirror.start(slots, self.prompts(rng))
+        self.mirror.call("release", slots)
+
+    @rule(rng=seeds)
+    def admit_any_length(self, rng):
+        lengths = rng.integers(-1, WIDTH + 2, ROWS).tolist()
+        self.mirror.admit(self.slots(rng, live=False), self.prompts(rng), lengths=lengths)
+
+    @rule(rng=seeds, trim=st.booleans())
+    def feed(self, rng, trim):
+        counts = rng.choice([-1, 0, 1, 1, 1, 2, 3, 5, WIDTH + 1], ROWS).tolist()
+        step = self.mirror.allocate(self.slots(rng, live=True), self.prompts(rng), counts)
+        self.steps.append(step)
+        if rng.random() < 0.85:
+            self.mirror.commit(*step, trim)
+
+    @rule(rng=seeds)
+    def use_an_old_step(self, rng):
+        if self.steps:
+            slots, step = self.steps[rng.integers(len(self.steps))]
+            self.mirror.commit(slots, step)
+            self.mirror.overwrite(step)
+
+    @rule(rng=seeds)
+    def fork(self, rng):
+        self.mirror.call("fork", self.slots(rng, True, repeats=True), self.slots(rng, False))
+
+    @rule(rng=seeds)
+    def rollback(self, rng):
+        slots, back = self.slots(rng, live=True), rng.choice([-1, 0, 1, 1, 2, 3, 6])
+        now = [len(self.seqs[slot].tokens) if slot in self.seqs else 0 for slot in slots]
+        self.mirror.call("rollback", slots, [int(n - back - (rng.random() < 0.3)) for n in now])
+
+    @rule(rng=seeds, name=st.sampled_from(["release", "trim"]))
+    def let_go(self, rng, name):
+        self.mirror.call(name, self.slots(rng, live=True))
+
+    @rule(count=st.integers(-1, 6))
+    def forget(self, count):
+        self.mirror.call(*(("invalidate",) if count == 6 else ("evict", count)))
+
+
+@pytest.mark.parametrize("config", [FULL, MIXED], ids=["full", "mixed"])
+def test_the_cache_does_what_the_reference_does(config):
+    settings = hypothesis.settings(
+        max_examples=40,
+        stateful_step_count=50,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    run_state_machine_as_test(lambda: Lives(config), settings=settings)

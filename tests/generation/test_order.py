@@ -1,0 +1,45 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv.generation.order import prefix_order
+from jaxkv.generation.requests import checked_requests
+from jaxkv.generation.run import Run
+from tests.generation import toy
+
+
+@pytest.mark.parametrize(
+    ("n", "order", "expected"),
+    [
+        (3, "sequential", [0, 1, 2]),
+        (3, "reversed", [2, 1, 0]),
+        (6, "interleaved", [0, 3, 1, 4, 2, 5]),
+        (5, "interleaved", [0, 2, 1, 3, 4]),
+        (1, "interleaved", [0]),
+        (0, "interleaved", []),
+    ],
+)
+def test_fixed_orders(n, order, expected):
+    assert jaxkv.batch_order(n, order).tolist() == expected
+
+
+def test_the_prefix_order_is_not_a_fixed_one():
+    with pytest.raises(ValueError, match=r"fixed orders .* got 'prefix'"):
+        jaxkv.batch_order(3, "prefix")
+
+
+def test_a_run_queues_requests_in_the_order_asked_for():
+    config = toy.config([None], num_blocks=4, max_seqs=2, max_seq_len=8)
+    requests = checked_requests(config, np.ones((5, 2), int), [2] * 5, 1, order="interleaved")
+    assert jax.jit(Run.begin)(jaxkv.init(config), requests).queue.tolist() == [0, 2, 1, 3, 4]
+
+
+def test_requests_with_a_common_prefix_sit_together_at_every_depth():
+    texts = ["zzaa1", "bbbb", "zzcc", "q", "zzaa2", "bbdd", "zzaa3", "zzcc9"]
+    prompts = np.array([list(text.ljust(6).encode()) for text in texts], np.int32)
+    salts = np.zeros((len(texts), 4), np.uint32)
+    salts[6] = 1
+    lengths = np.array([len(text) for text in texts], np.int32)
+    order = jax.jit(prefix_order, static_argnums=3)(prompts, lengths, salts, 2)
+    assert order.tolist() == [0, 4, 2, 7, 1, 5, 3, 6]

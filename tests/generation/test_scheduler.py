@@ -1,0 +1,238 @@
+"""Workloads through one compiled scheduler for each kind of model.
+
+A pool is made smaller, without a new compilation, by a bystander sequence that holds part of it.
+"""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv import Finish
+from jaxkv.generation.requests import checked_requests
+from jaxkv.generation.run import Run
+from jaxkv.generation.scheduler import advance
+from tests.generation import toy
+
+R, T, NEW, SIZE, BUDGET, LONGEST, SLOTS = 8, 48, 12, 4, 16, 56, 4
+MOST_STEPS = 1500
+
+
+@jax.jit
+def run_bounded(model, cache, requests):
+    cache, run = advance(model, cache, requests, Run.begin(cache, requests), MOST_STEPS)
+    return cache, run.result(), run.done, run.steps
+
+
+class Engine:
+    def __init__(self, windows, n):
+        self.windows, self.n, self.params = windows, n, toy.weights(0, len(windows))
+        self.config = toy.config(
+            windows, num_blocks=120, max_seqs=SLOTS + 120, max_seq_len=LONGEST, block_size=SIZE
+        )
+
+    def cache(self, blocks=120, slots=SLOTS):
+        """A cache with `blocks` and `slots` left by its bystanders."""
+        seqs = np.arange(self.config.max_seqs)
+        seqs = np.where(seqs < slots, -1, seqs)
+        tokens, ones = np.zeros((len(seqs), 1), np.int32), np.ones_like(seqs)
+        cache, _ = jaxkv.admit(jaxkv.init(self.config), seqs, tokens, ones)
+        hold = (self.config.num_blocks - blocks) // len(self.windows)
+        return jaxkv.allocate(cache, seqs, tokens, (np.arange(len(seqs))[::-1] < hold) * 1)[0]
+
+    def run(self, cache, prompts, limits=None, lengths=None, **options):
+        prompts = prompts + [[]] * (R - len(prompts))
+        padded = np.array([list(p) + [0] * (T - len(p)) for p in prompts])
+        lengths = lengths or [len(p) for p in prompts]
+        options = {"stop_tokens": [-1], "key": jax.random.key(0), "token_budget": BUDGET} | options
+        requests = checked_requests(
+            self.config, padded, lengths, NEW, self.n, token_limits=limits, **options
+        ).replace(rows=SLOTS)
+        before = jaxkv.seq_lengths(cache), jaxkv.stats(cache).used_blocks
+        cache, out, done, self.steps = run_bounded(toy.model(self.params), cache, requests)
+        assert done
+        jaxkv.check(cache)
+        after = jaxkv.seq_lengths(cache), jaxkv.stats(cache).used_blocks
+        chex.assert_trees_all_equal(before, after)
+        return cache, jax.device_get(out)
+
+    def assert_from_the_model(self, prompts, out, greedy=True):
+        for request, nth in np.ndindex(len(prompts), self.n):
+            length, prompt = out.lengths[request, nth], list(prompts[request])
+            new = out.tokens[request, nth, :length].tolist()
+            assert (out.tokens[request, nth, length:] == -1).all()
+            if new:
+                table = toy.logprobs(self.params, self.windows, prompt + new)[len(prompt) - 1 : -1]
+                chosen = table[np.arange(length), new]
+                np.testing.assert_allclose(out.logprobs[request, nth, :length], chosen, atol=1e-4)
+                assert not greedy or new == table.argmax(1).tolist()
+
+
+@functools.cache
+def engine(kind):
+    return {"full": Engine((None,), 3), "mixed": Engine((None, 6), 3)}[kind]
+
+
+either = pytest.mark.parametrize("kind", ["full", "mixed"])
+
+
+def random_prompts(rng):
+    stems = rng.integers(toy.VOCAB, size=(2, T))
+    return [
+        [*stems[rng.integers(2), : rng.integers(30)], *rng.integers(toy.VOCAB, size=tail)]
+        for tail in rng.integers(1, 15, R)
+    ]
+
+
+@either
+@pytest.mark.parametrize("seed", range(12))
+def test_outputs_do_not_depend_on_the_pool_the_slots_or_the_neighbours(kind, seed):
+    e, rng = engine(kind), np.random.default_rng(seed)
+    prompts, limits = random_prompts(rng), rng.integers(1, NEW + 1, R)
+    temperature = rng.choice([0.0, 1.0], R)
+    options = {"sampling": jaxkv.Sampling(temperature), "stop_tokens": [rng.integers(toy.VOCAB)]}
+    _, roomy = e.run(e.cache(), prompts, limits, **options)
+    e.assert_from_the_model(prompts, roomy, greedy=False)
+    assert (roomy.finish != Finish.REJECTED).all()
+
+    peaks = [
+        e.config.peak_blocks(len(p) + int(n) - 1) for p, n in zip(prompts, limits, strict=True)
+    ]
+    least = max(peaks) + max(peaks) % len(e.windows)
+    for blocks, slots in (least, SLOTS), (least + 4, SLOTS), (least, 1), (2 * least, 2):
+        cache = e.cache(blocks, slots)
+        for _ in ("cold", "warm"):
+            cache, out = e.run(cache, prompts, limits, **options)
+            for field in "tokens", "lengths", "finish":
+                np.testing.assert_array_equal(getattr(out, field), getattr(roomy, field))
+            np.testing.assert_allclose(out.logprobs, roomy.logprobs, atol=1e-4)
+
+    _, alone = e.run(e.cache(), [[]] * 5 + prompts[5:6], limits, **options)
+    np.testing.assert_array_equal(alone.tokens[5], roomy.tokens[5])
+
+
+@either
+def test_greedy_tokens_stops_and_limits(kind):
+    e, prompts = engine(kind), random_prompts(np.random.default_rng(99))
+    _, free = e.run(e.cache(), prompts)
+    e.assert_from_the_model(prompts, free)
+    assert (free.lengths == NEW).all() and (free.finish == Finish.LENGTH).all()
+
+    stop, limits = int(free.tokens[0, 0, 3]), np.array([NEW, 0, 1, 2, 3, 99, -4, 7])
+    _, out = e.run(e.cache(), prompts, limits, stop_tokens=[stop])
+    for request, limit in enumerate(limits.clip(0, NEW)):
+        tokens = free.tokens[request, 0, :limit].tolist()
+        length = tokens.index(stop) + 1 if stop in tokens else limit
+        assert (out.lengths[request] == length).all()
+        assert (out.finish[request] == (Finish.STOP if stop in tokens else Finish.LENGTH)).all()
+
+
+def test_a_preempted_job_resumes_through_the_prefix_cache():
+    e, options = engine("full"), {"sampling": jaxkv.Sampling(), "key": jax.random.key(3)}
+    _, roomy = e.run(e.cache(), [[1]], **options)
+    # Three samples reach 8 tokens in 6 blocks. Only two can have a third, so the youngest leaves.
+    cache, tight = e.run(e.cache(blocks=7), [[1]], **options)
+    np.testing.assert_array_equal(tight.tokens, roomy.tokens)
+    # The others took one of its blocks; it finds the other again.
+    assert jaxkv.stats(cache).hit_tokens == SIZE
+    assert tight.computed_tokens == roomy.computed_tokens + SIZE
+    assert tight.cached[0] == 0
+
+
+@either
+def test_a_prefix_shared_within_a_call_is_computed_once(kind):
+    e, rng = engine(kind), np.random.default_rng(0)
+    stems = rng.integers(toy.VOCAB, size=(2, 40))
+    prompts = [[*stems[request % 2], request, 1, 2] for request in range(R)]
+    cache, out = e.run(e.cache(), prompts, np.ones(R, int))
+    assert out.cached.tolist() == [0, 0] + [40] * 6
+    assert out.computed_tokens == 2 * 40 + R * 2 + R * e.n
+    assert e.run(cache, prompts, np.ones(R, int))[1].cached.tolist() == [40] * R
+
+
+def test_salts_keep_requests_apart():
+    e, prompts = engine("full"), [[1] * 9] * 3
+    salts = np.stack([jaxkv.make_salt(part) for part in "ababcdef"])
+    assert e.run(e.cache(), prompts, salt=salts)[1].cached[:3].tolist() == [0, 0, 8]
+
+
+@pytest.mark.parametrize("slots", [1, 2, SLOTS])
+@pytest.mark.parametrize("length", [1, 3, 16, 23])
+def test_samples_share_one_prefill_even_if_they_outnumber_the_slots(slots, length):
+    e, prompt = engine("full"), np.random.default_rng(length).integers(toy.VOCAB, size=length)
+    _, out = e.run(e.cache(slots=slots), [prompt], sampling=jaxkv.Sampling())
+    assert out.computed_tokens == length - 1 + e.n * NEW
+    assert len({tuple(sample) for sample in out.tokens[0]}) == e.n
+
+
+def test_a_finished_row_is_refilled_at_once():
+    e, limits = engine("full"), np.array([NEW, 1, 1, 1, 1, 0, 0, 0])
+    e.run(e.cache(), [[token] for token in range(5)], limits)
+    assert e.steps == NEW  # The twelve short jobs pass through the one row that is left.
+
+
+def test_hopeless_requests_end_at_once_and_the_rest_finish():
+    e, prompts = engine("full"), [[1] * 30, [], [2, 3], [4] * 5, [5] * 5, [6] * 9]
+    _, out = e.run(e.cache(blocks=5), prompts, lengths=[30, 0, 2, T + 1, -3, 9, 0, 0])
+    assert (out.finish[:, 0] == Finish.REJECTED).tolist() == [1, 1, 0, 1, 1, 0, 1, 1]
+    assert out.lengths[:, 0].tolist() == [0, 0, NEW, 0, 0, NEW, 0, 0]
+    assert (e.run(e.cache(blocks=4), prompts[-1:])[1].finish == Finish.REJECTED).all()
+    assert (e.run(e.cache(slots=0), prompts)[1].finish == Finish.REJECTED).all()
+
+
+def test_prompt_and_output_stop_at_max_seq_len():
+    e = engine("full")
+    _, out = e.run(e.cache(), [[1] * T])
+    assert (out.lengths[0] == LONGEST - T).all() and (out.finish[0] == Finish.LENGTH).all()
+
+
+def test_rollouts_between_weight_updates_compile_once_on_a_pool_shorter_than_the_prompt():
+    windows, prompts = (6,), np.random.default_rng(0).integers(toy.VOCAB, size=(2, 40))
+    config = toy.config(windows, num_blocks=3, max_seqs=2, max_seq_len=64, block_size=SIZE)
+
+    @chex.assert_max_traces(1)
+    def iteration(state, key):
+        params, cache = state
+        sampling = jaxkv.Sampling(temperature=jax.random.uniform(key, minval=0.5), top_p=0.9)
+        cache, out = jaxkv.generate(
+            toy.model(params), cache, prompts, [40, 33], 6, sampling=sampling, key=key
+        )
+        updated = jax.tree.map(lambda weight: 0.9 * weight, params)
+        return (updated, jaxkv.invalidate(cache)), (params, out)
+
+    start = jax.tree.map(jnp.asarray, toy.weights(1, 1)), jaxkv.init(config)
+    (_, cache), history = jax.lax.scan(iteration, start, jax.random.split(jax.random.key(0), 3))
+    jaxkv.check(cache)
+    for index in range(3):
+        e = Engine(windows, 1)
+        e.params, out = jax.tree.map(lambda x, index=index: np.asarray(x)[index], history)
+        assert (out.lengths == 6).all() and not out.cached.any()
+        e.assert_from_the_model([prompts[0], prompts[1, :33]], out, greedy=False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"prompts": [1, 2]}, ValueError, r"prompts must have shape \[R, T\], got \[2\]"),
+        ({"lengths": [1, 2]}, ValueError, r"lengths must have shape \[1\], got \[2\]"),
+        ({"n": 0}, ValueError, "n must be at least 1, got 0"),
+        ({"order": "random"}, ValueError, "order must be one of .* got 'random'"),
+        ({"sampling": 0.7}, TypeError, "must be a jaxkv.Sampling, got float"),
+        ({"sampling": jaxkv.Sampling()}, ValueError, "needs a key"),
+        ({"sampling": jaxkv.Sampling(-1.0)}, ValueError, "temperature must be .* got -1"),
+        ({"sampling": jaxkv.Sampling(top_p=2)}, ValueError, "top_p must be between 0 and 1"),
+        ({"sampling": jaxkv.Sampling(top_k=0.5)}, TypeError, "top_k must be an integer"),
+        ({"key": 7}, TypeError, "key must be one PRNG key"),
+        ({"model": lambda cache, step: step.tokens}, TypeError, r"must return \(cache, logits\)"),
+        ({"model": lambda cache, step: (cache, step.tokens)}, ValueError, r"\[1, 1, vocab\]"),
+    ],
+)
+def test_mistakes_are_named(arguments, error, message):
+    e = engine("full")
+    usual = {"model": toy.model(e.params), "prompts": [[1, 2]], "lengths": [2]}
+    with pytest.raises(error, match=message):
+        jaxkv.generate(cache=jaxkv.init(e.config), **usual | arguments)

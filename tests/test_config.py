@@ -1,0 +1,83 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv import CacheConfig, FullAttention, SlidingWindow
+
+FULL, WINDOW = FullAttention(2, 8), SlidingWindow(2, 8, 6)
+
+
+def config(layers=(FULL,), **changes):
+    sizes = {"num_blocks": 10, "max_seqs": 2, "max_seq_len": 64, "block_size": 4}
+    return CacheConfig(layers, **sizes | changes)
+
+
+def test_equal_configs_hash_alike_however_they_are_spelled():
+    assert len({config([FULL]), config((FULL,), dtype="float32", num_blocks=np.int64(10))}) == 1
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config().num_blocks = 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8", "float8_e4m3fn"])
+@pytest.mark.parametrize(
+    "layers",
+    [[FULL] * 3, [WINDOW, WINDOW, FULL] * 2, [FullAttention(4, 2), WINDOW, FullAttention(1, 24)]],
+)
+def test_memory_arithmetic_equals_the_arrays(layers, dtype):
+    made = config(layers, dtype=dtype)
+    pages = jax.tree.leaves(jax.eval_shape(lambda: jaxkv.init(made)).pages)
+    assert sum(x.size * x.dtype.itemsize for x in pages) == made.pool_bytes == 10 * made.block_bytes
+
+
+def test_a_block_holds_one_group():
+    layer_bytes = 4 * 2 * 2 * 8 * 4
+    assert config([FULL] * 6).block_bytes == 6 * layer_bytes
+    assert config([WINDOW, WINDOW, FULL] * 2).block_bytes == 2 * layer_bytes
+    assert config([WINDOW, WINDOW, FULL] * 2).blocks_needed(21) == 6 + 2 * 2
+
+
+def test_for_memory_is_the_largest_pool_within_the_budget():
+    sizes, block = {"max_seqs": 2, "max_seq_len": 64, "block_size": 4}, config().block_bytes
+    assert CacheConfig.for_memory(11 * block - 1, layers=[FULL], **sizes) == config()
+    assert CacheConfig.for_memory(1e18, [FULL], **sizes).num_blocks == (2**31 - 1) // 16
+    with pytest.raises(ValueError, match=f"one block of {block} bytes, got 5"):
+        CacheConfig.for_memory(5, [FULL], **sizes)
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 9])
+@pytest.mark.parametrize("windows", [(None,), (2,), (6,), (None, 5, 9)])
+def test_peak_blocks_is_the_worst_step(windows, chunk):
+    made = config([SlidingWindow(1, 1, w) if w else FullAttention(1, 1) for w in windows])
+
+    def held(start, end):
+        return sum(len({p // 4 for p in range(end) if not w or p > start - w}) for w in windows)
+
+    lengths = np.arange(30)
+    worst = [max([0] + [held(max(e - chunk, 0), e) for e in range(n + 1)]) for n in lengths]
+    assert [made.peak_blocks(int(n), chunk) for n in lengths] == worst
+    assert made.peak_blocks(jnp.asarray(lengths), chunk).tolist() == worst
+    assert made.blocks_needed(lengths).tolist() == [held(n, n) for n in lengths]
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: SlidingWindow(1, 1, 1), ValueError, "window must be at least 2, got 1"),
+        (lambda: FullAttention(1.5, 1), TypeError, "num_kv_heads must be an integer, got 1.5"),
+        (lambda: config([]), ValueError, "at least one layer"),
+        (lambda: config(FULL), TypeError, "must be a sequence"),
+        (lambda: config([FULL, 3]), TypeError, "got 3 at index 1"),
+        (lambda: config(block_size=0), ValueError, "block_size must be at least 1, got 0"),
+        (lambda: config(dtype=jnp.int32), ValueError, "float32, .* got int32"),
+        (lambda: config([FULL] * 32, num_blocks=2**24), ValueError, "at most 16777215 .* 16777216"),
+        (lambda: config(max_seqs=2**20, max_seq_len=2**20), ValueError, "tables are too large"),
+        (lambda: config().blocks_needed(-1), ValueError, "length must be at least 0, got -1"),
+    ],
+)
+def test_mistakes_are_named(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
