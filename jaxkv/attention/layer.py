@@ -9,9 +9,9 @@ from jaxkv.attention.pages import Pages
 from jaxkv.attention.scoring import Scoring
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
-from jaxkv.loops import iota
 from jaxkv.config import is_quantized, table_width
-from jaxkv.masked import peek
+from jaxkv.loops import iota
+from jaxkv.masked import at, peek
 
 
 def write_layer(pages: Pages, view: LayerView, batch: Batch, k: jax.Array, v: jax.Array) -> Pages:
@@ -51,11 +51,26 @@ def read_layer(
 
 def attend_layer(
     pages: Pages, view: LayerView, batch: Batch, q: jax.Array, scoring: Scoring, backend: str
-) -> jax.Array:
+) -> tuple[Pages, jax.Array]:
     """Causal attention of `q[N, H * G, D]` over what is written. Tokens of no row give 0."""
     attention = pallas.attention if backend == "pallas" else portable.attention
 
-    def attend(pages: Pages, view: LayerView, batch: Batch, q: jax.Array) -> jax.Array:
-        return attention(pages, view, batch, q, scoring).astype(q.dtype)
+    def attend(
+        pages: Pages, view: LayerView, batch: Batch, q: jax.Array
+    ) -> tuple[Pages, jax.Array]:
+        return _after(pages, attention(pages, view, batch, q, scoring).astype(q.dtype))
 
-    return pages.compute(attend, view, batch, q, heads=(None, None, 1), result=1)
+    return pages.compute(attend, view, batch, q, heads=(None, None, 1), result=(pages.head_axes, 1))
+
+
+def _after(pages: Pages, y: jax.Array) -> tuple[Pages, jax.Array]:
+    """Makes later writes wait for `y`. For one that might overtake it, XLA copies the pool."""
+    if pages.platform != "cpu":
+        return jax.lax.optimization_barrier((pages, y))
+    # The CPU compiler of JAX 0.10 drops that barrier, but not a write to nowhere that needs `y`.
+    nowhere = -1 - iota(2) - jnp.isnan(y[0, 0, 0]).astype(jnp.int32)
+
+    def touched(pool: jax.Array) -> jax.Array:
+        return at(pool, (nowhere, *[0] * (pool.ndim - 1)), True).set(0)
+
+    return jax.tree.map(touched, pages), y

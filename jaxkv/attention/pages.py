@@ -39,19 +39,21 @@ class Pages(struct.PyTreeNode):
 
     def update(self, work: Callable[..., Self], *arguments: Any, heads: tuple[Any, ...]) -> Self:
         """`work(self, *arguments)` on each device. `heads` has each argument's axis of heads."""
-        return self.compute(work, *arguments, heads=heads, result=self._head_axes)
+        return self.compute(work, *arguments, heads=heads, result=self.head_axes)
 
     def compute(
         self, work: Callable[..., Any], *arguments: Any, heads: tuple[Any, ...], result: Any
     ) -> Any:
         """The same for work whose result is not the pages, and has its heads at `result`."""
-        inputs = self._head_axes, *heads
+        inputs = self.head_axes, *heads
         mapped = sharding.on_each_shard(work, self.mesh, self.head_axis, inputs, result)
         return mapped(self, *arguments)
 
     @property
-    def _head_axes(self) -> Self:
-        return self.replace(values=self.layout.head_axis, scales=Strip.head_axis)
+    def head_axes(self) -> Self:
+        """In place of each array, the axis of its heads."""
+        scales = None if self.scales is None else Strip.head_axis
+        return self.replace(values=self.layout.head_axis, scales=scales)
 
     def page_of(self, rank: jax.Array | int, block: jax.Array) -> jax.Array:
         """The page that holds the layer of that rank in `block`."""

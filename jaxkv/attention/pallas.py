@@ -13,8 +13,8 @@ from jaxkv.attention.scoring import Scoring
 from jaxkv.attention.tiling import most_blocks_seen, tilings
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
-from jaxkv.loops import count, iota, running_total
 from jaxkv.config import first_visible
+from jaxkv.loops import count, iota, running_total
 from jaxkv.masked import at, peek
 
 _BUFFER_BYTES = 2**21  # Of K and V that the kernel fetches at a time; it keeps two such buffers.
@@ -59,7 +59,7 @@ def _through_kernel(
     logical = jnp.minimum(first[:, None] + iota(width)[None, :], last[:, None])
     table = jnp.maximum(view.pages(peek(batch.seqs, row)[:, None], logical), 0)
 
-    height = 8 if batch.width == 1 else min(max(_QUERY_HEADS // q.shape[1] // 8, 1) * 8, 128)
+    height = -(-min(max(_QUERY_HEADS // q.shape[1], 1), 128, batch.width) // 8) * 8
     owner, within = locate(counts, iota(-(-len(q) // height) * height))
     packed = peek(q, peek(peek(batch.offsets, row), owner) + within)
     packed = packed if q.dtype == jnp.bfloat16 else packed.astype(jnp.float32)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxkv.attention.tiling import Tiling, most_tiles
 from jaxkv.batch import Batch
-from jaxkv.loops import iota, row_of, running_total
 from jaxkv.config import first_visible
+from jaxkv.loops import iota, row_of, running_total
 from jaxkv.masked import peek
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxkv.attention.codec import Encoded, made_safe
 from jaxkv.attention.pages import Pages
-from jaxkv.loops import iota, row_of, running_total
 from jaxkv.config import groups_of
+from jaxkv.loops import iota, row_of, running_total
 from jaxkv.masked import at, peek
 
 

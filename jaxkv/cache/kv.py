@@ -118,7 +118,7 @@ def _attend(
     batch, refused = open_batch(books, step)
     pages = write_layer(pages, view, batch, _flat(k), _flat(v))
     queries = q if factor is None else q.astype(jnp.float32) * factor.astype(jnp.float32)
-    y = attend_layer(pages, view, batch, _flat(queries), scoring, backend)
+    pages, y = attend_layer(pages, view, batch, _flat(queries), scoring, backend)
     failed = refused | (batch.mask & ~view.exists)
     return pages, jnp.where(failed[:, None, None], jnp.nan, y).astype(q.dtype).reshape(q.shape)
 

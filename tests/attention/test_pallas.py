@@ -1,0 +1,84 @@
+"""The TPU kernel on what it is fed. Off a TPU, Pallas's interpreter runs it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu import ragged_paged_attention as upstream
+
+from jaxkv import CacheConfig, FullAttention, SlidingWindow
+from jaxkv.attention import pallas
+from tests.attention.oracle import Bare, pages_for
+
+CONFIG = CacheConfig([FullAttention(2, 128), SlidingWindow(2, 128, 6)], 48, 3, 32, block_size=4)
+
+
+@pytest.fixture(autouse=True)
+def interpreted(monkeypatch):
+    if jax.default_backend() == "tpu":
+        yield
+        return
+
+    def store(ref, value, mask):
+        ref[...] = jnp.where(mask, value, ref[...])
+
+    # The interpreter can neither reshape a reference nor mask a store into a part of one.
+    monkeypatch.setattr(pltpu, "store", store)
+    copy = upstream.kernel.MultiPageAsyncCopyDescriptor
+    monkeypatch.setattr(copy, "wait", lambda self, wait=copy.wait: wait(self)[...])
+    with pltpu.force_tpu_interpret_mode():
+        yield
+
+
+@pytest.fixture
+def kernel_alone(monkeypatch):
+    """Without the second pass, which would hide a NaN that a bad table let in."""
+    monkeypatch.setattr(pallas, "attention", pallas._through_kernel)
+    monkeypatch.setattr(pallas, "_MOST_PAGES", 2)
+
+
+@pytest.mark.usefixtures("kernel_alone")
+def test_mixed_steps_with_empty_rows_over_a_poisoned_pool():
+    bare = Bare(CONFIG, "tpu")
+    bare.poison()
+    for counts in [9, 0, 3], [0, 1, 11], [0, 0, 0], [1, 5, 1]:
+        bare.feed(counts, (12,), backend="pallas", soft_cap=3.0)
+
+
+def test_a_nan_reaches_exactly_the_queries_that_see_it():
+    def spoil(q, k, v):
+        v[0, 4, 1, 2] = np.inf
+        return q, k, v
+
+    bare = Bare(dataclasses.replace(CONFIG, layers=CONFIG.layers[1:]), "tpu", group=1)
+    bare.poison()
+    bare.feed([6, 0, 2], (3, 6), spoil, backend="pallas")
+    bare.feed([6, 3, 0], (3, 6), backend="pallas")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"layers": [FullAttention(3, 128)]}, "KV heads on each device, got 3"),
+        ({"layers": [FullAttention(2, 64)]}, "head_dim of 128, got 64"),
+        ({"layers": [FullAttention(1, 128), FullAttention(2, 128)]}, "in all layers"),
+        ({"dtype": jnp.int8}, "float32 or bfloat16, got int8"),
+        ({"max_seq_len": 2**20}, "raise block_size"),
+    ],
+)
+def test_forcing_the_kernel_on_a_cache_that_it_cannot_serve_says_why(change, reason):
+    pages = jax.eval_shape(lambda: pages_for("tpu", dataclasses.replace(CONFIG, **change)))
+    assert pages.backend("auto") == "portable"
+    with pytest.raises(ValueError, match=reason):
+        pages.backend("pallas")
+
+
+def test_the_kernel_is_picked_on_a_tpu_alone():
+    tpu, gpu = (jax.eval_shape(lambda p=p: pages_for(p, CONFIG)) for p in ("tpu", "gpu"))
+    assert [tpu.backend(b) for b in ("auto", "portable")] == ["pallas", "portable"]
+    assert gpu.backend("auto") == "portable"
+    with pytest.raises(ValueError, match="made for a GPU"):
+        gpu.backend("pallas")
