@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import jax
 
 from jaxkv import CacheError
-from jaxkv.cli import chat, demo, generate
+from jaxkv.cli import chat, demo, generate, replay
 
-_COMMANDS = (demo, generate, chat)
+_COMMANDS = (demo, generate, chat, replay)
 _USER_ERRORS = (ValueError, OSError, ImportError, CacheError)
 
 
