@@ -43,3 +43,11 @@ def at(array: jax.Array, index: Index, mask: ArrayLike) -> _MaskedWrite:
 def peek(array: jax.Array, index: Index) -> jax.Array:
     """`array[index]`, clamped into range. The caller masks what an invalid index gave."""
     return array.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def after_reading(blocks: jax.Array, mask: jax.Array) -> jax.Array:
+    """The same mask, for a write to the array that the valid `blocks` were read from.
+
+    XLA copies an array that is read and then overwritten, unless the write depends on the read.
+    """
+    return mask & (blocks >= 0)

@@ -10,7 +10,7 @@ from jaxkv.blocks.books import Books
 from jaxkv.blocks.prefixes import digest_to
 from jaxkv.blocks.spans import Cells, Spans, give_up, share
 from jaxkv.loops import chunk_size, count, iota, running_total
-from jaxkv.masked import NONE, at, peek
+from jaxkv.masked import NONE, after_reading, at, peek
 from jaxkv.status import Status
 
 
@@ -71,6 +71,9 @@ def rollback(books: Books, slots: jax.Array, lengths: jax.Array) -> tuple[Books,
     status = rows.serve_in_order(status, needed > 0, short)
     ok = rows.accepted(slots, status)
 
+    books = give_up(books, slots, tail._replace(mask=ok))
+    books, copies = _make_private(books, slots, last, last_blocks, ok & cuts)
+
     source = last_blocks[:, 0]
     cut_term = digest.term(books.key, last, peek(books.pool.tokens, source))
     running = digest_to(books, source, last) - jnp.where(cuts[:, None], cut_term, 0)
@@ -78,9 +81,6 @@ def rollback(books: Books, slots: jax.Array, lengths: jax.Array) -> tuple[Books,
     running = jnp.where(lengths[:, None] > 0, running, peek(books.seqs.seed, slots))
     first = jnp.where(lengths[:, None] > 0, first, 0)
     books = books.with_seqs(slots, ok, length=lengths, digest=running, first=first)
-
-    books = give_up(books, slots, tail._replace(mask=ok))
-    books, copies = _make_private(books, slots, last, last_blocks, ok & cuts)
     return rows.tally_refusals(books, status), status, copies
 
 
@@ -127,7 +127,7 @@ def _copy(
     books, taken = books.take(count(mask), mask.size, chunk_size(mask.size))
     targets = peek(taken, running_total(mask.ravel()) - 1).reshape(mask.shape)
     cells = (slots[:, None], iota(books.groups)[None], number[:, None])
-    books = books.with_entries(cells, mask, targets)
+    books = books.with_entries(cells, after_reading(sources, mask), targets)
     tokens = at(books.pool.tokens, targets, mask).set(peek(books.pool.tokens, sources))
     copies = Copies(sources.ravel(), jnp.where(mask, targets, NONE).ravel())
     return books.replace(pool=books.pool.replace(tokens=tokens)), copies

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxkv.blocks.books import Books
 from jaxkv.config import table_width
 from jaxkv.loops import Items, State, chunk_size, for_items
-from jaxkv.masked import NONE, peek
+from jaxkv.masked import NONE, after_reading, peek
 
 
 class Cells(NamedTuple):
@@ -53,9 +53,8 @@ def share(
 
     def visit(books: Books, cells: Cells) -> Books:
         blocks = source(books, cells)
-        books = books.with_entries(
-            (peek(slots, cells.row), cells.group, cells.number), cells.mask & (blocks >= 0), blocks
-        )
+        entries = (peek(slots, cells.row), cells.group, cells.number)
+        books = books.with_entries(entries, cells.mask, blocks)
         return books.replace(pool=books.pool.hold(blocks, cells.mask))
 
     return spans.walk(spans.chunk(books), visit, books)
@@ -73,8 +72,7 @@ def give_up(
     def visit(books: Books, cells: Cells) -> Books:
         entries = (peek(slots, cells.row), cells.group, cells.number)
         blocks = peek(books.seqs.tables, entries)
-        # `blocks >= 0` adds nothing but to order the write after the read, which saves a copy.
-        books = books.with_entries(entries, cells.mask & (blocks >= 0), NONE)
+        books = books.with_entries(entries, after_reading(blocks, cells.mask), NONE)
         return books.replace(pool=books.pool.drop(blocks, cells.mask, is_spare(cells)))
 
     books = books.replace(pool=books.pool.replace(queues=books.pool.queues.with_room()))

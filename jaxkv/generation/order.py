@@ -37,9 +37,9 @@ def prefix_order(
     """
     position = iota(prompts.shape[1])[None]
     tokens = jnp.where(position < lengths[:, None], prompts, -1)
-    salts = _scramble(salt, iota(salt.shape[1])[None]).sum(axis=1, keepdims=True)
+    salts = _scramble(salt, iota(salt.shape[1])[None]).sum(1, jnp.uint32, keepdims=True)
     # A weak hash will do: a collision only seats two requests together.
-    hashes = salts + jnp.cumsum(_scramble(tokens, position), axis=1)
+    hashes = salts + jnp.cumsum(_scramble(tokens, position), axis=1, dtype=jnp.uint32)
     depths = jnp.clip(lengths.max(), 0, prompts.shape[1]) // block_size
 
     def sort_by_block(done: jax.Array, order: jax.Array) -> jax.Array:
