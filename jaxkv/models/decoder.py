@@ -102,6 +102,11 @@ class Decoder(nnx.Module):
 
     def __call__(self, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
         """Runs a padded or packed step. Returns the cache and `float32[B, num_logits, vocab]`."""
+        if not isinstance(cache, Cache) or not isinstance(step, Step):
+            raise TypeError(
+                f"expected a Cache and a Step, got {type(cache).__name__} and "
+                f"{type(step).__name__}. Without a cache, call model.forward(tokens)"
+            )
         if cache.config.layers != self.config.layers:
             raise ValueError(
                 f"the cache must have this model's layers, {_summary(self.config.layers)}, got "

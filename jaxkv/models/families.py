@@ -1,6 +1,7 @@
 """Reads transformers' config.json into a `DecoderConfig`. A family is one entry of a table."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -100,7 +101,9 @@ FAMILIES = {
     "qwen2": Family(_QWEN, _past_max_window_layers, {"qkv_bias": True, "out_bias": False}),
     "qwen3": Family(_QWEN | {"head_dim": 128}, _past_max_window_layers, {"qk_norm": True}),
     "gemma2": Family(_GEMMA2, lambda fields, layer: layer % 2 == 0, gemma=True),
-    "gemma3_text": Family(_GEMMA3, _all_but_each_nth, {"qk_norm": True}, gemma=True),
+    "gemma3_text": Family(
+        _GEMMA3, _all_but_each_nth, {"qk_norm": True, "attention_soft_cap": None}, gemma=True
+    ),
 }
 
 _ACTIVATIONS = {
@@ -125,7 +128,8 @@ def parse(stated: Fields) -> tuple[DecoderConfig, Family]:
     """The architecture that config.json states. Raises `ValueError` or `TypeError` by field."""
     _refuse_variants(stated)
     if stated.get("model_type") == "gemma3":  # A vision tower around the text model.
-        stated = {**_mapping(stated, "text_config"), "model_type": "gemma3_text"}
+        outer = {name: stated[name] for name in ["tie_word_embeddings"] if name in stated}
+        stated = {**_mapping(stated, "text_config"), **outer, "model_type": "gemma3_text"}
         _refuse_variants(stated)
     family = FAMILIES[stated["model_type"]]
     fields = {**family.defaults, **stated}
@@ -166,6 +170,9 @@ def parse(stated: Fields) -> tuple[DecoderConfig, Family]:
             "attention_soft_cap": cap("attn_logit_softcapping"),
             "logit_soft_cap": cap("final_logit_softcapping"),
         }
+    if options.get("attention_soft_cap") and "attention_soft_cap" in family.fixed:
+        message = "attn_logit_softcapping is not applied in this family, as in transformers"
+        warnings.warn(message, stacklevel=4)
     return DecoderConfig(**{**options, **family.fixed}), family
 
 

@@ -116,6 +116,7 @@ class Attention(nnx.Module):
         )
         check_heads(num_heads, self.spec, rope)
         self.rope = rope
+        self.dtype = jnp.dtype(dtype)
         self.scale = None if scale is None else positive_number("scale", scale)
         self.soft_cap = None if soft_cap is None else positive_number("soft_cap", soft_cap)
 
@@ -172,7 +173,7 @@ class Attention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope is not None:
             q, k = self.rope(q, positions), self.rope(k, positions)
-        return tuple(a.astype(self.q_proj.weight.get_value().dtype) for a in (q, k, v))
+        return tuple(a.astype(self.dtype) for a in (q, k, v))
 
     def _merge(self, y: jax.Array) -> jax.Array:
         return self.o_proj(y.reshape(*y.shape[:-2], -1))

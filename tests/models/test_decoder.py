@@ -138,6 +138,8 @@ def test_mistakes_are_named():
         prefill_packed(model, new_cache(fixture_model("mistral")), tokens)
     with pytest.raises(ValueError, match=r"\[B, T\].* got shape \(24,\)"):
         model.forward(tokens[0])
+    with pytest.raises(TypeError, match=r"got NoneType and ndarray.* model.forward"):
+        model(None, tokens)
     with pytest.raises(TypeError, match="integers, got float32"):
         model.forward(tokens.astype(np.float32))
     with pytest.warns(UserWarning, match="max_seq_len=65 is past the 64 positions"):

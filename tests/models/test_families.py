@@ -94,3 +94,10 @@ def test_old_and_terse_configs_read_as_transformers_reads_them(pair, tmp_path):
 def test_gemma3_scales_the_rope_of_its_full_layers_alone():
     config = models.load_config(FIXTURES / "gemma3")
     assert (config.rope, config.window_rope) == (Rope(1e6, factor=4), Rope(1e4))
+
+
+def test_gemma3_follows_transformers_in_not_capping_scores_and_says_so(tmp_path):
+    fields = {"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    with pytest.warns(UserWarning, match="attn_logit_softcapping is not applied"):
+        assert models.load_config(tmp_path).attention_soft_cap is None

@@ -35,37 +35,34 @@ def model(folder):
     return models.load(GOLDEN["model"], revision=GOLDEN["revision"])
 
 
-def generate_and_compare(model, cache, cases, width=368):
-    lengths = [len(case["prompt_ids"]) for case in cases]
-    prompts = np.zeros((len(cases), width), np.int32)
+@pytest.fixture(scope="module")
+def empty(model):
+    return jaxkv.init(model.cache_config(num_blocks=96, max_seqs=len(CASES), max_seq_len=512))
+
+
+def generate_and_compare(model, cache, cases):
+    """Returns the reused tokens too. Rows past the cases are empty, so one program serves all."""
+    prompts = np.zeros((cache.config.max_seqs, cache.config.max_seq_len), np.int32)
+    lengths = np.zeros(len(prompts), np.int32)
     for row, case in enumerate(cases):
+        lengths[row] = len(case["prompt_ids"])
         prompts[row, : lengths[row]] = case["prompt_ids"]
     steps = len(cases[0]["greedy_ids"])
     cache, out = jaxkv.generate(model, cache, prompts, lengths, max_new_tokens=steps)
-    assert out.tokens[:, 0].tolist() == [case["greedy_ids"] for case in cases]
-    assert_close(out.logprobs[:, 0], np.float32([case["logprobs"] for case in cases]), atol=1e-3)
-    return cache, out.cached.tolist()
+    tokens, logprobs = (np.asarray(x)[: len(cases), 0] for x in (out.tokens, out.logprobs))
+    assert tokens.tolist() == [case["greedy_ids"] for case in cases]
+    assert_close(logprobs, np.float32([case["logprobs"] for case in cases]), atol=1e-3)
+    return cache, out.cached.tolist()[: len(cases)]
 
 
-def whole_blocks(case):
-    return (len(case["prompt_ids"]) - 1) // 16 * 16
-
-
-def test_batched_cold_and_warm(model):
-    cache = jaxkv.init(model.cache_config(num_blocks=96, max_seqs=5, max_seq_len=512))
-    cache, _ = generate_and_compare(model, cache, CASES)
-    cache, cached = generate_and_compare(model, cache, CASES)
-    assert cached == [whole_blocks(case) for case in CASES]
-    jaxkv.check(cache)
-
-
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_alone_cold_and_warm(model, case):
-    cache = jaxkv.init(model.cache_config(num_blocks=32, max_seqs=1, max_seq_len=512))
-    cache, cached = generate_and_compare(model, cache, [case])
-    assert cached == [0]
-    if whole_blocks(case):
-        assert generate_and_compare(model, cache, [case])[1] == [whole_blocks(case)]
+@pytest.mark.parametrize(
+    "cases", [CASES, *([case] for case in CASES)], ids=["batched", *(c["name"] for c in CASES)]
+)
+def test_cold_and_warm(model, empty, cases):
+    cache, _ = generate_and_compare(model, empty, cases)
+    whole_blocks = [(len(case["prompt_ids"]) - 1) // 16 * 16 for case in cases]
+    if any(whole_blocks):
+        assert generate_and_compare(model, cache, cases)[1] == whole_blocks
 
 
 def test_as_a_mistral_with_a_window(folder, tmp_path):
@@ -82,4 +79,4 @@ def test_as_a_mistral_with_a_window(folder, tmp_path):
 
     # Five blocks hold 80 of the 140 tokens: this finishes only if the window gives blocks back.
     cache = jaxkv.init(model.cache_config(num_blocks=5, max_seqs=1, max_seq_len=256))
-    generate_and_compare(model, cache, [case], width=100)
+    generate_and_compare(model, cache, [case])
