@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 
@@ -42,8 +42,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except _USER_ERRORS as error:
-        is_of_file = isinstance(error, OSError) and error.filename and error.strerror
-        _say(f"{error.filename}: {error.strerror}" if is_of_file else error)  # type: ignore[union-attr]
+        _say(_cause(error))
+        return 1
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _say(f"out of memory: ask for a smaller model, pool or batch ({error!s:.200})")
         return 1
 
 
@@ -52,8 +56,14 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
-def _say(message: Any) -> None:
-    print("jaxkv:", " ".join(str(message).splitlines()), file=sys.stderr)
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
+def _say(message: str) -> None:
+    print("jaxkv:", " ".join(message.splitlines()), file=sys.stderr)
 
 
 def _set_up_process() -> None:

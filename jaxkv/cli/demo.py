@@ -40,10 +40,10 @@ ferry in the summer. The crossing takes forty minutes, and a ticket costs eight 
 no shop on the island, so visitors should bring their own lunch and a warm coat."""
 
 QUESTIONS = (
-    "When was the lighthouse built?",
     "Who is the keeper of the lighthouse?",
     "What is the name of the dog?",
-    "What is the island famous for?",
+    "How tall is the tower?",
+    "When does the supply boat come?",
 )
 
 
@@ -56,7 +56,8 @@ def add_parser(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     llm = _random_llm() if arguments.offline else _trained_llm()
-    chats = [[{"role": "user", "content": f"{TEXT}\n\n{question}"}] for question in QUESTIONS]
+    shared = f"{TEXT}\n\nAnswer in one short sentence."
+    chats = [[{"role": "user", "content": f"{shared} {question}"}] for question in QUESTIONS]
     limit = 8 if arguments.offline else 32
     _say(
         f"Compiling the generation loop for the {jax.default_backend().upper()}. "

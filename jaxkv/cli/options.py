@@ -55,7 +55,10 @@ def sampling_options(arguments: argparse.Namespace, samples: int = 1) -> dict[st
     if temperature is None:
         temperature = 1.0 if cuts or samples > 1 or arguments.seed is not None else 0.0
     sampling = jaxkv.Sampling(temperature=temperature, **cuts)
-    per_request(sampling, 1)
+    try:
+        per_request(sampling, 1)
+    except TypeError:
+        raise ValueError(f"top_k must be in 0 .. 2**31-1, got {arguments.top_k}") from None
     return {
         "max_new_tokens": arguments.max_new_tokens,
         "sampling": sampling,

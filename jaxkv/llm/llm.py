@@ -166,7 +166,6 @@ class LLM:
         The pieces hold whole characters, and add up to what `generate` gives with these options.
         A stream may be dropped at any point, or paused while other calls run.
         """
-        prompt = prompt if isinstance(prompt, str) else checked_messages(prompt)
         options = max_new_tokens, sampling, seed, stop_tokens, salt, template_args
         return self._pieces(self._batch([prompt], 1, *options))
 

@@ -47,7 +47,7 @@ def pool_config(
     if memory is not None:
         budget = memory
     elif on_cpu(mesh):
-        weight_bytes = sum(weight.nbytes for weight in jax.tree.leaves(model))
+        weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
         budget = min(max(2**30, weight_bytes // 2), free // 2)
     else:  # Rounded, so that the next run has the same shapes and finds its programs compiled.
         budget = max(int(free * _SHARE_OF_DEVICE) >> 28 << 28, free // 8)

@@ -1,0 +1,57 @@
+"""`jaxkv chat`, from a pipe and at a terminal."""
+
+import io
+import re
+import sys
+
+from jaxkv.cli import main
+from jaxkv.llm.llm import LLM
+from tests.llm import tiny
+from tests.llm.tiny import user
+
+
+def reuse(err):
+    return [tuple(map(int, found)) for found in re.findall(r"(\d+) of (\d+) tokens reused", err)]
+
+
+def test_each_turn_reuses_the_turns_before(on_tiny, llm):
+    messages, replies = [{"role": "system", "content": "be brief"}], ""
+    for line in ("hello there", "and then"):
+        messages.append(user(line))
+        messages.append({"role": "assistant", "content": llm.chat(messages, 8)})
+        replies += messages[-1]["content"] + "\n"
+    first = messages[2]["content"]
+
+    stdin = b"\xef\xbb\xbfhello there\r\n\r\nand then\r\n/new\r\nhello there"
+    code, out, err = on_tiny("chat", "--system", "be brief", stdin=stdin)
+    assert (code, out) == (0, f"{replies}{first}\n")
+    assert reuse(err) == [(0, 46), (32, llm.usage.prompt_tokens), (32, 46)]
+
+
+def test_old_turns_make_room(on_tiny):
+    code, _, err = on_tiny("chat", stdin=b"a" * 600 + b"\n" + b"b" * 600)
+    assert code == 0 and "oldest turns forgotten: 1" in err
+    assert [total for _, total in reuse(err)] == [618, 618]
+    code, _, err = on_tiny("chat", stdin=b"a" * 2000)
+    assert code == 1 and "shorter than max_seq_len" in err
+
+
+def test_a_terminal_outlives_ctrl_c_and_a_long_message(checkpoint, monkeypatch, capsys):
+    def interrupted(*_, **__):
+        monkeypatch.setattr(LLM, "_pieces", pieces)
+        yield "par"
+        raise KeyboardInterrupt
+
+    pieces, terminal = LLM._pieces, io.StringIO(f"hi\n{'a' * 2000}\nagain\n")
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", terminal)
+    monkeypatch.setattr(LLM, "_pieces", interrupted)
+    assert main(["chat", str(checkpoint), "--memory", tiny.MEMORY, "--max-new-tokens", "4"]) == 0
+    out, err = capsys.readouterr()
+    assert "par\n" in out and "not sent" in err
+    assert reuse(err)[-1][1] == len("Suser: hiEassistant: parEuser: againEassistant:")
+
+
+def test_a_model_without_a_template_is_refused_at_once(command, tmp_path):
+    code, _, err = command("chat", tiny.write_checkpoint(tmp_path, chat_template=None))
+    assert code == 1 and "has no chat template" in err

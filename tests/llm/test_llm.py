@@ -1,0 +1,246 @@
+"""`LLM`. Each batch size compiles for seconds: keep to one prompt, or two to four."""
+
+import pickle
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv import Finish, Sampling
+from jaxkv.llm.tokenizer import Tokenizer
+from tests.llm import tiny
+from tests.llm.tiny import user
+
+LONG = "the quick brown fox jumps over the lazy dog and "  # 50 tokens: three blocks.
+PROMPTS = [LONG + "runs", "hi", LONG + "sleeps"]
+
+
+def used_blocks(llm):
+    return int(jaxkv.stats(llm.cache).used_blocks)
+
+
+def test_generate_equals_forward_passes(llm, checkpoint):
+    tokenizer, texts = Tokenizer(checkpoint), llm.generate(PROMPTS, 12)
+    for prompt, text in zip(PROMPTS, texts, strict=True):
+        tokens, logprobs = tiny.greedy(checkpoint, tokenizer.encode(prompt), 12)
+        assert text.tokens == tokens and text == "".join(tokenizer.pieces(tokens, True))
+        np.testing.assert_allclose(text.logprobs, logprobs, atol=1e-4)
+    assert [text.prompt_tokens for text in texts] == [54, 4, 56]
+    assert [text.cached_tokens for text in texts] == [0, 0, 48]
+    usage = llm.usage
+    assert (usage.prompt_tokens, usage.cached_tokens, usage.new_tokens) == (114, 48, 36)
+    assert usage.computed_tokens == 114 - 48 + 3 * 11
+    assert 0 < usage.first_token_seconds < usage.seconds and usage.peak_blocks >= 7
+
+
+def test_a_string_gives_a_string_and_the_cache_is_kept(llm):
+    cold, warm = llm.generate(LONG, 8), llm.generate(LONG, 8)
+    assert isinstance(cold, str) and cold == warm
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 48)
+    assert llm.generate(LONG, 8, salt="tenant").cached_tokens == 0
+    assert llm.generate(LONG, 8, salt="tenant").cached_tokens == 48
+    assert pickle.loads(pickle.dumps(cold)).tokens == cold.tokens
+    assert llm.generate([]) == llm.chat([]) == []
+
+
+def test_a_whole_chat_compiles_once(llm, checkpoint):
+    tokenizer, messages = Tokenizer(checkpoint), [user("hello there")]
+    reply = llm.chat(messages, 6)
+    ids = tokenizer.encode("<s>user: hello there<end>assistant:")
+    assert reply.tokens == tiny.greedy(checkpoint, ids, 6)[0]
+    for turn in (1, 2, 3):
+        messages += [{"role": "assistant", "content": reply}, user(LONG * turn)]
+        before = llm.usage.prompt_tokens
+        reply = "".join(llm.stream(messages, 10 * turn, sampling=Sampling(0.1 * turn)))
+        assert llm.usage.compile_seconds == 0 and llm.usage.cached_tokens >= before // 16 * 16
+
+
+def test_several_conversations(llm):
+    chats = [[user("one")], [user("two")]]
+    assert [r.tokens for r in llm.chat(chats, 6)] == [llm.chat(c, 6).tokens for c in chats]
+
+
+def test_stop_tokens_end_the_text_and_stay_out_of_it(llm, checkpoint, tmp_path):
+    free = llm.generate("hi", 12, stop_tokens=())
+    assert free.finish == Finish.LENGTH and len(free.tokens) == 12
+    stop = free.tokens[5]
+    length = free.tokens.index(stop)
+    tiny.write_json(
+        tiny.write_checkpoint(tmp_path) / "generation_config.json", {"eos_token_id": stop}
+    )
+    stopping = jaxkv.LLM(tmp_path, memory=tiny.MEMORY)
+    text = stopping.generate("hi", 12)
+    assert text.finish == Finish.STOP and text.tokens == free.tokens[: length + 1]
+    assert text == llm.generate("hi", length) == "".join(stopping.stream("hi", 12))
+
+
+def test_output_ends_at_max_seq_len(llm):
+    text = llm.generate("a" * 1019, 50, stop_tokens=())
+    assert (text.prompt_tokens, len(text.tokens), text.finish) == (1021, 3, Finish.LENGTH)
+
+
+def test_sampling_is_fresh_unless_seeded(llm):
+    def draw(seed):
+        return llm.generate("hi", 12, sampling=Sampling(), seed=seed, stop_tokens=()).tokens
+
+    assert draw(1) == draw(1)
+    assert len({tuple(draw(seed)) for seed in (1, 2, 2**32 + 1, None, None)}) == 5
+    cold, hot, _ = llm.generate(["hi"] * 3, 12, sampling=Sampling([0, 1, 0]), seed=0)
+    assert cold.tokens == llm.generate("hi", 12).tokens != hot.tokens
+
+
+def test_n_samples_share_a_prefill(llm):
+    samples = llm.generate(LONG, 8, n=2, sampling=Sampling(), seed=0, stop_tokens=())
+    assert len(samples) == 2 and samples[0].tokens != samples[1].tokens
+    assert llm.usage.computed_tokens == 49 + 2 * 8
+    assert llm.generate([LONG], 8, n=1) == [[llm.generate(LONG, 8)]]
+
+
+def test_each_llm_draws_its_own_hash_key(llm, checkpoint):
+    keys = [each.cache.books.key for each in (llm, jaxkv.LLM(checkpoint, memory=tiny.MEMORY))]
+    assert keys[0].any() and (keys[0] != keys[1]).any()
+
+
+def test_a_stream_comes_in_pieces_and_adds_up(llm):
+    options = {"sampling": Sampling(), "seed": 3, "stop_tokens": ()}
+    stream = llm.stream(LONG, 60, **options)
+    first = next(stream)
+    assert 0 < llm.usage.new_tokens < 60
+    assert first + "".join(stream) == llm.generate(LONG, 60, **options)
+
+
+def test_a_dropped_stream_holds_nothing(llm):
+    stream = llm.stream(LONG, 60)
+    next(stream)
+    assert used_blocks(llm) > 0
+    del stream
+    assert used_blocks(llm) == 0
+    assert llm.generate(LONG, 4).cached_tokens == 48
+
+
+def test_paused_streams_give_way_and_resume(llm):
+    """Three of these are more than the pool holds."""
+    prompts = [letter * 900 for letter in "abc"]
+    expected = [llm.generate(prompt, 40, stop_tokens=()) for prompt in prompts]
+    streams = [llm.stream(prompt, 40, stop_tokens=()) for prompt in prompts[:2]]
+    starts = [next(stream) for stream in streams]
+    assert used_blocks(llm) == 57
+    assert llm.generate(prompts[2], 40, stop_tokens=()) == expected[2]
+    assert [a + "".join(b) for a, b in zip(starts, streams, strict=True)] == expected[:2]
+
+
+def test_threads_take_turns(llm):
+    expected = [llm.generate(prompt, 20) for prompt in PROMPTS]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda prompt: llm.generate(prompt, 20), PROMPTS)) == expected
+
+
+def fail_after_steps(monkeypatch, steps, failure):
+    """Strikes at the worst time: when the program has consumed the cache, and not returned it."""
+    calls, device_get = iter(range(steps)), jax.device_get
+
+    def failing(tree):
+        if next(calls, None) is None:
+            monkeypatch.undo()
+            failure()
+        return device_get(tree)
+
+    monkeypatch.setattr(jax, "device_get", failing)
+
+
+def test_an_interrupt_keeps_the_prefixes_and_leaks_nothing(llm, monkeypatch):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    fail_after_steps(monkeypatch, 4, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(PROMPTS, 50)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert used_blocks(llm) == 0
+    assert llm.generate(LONG, 4).cached_tokens == 48
+
+
+def test_a_failed_step_leaves_it_usable(llm, monkeypatch):
+    expected = llm.generate(LONG, 8)
+    fail_after_steps(monkeypatch, 2, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        llm.generate(LONG, 8)
+    assert llm.generate(LONG, 8) == expected
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda llm: llm.generate(["a", "b" * 1022]), ValueError, "prompt 1: .*1024, got 1024"),
+        (lambda llm: llm.generate("a\ud800"), ValueError, "character 2 is not valid Unicode"),
+        (lambda llm: llm.generate(None), TypeError, "a string or a list of strings, got None"),
+        (lambda llm: llm.generate([1, 2]), TypeError, "got 1 at index 0"),
+        (lambda llm: llm.generate([user("a")]), TypeError, r"Pass a conversation to chat\(\)"),
+        (lambda llm: llm.generate("a", 0), ValueError, "max_new_tokens must be at least 1"),
+        (lambda llm: llm.generate("a", n=0), ValueError, "n must be at least 1"),
+        (lambda llm: llm.generate("a", seed=-1), ValueError, "seed must be at least 0"),
+        (lambda llm: llm.generate("a", stop_tokens=["."]), TypeError, "stop token must be an int"),
+        (lambda llm: llm.generate("a", sampling=Sampling(top_p=2)), ValueError, "top_p must be"),
+        (lambda llm: llm.chat("hi"), TypeError, "expected a list of messages"),
+        (lambda llm: llm.chat([{"role": "user"}]), TypeError, "a message must be like"),
+        (lambda llm: llm.stream(["a", "b"]), ValueError, "a message must be like"),
+        (lambda llm: llm.stream("b" * 2000), ValueError, "max_seq_len"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(llm, call, error, message):
+    with pytest.raises(error, match=message):
+        call(llm)
+    assert jaxkv.stats(llm.cache).prompt_tokens == 0
+
+
+def test_prompts_that_the_model_cannot_take(tmp_path):
+    spec = tiny.tokenizer_json(before=())
+    spec["model"]["vocab"] |= {chr(0x4E00 + id): id for id in range(len(tiny.VOCAB), 400)}
+    llm = jaxkv.LLM(tiny.write_checkpoint(tmp_path, spec=spec), memory=tiny.MEMORY)
+    with pytest.raises(ValueError, match="prompt 1: it is empty"):
+        llm.generate(["a", ""])
+    with pytest.raises(ValueError, match="ids below 320, its tokenizer gave 399"):
+        llm.generate(chr(0x4E00 + 399))
+
+
+def test_prefixes_survive_a_restart_but_not_new_weights(llm, checkpoint, tmp_path):
+    path, cold = tmp_path / "cache.safetensors", llm.generate(LONG, 8)
+    paused = llm.stream(LONG, 8)
+    start = next(paused)
+    llm.save_cache(path)
+    assert start + "".join(paused) == cold
+
+    later = jaxkv.LLM(checkpoint, memory=tiny.MEMORY)
+    later.restore_cache(path)
+    warm = later.generate(LONG, 8)
+    assert warm.tokens == cold.tokens and warm.cached_tokens == 48
+
+    other = jaxkv.LLM(tiny.write_checkpoint(tmp_path, seed=1), memory=tiny.MEMORY)
+    other.generate(LONG, 1)
+    with pytest.raises(jaxkv.CacheError, match="fingerprint"):
+        other.restore_cache(path)
+    assert other.generate(LONG, 1).cached_tokens == 48
+
+
+def test_a_mesh_gives_the_same_tokens_and_takes_a_saved_cache(llm, checkpoint, tmp_path):
+    expected = llm.generate(LONG, 8)
+    llm.save_cache(tmp_path / "cache")
+    sharded = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, mesh=jax.make_mesh((2,), ("model",)))
+    sharded.restore_cache(tmp_path / "cache")
+    stream = sharded.stream(LONG, 8)
+    start = next(stream)
+    text = sharded.generate(LONG, 8)
+    assert text.tokens == expected.tokens and text.cached_tokens == 48
+    assert start + "".join(stream) == expected and sharded.usage.compile_seconds == 0
+    chex.assert_trees_all_close(text.logprobs, expected.logprobs, atol=1e-4)
+    pages = jax.tree.leaves(sharded.cache.pages)
+    assert sum(page.addressable_shards[0].data.nbytes for page in pages) == 2**20 // 2
+
+
+def test_the_text_layer_loads_on_first_use():
+    code = "import sys, jaxkv; assert not {'tokenizers', 'jinja2', 'flax.nnx'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
