@@ -9,8 +9,6 @@ from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Layout as MemoryLayout
-from jax.experimental.layout import with_layout_constraint
 
 from jaxkv.loops import iota
 from jaxkv.masked import at, peek
@@ -73,7 +71,10 @@ class Interleaved:
         return at(pool, (page, offset), mask).set(kv.swapaxes(1, 2).reshape(-1, *pool.shape[2:]))
 
     def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        return _for_products(*jnp.unstack(_split(_whole_pages(pool, page), heads, 2, dim), axis=4))
+        # Unless the pages are flattened here, a TPU lays the whole pool out anew for the product.
+        rows = jax.lax.optimization_barrier(peek(pool, page).reshape(-1, dim))
+        both = rows.reshape(*page.shape, self.block_size, heads, 2, dim)
+        return _for_products(*jnp.unstack(both, axis=4))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Flat:
         return at(pool, (page, offset), mask).set(jax.lax.collapse(halves, 1))
 
     def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        halves = jnp.split(_whole_pages(pool, page), 2, axis=-1)
+        halves = jnp.split(peek(pool, page), 2, axis=-1)
         return _for_products(*(_split(half[..., : heads * dim], heads, dim) for half in halves))
 
 
@@ -113,15 +114,9 @@ class Strip:
         return at(pool, (page, place), mask).set(kv)
 
     def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        both = _whole_pages(pool, page).reshape(*page.shape, 2, -1, self.block_size)
+        both = peek(pool, page).reshape(*page.shape, 2, -1, self.block_size)
         k, v = jnp.unstack(both[:, :, :, :heads].transpose(2, 0, 3, 1, 4))
         return k[:, :, None], v[..., None]
-
-
-def _whole_pages(pool: Array, page: Array) -> Array:
-    # Left free, a TPU lays the whole pool out anew to suit the product that follows.
-    pages = peek(pool, page)
-    return with_layout_constraint(pages, MemoryLayout(tuple(range(pages.ndim))))
 
 
 def _split(tokens: Array, *shape: int) -> Array:
