@@ -36,7 +36,7 @@ def run_peer(script: str, **arguments: Any) -> Any:
     A peer that cannot run is skipped aloud, and gives None.
     """
     python = os.environ.get("JAXKV_PEER_PYTHON", sys.executable)
-    command = [python, str(PEERS / f"{script}.py"), json.dumps(arguments)]
+    command = [python, str(PEERS / f"{script}.py"), json.dumps(arguments, separators=(",", ":"))]
     try:
         done = subprocess.run(command, capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -1,0 +1,71 @@
+"""A jaxkv `Decoder`'s own weights and products on a dense cache, as a peer for rollouts."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.generation.sampling import Sampling, per_request, sample
+from jaxkv.models import Decoder
+
+Dense = list[tuple[jax.Array, jax.Array]]  # Each layer's K and V, [B, kv_heads, length, head_dim].
+
+
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> jax.Array:
+    groups = q.reshape(*q.shape[:2], k.shape[1], -1, q.shape[-1]) * q.shape[-1] ** -0.5
+    scores = jnp.einsum("bqhgd,bhkd->bhgqk", groups, k)
+    visible = jnp.arange(k.shape[2]) <= positions[:, None]
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+    return jnp.einsum("bhgqk,bhkd->bqhgd", weights, v).reshape(q.shape)
+
+
+def _feed(model: Decoder, cache: Dense, tokens: jax.Array, start: Any) -> tuple[Dense, jax.Array]:
+    positions, x, written = start + jnp.arange(tokens.shape[1]), model._embed(tokens), []
+    for block, stored in zip(model.blocks, cache, strict=True):
+        where = jnp.broadcast_to(positions, tokens.shape)
+        q, *new = block.attention._heads(block.attention_norm(x), where)
+        k, v = (
+            lax.dynamic_update_slice_in_dim(old, fresh.swapaxes(1, 2), start, axis=2)
+            for old, fresh in zip(stored, new, strict=True)
+        )
+        written.append((k, v))
+        x += block.attention._merge(_attend(q, k, v, positions))
+        x += block.mlp(block.mlp_norm(x))
+    return written, model._logits(x[:, -1])
+
+
+@functools.partial(jax.jit, static_argnames="length")
+def _prefill(model: Decoder, prompts: jax.Array, length: int) -> tuple[Dense, jax.Array]:
+    shapes = [
+        (len(prompts), s.num_kv_heads, prompts.shape[1], s.head_dim) for s in model.config.layers
+    ]
+    cache, logits = _feed(model, [(jnp.zeros(s), jnp.zeros(s)) for s in shapes], prompts, 0)
+    room = ((0, 0), (0, 0), (0, length - prompts.shape[1]), (0, 0))
+    return jax.tree.map(lambda x: jnp.pad(x, room), cache), logits
+
+
+@functools.partial(jax.jit, static_argnames=("start", "new"), donate_argnames="cache")
+def _decode(model: Decoder, cache: Dense, logits: jax.Array, start: int, new: int) -> Any:
+    def draw(logits: jax.Array, position: Any) -> jax.Array:
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(0), position), len(logits))
+        return sample(logits, per_request(Sampling(), len(logits)), lambda: keys)[0]
+
+    def step(state: tuple[Dense, jax.Array], position: jax.Array) -> Any:
+        cache, logits = _feed(model, state[0], state[1][:, None], position)
+        tokens = draw(logits, position)
+        return (cache, tokens), tokens
+
+    return lax.scan(step, (cache, draw(logits, 0)), start + jnp.arange(new - 1))
+
+
+def prefill(model: Decoder, prompts: jax.Array, n: int, new: int, once: bool) -> Any:
+    """A cache of `n` rows for each prompt, from one prefill that is copied or from `n` of them."""
+    passes = [_prefill(model, prompts, prompts.shape[1] + new) for _ in range(1 if once else n)]
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *(passes * (n if once else 1)))
+
+
+def decode(model: Decoder, prefilled: Any, start: int, new: int) -> Any:
+    """Samples `new` tokens for every row at temperature 1."""
+    return _decode(model, *prefilled, start, new)
