@@ -75,7 +75,7 @@ def _set_up_process() -> None:
 
 def _keep_compiled_programs() -> None:
     """Turns on JAX's compilation cache, unless the user has set it up or has no home to put it."""
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxkv")

@@ -159,7 +159,7 @@ class Engine:
             # Of a copy, as JAX would keep the host's view for as long as the array lives.
             values = multihost_utils.process_allgather(weight.copy(), tiled=True)
             digest.update(f"{weight.dtype}{weight.shape}".encode())
-            digest.update(np.ascontiguousarray(values).view(np.uint8))
+            digest.update(np.ascontiguousarray(values).view(np.uint8).data)
         return digest.hexdigest()
 
 

@@ -243,11 +243,11 @@ class LLM:
 
     def _completions(self, batch: Batch, out: Generation) -> list[list[Completion]]:
         def completion(request: int, sample: int) -> Completion:
-            length, finish = out.lengths[request, sample], Finish(out.finish[request, sample])
+            length, finish = out.lengths[request, sample], int(out.finish[request, sample])
             tokens = out.tokens[request, sample, :length].tolist()
             shown = tokens[:-1] if finish == Finish.STOP else tokens
             text = Completion("".join(self._tokenizer.pieces(shown, batch.continues[request])))
-            text.tokens, text.finish = tokens, finish
+            text.tokens, text.finish = tokens, Finish(finish)
             text.logprobs = out.logprobs[request, sample, :length].tolist()
             text.prompt_tokens = batch.lengths[request]
             text.cached_tokens = int(out.cached[request])
@@ -275,7 +275,7 @@ def _seeded_key(seed: int) -> jax.Array:
     """`jax.random.key(seed)`, which without x64 would drop the upper half of a large seed."""
     if whole_number("seed", seed, least=0) >= 2**64:
         raise ValueError(f"seed must be below 2**64, got {seed}")
-    bits = np.array(divmod(int(seed), 2**32), np.uint32)
+    bits: Any = np.array(divmod(int(seed), 2**32), np.uint32)
     return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 

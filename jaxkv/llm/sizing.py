@@ -84,7 +84,7 @@ def on_cpu(mesh: Mesh | None) -> bool:
     return _device(mesh).platform == "cpu"
 
 
-def agreed(value: Any, mesh: Mesh | None) -> np.ndarray:
+def agreed(value: Any, mesh: Mesh | None) -> Any:
     """The first process's value, where a mesh spans several and each would pick its own."""
     spans = mesh is not None and mesh.is_multi_process
     return np.asarray(multihost_utils.broadcast_one_to_all(value) if spans else value)
