@@ -1,4 +1,4 @@
-"""Pictures of a pool, and of what pools are worth. matplotlib is imported only when one is drawn."""
+"""Pictures of a pool, and of what pools are worth. matplotlib is imported only to draw one."""
 
 import importlib
 import math
@@ -128,9 +128,8 @@ def _live_tables(cache: Cache) -> tuple[list[str], np.ndarray]:
 
 
 def _height(grid: np.ndarray) -> float:
-    """Inches, for cells that are square where there is room."""
-    rows, columns = grid.shape
-    return min(rows * max(_WIDTH / max(columns, 20), 0.2 * (rows <= _MOST_LABELS)), 4) + 0.1
+    """Inches: room for a line of text in each row, up to a limit."""
+    return min(0.3 * len(grid), 4)
 
 
 def _draw_grid(axes: Any, grid: np.ndarray, colors: np.ndarray, names: Sequence[str]) -> Any:
@@ -142,7 +141,7 @@ def _draw_grid(axes: Any, grid: np.ndarray, colors: np.ndarray, names: Sequence[
     axes.set_yticks(named, [names[row] for row in named])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    if rows <= 2 * _MOST_LABELS:
+    if rows <= _MOST_LABELS:
         axes.hlines(np.arange(1, rows) - 0.5, -0.5, columns - 0.5, color=_PAPER, linewidth=1)
     if columns <= 4 * _MOST_LABELS:
         axes.vlines(np.arange(1, columns) - 0.5, -0.5, rows - 0.5, color=_PAPER, linewidth=1)

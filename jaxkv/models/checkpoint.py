@@ -57,7 +57,7 @@ def load(
 
     Args:
       name_or_folder: A Hugging Face hub name, or a folder that `save_pretrained` wrote.
-      dtype: Of the weights, whatever the files hold. float32 is the fastest on a CPU.
+      dtype: Of the weights, whatever the files hold. float16 is slow on a CPU.
       revision: A branch, tag or commit on the hub.
       mesh: Splits the weights over `head_axis`. Each process reads only its own share.
       head_axis: The axis of the mesh that `jaxkv.init` splits the KV heads over.

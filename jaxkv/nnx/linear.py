@@ -40,6 +40,8 @@ def project(x: jax.Array, weight: jax.Array | OneOf) -> jax.Array:
         return with_weight(lambda w: _product(rows, w))
 
     def weight_first(rows: jax.Array) -> jax.Array:
+        if len(rows) == 1 and rows.dtype == jnp.bfloat16:  # One row would miss the fast kernel.
+            return weight_first(jnp.concatenate([rows, rows]))[:1]
         # XLA's CPU kernels repack their right operand on every call, so that must be the small
         # one. Without the barrier the transpose is folded into the product, which swaps them back.
         return lax.optimization_barrier(with_weight(lambda w: _product(w, rows))).T

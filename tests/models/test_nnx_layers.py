@@ -30,10 +30,12 @@ def test_causal_attention_matches_jax(window):
     assert_close(*both(), atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("rows", [1, FEW_ROWS, FEW_ROWS + 1])
-def test_both_forms_of_the_product(rows):
-    x, weight = normal(rows, 1, 5), normal(7, 5)
-    assert_close(jax.jit(project)(x, weight), x @ weight.T, atol=1e-5)
+def test_every_form_of_the_product(rows, dtype):
+    x, weight = normal(rows, 1, 5).astype(dtype), normal(7, 5).astype(dtype)
+    desired = x.astype(np.float32) @ weight.astype(np.float32).T
+    assert_close(jax.jit(project)(x, weight), desired, atol=1e-5)
 
 
 def test_rope_makes_scores_depend_on_distance_alone():

@@ -1,0 +1,151 @@
+"""Paged attention against dense attention, on the default device.
+
+`python -m benchmarks.attention [decode] [prefill] [calls]`. Paged times include writing the new K
+and V; the dense peers get a cache that is already written, in the layout that suits each best.
+"""
+
+import functools
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkv
+from benchmarks.harness import ratio, seconds, table
+from benchmarks.sequences import Work, attend, filled, ms, next_step, race, random_heads
+
+ON_CPU = jax.default_backend() == "cpu"
+DTYPE = jnp.float32 if ON_CPU else jnp.bfloat16
+IMPLEMENTATION: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    dim: int
+
+    def __str__(self) -> str:
+        return "/".join(map(str, self))
+
+    def config(self, rows: int, length: int) -> jaxkv.CacheConfig:
+        layers = [jaxkv.FullAttention(self.kv_heads, self.dim)]
+        return jaxkv.CacheConfig(layers, rows * length // 16, rows, length, dtype=DTYPE)
+
+
+SMOLLM2, LLAMA3 = Shape(9, 3, 64), Shape(32, 8, 128)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def dense_einsum(keys: str, scores: str, q: Any, k: Any, v: Any, lengths: Any) -> jax.Array:
+    """Decode attention with the axes of K and of the scores in the given orders."""
+    s = jnp.einsum(f"bhgd,{keys}->{scores}", q, k, preferred_element_type=jnp.float32)
+    axis = scores.index("k")
+    visible = jax.lax.broadcasted_iota(jnp.int32, s.shape, axis) < lengths[:, None, None, None]
+    weights = jax.nn.softmax(s * q.shape[-1] ** -0.5, axis, where=visible)
+    return jnp.einsum(f"{scores},bhkd->bhgd", weights.astype(v.dtype), v)
+
+
+@functools.partial(jax.jit, static_argnames="is_causal")
+def dense_library(q: Any, k: Any, v: Any, **options: Any) -> jax.Array:
+    return jax.nn.dot_product_attention(q, k, v, implementation=IMPLEMENTATION, **options)
+
+
+@jax.jit
+def read_once(k: jax.Array, v: jax.Array) -> jax.Array:
+    return k.sum(dtype=jnp.float32) + v.sum(dtype=jnp.float32)
+
+
+def dense_decodes(shape: Shape, lengths: np.ndarray, longest: int) -> dict[Any, Work]:
+    rows, held = len(lengths), jnp.asarray(lengths, jnp.int32)
+    q = random_heads((rows, 1, shape.heads, shape.dim), DTYPE)
+    k = random_heads((rows, longest, shape.kv_heads, shape.dim), DTYPE)
+    grouped, v = q.reshape(rows, shape.kv_heads, -1, shape.dim), -k
+    peers: dict[Any, Work] = {
+        "library": functools.partial(dense_library, q, k, v, key_value_seq_lengths=held),
+        "read": functools.partial(read_once, k, v),
+    }
+    values = v.swapaxes(1, 2)
+    for keys in "bhkd", "bhdk":
+        laid_out = jnp.einsum(f"bkhd->{keys}", k)
+        for scores in "bhgk", "bhkg":
+            arguments = keys, scores, grouped, laid_out, values, held
+            peers[keys, scores] = functools.partial(dense_einsum, *arguments)
+    return peers
+
+
+def decode_rows() -> Iterator[list[str]]:
+    for shape, rows, longest in (SMOLLM2, 32, 1024), (LLAMA3, 16, 2048):
+        ragged = np.linspace(16, longest // 2 - 16, rows).astype(int)
+        for label, lengths in ("full", np.full(rows, longest)), ("a quarter", ragged):
+            cache = filled(shape.config(rows, longest), lengths - 1)
+            paged = next_step(cache, shape.heads, dtype=DTYPE)
+            times = race({"paged": paged, **dense_decodes(shape, lengths, longest)}, repeats=7)
+            paged_time, library, read = (times.pop(name) for name in ("paged", "library", "read"))
+            yield [
+                f"{rows} x {longest:,}, {shape}",
+                label,
+                ms(paged_time),
+                ratio(library, paged_time),
+                ratio(min(times.values()), paged_time),
+                f"{read * lengths.mean() / longest / paged_time:.0%}",
+            ]
+
+
+def decode() -> None:
+    header = ["Rows x tokens, heads", "Lengths", "Paged", f"Speed-up on `{IMPLEMENTATION}`"]
+    header += ["On the best einsum", "Of the bandwidth of reading K and V once"]
+    table(f"Decode attention against dot_product_attention, {DTYPE.dtype}", header, decode_rows())
+
+
+def temporaries(function: Any, *arguments: Any, **options: Any) -> str:
+    memory = function.lower(*arguments, **options).compile().memory_analysis()
+    return f"{memory.temp_size_in_bytes / 2**20:,.0f} MiB"
+
+
+def prefill_rows() -> Iterator[list[str]]:
+    for shape, length in (SMOLLM2, 2048), (SMOLLM2, 4096), (LLAMA3, 2048):
+        cache, _ = jaxkv.admit(jaxkv.init(shape.config(1, length)), [0], [[0]], [1])
+        q, k = (random_heads((1, length, count, shape.dim), DTYPE) for count in shape[:2])
+        shapes = jax.eval_shape(jaxkv.allocate, cache, [0], np.zeros((1, length), int), [length])
+        paged = next_step(cache, shape.heads, length, DTYPE)
+        dense = functools.partial(dense_library, q, k, -k, is_causal=True)
+        times = race({"paged": paged, "dense": dense}, repeats=3)
+        yield [
+            f"{length:,}, {shape}",
+            ms(times["paged"]),
+            ratio(times["dense"], times["paged"]),
+            temporaries(jax.jit(attend, donate_argnums=0), *shapes, q, k, k),
+            temporaries(dense_library, q, k, k, is_causal=True),
+        ]
+
+
+def prefill() -> None:
+    header = ["Tokens, heads", "Paged", f"Speed-up on `{IMPLEMENTATION}`"]
+    table("Prefill attention", [*header, "Temporaries", "Dense temporaries"], prefill_rows())
+
+
+def call_rows() -> Iterator[list[str]]:
+    for rows, length in (1, 32), (1, 2000), (32, 32):
+        work = next_step(filled(SMOLLM2.config(rows, 2048), [length] * rows), 9, dtype=DTYPE)
+        jax.clear_caches()
+        start = time.perf_counter()
+        jax.block_until_ready(work())
+        first = time.perf_counter() - start
+        yield [f"{rows} x {length:,}", ms(seconds(work, repeats=201)), f"{first:.2f} s"]
+
+
+def calls() -> None:
+    header = ["Rows x tokens", "One call", "The first, which compiles"]
+    table(f"One layer's decode from Python, {SMOLLM2}", header, call_rows())
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (decode, prefill, calls)}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"expected any of {', '.join(parts)}, got {', '.join(unknown)}")
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -1,0 +1,56 @@
+"""A request trace through `jaxkv replay`, against vLLM's KVCacheManager.
+
+    python -m benchmarks.replay conversation_trace.jsonl
+
+The trace is Mooncake's, from github.com/kvcache-ai/Mooncake. Both sides hash 16 tokens for each of
+its ids, and must find the same hits. Each shows the better of two runs, with the file parsed
+beforehand; jaxkv's time includes fetching the prompts from its temporary file.
+"""
+
+import argparse
+import time
+
+import jaxkv
+from benchmarks.harness import ratio, run_peer, table
+from jaxkv.replay.engine import Outcome, replay
+from jaxkv.replay.formats import read_requests
+from jaxkv.replay.trace import Trace, spooled
+
+POOL_SIZES = [1_000, 10_000, 50_000]
+LAYERS = [jaxkv.FullAttention(1, 1)]
+
+
+def timed_pools(trace: Trace) -> list[tuple[float, Outcome]]:
+    outcomes, timed = replay(trace, LAYERS, POOL_SIZES), []
+    for _ in POOL_SIZES:
+        start = time.perf_counter()
+        outcome = next(outcomes)
+        timed.append((time.perf_counter() - start, outcome))
+    return timed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", nargs="?")
+    if (path := parser.parse_args().trace) is None:
+        print("SKIPPED the replay: pass the path of Mooncake's conversation_trace.jsonl.")
+        return
+    start = time.perf_counter()
+    with spooled(read_requests(path)) as trace:
+        reading = time.perf_counter() - start
+        cold, *warm = (timed_pools(trace) for _ in range(3))
+    ours = [min(runs) for runs in zip(*warm, strict=True)]
+    peer = run_peer("vllm_replay", trace=path, pool_sizes=POOL_SIZES) or [{}] * len(ours)
+    rows = []
+    for (seconds, outcome), theirs in zip(ours, peer, strict=True):
+        hits, slower = outcome.hit_tokens // trace.block_size, theirs.get("seconds")
+        assert theirs.get("hit_blocks", hits) == hits, f"vLLM: {theirs}, jaxkv: {outcome}"
+        times = f"{seconds:.2f}", f"{slower:.2f}" if slower else "-", ratio(slower, seconds)
+        rows.append((f"{outcome.num_blocks:,}", f"{hits:,}", *times, "3x"))
+    header = ("Blocks", "Hit blocks", "jaxkv, s", "vLLM, s", "Faster", "Target")
+    table(f"Replaying {trace.requests:,} requests", header, rows)
+    print(f"\nOnce for all pools: {reading:.2f} s to read, {cold[0][0] - ours[0][0]:.1f} s to compile.")
+
+
+if __name__ == "__main__":
+    main()

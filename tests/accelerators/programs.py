@@ -1,0 +1,55 @@
+"""Programs that cover the public API, with abstract arguments, to be lowered for other hardware."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jaxkv
+
+
+def ints(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def abstract_model(config, dtype):
+    return jax.eval_shape(lambda: jaxkv.models.Decoder(config, rngs=nnx.Rngs(0), dtype=dtype))
+
+
+def every_cache_function(cache, model, seqs, tokens, lengths):
+    """All of them in turn, each on data that the compiler cannot see through."""
+    spec = cache.config.layers[0]
+    found = jaxkv.lookup(cache, tokens, lengths)
+    cache, admitted = jaxkv.admit(cache, seqs, tokens, lengths, salt=jaxkv.make_salt("tenant"))
+    cache, step = jaxkv.allocate(cache, seqs, tokens, lengths - admitted.cached)
+    k = jnp.sin(tokens.astype(jnp.float32))[:, :, None, None]
+    k = jnp.tile(k, (1, 1, spec.num_kv_heads, spec.head_dim))
+    cache = jaxkv.write(cache, step, 0, k, -k)
+    cache = jaxkv.trim(jaxkv.commit(cache, step, trim=False), seqs)
+    cache, forked = jaxkv.fork(cache, seqs, seqs + 1)
+    cache, cut = jaxkv.rollback(cache, seqs, lengths - 1)
+    cache = jaxkv.invalidate(jaxkv.evict(jaxkv.release(cache, seqs - 1), lengths[0]))
+    return cache, (
+        (found, forked, cut, step.last(k), jaxkv.read(cache, seqs[:1], 0)),
+        (jaxkv.stats(cache), jaxkv.seq_lengths(cache), jaxkv.free_tokens(cache)),
+        (jaxkv.block_table(cache, 0), jaxkv.slot_info(cache, 0, 0), jaxkv.eviction_order(cache, 4)),
+    )
+
+
+def model_step(cache, model, seqs, tokens, counts):
+    cache, step = jaxkv.allocate(cache, seqs, tokens, counts)
+    cache, logits = model(cache, step)
+    return jaxkv.commit(cache, step), logits
+
+
+def generate(cache, model, prompts, lengths):
+    sampling = jaxkv.Sampling(temperature=0.7)
+    return jaxkv.generate(model, cache, prompts, lengths, 32, 2, sampling, jax.random.key(0), [2])
+
+
+# By name: a function of the cache, the model and these further arguments.
+PROGRAMS = {
+    "functions": (every_cache_function, (ints(4), ints(4, 64), ints(4))),
+    "decode": (model_step, (ints(8), ints(8, 1), ints(8))),
+    "prefill": (model_step, (ints(1), ints(1, 2048), ints(1))),
+    "generate": (generate, (ints(6, 256), ints(6))),
+}

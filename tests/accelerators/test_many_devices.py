@@ -1,0 +1,116 @@
+"""Sharded caches, replicas and several processes, on CPU devices."""
+
+import dataclasses
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+import jaxkv
+from jaxkv.attention import copy_blocks, empty_pages, export_blocks, import_blocks
+from tests.accelerators import tiny
+from tests.attention.oracle import QUICKLY, Session
+from tests.examples.pages import run_page
+
+COLLECTIVE = re.compile(r"all-(?:gather|reduce|to-all)|collective-permute|reduce-scatter")
+
+
+def mesh_of(shape, names=("model",), kind=AxisType.Auto):
+    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
+    return Mesh(devices, names, axis_types=(kind,) * len(names))
+
+
+def shardings(tree):
+    return [x.sharding for x in jax.tree.leaves(tree)]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny.decoder()
+
+
+def test_generate_on_four_devices_gives_one_devices_tokens_and_compiles_once(model, caplog):
+    mesh = mesh_of((4,))
+    sharded, empty = tiny.sharded(model, mesh), jaxkv.init(tiny.CONFIG, mesh=mesh)
+    cache, out = tiny.generate(sharded, empty)
+    tiny.assert_greedy(model, tiny.PROMPTS, out.tokens)
+    shares = [shard.data.nbytes for shard in cache.pages.values.addressable_shards]
+    assert shares == [tiny.CONFIG.pool_bytes // 4] * 4
+    assert shardings(cache) == shardings(empty)
+    with jax.log_compiles():
+        _, warm = tiny.generate(sharded, cache)
+    assert "_generate" not in caplog.text
+    assert warm.cached.tolist() == [8, 8, 8]
+    np.testing.assert_array_equal(warm.tokens, out.tokens)
+
+
+def test_attend_on_an_explicit_mesh_is_right_and_adds_no_collective():
+    mesh = mesh_of((2, 2), ("data", "heads"), AxisType.Explicit)
+    layers = [jaxkv.FullAttention(2, 16), jaxkv.SlidingWindow(4, 4, 3)]
+    config = dataclasses.replace(tiny.CONFIG, layers=layers, dtype=jnp.int8)
+    session = Session(config, mesh=mesh, head_axis="heads")
+    before = shardings(session.cache)
+    session.feed([5, 2], (2, 5), atol=0.04)
+    session.open([3, 5], (2, 5))
+    assert shardings(session.cache) == before
+    by_head = NamedSharding(mesh, jax.P(None, None, "heads"))
+    qkv = jax.device_put(session.draw(1, (2, 5)), by_head)
+    lowered = jax.jit(jaxkv.attend, static_argnums=2).lower(session.cache, session.step, 1, *qkv)
+    compiled = lowered.compile(QUICKLY)
+    assert not COLLECTIVE.findall(compiled.as_text())
+    assert compiled.output_shardings[1].is_equivalent_to(by_head, 4)
+
+
+def test_blocks_leave_a_sharded_pool_as_they_came():
+    config = dataclasses.replace(tiny.CONFIG, dtype=jnp.int8)
+    rng, block = np.random.default_rng(0), np.int32([3])
+    kv = rng.integers(-127, 127, (1, 1, 2, 4, 4, 8), np.int8)
+    scales = rng.random(kv.shape[:-1], np.float32)
+    pages = import_blocks(empty_pages(config, mesh_of((2,))), 0, block, kv, scales)
+    back = export_blocks(copy_blocks(pages, block, block + 1), 0, block + 1)
+    np.testing.assert_array_equal(back[0], kv)
+    np.testing.assert_array_equal(back[1], scales)
+
+
+def test_too_few_kv_heads_are_refused_unless_the_pool_is_replicated():
+    config = dataclasses.replace(tiny.CONFIG, layers=[jaxkv.FullAttention(2, 8)])
+    with pytest.raises(ValueError, match=r"multiple of the 4 devices.*got 2 in layer 0"):
+        jaxkv.init(config, mesh=mesh_of((4,)))
+    with pytest.raises(ValueError, match=r"axes \('data',\).*got 'model'"):
+        jaxkv.init(config, mesh=mesh_of((4,), ("data",)))
+    assert empty_pages(config, mesh_of((4,)), None).values.sharding.is_fully_replicated
+
+
+def test_the_replicas_of_the_docs_give_one_devices_tokens():
+    page = run_page("accelerators.md")
+    tiny.assert_greedy(page.model, page.prompts, page.tokens)
+    assert len(page.caches.pages.values.sharding.device_set) == jax.device_count()
+
+
+def test_two_processes_give_one_devices_tokens(model):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "tests.accelerators.worker", str(port)]
+    direct = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    options = {"stdout": subprocess.PIPE, "cwd": Path(__file__).parents[2], "env": direct}
+    workers = [subprocess.Popen([*command, rank], **options) for rank in "01"]
+    try:
+        outputs = [worker.communicate(timeout=300)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert [worker.returncode for worker in workers] == [0, 0]
+    for output in outputs:
+        result = json.loads(output.splitlines()[-1])
+        tiny.assert_greedy(model, tiny.PROMPTS, result["tokens"])
+        assert result["held"] == tiny.CONFIG.pool_bytes // 2

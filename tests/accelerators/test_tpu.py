@@ -1,0 +1,149 @@
+"""Compiles for TPU with the real compiler, and no TPU. `.ci/tpu` provides the environment.
+
+By default, a selection of cases runs on the first layers of each model. JAXKV_TPU=all takes every
+combination, and JAXKV_TPU=deep the whole models.
+"""
+
+import itertools
+import math
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding
+
+import jaxkv
+from jaxkv import FullAttention, SlidingWindow
+from jaxkv.attention.sharding import split_at
+from jaxkv.models import DecoderConfig
+from jaxkv.models.sharding import weight_shardings
+from tests.accelerators.programs import PROGRAMS, abstract_model
+
+MODE = os.environ.get("JAXKV_TPU")
+pytestmark = pytest.mark.skipif(MODE is None, reason="needs the TPU compiler: run .ci/tpu")
+
+# vocab_size, hidden_size, mlp_size, num_heads, layers, backend
+MODELS = {
+    "smollm2": (49_152, 576, 1536, 9, [FullAttention(3, 64)] * 30, "portable"),
+    "llama3_8b": (128_256, 4096, 14_336, 32, [FullAttention(8, 128)] * 32, "pallas"),
+    "mixed": (
+        32_000,
+        1024,
+        2048,
+        8,
+        [SlidingWindow(4, 128, 512), FullAttention(4, 128)] * 6,
+        "pallas",
+    ),
+}
+CASES = {
+    "all": list(itertools.product(MODELS, PROGRAMS, ["v5e", "v6e"], [1, 4])),
+    "deep": list(itertools.product(MODELS, ["decode", "generate"], ["v5e"], [4])),
+}.get(MODE) or [
+    ("smollm2", "decode", "v5e", 4),
+    ("smollm2", "prefill", "v6e", 1),
+    ("llama3_8b", "decode", "v6e", 1),
+    ("llama3_8b", "prefill", "v5e", 4),
+    ("mixed", "functions", "v5e", 1),
+    ("mixed", "generate", "v6e", 4),
+]
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_tpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+
+
+def mesh_of(chip, chips):
+    devices = topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices
+    return Mesh(np.array(devices[:chips]), ("model",))
+
+
+def placed(tree, shardings):
+    def place(sharding, part):
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part
+        )
+
+    return jax.tree.map(place, shardings, tree)
+
+
+def whole(tree, mesh):
+    return placed(tree, NamedSharding(mesh, jax.P()))
+
+
+def abstract_cache(layers, mesh, dtype=jnp.bfloat16, **sizes):
+    """A pool of 1 GiB: the compiler copies small ones without reporting it."""
+    sizes = {"max_seqs": 8, "max_seq_len": 4096} | sizes
+    config = jaxkv.CacheConfig.for_memory(2**30, layers, dtype=dtype, **sizes)
+    axis = None if layers[0].num_kv_heads % mesh.size else "model"
+    options = {"mesh": mesh, "head_axis": axis} if mesh.size > 1 else {}
+    cache = jax.eval_shape(lambda: jaxkv.init(config, **options))
+    pages = jax.tree.map(
+        lambda heads, x: placed(x, NamedSharding(mesh, split_at(heads, axis))),
+        cache.pages.head_axes,
+        cache.pages,
+    )
+    return cache.replace(books=whole(cache.books, mesh), pages=pages)
+
+
+def compile_in_place(function, mesh, cache, *arguments):
+    """The program's text, after checking that no chip copies its pages or lays them out anew."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        compiled = jax.jit(function, donate_argnums=0).lower(cache, *arguments).compile()
+    memory, text = compiled.memory_analysis(), compiled.as_text()
+    share = cache.config.pool_bytes // cache.pages.shards
+    assert memory.alias_size_in_bytes >= share
+    assert memory.temp_size_in_bytes < share
+    for pool in jax.tree.leaves(cache.pages):
+        shape = pool.sharding.shard_shape(pool.shape)
+        for sizes in re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose|reshape)\(", text):
+            assert math.prod(map(int, sizes.split(","))) != math.prod(shape)
+        orders = re.findall(rf"\[{','.join(map(str, shape))}\]\{{([\d,]+)", text)
+        assert len(set(orders)) == 1
+    out = compiled.output_shardings[0].pages.values
+    assert out.is_equivalent_to(cache.pages.values.sharding, cache.pages.values.ndim)
+    return text
+
+
+@pytest.mark.parametrize(("name", "program", "chip", "chips"), CASES)
+def test_a_model_compiles_with_its_pool_in_place(name, program, chip, chips):
+    *sizes, layers, backend = MODELS[name]
+    layers = layers if MODE == "deep" else layers[:2]
+    fields = dict(zip(["vocab_size", "hidden_size", "mlp_size", "num_heads"], sizes, strict=True))
+    model = abstract_model(DecoderConfig(layers=layers, **fields), jnp.bfloat16)
+    mesh = mesh_of(chip, chips)
+    model, cache = placed(model, weight_shardings(model, mesh)), abstract_cache(layers, mesh)
+    function, arguments = PROGRAMS[program]
+    text = compile_in_place(function, mesh, cache, model, *whole(arguments, mesh))
+    assert jaxkv.attention_backend(cache) == backend
+    assert ("tpu_custom_call" in text) == (backend == "pallas" and program != "functions")
+
+
+@pytest.mark.parametrize(
+    ("heads", "spec", "dtype", "chips", "sizes"),
+    [
+        (32, FullAttention(8, 128), jnp.int8, 1, {}),
+        (28, FullAttention(4, 128), jnp.bfloat16, 4, {"max_seqs": 24, "max_seq_len": 2**17}),
+        (32, FullAttention(32, 128), jnp.float32, 1, {"block_size": 128}),
+    ],
+)
+def test_attend_alone_is_in_place_and_adds_no_collective(heads, spec, dtype, chips, sizes):
+    mesh = mesh_of("v5e", chips)
+    cache = abstract_cache([spec], mesh, dtype, **sizes)
+    rows = np.arange(cache.config.max_seqs)
+    _, step = jax.eval_shape(jaxkv.allocate, cache, rows, rows[:, None], rows)
+    by_head = NamedSharding(mesh, jax.P(None, None, "model"))
+    q, k = (
+        jax.ShapeDtypeStruct((len(rows), 1, count, spec.head_dim), jnp.bfloat16, sharding=by_head)
+        for count in (heads, spec.num_kv_heads)
+    )
+
+    def attend(cache, step, q, k):
+        return jaxkv.attend(cache, step, 0, q, k, -k, soft_cap=30.0)
+
+    text = compile_in_place(attend, mesh, cache, whole(step, mesh), q, k)
+    assert not re.findall(r"all-(?:gather|reduce|to-all)|collective-permute", text)

@@ -1,0 +1,42 @@
+"""One of two processes that generate together: `python -m tests.accelerators.worker PORT RANK`."""
+
+import functools
+import json
+import sys
+
+import jax
+import numpy as np
+from jaxlib import _jax
+
+import jaxkv
+
+
+def main(port, rank):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
+    # Gloo would otherwise listen on whatever address the host's name has.
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        2,
+        int(rank),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+    from tests.accelerators import tiny  # Only now may a backend start.
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("model",))
+    cache, out = tiny.generate(
+        tiny.sharded(tiny.decoder(), mesh), jaxkv.init(tiny.CONFIG, mesh=mesh)
+    )
+    jaxkv.check(cache)
+    held = sum(shard.data.nbytes for shard in cache.pages.values.addressable_shards)
+    print(json.dumps({"tokens": out.tokens.tolist(), "held": held}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,150 @@
+"""`jaxkv replay`, end to end. Traces share their longest prompt and pool, and so one program."""
+
+import argparse
+import collections
+import gzip
+import json
+import random
+import sys
+
+import pytest
+import tokenizers
+
+from jaxkv.cli import replay
+from jaxkv.replay.trace import BATCH_REQUESTS
+
+LONGEST, OPTIONS = 80, ("--block-size", "2", "--blocks", "64,10,40")
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 16,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "num_hidden_layers": 4,
+}
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*words):
+        parser = argparse.ArgumentParser()
+        replay.add_parser(parser.add_subparsers())
+        arguments = parser.parse_args(["replay", *map(str, words)])
+        arguments.run(arguments)
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in words else output
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    """Enough for several batches, most of them going on from an earlier one."""
+    draw, prompts = random.Random(0), [[1] * LONGEST]
+    for _ in range(2 * BATCH_REQUESTS + 50):
+        start = draw.choice(prompts[-6:])[: draw.randrange(LONGEST)]
+        prompts.append((start + draw.choices(range(10), k=draw.randint(1, 30)))[:LONGEST])
+    return prompts
+
+
+@pytest.fixture
+def trace(tmp_path, prompts):
+    (tmp_path / "trace.jsonl").write_text("\n".join(json.dumps({"token_ids": p}) for p in prompts))
+    return tmp_path / "trace.jsonl"
+
+
+def model_folder(path, **changes):
+    path.mkdir()
+    (path / "config.json").write_text(json.dumps(LLAMA | changes))
+    return path
+
+
+def plain_lru(prompts, num_blocks, size=2):
+    """Hit tokens, evictions and skipped requests, from a dictionary of prefixes."""
+    idle, hits, evictions = collections.OrderedDict(), 0, 0
+    fitting = [prompt for prompt in prompts if len(prompt) <= num_blocks * size]
+    for prompt in fitting:
+        full = [tuple(prompt[:end]) for end in range(size, len(prompt) + 1, size)]
+        for prefix in full[: (len(prompt) - 1) // size]:
+            hits += size * idle.pop(prefix, 0)
+        while len(idle) + -(-len(prompt) // size) > num_blocks:
+            idle.popitem(last=False)
+            evictions += 1
+        for prefix in reversed(full):
+            idle[prefix] = 1
+            idle.move_to_end(prefix)
+    return hits, evictions, len(prompts) - len(fitting)
+
+
+def test_every_pool_does_what_a_plain_lru_does(run, trace, prompts):
+    report = run(trace, *OPTIONS, "--json")
+    tokens = sum(map(len, prompts))
+    assert (report["requests"], report["prompt_tokens"]) == (len(prompts), tokens)
+    assert [pool["num_blocks"] for pool in report["pools"]] == [10, 40, 64]
+    assert [pool["too_large"] > 0 for pool in report["pools"]] == [True, False, False]
+    for pool in report["pools"]:
+        expected = plain_lru(prompts, pool["num_blocks"])
+        assert (pool["hit_tokens"], pool["evictions"], pool["too_large"]) == expected
+        assert (pool["hit_rate"], pool["gib"]) == (expected[0] / tokens, None)
+
+
+def test_the_table(run, trace, prompts):
+    lines = run(trace, *OPTIONS).splitlines()
+    hits, evictions, skipped = plain_lru(prompts, 10)
+    rate = hits / sum(map(len, prompts))
+    assert lines[2].split() == "Blocks Hit rate Hit tokens Evictions Too large".split()  # noqa: SIM905
+    assert lines[3].split() == ["10", f"{rate:.2%}", f"{hits:,}", f"{evictions:,}", f"{skipped:,}"]
+    assert "skipped" in lines[-1]
+
+
+def test_text_goes_through_the_models_tokenizer(run, trace, prompts, tmp_path):
+    model = model_folder(tmp_path / "model")
+    vocabulary = {f"w{id}": id for id in range(10)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(model / "tokenizer.json"))
+    text = "\r\n".join(" ".join(f"w{id}" for id in prompt) for prompt in prompts)
+    (tmp_path / "text.gz").write_bytes(gzip.compress(text.encode("utf-8-sig")))
+    reports = [run(x, *OPTIONS, "--json", "--model", model) for x in (trace, tmp_path / "text.gz")]
+    assert reports[0]["pools"] == reports[1]["pools"]
+
+
+def test_sizes_and_a_plot_from_a_config_alone(run, trace, tmp_path):
+    model, plot = model_folder(tmp_path / "model"), tmp_path / "plot.svg"
+    report = run(trace, *OPTIONS, "--json", "--model", model, "--plot", plot)
+    block_bytes = 4 * 2 * 2 * 2 * 8 * 2  # Layers, K and V, tokens, heads, features, bytes.
+    assert report["block_bytes"] == block_bytes
+    assert [pool["gib"] * 2**30 for pool in report["pools"]] == [
+        blocks * block_bytes for blocks in (10, 40, 64)
+    ]
+    assert "GiB of K and V in bfloat16" in plot.read_text()
+
+
+def test_a_models_windows_on_block_hashes_in_the_default_pools(run, tmp_path):
+    model = model_folder(tmp_path / "model", model_type="gemma2", sliding_window=1024)
+    requests = [[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 8]]
+    lines = [json.dumps({"hash_ids": ids, "input_length": 512 * len(ids)}) for ids in requests]
+    (tmp_path / "trace").write_text("\n".join(lines))
+    report = run(tmp_path / "trace", "--json", "--model", model)
+    assert report["block_bytes"] == 2 * 2 * 512 * 2 * 8 * 2  # Half of the layers.
+    pools = {p["num_blocks"]: (p["hit_tokens"] // 512, p["too_large"]) for p in report["pools"]}
+    assert pools == {1: (0, 3), 2: (0, 3), 4: (0, 3), 8: (0, 2), 16: (9, 0), 32: (9, 0), 64: (9, 0)}
+
+
+@pytest.mark.parametrize("sizes", ["", "0", "ten", "10,,20", "-5", "1,500,000", "10,050"])
+def test_bad_sizes(run, trace, sizes, capsys):
+    with pytest.raises(SystemExit):
+        run(trace, f"--blocks={sizes}")
+    assert "argument --blocks" in capsys.readouterr().err
+
+
+def test_a_plot_that_cannot_be_made_is_refused_first(run, tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match=r"--plot must end in one of .*\.png"):
+        run("unread", "--plot", tmp_path / "plot.txt")
+    with pytest.raises(ValueError, match="folder that can be written"):
+        run("unread", "--plot", tmp_path / "missing" / "plot.png")
+    monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
+    with pytest.raises(ImportError, match=r"jaxkv\[plot\]"):
+        run("unread", "--plot", tmp_path / "plot.png")

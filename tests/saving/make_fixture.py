@@ -1,0 +1,17 @@
+"""Made version1.safetensors, which every later release must open. Never make that file again.
+
+For a new version of the format: `python tests/saving/make_fixture.py`, and keep the old files.
+"""
+
+from pathlib import Path
+
+import scene
+
+import jaxkv
+from jaxkv.saving.container import VERSION
+
+if __name__ == "__main__":
+    path = Path(__file__).with_name(f"version{VERSION}.safetensors")
+    if path.exists():
+        raise SystemExit(f"{path} exists, and must stay as it was released")
+    jaxkv.save(path, scene.build(), fingerprint=scene.FINGERPRINT)
