@@ -1,11 +1,10 @@
 """Paged attention against dense attention, on the default device.
 
-`python -m benchmarks.attention [decode] [prefill] [calls]`. Paged times include writing the new K
-and V; the dense peers get a cache that is already written, in the layout that suits each best.
+Paged times include writing the new K and V. The dense peers get a cache that is already written, in
+the layout that suits each best.
 """
 
 import functools
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -143,9 +142,4 @@ def calls() -> None:
     table(f"One layer's decode from Python, {SMOLLM2}", header, call_rows())
 
 
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (decode, prefill, calls)}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"expected any of {', '.join(parts)}, got {', '.join(unknown)}")
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+PARTS = decode, prefill, calls

@@ -143,15 +143,19 @@ def from_python(cache: jaxkv.Cache) -> Iterator[tuple[object, ...]]:
         yield function.__name__, f"{first:.2f}", micros(statistics.median(rest)), micros(eager)
 
 
-def main() -> None:
-    small = Bench(SMALL)
+def vllm() -> None:
     header = ("Work", "Batch", "jaxkv, µs", "vLLM, µs", "Faster", "Target")
-    table("Bookkeeping in a compiled loop", header, list(against_vllm(small)))
+    table("Bookkeeping in a compiled loop", header, list(against_vllm(Bench(SMALL))))
+
+
+def pool_size() -> None:
     header = ("Work", "Batch", f"{SMALL:,} blocks, µs", f"{LARGE:,} blocks, µs", "Slower", "Target")
-    table("The same on a larger pool", header, against_pool_size(small, Bench(LARGE)))
+    table("Bookkeeping on a larger pool", header, against_pool_size(Bench(SMALL), Bench(LARGE)))
+
+
+def calls() -> None:
     header = ("Function", "Compile, s", "Jitted and donated, µs", "Eager, µs")
-    table(f"One call from Python, {SMALL:,} blocks", header, from_python(small.cache))
+    table(f"One call from Python, {SMALL:,} blocks", header, from_python(Bench(SMALL).cache))
 
 
-if __name__ == "__main__":
-    main()
+PARTS = vllm, pool_size, calls

@@ -1,12 +1,8 @@
-"""`generate` on SmolLM2-135M in float32, beside transformers and a dense cache.
-
-python -m benchmarks.generation [decode] [prefix] [rollouts] [scaling]
-"""
+"""`generate` on SmolLM2-135M in float32, beside transformers and a dense cache."""
 
 import functools
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,10 +11,9 @@ from flax import nnx
 
 import jaxkv
 from benchmarks import dense_model
-from benchmarks.harness import once, ratio, run_peer, table
+from benchmarks.harness import MODEL, once, ratio, run_peer, table
 from jaxkv.models import Decoder, DecoderConfig
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Rows = Iterator[tuple[object, ...]]
 _random = np.random.default_rng(0)
 _invalidate = jax.jit(jaxkv.invalidate, donate_argnums=0)
@@ -84,6 +79,12 @@ def row(work: str, ours: float, theirs: float | None, target: str, costs: str = 
     return work, f"{ours:.2f}", peer, ratio(theirs, ours), target, costs
 
 
+def tabled(rows: Callable[[], Rows]) -> Callable[[], None]:
+    header = ("Work", "jaxkv, s", "Peer, s", "Ratio", "Target", "Compile time, peak memory")
+    return functools.wraps(rows)(lambda: table(f"Generation: {rows.__name__}", header, rows()))
+
+
+@tabled
 def decode() -> Rows:
     for batch, repeats, target in (1, 3, "1.5x"), (16, 2, "1.4x"):
         prompts = random_tokens(batch, 256)
@@ -98,6 +99,7 @@ def decode() -> Rows:
             yield row("First token of that prompt, warm", first, peer.get("first"), "")
 
 
+@tabled
 def prefix() -> Rows:
     prompts = np.hstack([np.tile(random_tokens(1, 1024), (16, 1)), random_tokens(16, 32)])
     ours = Workload(smollm2(), prompts, 32, blocks=64 + 16 * 4, slots=16)
@@ -107,6 +109,7 @@ def prefix() -> Rows:
     yield row(f"{work} `generate_batch`", cold, peer.get("batch"), "1.2x")
 
 
+@tabled
 def rollouts() -> Rows:
     model, prompts, n, new = smollm2(), random_tokens(8, 256), 8, 64
     sampling = {"n": n, "sampling": jaxkv.Sampling(), "key": jax.random.key(0)}
@@ -128,9 +131,11 @@ def rollouts() -> Rows:
     )
 
 
+@tabled
 def scaling() -> Rows:
     """On a model so small that any cost of the scheduler shows."""
-    config = DecoderConfig(64, 32, 64, 2, (jaxkv.FullAttention(1, 16),))
+    layers = [jaxkv.FullAttention(1, 16)]
+    config = DecoderConfig(vocab_size=64, hidden_size=32, mlp_size=64, num_heads=2, layers=layers)
     model = Decoder(config, rngs=nnx.Rngs(0))
     few, many = (
         Workload(model, random_tokens(requests, 48) % 64, 16, 64, 16).best(3, cold=True)
@@ -139,11 +144,4 @@ def scaling() -> Rows:
     yield row("1,000 requests on a tiny model, against 10,000", few, many, "about 10x")
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (decode, prefix, rollouts, scaling)}
-    header = ("Work", "jaxkv, s", "Peer, s", "Ratio", "Target", "Compile time, peak memory")
-    table("Generation", header, (r for name in sys.argv[1:] or parts for r in parts[name]()))
-
-
-if __name__ == "__main__":
-    main()
+PARTS = decode, prefix, rollouts, scaling

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = Path(__file__).parent / "peers"
 
 

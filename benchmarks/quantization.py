@@ -1,7 +1,6 @@
-"""What a narrow pool costs and saves: `python -m benchmarks.quantization [speed] [perplexity]`."""
+"""What a narrow pool costs and saves."""
 
 import math
-import sys
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
@@ -11,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from benchmarks.harness import ratio, table
+from benchmarks.harness import MODEL, ratio, table
 from benchmarks.sequences import filled, ms, next_step, race
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8, jnp.float8_e4m3fn]
 PASSAGES = "execmodel", "exceptions", "objects"  # English prose that ships with Python.
 LENGTH, CHUNK = 1024, 256
@@ -91,9 +89,4 @@ def perplexity() -> None:
     )
 
 
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, perplexity)}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"expected any of {', '.join(parts)}, got {', '.join(unknown)}")
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+PARTS = speed, perplexity

@@ -1,13 +1,12 @@
 """A request trace through `jaxkv replay`, against vLLM's KVCacheManager.
 
-    python -m benchmarks.replay conversation_trace.jsonl
-
-The trace is Mooncake's, from github.com/kvcache-ai/Mooncake. Both sides hash 16 tokens for each of
-its ids, and must find the same hits. Each shows the better of two runs, with the file parsed
-beforehand; jaxkv's time includes fetching the prompts from its temporary file.
+The trace is Mooncake's, from github.com/kvcache-ai/Mooncake, in the folder that `JAXKV_TRACES`
+names. Both sides hash 16 tokens for each of its ids, and must find the same hits. Each shows the
+better of two runs, with the file parsed beforehand; jaxkv's time includes fetching the prompts from
+its temporary file.
 """
 
-import argparse
+import os
 import time
 
 import jaxkv
@@ -29,11 +28,10 @@ def timed_pools(trace: Trace) -> list[tuple[float, Outcome]]:
     return timed
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", nargs="?")
-    if (path := parser.parse_args().trace) is None:
-        print("SKIPPED the replay: pass the path of Mooncake's conversation_trace.jsonl.")
+def conversation() -> None:
+    path = os.path.join(os.environ.get("JAXKV_TRACES", ""), "conversation_trace.jsonl")
+    if not os.path.exists(path):
+        print("SKIPPED the replay: set JAXKV_TRACES to the folder of Mooncake's traces.")
         return
     start = time.perf_counter()
     with spooled(read_requests(path)) as trace:
@@ -49,8 +47,8 @@ def main() -> None:
         rows.append((f"{outcome.num_blocks:,}", f"{hits:,}", *times, "3x"))
     header = ("Blocks", "Hit blocks", "jaxkv, s", "vLLM, s", "Faster", "Target")
     table(f"Replaying {trace.requests:,} requests", header, rows)
-    print(f"\nOnce for all pools: {reading:.2f} s to read, {cold[0][0] - ours[0][0]:.1f} s to compile.")
+    compiling = cold[0][0] - ours[0][0]
+    print(f"\nOnce for all pools: {reading:.2f} s to read, {compiling:.1f} s to compile.")
 
 
-if __name__ == "__main__":
-    main()
+PARTS = (conversation,)

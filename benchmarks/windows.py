@@ -1,4 +1,4 @@
-"""What sliding windows save: `python -m benchmarks.windows`."""
+"""What sliding windows save."""
 
 from collections.abc import Iterator
 
@@ -36,14 +36,20 @@ def decode_rows() -> Iterator[list[str]]:
         yield [type(spec).__name__, *map(ms, times.values()), growth]
 
 
-if __name__ == "__main__":
+def memory() -> None:
     table(
         f"K and V of {LONGEST:,} tokens in six layers of Gemma 3 1B's shape, bfloat16",
         ["Layers", "Held", f"Pool, for chunks of {CHUNK}", "Less than all full"],
         memory_rows(),
     )
+
+
+def decode() -> None:
     table(
         f"One layer's decode, 4 rows, 8/4/64, window {WINDOW:,}",
         ["Layer", *(f"{length:,} tokens" for length in LENGTHS), "Growth"],
         decode_rows(),
     )
+
+
+PARTS = memory, decode

@@ -28,7 +28,7 @@ def matplotlib_module(name: str) -> Any:
     try:
         return importlib.import_module(f"matplotlib.{name}")
     except ImportError as error:
-        raise ImportError(f"plots need matplotlib: pip install 'jaxkv[plot]' ({error})") from error
+        raise ImportError(f"plots need matplotlib: pip install matplotlib ({error})") from error
 
 
 def plot_blocks(cache: Cache) -> "Figure":
@@ -96,7 +96,7 @@ def _block_colors(cache: Cache) -> tuple[np.ndarray, dict[str, tuple[float, ...]
     holders = np.asarray(cache.books.pool.refcount)
     cached = np.asarray(eviction_order(cache, len(holders)))
     cached = cached[cached != NONE]
-    colors = np.tile(np.float32(_BLANK), (len(holders), 1))
+    colors = np.full((len(holders), 3), _BLANK, np.float32)
     colors[cached] = np.linspace(_NEWEST, _OLDEST, len(cached))[::-1]
     colors[holders == 1], colors[holders > 1] = _HELD, _SHARED
     return colors, {
@@ -134,7 +134,7 @@ def _height(grid: np.ndarray) -> float:
 
 def _draw_grid(axes: Any, grid: np.ndarray, colors: np.ndarray, names: Sequence[str]) -> Any:
     """Draws blocks by their colours, and with their ids if those fit. Returns the image."""
-    cells = np.where((grid == NONE)[..., None], np.float32(_PAPER), colors[grid])
+    cells = np.where((grid == NONE)[..., None], _PAPER, colors[grid])
     image = axes.imshow(cells, aspect="auto", interpolation="nearest")
     rows, columns = grid.shape
     named = range(0, rows, 1 if rows <= 20 else 2 ** math.ceil(math.log2(rows / 16)))

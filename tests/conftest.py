@@ -1,13 +1,42 @@
-"""Every test runs under strict promotion, with four CPU devices at hand."""
+"""Every test runs on the default device under strict promotion, with four CPU devices at hand."""
 
+import gc
 import os
+from pathlib import Path
 
 import jax
-
-# Compiling is nearly all that the tests cost. This leaves XLA's own passes, and so its copies and
-# buffers, as they are, and only spares LLVM its optimising.
-os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+if jax.default_backend() == "cpu":
+    # Compiling is nearly all that the tests cost. This leaves XLA's own passes, and so its copies
+    # and buffers, as they are, and only spares LLVM its optimising.
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+else:  # An accelerator would round the operands of a float32 product.
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_report_header():
+    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Each CPU kernel takes a few of the 65,530 mappings that Linux allows. Then XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
+
+
+@pytest.fixture(scope="module")
+def optimized():
+    """Compiles as for users."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

@@ -62,5 +62,5 @@ def test_errors(monkeypatch):
     with pytest.raises(TypeError, match="outside jit"):
         jax.eval_shape(jaxkv.plot_blocks, cache)
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"plots need matplotlib: pip install 'jaxkv\[plot\]'"):
+    with pytest.raises(ImportError, match="plots need matplotlib: pip install matplotlib"):
         jaxkv.plot_blocks(cache)

@@ -9,7 +9,9 @@ from vllm_blocks import BLOCK_SIZE, HASHES, Blocks
 
 def prompt(request: dict) -> list[int]:
     """16 tokens for each id, or one for a last id whose 512 tokens are not all there."""
-    tokens = [BLOCK_SIZE * id + offset for id in request["hash_ids"] for offset in range(BLOCK_SIZE)]
+    tokens = [
+        BLOCK_SIZE * id + offset for id in request["hash_ids"] for offset in range(BLOCK_SIZE)
+    ]
     return tokens[: 1 - BLOCK_SIZE] if request["input_length"] % 512 else tokens
 
 

@@ -133,5 +133,5 @@ def empty_pages(
 
 def target_platform(mesh: Mesh | None) -> str:
     """The platform that a new pool will live on."""
-    device = jax.config.jax_default_device if mesh is None else mesh.devices.flat[0]
+    device = jax.default_device.value if mesh is None else mesh.devices.flat[0]
     return getattr(device, "platform", device) or jax.default_backend()

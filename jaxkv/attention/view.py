@@ -5,7 +5,6 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.typing import ArrayLike
 
 from jaxkv.config import CacheConfig, LayerSpec, groups_of
 from jaxkv.masked import peek
@@ -24,7 +23,7 @@ class LayerView(struct.PyTreeNode):
 
     @classmethod
     def of(
-        cls, config: CacheConfig, tables: jax.Array, layer: ArrayLike, specs: tuple[LayerSpec, ...]
+        cls, config: CacheConfig, tables: jax.Array, layer: jax.Array, specs: tuple[LayerSpec, ...]
     ) -> Self:
         """The view of `layer`, which has one of `specs`."""
         groups = groups_of(config)

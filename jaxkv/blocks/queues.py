@@ -102,7 +102,7 @@ class Queues(struct.PyTreeNode):
             live=self.live - count(leaves, 0),
         )
 
-    def with_room(self) -> Self:
+    def with_room(self) -> "Queues":
         """Ensures that any ring can take every block. Only N hits make this do any work."""
         crowded = self.span - self.live > len(self.place)
         return when(crowded.any(), _without_holes, self)

@@ -86,7 +86,7 @@ def _check_queues(books: Books) -> None:
     _require(fits, "queue", "overflows its ring")
     place, live = np.full(len(pool.refcount), NONE), np.zeros(TIERS, int)
     for tier in range(TIERS):
-        ring = (queues.head[tier] + np.arange(queues.span[tier])) % queues.capacity
+        ring = (queues.head[tier] + np.arange(int(queues.span[tier]))) % queues.capacity
         places = tier * queues.capacity + ring
         places = places[(queues.rings[places] >= 0) & (queues.rings[places] < len(place))]
         place[queues.rings[places]] = places

@@ -19,7 +19,7 @@ from jaxkv.masked import NONE, peek
 
 def _running_total(name: str, doc: str) -> Any:
     def get(stats: "Stats") -> Any:
-        words = stats._totals
+        words: Any = stats._totals
         if isinstance(words, jax.core.Tracer):
             low, high = jnp.unstack(words[..., TOTALS.index(name), :].astype(jnp.float32), axis=-1)
             return high * 2.0**32 + low

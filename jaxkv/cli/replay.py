@@ -59,7 +59,7 @@ def add_parser(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    if not jax.config.jax_platforms:  # Loops this small gain nothing from an accelerator.
+    if not jax.config.values["jax_platforms"]:  # Loops this small gain nothing from an accelerator.
         jax.config.update("jax_platforms", "cpu")
     if arguments.plot:
         _check_plot(arguments.plot.expanduser())

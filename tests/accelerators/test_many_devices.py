@@ -18,7 +18,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import jaxkv
 from jaxkv.attention import copy_blocks, empty_pages, export_blocks, import_blocks
 from tests.accelerators import tiny
-from tests.attention.oracle import QUICKLY, Session
+from tests.attention.oracle import Session
 from tests.examples.pages import run_page
 
 COLLECTIVE = re.compile(r"all-(?:gather|reduce|to-all)|collective-permute|reduce-scatter")
@@ -65,7 +65,7 @@ def test_attend_on_an_explicit_mesh_is_right_and_adds_no_collective():
     by_head = NamedSharding(mesh, jax.P(None, None, "heads"))
     qkv = jax.device_put(session.draw(1, (2, 5)), by_head)
     lowered = jax.jit(jaxkv.attend, static_argnums=2).lower(session.cache, session.step, 1, *qkv)
-    compiled = lowered.compile(QUICKLY)
+    compiled = lowered.compile()
     assert not COLLECTIVE.findall(compiled.as_text())
     assert compiled.output_shardings[1].is_equivalent_to(by_head, 4)
 
@@ -91,7 +91,7 @@ def test_too_few_kv_heads_are_refused_unless_the_pool_is_replicated():
 
 
 def test_the_replicas_of_the_docs_give_one_devices_tokens():
-    page = run_page("accelerators.md")
+    page = run_page("docs/accelerators.md")
     tiny.assert_greedy(page.model, page.prompts, page.tokens)
     assert len(page.caches.pages.values.sharding.device_set) == jax.device_count()
 

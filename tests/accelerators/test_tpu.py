@@ -53,7 +53,7 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def as_on_a_tpu(monkeypatch):
+def as_on_a_tpu(monkeypatch, optimized):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
 
 

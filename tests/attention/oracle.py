@@ -14,7 +14,6 @@ from jaxkv.batch import Batch
 from jaxkv.config import groups_of, table_width
 
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8, jnp.float8_e4m3fn]
-QUICKLY = {"xla_backend_optimization_level": 0}  # The same program, with its machine code untuned.
 
 
 def dense(q, k, v, window=None, scale=None, soft_cap=None):
@@ -156,7 +155,7 @@ class Bare(History):
         self.pages = _fill(self.pages, self.rng.choice([np.nan, np.inf, -3e38], shape))
 
 
-@functools.partial(jax.jit, static_argnums=0, compiler_options=QUICKLY)
+@functools.partial(jax.jit, static_argnums=0)
 def _write_and_attend(options, pages, tables, layer, batch, *qkv):
     specs, scoring, backend = options
     view = LayerView.of(pages.config, tables, layer, specs)
@@ -165,7 +164,7 @@ def _write_and_attend(options, pages, tables, layer, batch, *qkv):
     return attend_layer(pages, view, batch, q, scoring, backend)
 
 
-@functools.partial(jax.jit, compiler_options=QUICKLY)
+@jax.jit
 def _fill(pages, kv):
     page, offset = jnp.divmod(jnp.arange(len(kv)), pages.config.block_size)
     return pages.put(page, offset, page >= 0, encode(kv, pages.config.dtype))

@@ -11,7 +11,7 @@ import pytest
 import jaxkv
 from jaxkv import CacheConfig, FullAttention, SlidingWindow
 from jaxkv.attention import copy_blocks
-from tests.attention.oracle import DTYPES, QUICKLY
+from tests.attention.oracle import DTYPES
 
 LAYERS = [FullAttention(2, 32), SlidingWindow(2, 32, 20)] * 2
 
@@ -25,7 +25,7 @@ def shapes(layers, dtype, tokens=(1, 1)):
 
 
 def assert_in_place(function, cache, *arguments):
-    compiled = jax.jit(function, donate_argnums=0).lower(cache, *arguments).compile(QUICKLY)
+    compiled = jax.jit(function, donate_argnums=0).lower(cache, *arguments).compile()
     memory, pool = compiled.memory_analysis(), cache.config.pool_bytes
     assert memory.alias_size_in_bytes >= pool
     assert memory.temp_size_in_bytes < pool / 256  # The scales alone would be more.

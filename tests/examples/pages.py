@@ -1,15 +1,15 @@
-"""Runs a page of the docs, so that tests check the very code that readers copy."""
+"""Runs a page of the manual, so that tests check the very code that readers copy."""
 
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
 
 
 def run_page(name):
-    """The names that the page's Python blocks define."""
-    path, names = DOCS / name, {"__name__": __name__}
+    """The names that the page's `python` blocks define. A `py` block is a fragment."""
+    path, names = ROOT / name, {"__name__": __name__}
     text = path.read_text(encoding="utf-8")
     for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         lines_above = "\n" * text.count("\n", 0, block.start(1))  # For true lines in tracebacks.

@@ -3,17 +3,17 @@
 import jax
 import numpy as np
 import pytest
-from pages import run_page
 
 import jaxkv
 from jaxkv.models import Decoder
+from tests.examples.pages import run_page
 
 LENGTHS = np.array([10, 7], np.int32)
 
 
 @pytest.fixture(scope="module")
 def page():
-    return run_page("recipes.md")
+    return run_page("docs/recipes.md")
 
 
 @jax.jit

@@ -6,17 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from pages import run_page
 
 import jaxkv
 from jaxkv.nnx import Rope, causal_attention
+from tests.examples.pages import run_page
 
 ROWS, LENGTHS = [0, 1], [12, 12]
 
 
 @pytest.fixture(scope="module")
 def page():
-    return run_page("your-own-model.md")
+    return run_page("docs/your-own-model.md")
 
 
 def assert_close(actual, desired):

@@ -126,7 +126,7 @@ def test_a_dropped_stream_holds_nothing(llm):
 
 def test_paused_streams_give_way_and_resume(llm):
     """Three of these are more than the pool holds."""
-    prompts = [letter * 900 for letter in "abc"]
+    prompts = [letter * 900 for letter in "fgh"]  # After these, the model writes text.
     expected = [llm.generate(prompt, 40, stop_tokens=()) for prompt in prompts]
     streams = [llm.stream(prompt, 40, stop_tokens=()) for prompt in prompts[:2]]
     starts = [next(stream) for stream in streams]

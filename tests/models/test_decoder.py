@@ -1,18 +1,19 @@
 """The decoder as a pytree: steps of each form, gradients, meshes and mistakes."""
 
 import dataclasses
+import re
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoints import FIXTURES, assert_close, expected, fixture_model
 from flax import nnx
 from jax.sharding import AxisType
 
 import jaxkv
 from jaxkv import models
+from tests.models.checkpoints import FIXTURES, assert_close, expected, fixture_model
 
 
 def new_cache(model, **options):
@@ -76,10 +77,13 @@ def test_a_step_copies_no_weight_and_branches_only_on_a_cpu():
     if jax.default_backend() == "cpu":
         assert traced.lower().compile().memory_analysis().temp_size_in_bytes < 4 * 512 * 2**14 / 4
 
-    def further_branches(platform):
-        return traced.lower(lowering_platforms=(platform,)).as_text().count("}, {\n")
+    def choices_of_a_layer(platform):
+        hlo = traced.lower(lowering_platforms=(platform,)).as_text("hlo")
+        branches = re.findall(r"branch_computations=\{(.*?)\}", hlo)
+        return sum(len(names.split(",")) == len(layers) for names in branches)
 
-    assert further_branches("cpu") >= further_branches("cuda") + 7 * 3  # Products, further layers.
+    assert choices_of_a_layer("cpu") == 7  # One for each product.
+    assert choices_of_a_layer("cuda") == 0
 
 
 def test_loaded_and_random_models_share_one_trace():

@@ -3,15 +3,14 @@
 import json
 
 import chex
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoints import FIXTURES, TEXT_MODELS, assert_close, expected, fixture_model
 
 import jaxkv
 from jaxkv import models
 from jaxkv.nnx import Rope
+from tests.models.checkpoints import FIXTURES, TEXT_MODELS, assert_close, expected, fixture_model
 
 CHUNK = 5  # Neither the block size nor the window, so that chunks straddle both.
 CONFIGS = [json.loads(line) for line in (FIXTURES / "configs.jsonl").read_text().splitlines()]

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoints import FIXTURES, fixture_model
 from huggingface_hub import errors
 from safetensors.numpy import load_file, save_file
 
 from jaxkv import models
 from jaxkv.models import tensors
+from tests.models.checkpoints import FIXTURES, fixture_model
 
 EMBEDDING = "model.embed_tokens.weight"
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoints import assert_close
 from flax import nnx
 
 import jaxkv
 from jaxkv.nnx import Attention, Rope, causal_attention
 from jaxkv.nnx.linear import FEW_ROWS, project
+from tests.models.checkpoints import assert_close
 
 
 def normal(*shape):

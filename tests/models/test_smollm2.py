@@ -5,21 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import FIXTURES, assert_close
 
 import jaxkv
 from jaxkv import models
 from jaxkv.models import hub
+from tests.models.checkpoints import FIXTURES, assert_close
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("optimized")]
 
 GOLDEN = json.loads((Path(__file__).parent / "smollm2.json").read_text(encoding="utf-8"))
 CASES = GOLDEN["cases"]
-
-
-@pytest.fixture(scope="module")
-def compile_quickly():
-    """Overrides conftest.py's: real weights get the code that users get."""
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,8 @@ from jaxkv.replay.engine import replay
 from jaxkv.replay.formats import read_requests
 from jaxkv.replay.trace import spooled
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 TRACES = Path(os.environ.get("JAXKV_TRACES") or Path(__file__).parents[3] / "shared" / "traces")
 POOLS = [1_000, 10_000, 50_000, 10**9]
 FULL = [jaxkv.FullAttention(1, 1)]

@@ -1,7 +1,7 @@
 import pytest
-import scene
 
 import jaxkv
+from tests.saving import scene
 
 
 @pytest.fixture(scope="session")

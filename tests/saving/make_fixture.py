@@ -1,14 +1,13 @@
 """Made version1.safetensors, which every later release must open. Never make that file again.
 
-For a new version of the format: `python tests/saving/make_fixture.py`, and keep the old files.
+For a new version of the format: `python -m tests.saving.make_fixture`, and keep the old files.
 """
 
 from pathlib import Path
 
-import scene
-
 import jaxkv
 from jaxkv.saving.container import VERSION
+from tests.saving import scene
 
 if __name__ == "__main__":
     path = Path(__file__).with_name(f"version{VERSION}.safetensors")

@@ -9,11 +9,11 @@ import stat
 import jax
 import numpy as np
 import pytest
-import scene
 from safetensors.numpy import load_file, save_file
-from scene import CONFIG
 
 import jaxkv
+from tests.saving import scene
+from tests.saving.scene import CONFIG
 
 
 def assert_refused(path, cause, *arguments, **options):

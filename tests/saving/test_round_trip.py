@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scene
 from jax.sharding import AxisType
 from safetensors.numpy import load_file
-from scene import CONFIG, OLD, RUNNING, SALT, SALTED, UNPUBLISHED, hit, read_all
 
 import jaxkv
 from jaxkv.attention import export_blocks, import_blocks
 from jaxkv.saving import container, schema
+from tests.saving import scene
+from tests.saving.scene import CONFIG, OLD, RUNNING, SALT, SALTED, UNPUBLISHED, hit, read_all
 
 
 def next_to_go(cache):
