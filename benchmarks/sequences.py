@@ -83,4 +83,4 @@ def race(contenders: dict[Any, Work], repeats: int = 9) -> dict[Any, float]:
 
 def ms(seconds: float) -> str:
     """For a table."""
-    return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"

@@ -68,8 +68,7 @@ def first_visible(position: Count, window: Any) -> Count:
     Masks, trimming, hits and rollbacks all follow from this one rule.
     """
     first: Any = position - window + 1
-    maximum: Any = jnp.maximum if isinstance(first, jax.Array) else np.maximum
-    return max(first, 0) if isinstance(first, int) else maximum(first, 0)
+    return first * (first > 0) if isinstance(first, int) else first.clip(0)
 
 
 @dataclasses.dataclass(frozen=True)
