@@ -82,7 +82,7 @@ def decode_rows() -> Iterator[list[str]]:
         for label, lengths in ("full", np.full(rows, longest)), ("a quarter", ragged):
             cache = filled(shape.config(rows, longest), lengths - 1)
             paged = next_step(cache, shape.heads, dtype=DTYPE)
-            times = race({"paged": paged, **dense_decodes(shape, lengths, longest)}, repeats=7)
+            times = race({"paged": paged, **dense_decodes(shape, lengths, longest)}, repeats=21)
             paged_time, library, read = (times.pop(name) for name in ("paged", "library", "read"))
             yield [
                 f"{rows} x {longest:,}, {shape}",

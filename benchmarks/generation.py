@@ -69,8 +69,8 @@ class Workload:
         return f"{self.compile_time:.0f} s, {peak / 2**20:,.0f} MiB"
 
 
-def transformers(prompts: np.ndarray, new: int, repeats: int, *budgets: int) -> dict[str, float]:
-    arguments = {"prompts": prompts.tolist(), "new": new, "repeats": repeats, "budgets": budgets}
+def transformers(prompts: np.ndarray, new: int, repeats: int, *rows: int) -> dict[str, float]:
+    arguments = {"prompts": prompts.tolist(), "new": new, "repeats": repeats, "rows": rows}
     return run_peer("transformers_generate", name=MODEL, **arguments) or {}
 
 
@@ -103,7 +103,7 @@ def decode() -> Rows:
 def prefix() -> Rows:
     prompts = np.hstack([np.tile(random_tokens(1, 1024), (16, 1)), random_tokens(16, 32)])
     ours = Workload(smollm2(), prompts, 32, blocks=64 + 16 * 4, slots=16)
-    cold, peer = ours.best(2, cold=True), transformers(prompts, 32, 1, 128, 256, 512)
+    cold, peer = ours.best(2, cold=True), transformers(prompts, 32, 1, 2, 4)
     work = "16 prompts that share 1,024 tokens, cold, against"
     yield row(f"{work} `generate`", cold, peer.get("total"), "4x", ours.costs())
     yield row(f"{work} `generate_batch`", cold, peer.get("batch"), "1.2x")

@@ -33,10 +33,13 @@ def generate(model, prompts: list[list[int]], new: int) -> dict[str, float]:
     return {"first": first - start, "decode": last - first, "total": last - start}
 
 
-def generate_batch(model, prompts: list[list[int]], new: int, budget: int) -> float:
-    """Continuous batching with prefix sharing. A fresh manager for each call starts it cold."""
+def generate_batch(model, prompts: list[list[int]], new: int, rows: int) -> float:
+    """Continuous batching with prefix sharing. A fresh manager for each call starts it cold.
+
+    On a CPU each query is scored against the keys of all `rows`, so few of them are fastest.
+    """
     batching = transformers.ContinuousBatchingConfig(
-        page_size=32, num_blocks=1024, max_batch_tokens=budget, allow_block_sharing=True
+        num_blocks=128, max_batch_tokens=256, max_requests_per_batch=rows, allow_block_sharing=True
     )
     settings = transformers.GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1)
     start = time.perf_counter()
@@ -46,7 +49,7 @@ def generate_batch(model, prompts: list[list[int]], new: int, budget: int) -> fl
 
 
 @torch.inference_mode()
-def main(name: str, prompts: list[list[int]], new: int, repeats: int, budgets: list[int]) -> dict:
+def main(name: str, prompts: list[list[int]], new: int, repeats: int, rows: list[int]) -> dict:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name,
         dtype=torch.float32,
@@ -55,9 +58,9 @@ def main(name: str, prompts: list[list[int]], new: int, repeats: int, budgets: l
     generate(model, [prompt[:16] for prompt in prompts], 4)
     runs = [generate(model, prompts, new) for _ in range(repeats)]
     best = {part: min(run[part] for run in runs) for part in runs[0]}
-    if budgets:
-        generate_batch(model, [prompt[:16] for prompt in prompts], 2, budgets[0])
-        best["batch"] = min(generate_batch(model, prompts, new, budget) for budget in budgets)
+    if rows:
+        generate_batch(model, [prompt[:16] for prompt in prompts], 2, rows[0])
+        best["batch"] = min(generate_batch(model, prompts, new, each) for each in rows)
     return best
 
 

@@ -35,7 +35,7 @@ class _Budget(NamedTuple):
 
 # A CPU's turn stays in its caches, and a TPU's in its vector memory. A GPU's turn is large, since
 # each one waits for the host. Only the CPU's figures come from measurements.
-_CPU = _Budget(128, 64, 128, 128, kv=2**19, scores=2**15, unlooped_keys=0)
+_CPU = _Budget(128, 64, 128, 128, kv=2**20, scores=2**16, unlooped_keys=0)
 _TPU = _Budget(256, 256, 512, 1024, kv=2**22, scores=2**21, unlooped_keys=0)
 _GPU = _Budget(256, 256, 512, 8192, kv=2**26, scores=2**25, unlooped_keys=2**14)
 

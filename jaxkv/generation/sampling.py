@@ -9,6 +9,8 @@ import numpy as np
 from flax import struct
 from jax import lax
 
+from jaxkv.loops import iota
+
 
 class Sampling(struct.PyTreeNode):
     """How to pick each token. A pytree, so a change of value compiles nothing.
@@ -49,21 +51,30 @@ def sample(
     `keys` makes a key for each row, and is paid for only if some row is not greedy.
     """
     logits = logits.astype(jnp.float32)
-    greedy, is_random = lax.argmax(logits, 1, jnp.int32), sampling.temperature > 0
-    shifted = logits - logits.max(axis=1, keepdims=True)
+    shifted, is_random = logits - logits.max(axis=1, keepdims=True), sampling.temperature > 0
+    # This is argmax, which a CPU does not vectorise.
+    greedy = jnp.where(shifted < 0, logits.shape[1], iota(logits.shape[1])[None]).min(axis=1)
 
     def draw() -> jax.Array:
-        scaled = shifted / jnp.where(is_random, sampling.temperature, 1)[:, None]
-        weights = jnp.exp(scaled)
-        kept = weights >= _lowest_kept(weights, sampling)[:, None]
-        # Gumbel noise rather than a cumulative sum, whose rounding would depend on the batch.
-        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(keys())
-        drawn = lax.argmax(jnp.where(kept, scaled + noise, -jnp.inf), 1, jnp.int32)
-        return jnp.where(is_random, drawn, greedy)
+        weights = jnp.exp(shifted / jnp.where(is_random, sampling.temperature, 1)[:, None])
+        weights = jnp.where(weights >= _lowest_kept(weights, sampling)[:, None], weights, 0)
+        return jnp.where(is_random, jax.vmap(_draw)(keys(), weights), greedy)
 
     tokens = lax.cond(is_random.any(), draw, lambda: greedy)
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0]
     return tokens, chosen - jnp.log(jnp.exp(shifted).sum(axis=1))
+
+
+def _draw(key: jax.Array, weights: jax.Array) -> jax.Array:
+    """An index in proportion to `weights[V]`: first a run of about sqrt(V), then one of those.
+
+    Gumbel noise rather than a cumulative sum, so that rounding matters only at a near tie.
+    """
+    width = 1 << len(weights).bit_length() // 2
+    runs = jnp.pad(weights, (0, -len(weights) % width)).reshape(-1, width)
+    noise = jax.random.gumbel(key, (width + len(runs),), jnp.float32)
+    run = lax.argmax(jnp.log(runs.sum(axis=1)) + noise[width:], 0, jnp.int32)
+    return run * width + lax.argmax(jnp.log(runs[run]) + noise[:width], 0, jnp.int32)
 
 
 def _lowest_kept(weights: jax.Array, sampling: Sampling) -> jax.Array:

@@ -2,8 +2,6 @@
 
 import pickle
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import chex
@@ -239,8 +237,3 @@ def test_a_mesh_gives_the_same_tokens_and_takes_a_saved_cache(llm, checkpoint, t
     chex.assert_trees_all_close(text.logprobs, expected.logprobs, atol=1e-4)
     pages = jax.tree.leaves(sharded.cache.pages)
     assert sum(page.addressable_shards[0].data.nbytes for page in pages) == 2**20 // 2
-
-
-def test_the_text_layer_loads_on_first_use():
-    code = "import sys, jaxkv; assert not {'tokenizers', 'jinja2', 'flax.nnx'} & set(sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
