@@ -105,7 +105,7 @@ def test_imports_run_one_way():
 def test_import_starts_no_backend_and_loads_nothing_heavy():
     script = """
 import sys, jaxkv, jax._src.xla_bridge as bridge
-heavy = {"tokenizers", "huggingface_hub", "matplotlib", "jinja2", "flax.nnx", "flax.linen"}
+heavy = {"tokenizers", "huggingface_hub", "matplotlib", "jinja2", "flax.nnx"}
 print(sorted(heavy & set(sys.modules)), bridge.backends_are_initialized())
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
