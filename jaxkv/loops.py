@@ -22,6 +22,36 @@ def chunk_size(most: int, usual: int | None = None) -> int:
     return max(min(size, most), 2)
 
 
+def while_loop(
+    goes_on: Callable[[State], jax.Array], turn: Callable[[State], State], state: State
+) -> State:
+    """`lax.while_loop`, also inside a caller's `shard_map`."""
+    return lax.while_loop(goes_on, lambda state: varying(turn(state)), varying(state))
+
+
+def fori_loop(
+    turns: jax.Array | int, turn: Callable[[jax.Array, State], State], state: State
+) -> State:
+    """`lax.fori_loop` from 0, likewise."""
+
+    def counted(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+        return carry[0] + 1, turn(*carry)
+
+    return while_loop(lambda carry: carry[0] < turns, counted, (jnp.int32(0), state))[1]
+
+
+def varying(state: State) -> State:
+    """`state`, typed to vary over the axes of a `shard_map`, as loops and branches need."""
+    if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
+        return state
+
+    def cast(x: jax.Array) -> jax.Array:
+        missing = tuple(axis for axis in axes if axis not in jax.typeof(x).mat.varying)
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, state)
+
+
 def count(values: jax.Array, axis: int | None = None) -> jax.Array:
     """A sum that is int32, with x64 on or off."""
     return values.sum(axis, dtype=jnp.int32)
@@ -62,12 +92,12 @@ def for_items(
         row = row_of(index, ends)
         return done + chunk, visit(state, Items(row, index - peek(starts, row), index < total))
 
-    return lax.while_loop(lambda carry: carry[0] < total, turn, (jnp.int32(0), state))[1]
+    return while_loop(lambda carry: carry[0] < total, turn, (jnp.int32(0), state))[1]
 
 
 def when(condition: jax.Array, update: Callable[[State], State], state: State) -> State:
     """`update(state)` if `condition` holds. Unlike `lax.cond`, this never copies the state."""
-    return lax.while_loop(
+    return while_loop(
         lambda carry: carry[0],
         lambda carry: (jnp.bool_(False), update(carry[1])),
         (condition, state),

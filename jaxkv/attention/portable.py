@@ -14,11 +14,10 @@ import jax.numpy as jnp
 from jaxkv.attention.pages import Pages
 from jaxkv.attention.schedule import Pieces, Schedule
 from jaxkv.attention.scoring import Scoring
-from jaxkv.attention.sharding import varying_like
 from jaxkv.attention.tiling import Tiling, tilings
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
-from jaxkv.loops import iota
+from jaxkv.loops import fori_loop, iota
 from jaxkv.masked import NONE, at, peek
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # Not -inf, whose difference from itself is NaN.
@@ -61,7 +60,7 @@ def tiled(
         waiting -= counts
         schedule = Schedule(tiling, batch, counts, view.window, pages.config.block_size)
         zeros = (jnp.zeros((heads, tiling.height, q.shape[2], n), y.dtype) for n in (1, 1, dim))
-        start = varying_like((y, _Partial(jnp.int32(NONE), *zeros)), (pages, view, batch, q))
+        start = y, _Partial(jnp.int32(NONE), *zeros)
         y, _ = _run(schedule, functools.partial(_absorb, pages, view, q, scoring), start)
     return jax.lax.collapse(y, 1, 3)
 
@@ -72,7 +71,7 @@ def _run(schedule: Schedule, absorb: Callable[[Pieces, _State], _State], start: 
 
     if schedule.fits_one_turn:  # On a GPU, even a loop of one turn waits for the host.
         return turn(jnp.int32(0), start)
-    return jax.lax.fori_loop(0, schedule.turns, turn, start)
+    return fori_loop(schedule.turns, turn, start)
 
 
 def _absorb(

@@ -1,14 +1,12 @@
 """Runs work on each device's share of the heads. Heads never meet, so nothing is communicated."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.config import CacheConfig
-
-Tree = TypeVar("Tree")
 
 
 def shards(mesh: Mesh | None, head_axis: str | None) -> int:
@@ -71,14 +69,3 @@ def on_each_shard(
 
     # Along explicit axes, `shard_map` moves nothing by itself.
     return lambda *arguments: mapped(*jax.tree.map(placed, in_specs, arguments))
-
-
-def varying_like(tree: Tree, others: Any) -> Tree:
-    """`tree`, typed to vary as `others` do. Inside a caller's `shard_map`, a loop's start must."""
-    axes = frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(others)))
-
-    def cast(x: jax.Array) -> jax.Array:
-        missing = tuple(axes - jax.typeof(x).mat.varying)
-        return jax.lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(cast, tree)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxkv.attention.codec import Encoded, made_safe
 from jaxkv.attention.pages import Pages
 from jaxkv.config import groups_of
-from jaxkv.loops import iota, row_of, running_total
+from jaxkv.loops import fori_loop, iota, row_of, running_total
 from jaxkv.masked import at, peek
 
 
@@ -29,7 +29,7 @@ def copy_blocks(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
             real = (nth < done_by[-1])[:, None]
             return jax.tree.map(lambda x: at(x, target, real).set(peek(x, source)), pages)
 
-        return jax.lax.fori_loop(0, -(-done_by[-1] // at_once), copy_some, pages)
+        return fori_loop(-(-done_by[-1] // at_once), copy_some, pages)
 
     return pages.update(copy_all, sources, targets, heads=(None, None))
 

@@ -9,11 +9,10 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 
 from jaxkv.blocks.digest import LANES
 from jaxkv.config import INDEX_WAYS as WAYS
-from jaxkv.loops import iota
+from jaxkv.loops import iota, while_loop
 from jaxkv.masked import NONE, at, peek
 
 # What each lane of a digest is used for.
@@ -68,7 +67,7 @@ class Index(struct.PyTreeNode):
             return index, jnp.where(won, blocks, owner), racing & ~won
 
         start = (self, jnp.full_like(blocks, NONE), mask)
-        index, owner, _ = lax.while_loop(lambda carry: carry[2].any(), race, start)
+        index, owner, _ = while_loop(lambda carry: carry[2].any(), race, start)
         return index, index._confirmed(owner, digests)
 
     def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:

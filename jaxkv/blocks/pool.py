@@ -10,11 +10,10 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 
 from jaxkv.blocks.index import Index
 from jaxkv.blocks.queues import BLANK, CACHED, SPARE, Popped, Queues
-from jaxkv.loops import State, chunk_size, count, iota
+from jaxkv.loops import State, chunk_size, count, iota, while_loop
 from jaxkv.masked import NONE, at, peek
 
 
@@ -130,7 +129,7 @@ class Pool(struct.PyTreeNode):
             popped = popped._replace(rank=got + popped.rank)
             return got + count(popped.mask), *visit((pool.replace(queues=queues), result), popped)
 
-        return lax.while_loop(lambda c: c[0] < wanted, turn, (jnp.int32(0), self, result))[1:]
+        return while_loop(lambda c: c[0] < wanted, turn, (jnp.int32(0), self, result))[1:]
 
     def _touched(self, blocks: jax.Array, mask: jax.Array) -> Self:
         clock = self.clock + 1

@@ -9,9 +9,8 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 
-from jaxkv.loops import chunk_size, count, iota, running_total, when
+from jaxkv.loops import chunk_size, count, iota, running_total, when, while_loop
 from jaxkv.masked import NONE, at, peek
 
 # The tiers, in the order that they are served.
@@ -120,7 +119,7 @@ def _without_holes(queues: Queues) -> Queues:
         queues = unseen.replace(span=queues.span - (left - unseen.span))
         return queues.push(popped.blocks, tier, popped.mask), unseen.span
 
-    return lax.while_loop(lambda c: c[1][SPARE:].any(), turn, (queues, queues.span))[0]
+    return while_loop(lambda c: c[1][SPARE:].any(), turn, (queues, queues.span))[0]
 
 
 def _only(tier: jax.Array | int, value: jax.Array | int) -> jax.Array:

@@ -8,7 +8,7 @@ from jaxkv.cache.lifecycle import admit, fork, release, rollback
 from jaxkv.cache.state import Cache
 from jaxkv.generation.requests import Requests
 from jaxkv.generation.run import UNFINISHED, Run, idle_blocks
-from jaxkv.loops import count, iota, when
+from jaxkv.loops import count, iota, when, while_loop
 from jaxkv.masked import NONE, at, peek
 from jaxkv.status import Status
 
@@ -22,7 +22,7 @@ def retire(cache: Cache, requests: Requests, run: Run) -> tuple[Cache, Run]:
     def has_finished(job: jax.Array) -> jax.Array:
         return (job < run.out.finish.size) & (peek(run.out.finish, run.locate(job)) != UNFINISHED)
 
-    run = run.replace(cursor=lax.while_loop(has_finished, lambda job: job + 1, run.cursor))
+    run = run.replace(cursor=while_loop(has_finished, lambda job: job + 1, run.cursor))
     gone = run.leaving & ~_can_be_parent(cache, requests, run)
     cache = release(cache, jnp.where(gone, run.slots, NONE))
     return cache, run.replace(jobs=jnp.where(gone, NONE, run.jobs), leaving=run.leaving & ~gone)

@@ -3,10 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxkv.config import whole_number
-from jaxkv.loops import iota
+from jaxkv.loops import fori_loop, iota
 
 FIXED_ORDERS = ("sequential", "reversed", "interleaved")
 ORDERS = (*FIXED_ORDERS, "prefix")
@@ -48,7 +47,7 @@ def prefix_order(
         first_alike = by_prefix[jnp.searchsorted(prefix[by_prefix], prefix)]
         return order[jnp.argsort(first_alike[order], stable=True)]
 
-    return lax.fori_loop(jnp.int32(0), depths, sort_by_block, iota(len(prompts)))
+    return fori_loop(depths, sort_by_block, iota(len(prompts)))
 
 
 def _scramble(values: jax.Array, places: jax.Array) -> jax.Array:

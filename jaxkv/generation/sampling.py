@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jaxkv.loops import iota
+from jaxkv.loops import fori_loop, iota, varying
 
 
 class Sampling(struct.PyTreeNode):
@@ -60,7 +60,7 @@ def sample(
         weights = jnp.where(weights >= _lowest_kept(weights, sampling)[:, None], weights, 0)
         return jnp.where(is_random, jax.vmap(_draw)(keys(), weights), greedy)
 
-    tokens = lax.cond(is_random.any(), draw, lambda: greedy)
+    tokens = lax.cond(is_random.any(), lambda: varying(draw()), lambda: varying(greedy))
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1)[:, 0]
     return tokens, chosen - jnp.log(jnp.exp(shifted).sum(axis=1))
 
@@ -103,7 +103,7 @@ def _highest_cut(wanted: jax.Array, keeps_enough: Callable[[jax.Array], jax.Arra
         return jnp.where(wanted & keeps_enough(higher.view(jnp.float32)), higher, bits)
 
     passes = jnp.where(wanted.any(), jnp.int32(30), 0)
-    bits = lax.fori_loop(jnp.int32(0), passes, try_bit, jnp.zeros_like(wanted, jnp.int32))
+    bits = fori_loop(passes, try_bit, jnp.zeros_like(wanted, jnp.int32))
     return jnp.minimum(bits.view(jnp.float32), 1)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxkv.cache.lifecycle import allocate, commit
 from jaxkv.cache.state import Cache
@@ -14,7 +13,7 @@ from jaxkv.generation.admission import fork_point, next_siblings, retire, start_
 from jaxkv.generation.requests import Requests
 from jaxkv.generation.run import UNFINISHED, Finish, Run, idle_blocks
 from jaxkv.generation.sampling import sample
-from jaxkv.loops import count, iota, row_of, running_total, when
+from jaxkv.loops import count, iota, row_of, running_total, when, while_loop
 from jaxkv.masked import NONE, at, peek
 
 Model = Callable[[Cache, Step], tuple[Cache, jax.Array]]
@@ -44,7 +43,7 @@ def advance(
         )
         return _step(model, cache, requests, run, jnp.where(started | preempts, 0, counts))
 
-    return lax.while_loop(goes_on, turn, (cache, run))
+    return while_loop(goes_on, turn, (cache, run))
 
 
 def _plan(cache: Cache, requests: Requests, run: Run) -> tuple[jax.Array, jax.Array]:

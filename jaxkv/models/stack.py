@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import Cache, Step
+from jaxkv.loops import fori_loop
 from jaxkv.nnx.linear import Linear, OneOf
 
 Block = Callable[..., tuple[Cache, jax.Array]]  # A pytree, called as (cache, step, layer, x).
@@ -58,7 +59,7 @@ def _looped(
             cache, x = block(cache, step, turn * period + offset, x)
         return cache, x
 
-    cache, x = lax.fori_loop(0, turns, one_turn, (cache, x))
+    cache, x = fori_loop(turns, one_turn, (cache, x))
     return _unrolled(blocks, cache, step, x, start=turns * period)
 
 

@@ -14,6 +14,7 @@ from jaxkv.blocks.books import TOTALS, Books
 from jaxkv.blocks.digest import LANES
 from jaxkv.blocks.queues import BLANK
 from jaxkv.config import CacheConfig, FullAttention, LayerSpec, SlidingWindow, groups_of
+from jaxkv.loops import fori_loop, while_loop
 from jaxkv.replay.trace import BATCH_REQUESTS, BATCH_TOKENS, Prompts, Trace
 
 # Windows are trimmed between steps, so there the size of a step shows in the result, and is that
@@ -121,7 +122,7 @@ def _serve_all(books: Books, prompts: Prompts, count: jax.Array, step: int) -> B
 
         prompt = tokens_from(0, books.config.max_seq_len)
         books, cached, _ = prefixes.admit(books, slot, prompt, length[None], no_salt)
-        _, books = lax.while_loop(lambda carry: carry[0] < length, feed, (cached[0], books))
+        _, books = while_loop(lambda carry: carry[0] < length, feed, (cached[0], books))
         return endings.release(books, slot)
 
-    return lax.fori_loop(jnp.int32(0), count, serve, books)
+    return fori_loop(count, serve, books)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +19,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import jaxkv
 from jaxkv.attention import copy_blocks, empty_pages, export_blocks, import_blocks
 from tests.accelerators import tiny
+from tests.accelerators.programs import PROGRAMS, abstract_model
 from tests.attention.oracle import Session
 from tests.examples.pages import run_page
 
@@ -114,3 +116,30 @@ def test_two_processes_give_one_devices_tokens(model):
         result = json.loads(output.splitlines()[-1])
         tiny.assert_greedy(model, tiny.PROMPTS, result["tokens"])
         assert result["held"] == tiny.CONFIG.pool_bytes // 2
+
+
+@pytest.mark.parametrize(
+    ("program", "backend"),
+    [("functions", "portable"), ("decode", "portable"), ("decode", "pallas")],
+)
+def test_replicas_pass_the_type_checks_of_shard_map(program, backend, monkeypatch):
+    """Here only the cache differs between the replicas; on the docs' page the prompts do too."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu" if backend == "pallas" else "cpu")
+    layers = [jaxkv.FullAttention(4, 128), jaxkv.SlidingWindow(4, 128, window=6)] * 2
+    model = abstract_model(dataclasses.replace(tiny.ARCHITECTURE, layers=layers), jnp.float32)
+    config = model.cache_config(num_blocks=64, max_seqs=8, max_seq_len=64)
+    caches = jax.eval_shape(jax.vmap(lambda: jaxkv.init(config), axis_size=4))
+    assert jaxkv.attention_backend(caches) == backend
+    function, arguments = PROGRAMS[program]
+
+    @jax.shard_map(
+        mesh=mesh_of((4,), ("data",)),
+        in_specs=(jax.P("data"), jax.P()),
+        out_specs=jax.P("data"),
+        check_vma=backend != "pallas",  # JAX's kernel declares no such types.
+    )
+    def replica(caches, rest):
+        cache, _ = function(jax.tree.map(lambda x: x[0], caches), *rest)
+        return jax.tree.map(lambda x: x[None], cache)
+
+    chex.assert_trees_all_equal_shapes(jax.eval_shape(replica, caches, (model, *arguments)), caches)
