@@ -18,7 +18,8 @@ Count = TypeVar("Count", int, np.ndarray, jax.Array)
 MAX_INDEX = 2**31 - 1
 INDEX_WAYS = 16  # Entries of the prefix index for each block of the pool.
 SCALE_DTYPE = np.dtype(np.float32)
-_DTYPES = ("float32", "float16", "bfloat16", "int8", "float8_e4m3fn")
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+KV_DTYPES = (*FLOAT_DTYPES, "int8", "float8_e4m3fn")
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
@@ -68,7 +69,8 @@ def first_visible(position: Count, window: Any) -> Count:
     Masks, trimming, hits and rollbacks all follow from this one rule.
     """
     first: Any = position - window + 1
-    return first * (first > 0) if isinstance(first, int) else first.clip(0)
+    clipped: Any = max(first, 0) if isinstance(first, int) else first.clip(0)
+    return clipped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,8 +137,8 @@ class CacheConfig:
 
     def __post_init__(self) -> None:
         _set_whole_numbers(self, num_blocks=1, max_seqs=1, max_seq_len=1, block_size=1)
-        object.__setattr__(self, "layers", _checked_layers(self.layers))
-        object.__setattr__(self, "dtype", _checked_dtype(self.dtype))
+        object.__setattr__(self, "layers", checked_layers(self.layers))
+        object.__setattr__(self, "dtype", checked_dtype(self.dtype, KV_DTYPES))
         if self.num_blocks > (most := _most_blocks(self)):
             raise ValueError(
                 f"the pool is too large to index with int32: num_blocks must be at most {most} "
@@ -219,7 +221,7 @@ def _most_blocks(config: CacheConfig) -> int:
     return MAX_INDEX // max(groups_of(config).size * config.block_size, INDEX_WAYS)
 
 
-def _checked_layers(layers: Any) -> tuple[LayerSpec, ...]:
+def checked_layers(layers: Any) -> tuple[LayerSpec, ...]:
     expected = "layers must be a sequence of FullAttention or SlidingWindow"
     try:
         layers = tuple(layers)
@@ -233,12 +235,12 @@ def _checked_layers(layers: Any) -> tuple[LayerSpec, ...]:
     return layers
 
 
-def _checked_dtype(dtype: Any) -> np.dtype:
-    expected = f"dtype must be one of {', '.join(_DTYPES)}"
+def checked_dtype(dtype: Any, names: Sequence[str]) -> np.dtype:
+    expected = f"dtype must be one of {', '.join(names)}"
     try:
         checked = jnp.dtype(dtype)
     except TypeError:
         raise TypeError(f"{expected}, got {dtype!r}") from None
-    if checked.name not in _DTYPES:
+    if checked.name not in names:
         raise ValueError(f"{expected}, got {checked.name}")
     return checked

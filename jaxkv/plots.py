@@ -5,11 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from jaxkv.cache.inspection import block_table, eviction_order, seq_lengths
-from jaxkv.cache.state import Cache, books_of
+from jaxkv.cache.state import Cache, host_books
 from jaxkv.config import groups_of
 from jaxkv.masked import NONE
 
@@ -40,13 +39,9 @@ def plot_blocks(cache: Cache) -> "Figure":
     Returns:
       A pyplot figure, for `savefig` or `pyplot.show`.
     """
-    key = books_of(cache).key
-    if isinstance(key, jax.core.Tracer):
-        raise TypeError("plot_blocks runs on the host: call it outside jit, vmap and scan")
-    if key.ndim != 1:
-        raise ValueError(f"plot_blocks takes one cache, got a batch of shape {key.shape[:-1]}")
+    holders = np.asarray(host_books(cache, "plot_blocks").pool.refcount)
     pyplot, patch = matplotlib_module("pyplot"), matplotlib_module("patches").Patch
-    colors, legend = _block_colors(cache)
+    colors, legend = _block_colors(cache, holders)
     pool, (names, tables) = _pool_grid(len(colors)), _live_tables(cache)
     heights = [_height(pool)] + [_height(tables)] * bool(names)
     figure = pyplot.figure(figsize=(_WIDTH, sum(heights) + len(heights) + 0.3), layout="compressed")
@@ -91,9 +86,10 @@ def plot_hit_rates(sizes: Sequence[float], rates: Sequence[float], unit: str, ti
     return figure
 
 
-def _block_colors(cache: Cache) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
+def _block_colors(
+    cache: Cache, holders: np.ndarray
+) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
     """Each block's colour, `[num_blocks, 3]`, and the legend."""
-    holders = np.asarray(cache.books.pool.refcount)
     cached = np.asarray(eviction_order(cache, len(holders)))
     cached = cached[cached != NONE]
     colors = np.full((len(holders), 3), _BLANK, np.float32)

@@ -44,6 +44,7 @@ def raise_for_status(status: npt.ArrayLike) -> None:
       status: `int32[B]` from any call, or several stacked by `scan` or `vmap`. It is read on
         the host, so return it from a jitted function and call this outside.
     """
+    status = getattr(status, "status", status)  # An Admission or a Step.
     if isinstance(status, jax.core.Tracer):
         raise TypeError(
             "raise_for_status runs on the host: return the status from the jitted function, "

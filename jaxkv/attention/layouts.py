@@ -72,9 +72,15 @@ class Interleaved:
 
     def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
         # Unless the pages are flattened here, a TPU lays the whole pool out anew for the product.
-        rows = jax.lax.optimization_barrier(peek(pool, page).reshape(-1, dim))
+        rows = jax.lax.optimization_barrier(peek(pool, self.by_token(page)).reshape(-1, dim))
         both = rows.reshape(*page.shape, self.block_size, heads, 2, dim)
         return _for_products(*jnp.unstack(both, axis=4))
+
+    def by_token(self, page: Array) -> tuple[Array, Array]:
+        """An index of whole pages, under which a TPU keeps the pool in this order."""
+        return page[..., None], jnp.broadcast_to(
+            iota(self.block_size), (*page.shape, self.block_size)
+        )
 
 
 @dataclasses.dataclass(frozen=True)

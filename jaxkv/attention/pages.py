@@ -15,6 +15,7 @@ from jaxkv.attention import backends, sharding
 from jaxkv.attention.codec import Encoded
 from jaxkv.attention.layouts import Flat, HeadMajor, Interleaved, Layout, Strip
 from jaxkv.config import SCALE_DTYPE, CacheConfig, LayerSpec, groups_of, is_quantized
+from jaxkv.masked import Index, at, peek
 
 
 class Pages(struct.PyTreeNode):
@@ -71,6 +72,14 @@ class Pages(struct.PyTreeNode):
             return self.replace(values=values)
         scales = Strip(self.config.block_size).put(self.scales, page, offset, mask, kv.scales)
         return self.replace(values=values, scales=scales)
+
+    def copy(self, source: jax.Array, target: jax.Array, mask: jax.Array) -> Self:
+        """Copies whole pages, where `mask` is true."""
+        index: tuple[Index, Index] = source, target
+        if isinstance(self.layout, Interleaved):  # It has no scales.
+            index = self.layout.by_token(source), self.layout.by_token(target)
+            mask = mask[..., None]
+        return jax.tree.map(lambda x: at(x, index[1], mask).set(peek(x, index[0])), self)
 
     def take(self, page: jax.Array, spec: LayerSpec) -> tuple[Encoded, Encoded]:
         """This device's K `[B, H, D, T]` and V `[B, H, T, D]` in `page[B, n]`: T is n * S."""

@@ -9,7 +9,7 @@ from jaxkv.attention.codec import Encoded, made_safe
 from jaxkv.attention.pages import Pages
 from jaxkv.config import groups_of
 from jaxkv.loops import fori_loop, iota, row_of, running_total
-from jaxkv.masked import at, peek
+from jaxkv.masked import peek
 
 
 @jax.jit
@@ -26,8 +26,7 @@ def copy_blocks(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
             nth = turn * at_once + iota(at_once)
             pair = row_of(nth, done_by)
             source, target = (_pages_of(pages, peek(x, pair)) for x in (sources, targets))
-            real = (nth < done_by[-1])[:, None]
-            return jax.tree.map(lambda x: at(x, target, real).set(peek(x, source)), pages)
+            return pages.copy(source, target, (nth < done_by[-1])[:, None])
 
         return fori_loop(-(-done_by[-1] // at_once), copy_some, pages)
 

@@ -1,6 +1,6 @@
 """The whole bookkeeping state: the pool, the sequences that use it, and the running totals."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -105,3 +105,10 @@ class Books(struct.PyTreeNode):
         low = self.totals[:, 0] + added
         high = self.totals[:, 1] + (low < added).astype(jnp.uint32)
         return self.replace(totals=jnp.stack([low, high], axis=1))
+
+
+def exact_total(totals: ArrayLike, name: str) -> Any:
+    """One of the running totals, on the host: an int, or int64 where they are stacked."""
+    words = np.asarray(totals)[..., TOTALS.index(name), :].astype(np.int64)
+    total = words[..., 1] << 32 | words[..., 0]
+    return total if total.ndim else int(total)

@@ -5,7 +5,7 @@ import numpy as np
 
 from jaxkv.blocks.books import Books
 from jaxkv.blocks.queues import BLANK, TIERS
-from jaxkv.cache.state import Cache, books_of
+from jaxkv.cache.state import Cache, host_books
 from jaxkv.config import INDEX_WAYS, first_visible, groups_of
 from jaxkv.masked import NONE
 from jaxkv.status import CacheError
@@ -16,12 +16,7 @@ def check(cache: Cache) -> None:
 
     It runs on the host and reads all the bookkeeping, so it is for tests and debugging.
     """
-    books = books_of(cache)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(books)):
-        raise TypeError("check runs on the host: call it outside jit, vmap and scan")
-    if books.key.ndim != 1:
-        raise ValueError(f"check takes one cache, got a batch of shape {books.key.shape[:-1]}")
-    books = jax.device_get(books)
+    books = host_books(cache, "check")
     _check_tables(books)
     _check_references(books)
     _check_index(books)

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 
 from jaxkv.blocks import rows
-from jaxkv.blocks.books import TOTALS, Books
+from jaxkv.blocks.books import TOTALS, Books, exact_total
 from jaxkv.cache.arguments import checked_layer, int_array
 from jaxkv.cache.state import Cache, books_of
 from jaxkv.config import groups_of, whole_number
@@ -19,13 +19,11 @@ from jaxkv.masked import NONE, peek
 
 def _running_total(name: str, doc: str) -> Any:
     def get(stats: "Stats") -> Any:
-        words: Any = stats._totals
+        words = stats._totals
         if isinstance(words, jax.core.Tracer):
             low, high = jnp.unstack(words[..., TOTALS.index(name), :].astype(jnp.float32), axis=-1)
             return high * 2.0**32 + low
-        words = np.asarray(words)[..., TOTALS.index(name), :].astype(np.int64)
-        total = words[..., 1] << 32 | words[..., 0]
-        return total if total.ndim else int(total)
+        return exact_total(words, name)
 
     return property(get, doc=doc)
 

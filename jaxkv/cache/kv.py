@@ -90,6 +90,8 @@ def read(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A dense copy of one layer of `seqs[B]`, an open step included.
 
+    `write` that step first: until then, its places hold whatever the block's last owner left.
+
     Returns:
       K and V, `[B, max_seq_len, num_kv_heads, head_dim]` in the pool's dtype (float32 for an 8-bit
       pool), and `valid`, `bool[B, max_seq_len]`. K and V are 0 where a token is not valid: past

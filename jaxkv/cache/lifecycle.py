@@ -95,7 +95,8 @@ def commit(cache: Cache, step: Step, *, trim: bool = True) -> Cache:
     """Declares a step written, in every layer.
 
     Lengths advance, full blocks become findable, and a block whose twin is cached is merged with
-    it. A second commit of a step does nothing.
+    it. A second commit of a step does nothing. Blocks are never erased, so a layer that was not
+    written holds whatever the block's last owner left.
 
     Args:
       cache: The cache.

@@ -43,7 +43,7 @@ def init(
     *,
     key: jax.Array | None = None,
     mesh: Mesh | None = None,
-    head_axis: str = "model",
+    head_axis: str | None = "model",
 ) -> Cache:
     """An empty cache.
 
@@ -52,7 +52,8 @@ def init(
       key: A PRNG key for the prefix hash. Whoever knows the key can search for colliding prompts,
         so pass a secret one if strangers write them.
       mesh: If given, K and V are sharded by KV head, and the bookkeeping is replicated.
-      head_axis: The axis of `mesh` that heads are sharded along.
+      head_axis: The axis of `mesh` that heads are sharded along. With None, each device holds
+        the whole pool.
     """
     if not isinstance(config, CacheConfig):
         raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
@@ -69,6 +70,18 @@ def checked_cache(cache: Cache) -> Cache:
 
 def books_of(cache: Cache) -> Books:
     return checked_cache(cache).books
+
+
+def host_books(cache: Cache, caller: str) -> Books:
+    """The books of one concrete cache as NumPy arrays, for a `caller` that runs on the host."""
+    books, leaves = books_of(cache), jax.tree.leaves(cache)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise TypeError(f"{caller} runs on the host: call it outside jit, vmap and scan")
+    if books.key.ndim != 1:
+        raise ValueError(f"{caller} takes one cache, got a batch of shape {books.key.shape[:-1]}")
+    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
+        raise ValueError(f"{caller} got a cache that was donated: use the one that came back")
+    return jax.device_get(books)
 
 
 @functools.cache

@@ -24,13 +24,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     With `argv` it is a guest in another program, and leaves that process's settings alone.
     """
     parser = _Parser(prog="jaxkv", description="The paged KV cache for JAX.")
+    parser.set_defaults(platform=None)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.add_parser(subparsers)
     words = sys.argv[1:] if argv is None else list(argv)
     arguments = parser.parse_args(words or ["--help"])
     if argv is None:
-        _set_up_process()
+        _set_up_process(arguments.platform)
     try:
         code = arguments.run(arguments) or 0
         sys.stdout.flush()
@@ -66,7 +67,9 @@ def _say(message: str) -> None:
     print("jaxkv:", " ".join(message.splitlines()), file=sys.stderr)
 
 
-def _set_up_process() -> None:
+def _set_up_process(platform: str | None) -> None:
+    if platform and not jax.config.values["jax_platforms"]:
+        jax.config.update("jax_platforms", platform)
     warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxkv.cli import options
 from jaxkv.lines import read_lines
-from jaxkv.llm.results import PromptError, PromptTooLong
+from jaxkv.llm.results import PromptError
 
 if TYPE_CHECKING:
     from jaxkv.llm.llm import LLM
@@ -36,10 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
             asked = [*history, {"role": "user", "content": line}]
             try:
                 history, stream = _fitted(llm, opening, asked, sampling)
-            except PromptError as error:
+            except ValueError as error:
+                cause = error.cause if isinstance(error, PromptError) else error
                 if not is_live:
-                    raise ValueError(f"the message {line!r:.40}: {error.cause}") from None
-                _note(f"not sent: {error.cause}")
+                    raise ValueError(f"the message {line!r:.40}: {cause}") from None
+                _note(f"not sent: {cause}")
                 continue
             history.append({"role": "assistant", "content": _print_reply(stream, is_live)})
             usage = llm.usage
@@ -65,16 +66,14 @@ def _typed() -> Iterator[str]:
 def _fitted(
     llm: "LLM", opening: list[Message], history: list[Message], sampling: dict[str, Any]
 ) -> tuple[list[Message], Generator[str, None, None]]:
-    """The history without the oldest turns that no longer fit, and the reply to it."""
-    start = 0
-    while True:
-        try:
-            stream = llm.stream(opening + history[start:], **sampling)
+    """The history without the oldest turns that leave no room for a reply, and that reply."""
+    longest, tokenizer = llm.cache.config.max_seq_len, llm._tokenizer
+    room, start = longest - min(sampling["max_new_tokens"], longest // 2), 0
+    while start + 1 < len(history):
+        if len(tokenizer.encode(tokenizer.render(opening + history[start:]))) <= room:
             break
-        except PromptTooLong:
-            start += 2
-            if start >= len(history):
-                raise
+        start += 2
+    stream = llm.stream(opening + history[start:], **sampling)
     if start:
         _note(f"the conversation outgrew max_seq_len; oldest turns forgotten: {start // 2}")
     return history[start:], stream

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jaxkv
+from jaxkv.config import FLOAT_DTYPES, KV_DTYPES
 from jaxkv.generation.sampling import per_request
 
 if TYPE_CHECKING:
     from jaxkv.llm.llm import LLM
 
-_WEIGHT_DTYPES = ("float32", "bfloat16", "float16")
 _CUTS = ("top_k", "top_p", "min_p")
 
 
@@ -22,6 +22,14 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
     return int(text)
+
+
+def writable(flag: str, path: Path) -> Path:
+    """The file that a flag names. Refuses now what would fail only after the work is done."""
+    path = path.expanduser()
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"{flag} must name a file in a folder that can be written, got {path}")
+    return path
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +51,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--memory", metavar="SIZE", help="for K and V, such as 2GiB")
     add("--max-seqs", type=positive, metavar="N", help="the most samples that run at once")
     add("--max-seq-len", type=positive, metavar="N", help="the most tokens of prompt and output")
-    add("--dtype", choices=_WEIGHT_DTYPES, help="default: float32 on a CPU, or else bfloat16")
-    add("--kv-dtype", choices=(*_WEIGHT_DTYPES, "int8", "float8_e4m3fn"), help="default: --dtype")
+    add("--dtype", choices=FLOAT_DTYPES, help="default: float32 on a CPU, or else bfloat16")
+    add("--kv-dtype", choices=KV_DTYPES, help="default: --dtype")
     add("--revision", help="a branch, tag or commit on the hub")
 
 
@@ -74,9 +82,7 @@ def opening(arguments: argparse.Namespace) -> list[dict[str, str]]:
 @contextlib.contextmanager
 def loaded(arguments: argparse.Namespace) -> Iterator["LLM"]:
     """The model, with the prefixes of `--cache`. They are saved at the end, also after Ctrl-C."""
-    path = arguments.cache and arguments.cache.expanduser()
-    if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-        raise ValueError(f"--cache must name a file in a folder that can be written, got {path}")
+    path = arguments.cache and writable("--cache", arguments.cache)
     llm = jaxkv.LLM(
         arguments.model,
         arguments.dtype,

@@ -19,6 +19,11 @@ def read_file(path: str, format: str = "auto") -> list[tuple[str, Any]]:
         raise ValueError(f"{name} must hold at least one prompt, got none")
     if format == "auto":
         suffix = Path(path.lower().removesuffix(".gz")).suffix
+        if suffix in (".csv", ".tsv") or (suffix != ".txt" and first[1].strip() in ("{", "[")):
+            raise ValueError(
+                f"{name} must have one prompt on each line, as text or JSON, got a table or JSON "
+                "that spans lines. --format text takes each line as it is"
+            )
         is_json = suffix in _JSON_SUFFIXES or (suffix != ".txt" and _looks_like_json(first[1]))
         format = "jsonl" if is_json else "text"
     placed = ((f"{name}, line {n}", line.strip()) for n, line in itertools.chain([first], lines))
@@ -39,10 +44,14 @@ def _looks_like_json(line: str) -> bool:
 
 
 def _prompt_of(value: Any, where: str) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        raise ValueError(f"{where}: expected one prompt on the line, got an array of them")
     if isinstance(value, str | list):
         return value
     fields = [name for name in _FIELDS if isinstance(value, dict) and value.get(name) is not None]
     if not fields:
+        if nulls := [name for name in _FIELDS if isinstance(value, dict) and name in value]:
+            raise ValueError(f'{where}: "{nulls[0]}" is null')
         got = f"the fields {', '.join(value) or '{}'}" if isinstance(value, dict) else repr(value)
         raise ValueError(f'{where}: expected a field "prompt" or "messages", got {got:.80}')
     if "messages" in fields and len(fields) > 1:

@@ -3,22 +3,18 @@
 import argparse
 import functools
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jaxkv import plots
-from jaxkv.cli.options import positive
-from jaxkv.config import CacheConfig, FullAttention, LayerSpec
+from jaxkv.cli.options import positive, writable
+from jaxkv.config import KV_DTYPES, CacheConfig, FullAttention, LayerSpec
 from jaxkv.lines import source_name
 from jaxkv.replay.engine import replay, unbounded_blocks
 from jaxkv.replay.formats import Tokenize, read_requests
 from jaxkv.replay.trace import Trace, spooled
 
-_DTYPES = ("float32", "bfloat16", "float16", "int8", "float8_e4m3fn")
 _SWEEP_STEPS, _SWEEP_MOST = 8, 2**22
 
 
@@ -49,20 +45,17 @@ def add_parser(subparsers: Any) -> None:
     )
     add("--model", help="a hub name or a folder, for its layers, its sizes and its tokenizer")
     add("--revision", help="a branch, tag or commit on the hub")
-    add("--kv-dtype", choices=_DTYPES, default="bfloat16", help="for sizes; default: %(default)s")
+    add("--kv-dtype", choices=KV_DTYPES, default="bfloat16", help="for sizes; default: %(default)s")
     add("--text", action="store_true", help="take each line as a prompt, whatever it looks like")
     add("--json", action="store_true", help="print one JSON object instead of a table")
     add("--plot", type=Path, metavar="FILE", help="draw hit rate against memory: .png, .svg, .pdf")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, platform="cpu")  # Such small loops gain nothing elsewhere.
 
 
 def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    if not jax.config.values["jax_platforms"]:  # Loops this small gain nothing from an accelerator.
-        jax.config.update("jax_platforms", "cpu")
-    if arguments.plot:
-        _check_plot(arguments.plot.expanduser())
+    plot = arguments.plot and _checked_plot(arguments.plot)
     layers, tokenize = _model(arguments.model, arguments.revision)
     bar = functools.partial(tqdm, unit=" requests", leave=False, disable=None)
     with (
@@ -80,15 +73,15 @@ def run(arguments: argparse.Namespace) -> None:
         for outcome in outcomes
     ]
     print(json.dumps(report, indent=2) if arguments.json else _table(report))
-    if arguments.plot:
-        _plot(report).savefig(arguments.plot.expanduser(), dpi=150)
+    if plot:
+        _plot(report).savefig(plot, dpi=150)
 
 
 def _sizes(text: str) -> list[int]:
-    sizes = sorted({positive(word.strip()) for word in text.split(",")})
-    if any(word.startswith("0") for word in text.split(",")):
+    words = [word.strip() for word in text.split(",")]
+    if any(word.startswith("0") for word in words[1:]):
         raise argparse.ArgumentTypeError(f"commas part sizes, not thousands, got {text!r}")
-    return sizes
+    return sorted(set(map(positive, words)))
 
 
 def _sweep(enough: int) -> list[int]:
@@ -101,14 +94,14 @@ def _model(name: str | None, revision: str | None) -> tuple[Sequence[LayerSpec],
     if name is None:
         return [FullAttention(1, 1)], None
     from jaxkv.llm.tokenizer import Tokenizer
-    from jaxkv.models import load_config
+    from jaxkv.models.checkpoint import load_layers
 
     tokenizer = functools.cache(functools.partial(Tokenizer, name, revision))
 
     def tokenize(prompt: Any) -> list[int]:
         return tokenizer().encode(prompt if isinstance(prompt, str) else tokenizer().render(prompt))
 
-    return load_config(name, revision).layers, tokenize
+    return load_layers(name, revision), tokenize
 
 
 def _summary(
@@ -153,13 +146,11 @@ def _table(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _check_plot(path: Path) -> None:
-    """Refuses now what would fail only after the replay."""
+def _checked_plot(path: Path) -> Path:
     kinds = plots.matplotlib_module("backend_bases").FigureCanvasBase.get_supported_filetypes()
     if path.suffix[1:].lower() not in kinds:
         raise ValueError(f"--plot must end in one of .{', .'.join(kinds)}, got {path}")
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"--plot must name a file in a folder that can be written, got {path}")
+    return writable("--plot", path)
 
 
 def _plot(report: dict[str, Any]) -> Any:

@@ -1,8 +1,11 @@
 """`generate`: the scheduler, from start to finish, as one pure function."""
 
+import inspect
+import warnings
 from typing import Any
 
 import jax
+from jax.tree_util import Partial, all_leaves
 
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.generation.requests import GREEDY, Requests, checked_requests
@@ -56,8 +59,6 @@ def generate(
     """
     if not callable(model):
         raise TypeError(f"model must be callable as model(cache, step), got {type(model).__name__}")
-    if jax.tree_util.all_leaves([model]):  # A plain function, with its weights in a closure.
-        model = jax.tree_util.Partial(model)
     requests = checked_requests(
         checked_cache(cache).config,
         prompts,
@@ -72,7 +73,22 @@ def generate(
         order,
         token_budget,
     )
-    return _generate(model, cache, requests)
+    return _generate(_as_pytree(model, cache), cache, requests)
+
+
+def _as_pytree(model: Model, cache: Cache) -> Model:
+    """The model in a form whose weights cannot go stale in a compiled program."""
+    if not all_leaves([model]):
+        return model
+    if inspect.ismethod(model) and not all_leaves([model.__self__]):
+        return Partial(model.__func__, model.__self__)
+    if not isinstance(jax.tree.leaves(cache)[0], jax.core.Tracer):
+        warnings.warn(
+            "the model is not a pytree, so every call of generate compiles anew. Pass "
+            "jax.tree_util.Partial(apply, params) or an NNX module",
+            stacklevel=3,
+        )
+    return Partial(lambda cache, step: model(cache, step))  # A new function, so it is traced anew.
 
 
 @jax.jit

@@ -52,7 +52,10 @@ def checked_requests(
     if order not in ORDERS:
         raise ValueError(f"order must be one of {ORDERS}, got {order!r}")
     sampling = per_request(sampling, requests)
-    if key is None and isinstance(sampling.temperature, np.ndarray) and sampling.temperature.any():
+    lengths = int_array("lengths", lengths, (requests,))
+    if key is None and isinstance(sampling.temperature, jax.core.Tracer):
+        lengths = jnp.where(sampling.temperature > 0, 0, lengths)  # And so they are rejected.
+    elif key is None and sampling.temperature.any():
         raise ValueError("a temperature above 0 needs a key, such as key=jax.random.key(0)")
     if token_limits is None:
         token_limits = np.full(requests, max_new_tokens)
@@ -63,7 +66,7 @@ def checked_requests(
     rows = min(rows, whole_number("token_budget", token_budget))
     return Requests(
         prompts=prompts,
-        lengths=int_array("lengths", lengths, (requests,)),
+        lengths=lengths,
         limits=int_array("token_limits", token_limits, (requests,)),
         salt=checked_salt(salt, requests),
         sampling=sampling,

@@ -25,7 +25,8 @@ class Finish(enum.IntEnum):
     """Why a sample ended: on a stop token, at a token limit or `max_seq_len`, or at once.
 
     A request is `REJECTED` if it is empty, longer than `max_seq_len` or its row of `prompts`, or
-    too large for the pool, or if the cache has no empty slot.
+    too large for the pool, if the cache has no empty slot, or if it has a traced temperature
+    above 0 and no key.
     """
 
     STOP = 1
@@ -116,11 +117,6 @@ class Run(struct.PyTreeNode):
     def done(self) -> jax.Array:
         """Whether every job has finished and every slot is empty again."""
         return ~self.has_waiting & (self.jobs == NONE).all()
-
-    @property
-    def held_slots(self) -> jax.Array:
-        """What to `release` in order to abandon the run."""
-        return jnp.where(self.jobs != NONE, self.slots, NONE)
 
     def result(self) -> Generation:
         return self.out._replace(cached=jnp.maximum(self.out.cached, 0))

@@ -119,5 +119,6 @@ def _checked(name: str, value: Any, requests: int, dtype: Any, highest: float) -
         raise TypeError(f"{name} must be {expected}, got {value!r}")
     if not is_traced and not np.all((array >= 0) & (array <= highest) & np.isfinite(array)):
         expected = "between 0 and 1" if highest == 1 else "finite and at least 0"
-        raise ValueError(f"{name} must be {expected}, got {value}")
+        hint = " (0 keeps all tokens)" if name == "top_k" else ""
+        raise ValueError(f"{name} must be {expected}{hint}, got {value}")
     return xp.broadcast_to(array.astype(dtype), (requests,))

@@ -75,17 +75,20 @@ def _step(
     is_ready = (counts > 0) & (fed + counts == run.known(requests, run.jobs))
 
     def one_each(run: Run) -> jax.Array:
-        return run.tokens_at(requests, run.jobs, fed)[:, None]
+        return jnp.where(counts > 0, run.tokens_at(requests, run.jobs, fed), 0)[:, None]
 
     def packed(run: Run) -> jax.Array:
         index, ends = iota(requests.token_budget), running_total(counts)
         row = row_of(index, ends)
-        return run.tokens_at(requests, peek(run.jobs, row), index + peek(fed + counts - ends, row))
+        positions = index + peek(fed + counts - ends, row)
+        return jnp.where(
+            index < ends[-1], run.tokens_at(requests, peek(run.jobs, row), positions), 0
+        )
 
     def feeding(tokens: Callable[[Run], jax.Array]) -> Any:
         def feed(state: tuple[Cache, Run]) -> tuple[Cache, Run]:
             cache, run = state
-            cache, step = allocate(cache, seqs, jnp.maximum(tokens(run), 0), counts)
+            cache, step = allocate(cache, seqs, tokens(run), counts)
             cache, logits = _checked_output(model(cache, step), len(seqs))
             return commit(cache, step), _record(requests, run, logits[:, 0], is_ready)
 

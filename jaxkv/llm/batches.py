@@ -10,7 +10,7 @@ from jaxkv import CacheConfig, Sampling, make_salt
 from jaxkv.config import whole_number
 from jaxkv.generation.requests import Requests, checked_requests
 from jaxkv.generation.sampling import per_request
-from jaxkv.llm.results import PromptError, PromptTooLong
+from jaxkv.llm.results import PromptError
 from jaxkv.llm.sizing import bucket, padded_width
 from jaxkv.llm.template import Messages
 from jaxkv.llm.tokenizer import Tokenizer
@@ -18,7 +18,7 @@ from jaxkv.masked import NONE
 from jaxkv.models import CheckpointError
 
 Prompt = str | Messages
-Salt = str | bytes | int | None
+Salt = str | bytes | int | np.ndarray | None
 
 _USUAL_STOPS = 16
 
@@ -53,7 +53,7 @@ def encode(
             raise PromptError(index, cause)
         if len(ids) >= max_seq_len:
             cause = f"it must be shorter than max_seq_len={max_seq_len}, got {len(ids)} tokens"
-            raise PromptTooLong(index, cause)
+            raise PromptError(index, cause)
         encoded.append(ids)
     return encoded
 
@@ -88,6 +88,6 @@ def padded_requests(
         sampling=jax.tree.map(padded, per_request(sampling, len(prompts))),
         key=key,
         stop_tokens=stops + [NONE] * (max(bucket(len(stops)), _USUAL_STOPS) - len(stops)),
-        salt=None if salt is None else np.asarray(make_salt(salt)),
+        salt=salt if isinstance(salt, np.ndarray | None) else make_salt(salt),
         token_limits=np.full(rows, limit),
     )

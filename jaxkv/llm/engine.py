@@ -55,6 +55,7 @@ class Engine:
 
     One call at a time holds slots. When another advances, the holder is preempted, and it resumes
     through the prefix cache. So a stream that is paused or forgotten never starves a later call.
+    A caller holds `lock` until it has made progress, or threads would evict each other for ever.
     """
 
     def __init__(
@@ -67,12 +68,12 @@ class Engine:
         self._cache: Cache | None = None
         self._holder: Call | None = None
         self._programs: dict[Any, tuple[Any, Any]] = {}
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     @property
     def cache(self) -> Cache:
         """Made when first needed, so that a restore at the start takes one pool's memory."""
-        with self._lock:
+        with self.lock:
             if self._cache is None:
                 self._cache = jaxkv.init(self.config, key=self.secret_key(), **self._placement)
             return self._cache
@@ -86,7 +87,7 @@ class Engine:
 
     def begin(self, requests: Requests) -> Call:
         """Compiles for these shapes, unless that was done before. Takes no slot yet."""
-        with self._lock:
+        with self.lock:
             self._vacate()
             cache, start = self.cache, time.perf_counter()
             if is_new := not self.is_compiled(requests):
@@ -98,7 +99,7 @@ class Engine:
 
     def advance(self, call: Call, steps: int) -> Progress:
         """Runs at most `steps` steps of the model."""
-        with self._lock:
+        with self.lock:
             if self._holder is not call:
                 self._vacate()
             with _interrupts_deferred():
@@ -113,17 +114,17 @@ class Engine:
 
     def end(self, call: Call) -> None:
         """Gives back whatever an unfinished call holds."""
-        with self._lock:
+        with self.lock:
             if self._holder is call:
                 self._vacate()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with self._lock:
+        with self.lock:
             self._vacate()
             jaxkv.save(path, self.cache, fingerprint=self._fingerprint)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        with self._lock:
+        with self.lock:
             self._vacate()
             cache = jaxkv.restore(
                 path, self.config, fingerprint=self._fingerprint, **self._placement
@@ -151,9 +152,16 @@ class Engine:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        """Of the architecture and of every bit of the weights, however they are sharded."""
-        config = dataclasses.asdict(self._architecture)
-        del config["max_positions"]  # It changes no K or V.
+        """Of the architecture and of every bit of the weights, however they are sharded.
+
+        Users' files hold it, so it must not change. Without the defaults, fields may be added.
+        """
+        config = {
+            field.name: value
+            for field in dataclasses.fields(self._architecture)
+            if (value := getattr(self._architecture, field.name)) != field.default
+            and field.name != "max_positions"  # It changes no K or V.
+        }
         digest = hashlib.sha256(repr(sorted(config.items())).encode())
         for weight in self._weights:
             # Of a copy, as JAX would keep the host's view for as long as the array lives.

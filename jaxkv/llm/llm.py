@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+import warnings
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -99,7 +100,7 @@ class LLM:
         n: int | None = None,
         sampling: Sampling = GREEDY,
         seed: int | None = None,
-        stop_tokens: Collection[int] | None = None,
+        stop_tokens: int | Collection[int] | None = None,
         salt: Salt = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> Any:
@@ -128,7 +129,11 @@ class LLM:
             return []
         options = max_new_tokens, sampling, seed, stop_tokens, salt, template_args
         batch = self._batch(listed, 1 if n is None else n, *options)
-        samples = self._completions(batch, self._finish(batch))
+        with self._engine.lock:
+            out = self._finish(batch)
+        if np.isnan(out.logprobs).any():
+            warnings.warn("the model gave NaN logits, so its output is nonsense", stacklevel=2)
+        samples = self._completions(batch, out)
         results = [each[0] for each in samples] if n is None else samples
         return results[0] if isinstance(prompts, str) else results
 
@@ -157,7 +162,7 @@ class LLM:
         *,
         sampling: Sampling = GREEDY,
         seed: int | None = None,
-        stop_tokens: Collection[int] | None = None,
+        stop_tokens: int | Collection[int] | None = None,
         salt: Salt = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> Generator[str, None, None]:
@@ -188,7 +193,7 @@ class LLM:
         max_new_tokens: int,
         sampling: Sampling,
         seed: int | None,
-        stop_tokens: Collection[int] | None,
+        stop_tokens: int | Collection[int] | None,
         salt: Salt,
         template_args: Mapping[str, Any] | None,
     ) -> Batch:
@@ -196,6 +201,7 @@ class LLM:
         ids = encode(self._tokenizer, prompts, template_args, self._vocab_size, config.max_seq_len)
         key = self._engine.secret_key() if seed is None else _seeded_key(seed)
         stops = self._tokenizer.stop_tokens if stop_tokens is None else stop_tokens
+        stops = stops if isinstance(stops, Collection) else [stops]
         return Batch(
             padded_requests(config, ids, max_new_tokens, n, sampling, key, stops, salt),
             lengths=[len(each) for each in ids],
@@ -239,7 +245,13 @@ class LLM:
 
     def _pieces(self, batch: Batch) -> Generator[str, None, None]:
         with contextlib.closing(self._run(batch, self._begin(batch), steps=1)) as reports:
-            yield from self._tokenizer.pieces(_new_tokens(reports), batch.continues[0])
+            pieces = self._tokenizer.pieces(_new_tokens(reports), batch.continues[0])
+
+            def next_piece() -> str | None:
+                with self._engine.lock:
+                    return next(pieces, None)
+
+            yield from iter(next_piece, None)
 
     def _completions(self, batch: Batch, out: Generation) -> list[list[Completion]]:
         def completion(request: int, sample: int) -> Completion:

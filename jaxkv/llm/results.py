@@ -62,7 +62,3 @@ class PromptError(ValueError):
 
     def __str__(self) -> str:
         return f"prompt {self.index}: {self.cause}"
-
-
-class PromptTooLong(PromptError):
-    """It leaves no room for a new token."""

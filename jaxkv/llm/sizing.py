@@ -52,6 +52,10 @@ def pool_config(
     else:  # Rounded, so that the next run has the same shapes and finds its programs compiled.
         budget = max(int(free * _SHARE_OF_DEVICE) >> 28 << 28, free // 8)
 
+    if budget < (least := model.cache_config(1, 1, 1, dtype=dtype).block_bytes):
+        raise ValueError(
+            f"memory must hold a block of {least:,} bytes, got {budget:,}. Give a unit, as in 2GiB"
+        )
     config = CacheConfig.for_memory(budget, model.config.layers, max_seqs, longest, dtype=dtype)
     blocks = config.num_blocks
     if memory is None:  # A small model has no use for all of it.

@@ -1,6 +1,7 @@
 """Loads a Hugging Face checkpoint into a `Decoder`."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
+from jaxkv.config import FLOAT_DTYPES, LayerSpec, checked_dtype
 from jaxkv.models import families, hub
 from jaxkv.models.config import DecoderConfig
-from jaxkv.models.decoder import Decoder, checked_dtype
+from jaxkv.models.decoder import Decoder
 from jaxkv.models.hub import CheckpointError
 from jaxkv.models.sharding import weight_names, weight_shardings
-from jaxkv.models.tensors import FLOAT_DTYPES, INDEX_FILE, Tensor, file_names, list_tensors
+from jaxkv.models.tensors import INDEX_FILE, STORED_DTYPES, Tensor, file_names, list_tensors
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -44,6 +46,13 @@ def load_config(name_or_folder: hub.Source, revision: str | None = None) -> Deco
     return _read_config(hub.fetch(name_or_folder, ["config.json"], revision))[0]
 
 
+def load_layers(name_or_folder: hub.Source, revision: str | None = None) -> Sequence[LayerSpec]:
+    """A checkpoint's layers, also where its quantised weights or its RoPE cannot be run."""
+    beside_the_point = (*families.QUANTIZATION_FIELDS, "rope_scaling", "rope_parameters")
+    folder = hub.fetch(name_or_folder, ["config.json"], revision)
+    return _read_config(folder, ignoring=beside_the_point)[0].layers
+
+
 def load(
     name_or_folder: hub.Source,
     dtype: DTypeLike = jnp.float32,
@@ -66,7 +75,7 @@ def load(
     Raises:
       CheckpointError: The model cannot be had, or cannot be run as its makers meant.
     """
-    dtype = checked_dtype(dtype)
+    dtype = checked_dtype(dtype, FLOAT_DTYPES)
     folder = hub.fetch(name_or_folder, ["config.json", INDEX_FILE], revision)
     config, family = _read_config(folder)
     model = jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), dtype=dtype))
@@ -103,9 +112,11 @@ def load(
     return jax.tree.unflatten(treedef, weights)
 
 
-def _read_config(folder: Path) -> tuple[DecoderConfig, families.Family]:
+def _read_config(
+    folder: Path, ignoring: Sequence[str] = ()
+) -> tuple[DecoderConfig, families.Family]:
     path = folder / "config.json"
-    stated = hub.read_json(path)
+    stated = {name: value for name, value in hub.read_json(path).items() if name not in ignoring}
     try:
         return families.parse(stated)
     except (TypeError, ValueError) as error:
@@ -140,9 +151,9 @@ def _tie(tensors: dict[str, Tensor]) -> None:
 
 def _check_dtypes(tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
-        if tensor.dtype not in FLOAT_DTYPES:
+        if tensor.dtype not in STORED_DTYPES:
             raise CheckpointError(
-                f"{tensor.file}: {name} must be one of {', '.join(FLOAT_DTYPES)}, got "
+                f"{tensor.file}: {name} must be one of {', '.join(STORED_DTYPES)}, got "
                 f"{tensor.dtype}. Quantised checkpoints are not supported"
             )
 

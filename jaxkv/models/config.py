@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxkv.config import LayerSpec, _checked_layers, whole_number
+from jaxkv.config import LayerSpec, checked_layers, whole_number
 from jaxkv.nnx.attention import check_heads
 from jaxkv.nnx.rope import Rope, positive_number
 
@@ -75,7 +75,7 @@ class DecoderConfig:
         for name in ("attention_scale", "attention_soft_cap", "logit_soft_cap"):
             if getattr(self, name) is not None:
                 settle(name, positive_number(name, getattr(self, name)))
-        settle("layers", _checked_layers(self.layers))
+        settle("layers", checked_layers(self.layers))
         for spec in self.layers:
             check_heads(self.num_heads, spec, rope_of(self, spec))
         if self.activation not in ACTIVATIONS:

@@ -5,18 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv import Cache, Step
-from jaxkv.config import CacheConfig, LayerSpec
+from jaxkv.config import FLOAT_DTYPES, CacheConfig, LayerSpec, checked_dtype
 from jaxkv.models.config import ACTIVATIONS, DecoderConfig, rope_of
 from jaxkv.models.stack import run_blocks
 from jaxkv.nnx.attention import Attention
 from jaxkv.nnx.linear import Linear, project, typed_sharding
-
-_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class MLP(nnx.Module):
@@ -89,7 +86,7 @@ class Decoder(nnx.Module):
     ) -> None:
         if not isinstance(config, DecoderConfig):
             raise TypeError(f"config must be a DecoderConfig, got {type(config).__name__}")
-        dtype = checked_dtype(dtype)
+        dtype = checked_dtype(dtype, FLOAT_DTYPES)
 
         def table() -> Linear:
             return Linear(config.hidden_size, config.vocab_size, bias=False, dtype=dtype, rngs=rngs)
@@ -176,18 +173,6 @@ def _cache_free(model: Decoder, tokens: jax.Array) -> jax.Array:
     for block in model.blocks:
         x = run(block, x)
     return model._logits(x)
-
-
-def checked_dtype(dtype: Any) -> np.dtype:
-    """`dtype` if weights can have it, or an error that lists those they can."""
-    expected = f"dtype must be one of {', '.join(_DTYPES)}"
-    try:
-        checked = jnp.dtype(dtype)
-    except TypeError:
-        raise TypeError(f"{expected}, got {dtype!r}") from None
-    if checked.name not in _DTYPES:
-        raise ValueError(f"{expected}, got {checked.name}")
-    return checked
 
 
 def _norm(config: DecoderConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:

@@ -12,6 +12,7 @@ from jaxkv.nnx.rope import Rope, positive_number
 Fields = Mapping[str, Any]
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+QUANTIZATION_FIELDS = "quantization_config", "quantization", "compression_config"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,7 +189,7 @@ def _refuse_variants(stated: Fields) -> None:
             raise ValueError(
                 f"the architecture must be {stem.capitalize()}ForCausalLM, got {name!r}"
             )
-    for name in ("quantization_config", "quantization", "compression_config"):
+    for name in QUANTIZATION_FIELDS:
         if scheme := stated.get(name):
             method = scheme.get("quant_method", name) if isinstance(scheme, dict) else scheme
             raise ValueError(

@@ -12,7 +12,7 @@ from jaxkv.models.hub import CheckpointError, read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-FLOAT_DTYPES = ("BF16", "F16", "F32")
+STORED_DTYPES = ("BF16", "F16", "F32")
 
 _CHUNK = 2**21  # Elements read at once.
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer that is so aligned, and copies any other.

@@ -10,17 +10,15 @@ import numpy as np
 from jax import lax
 
 from jaxkv.blocks import endings, prefixes, steps
-from jaxkv.blocks.books import TOTALS, Books
+from jaxkv.blocks.books import TOTALS, Books, exact_total
 from jaxkv.blocks.digest import LANES
 from jaxkv.blocks.queues import BLANK
 from jaxkv.config import CacheConfig, FullAttention, LayerSpec, SlidingWindow, groups_of
-from jaxkv.loops import fori_loop, while_loop
+from jaxkv.loops import count, fori_loop, while_loop
 from jaxkv.replay.trace import BATCH_REQUESTS, BATCH_TOKENS, Prompts, Trace
 
-# Windows are trimmed between steps, so there the size of a step shows in the result, and is that
-# of a server's prefill. Without windows any size gives the same result, and a small one is quicker.
-WINDOW_STEP_BLOCKS = 512
-_QUICKEST_STEP_BLOCKS = 16
+_CHUNK_BLOCKS = 512  # Windows are trimmed after so many, or sooner if the pool needs that.
+_STEP_BLOCKS = 16  # Fed at a time. Few are quick, as most prompts are short.
 
 
 class Outcome(NamedTuple):
@@ -41,20 +39,17 @@ def replay(
 ) -> Iterator[Outcome]:
     """The outcome for each number of blocks. One compiled program serves them all."""
     config = _config_for(trace, layers, max(pool_sizes))
-    has_windows = min(groups_of(config).windows) <= config.max_seq_len
-    step = config.block_size * (WINDOW_STEP_BLOCKS if has_windows else _QUICKEST_STEP_BLOCKS)
-    step = min(step, config.max_seq_len)
     for size in pool_sizes:
-        books, too_large = _empty_books(config, min(size, config.num_blocks)), 0
+        usable = min(size, config.num_blocks)
+        books, too_large = _empty_books(config, usable), 0
         for prompts in trace.batches():
-            fits = config.peak_blocks(prompts.lengths, step) <= min(size, config.num_blocks)
-            too_large += int((~fits).sum())
-            batch = _padded(prompts, fits, config)
+            chunks = _largest_chunks(config, prompts.lengths, usable)
+            too_large += int((chunks == 0).sum())
+            batch = _padded(prompts, chunks, config)
             # Waiting only now lets the host prepare one batch ahead, and no more.
-            books = _serve_all(jax.block_until_ready(books), batch, np.int32(fits.sum()), step)
-            progress(len(fits))
-        words = zip(TOTALS, books.totals.tolist(), strict=True)
-        totals = {name: high << 32 | low for name, (low, high) in words}
+            books = _serve_all(jax.block_until_ready(books), *batch)
+            progress(len(chunks))
+        totals = {name: exact_total(books.totals, name) for name in TOTALS}
         assert totals["refusals"] == 0, "peak_blocks promises that these requests fit"
         hits = totals["hit_tokens"] // config.block_size * trace.block_size
         yield Outcome(size, hits, hits / trace.prompt_tokens, totals["evictions"], too_large)
@@ -91,38 +86,51 @@ def _empty_books(config: CacheConfig, usable: int) -> Books:
     return books.replace(pool=books.pool.replace(queues=queues.replace(span=span, live=live)))
 
 
-def _padded(prompts: Prompts, wanted: np.ndarray, config: CacheConfig) -> Prompts:
-    """The wanted prompts in the shapes of every batch, with room to slice past the last."""
+def _largest_chunks(config: CacheConfig, lengths: np.ndarray, blocks: int) -> np.ndarray:
+    """The tokens that each prompt may take between trims, or 0 if even one is too many."""
+    chunks, chunk = np.zeros_like(lengths), _CHUNK_BLOCKS * config.block_size
+    while chunk and not chunks.all():
+        chunks[(chunks == 0) & (config.peak_blocks(lengths, chunk) <= blocks)] = chunk
+        chunk //= 2
+    return chunks
 
-    def pad(values: np.ndarray, size: int) -> np.ndarray:
+
+def _padded(
+    prompts: Prompts, chunks: np.ndarray, config: CacheConfig
+) -> tuple[Prompts, np.ndarray]:
+    """The prompts that fit and their chunks, in one shape, with room to slice past the last."""
+
+    def pad(values: np.ndarray, size: int = BATCH_REQUESTS) -> np.ndarray:
         return np.pad(values, (0, size - len(values)))
 
-    return Prompts(
-        pad(prompts.tokens, BATCH_TOKENS + 2 * config.max_seq_len),
-        pad(prompts.starts[wanted], BATCH_REQUESTS),
-        pad(prompts.lengths[wanted], BATCH_REQUESTS),
-    )
+    tokens, fits = pad(prompts.tokens, BATCH_TOKENS + 2 * config.max_seq_len), chunks > 0
+    return Prompts(tokens, pad(prompts.starts[fits]), pad(prompts.lengths[fits])), pad(chunks[fits])
 
 
-@functools.partial(jax.jit, static_argnames="step", donate_argnames="books")
-def _serve_all(books: Books, prompts: Prompts, count: jax.Array, step: int) -> Books:
+@functools.partial(jax.jit, donate_argnames="books")
+def _serve_all(books: Books, prompts: Prompts, chunks: jax.Array) -> Books:
     slot, no_salt = jnp.zeros(1, jnp.int32), jnp.zeros((1, LANES), jnp.uint32)
+    longest = books.config.max_seq_len
+    step = min(_STEP_BLOCKS * books.config.block_size, longest)
 
     def serve(index: jax.Array, books: Books) -> Books:
-        start, length = prompts.starts[index], prompts.lengths[index]
+        start, length, chunk = prompts.starts[index], prompts.lengths[index], chunks[index]
 
         def tokens_from(position: jax.Array | int, width: int) -> jax.Array:
             return lax.dynamic_slice_in_dim(prompts.tokens, start + position, width)[None]
 
         def feed(carry: tuple[jax.Array, Books]) -> tuple[jax.Array, Books]:
             done, books = carry
-            counts = jnp.minimum(length - done, step)[None]
+            left = jnp.minimum(length - done, chunk - (done - cached[0]) % chunk)
+            counts = jnp.minimum(left, step)[None]
             books, opened = steps.allocate(books, slot, tokens_from(done, step), counts)
-            return done + step, steps.commit(books, opened, trim=True)
+            books = steps.commit(books, opened, trim=False)
+            return done + counts[0], endings.trim_live(books, slot, counts == left)
 
-        prompt = tokens_from(0, books.config.max_seq_len)
-        books, cached, _ = prefixes.admit(books, slot, prompt, length[None], no_salt)
+        books, cached, _ = prefixes.admit(
+            books, slot, tokens_from(0, longest), length[None], no_salt
+        )
         _, books = while_loop(lambda carry: carry[0] < length, feed, (cached[0], books))
         return endings.release(books, slot)
 
-    return fori_loop(count, serve, books)
+    return fori_loop(count(chunks > 0), serve, books)

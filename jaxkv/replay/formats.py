@@ -17,6 +17,7 @@ _ID_FIELDS = ("token_ids", "prompt_token_ids", "input_ids", "tokens")
 _PROMPT_FIELDS = (*_ID_FIELDS, "prompt", "text", "messages")
 _STARTS_JSON = re.compile(r'\s*(?:[\[{]|"(?:[^"\\]|\\.)*+"\s*$)')
 _BARE_IDS = re.compile(r"[-\d\s,;]+", re.ASCII)
+_SURELY_DATA = re.compile(r'\s*+(?:\{\s*+"\w++"\s*+:|\[?\d++(?:[\s,;]++\d++){2,}+[\s,;\]]*+$)')
 _BARE_ID = re.compile(r"[^\s,;]+")
 
 
@@ -34,18 +35,33 @@ class Request(NamedTuple):
     where: str
 
 
+Parser = Callable[[str, str, Tokenize | None], Request]
+
+
 def read_requests(
     source: Source, tokenize: Tokenize | None = None, plain_text: bool = False
 ) -> Iterator[Request]:
     """Each line's request. The first line shows whether all are JSON, bare ids or plain text."""
-    name, parse = source_name(source), None
+    name = source_name(source)
+    parse: Parser | None = _from_text if plain_text else None
     for number, line in read_lines(source):
         where = f"{name}, line {number}"
-        parse = parse or (_from_text if plain_text else _parser_for(line))
-        yield parse(line, where, tokenize)
+        parse = parse or _parser_for(line)
+        if parse is _from_text and not plain_text and _SURELY_DATA.match(line):
+            raise ValueError(
+                f"{where}: expected text, as on the first line, got JSON or token ids. Remove any "
+                "heading, or pass --text to take every line as a prompt"
+            )
+        try:
+            request = parse(line, where, tokenize)
+        except ValueError as error:
+            if parse is _from_text or _SURELY_DATA.match(line):
+                raise
+            raise ValueError(f"{error}. If the lines are plain text, pass --text") from None
+        yield request
 
 
-def _parser_for(line: str) -> Callable[[str, str, Tokenize | None], Request]:
+def _parser_for(line: str) -> Parser:
     if _STARTS_JSON.match(line):
         return _from_json
     return _from_bare_ids if _BARE_IDS.fullmatch(line) else _from_text

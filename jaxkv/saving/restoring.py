@@ -30,7 +30,7 @@ def restore(
     *,
     fingerprint: str = "",
     mesh: Mesh | None = None,
-    head_axis: str = "model",
+    head_axis: str | None = "model",
 ) -> Cache:
     """The cache that `save` wrote. Sequences keep their slots; physical block ids change.
 
@@ -60,16 +60,20 @@ def restore(
 
 
 def _restore(
-    reader: Reader, config: CacheConfig | None, fingerprint: str, mesh: Mesh | None, head_axis: str
+    reader: Reader,
+    config: CacheConfig | None,
+    fingerprint: str,
+    mesh: Mesh | None,
+    head_axis: str | None,
 ) -> Cache:
+    saved_config = schema.saved_config(reader)
+    config = config or saved_config
+    _check_compatible(saved_config, config)
     if (theirs := reader.metadata.get("fingerprint")) != fingerprint:
         raise CacheError(
             f"it was saved with the fingerprint {theirs!r}, got {fingerprint!r}. K and V are only "
             "of use to the weights that made them"
         )
-    saved_config = schema.saved_config(reader)
-    config = config or saved_config
-    _check_compatible(saved_config, config)
     saved = schema.saved_contents(reader, saved_config)
     _check_sequences_fit(saved, config)
 

@@ -14,9 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.attention import Pages, export_blocks
 from jaxkv.blocks import queues
-from jaxkv.blocks.books import TOTALS, Books
+from jaxkv.blocks.books import Books, exact_total
 from jaxkv.cache.audit import check
-from jaxkv.cache.state import Cache, books_of
+from jaxkv.cache.state import Cache, host_books
 from jaxkv.masked import NONE
 from jaxkv.saving import container, schema
 from jaxkv.saving.schema import Contents, Path
@@ -37,14 +37,10 @@ def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
     Raises:
       OSError: The file cannot be written. An earlier one is left as it was.
     """
-    books, fingerprint = books_of(cache), schema.checked_fingerprint(fingerprint)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(cache)):
-        raise TypeError("save runs on the host: call it outside jit, vmap and scan")
-    if books.key.ndim != 1:
-        raise ValueError(f"save takes one cache, got a batch of shape {books.key.shape[:-1]}")
+    books, fingerprint = host_books(cache, "save"), schema.checked_fingerprint(fingerprint)
     check(cache)  # A file that cannot be restored must not replace one that can.
     config = cache.config
-    contents, blocks, filled = _contents(jax.device_get(books))
+    contents, blocks, filled = _contents(books)
     layout = schema.contents_layout(
         config, len(blocks), len(contents.seq_slot), len(contents.seq_blocks)
     )
@@ -84,12 +80,11 @@ def _contents(books: Books) -> tuple[Contents, np.ndarray, np.ndarray]:
         np.full(len(cached), schema.CACHED),
         np.where(pool.index.entry[held] != NONE, schema.HELD, schema.PRIVATE),
     ]
-    low, high = np.asarray(books.totals, np.uint64)[list(map(TOTALS.index, schema.TOTALS))].T
     # What a part-filled block has not yet overwritten is left from its last owner.
     contents = Contents(
         key=np.asarray(books.key),
         clock=np.reshape(pool.clock, 1),
-        totals=high << 32 | low,
+        totals=np.array([exact_total(books.totals, name) for name in schema.TOTALS]),
         block_state=np.concatenate(states),
         block_group=np.concatenate([pool.group[idle], group[mention]]),
         block_tokens=np.where(np.arange(size) < filled[:, None], pool.tokens[blocks], 0),
@@ -146,7 +141,7 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
     folder, name = os.path.split(target)
     draft = None
     try:
-        if os.path.isdir(target):
+        if os.path.isdir(target) or os.fspath(path).endswith(os.sep):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         if os.path.exists(target) and not os.path.isfile(target):
             raise OSError(errno.EINVAL, "Not a regular file")

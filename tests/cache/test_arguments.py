@@ -43,6 +43,7 @@ def test_raise_for_status_names_the_row_and_the_cause(cause):
     jaxkv.raise_for_status([0, 0])
     with pytest.raises(jaxkv.CacheError, match=rf"row 1 was refused with {cause.name}: .+\. .+"):
         jaxkv.raise_for_status(np.array([0, cause]))
+    jaxkv.raise_for_status(jaxkv.Admission(cached=np.array([cause]), status=np.array([0])))
 
 
 def test_releasing_nothing_is_no_mistake():

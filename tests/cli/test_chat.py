@@ -32,6 +32,8 @@ def test_old_turns_make_room(on_tiny):
     code, _, err = on_tiny("chat", stdin=b"a" * 600 + b"\n" + b"b" * 600)
     assert code == 0 and "oldest turns forgotten: 1" in err
     assert [total for _, total in reuse(err)] == [618, 618]
+    code, _, err = on_tiny("chat", "--max-new-tokens", 30, stdin=b"a" * 600 + b"\n" + b"b" * 360)
+    assert code == 0 and "oldest turns forgotten: 1" in err  # Both fit, but not with a reply.
     code, _, err = on_tiny("chat", stdin=b"a" * 2000)
     assert code == 1 and "shorter than max_seq_len" in err
 

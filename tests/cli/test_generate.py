@@ -79,6 +79,13 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, text, save):
     assert [prompt for _, prompt in read_file(str(tmp_path / "prompts"))] == ["é one", "two"]
 
 
+@pytest.mark.parametrize(("name", "text"), [("a.csv", "id,prompt\n1,hi"), ("a", '[\n"hi"\n]')])
+def test_a_table_or_json_over_many_lines_is_not_taken_for_prompts(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match="one prompt on each line"):
+        read_file(str(tmp_path / name))
+
+
 def test_a_txt_file_or_format_keeps_json_as_text(tmp_path):
     for name, format in (("a.txt", "auto"), ("a.jsonl", "text")):
         (tmp_path / name).write_text('{"name":')
@@ -90,6 +97,8 @@ def test_a_txt_file_or_format_keeps_json_as_text(tmp_path):
     [
         ('{"prompt": "a"', "expected one JSON value"),
         ('{"question": "a"}', 'expected a field "prompt" or "messages", got the fields question'),
+        ('{"prompt": null}', '"prompt" is null'),
+        ('["one", "two"]', "expected one prompt on the line, got an array"),
         ('{"prompt": 3}', '"prompt" must be a string, got 3'),
         ('{"prompt": "a", "messages": []}', "expected either"),
         ('{"messages": [{"role": "user"}]}', "a message must be like"),
@@ -97,7 +106,7 @@ def test_a_txt_file_or_format_keeps_json_as_text(tmp_path):
         ('"\\ud800"', "character 1 is not valid Unicode"),
         (json.dumps("a" * 2000), "it must be shorter than max_seq_len=1024, got 2002 tokens"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 @pytest.mark.parametrize("before", ["", '{"prompt": "fine"}'])
 def test_a_bad_line_is_named(on_tiny, tmp_path, before, line, message):
@@ -121,6 +130,7 @@ def test_a_bad_line_is_named(on_tiny, tmp_path, before, line, message):
         (["hi", "--seed", "-1"], "seed must be at least 0"),
         (["hi", "--top-k", "9" * 30], "top_k must be"),
         (["hi", "--memory", "lots"], "a size such as 512MiB"),
+        (["hi", "--memory", "2"], "Give a unit"),
         (["hi", "--cache", "missing/cache"], "a folder that can be written"),
     ],
 )

@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
 
 import jaxkv
 from jaxkv import Finish
+from jaxkv.generation.generate import _as_pytree
 from jaxkv.generation.requests import checked_requests
 from jaxkv.generation.run import Run
 from jaxkv.generation.scheduler import advance
@@ -214,6 +216,43 @@ def test_rollouts_between_weight_updates_compile_once_on_a_pool_shorter_than_the
         e.assert_from_the_model([prompts[0], prompts[1, :33]], out, greedy=False)
 
 
+def test_a_traced_temperature_without_a_key_is_rejected():
+    config = engine("full").config
+
+    @jax.jit
+    def finish(sampling):
+        requests = checked_requests(config, [[1], [1]], [1, 1], 4, sampling=sampling)
+        return Run.begin(jaxkv.init(config), requests).out.finish[:, 0]
+
+    assert (finish(jaxkv.Sampling(np.float32([0, 1]))) == Finish.REJECTED).tolist() == [0, 1]
+
+
+def test_a_model_that_is_no_pytree_never_runs_on_stale_weights():
+    e = engine("full")
+    cache, weights = jaxkv.init(e.config), {}
+
+    def closure(cache, step):
+        return toy.paged(weights, cache, step)
+
+    def program(model):
+        return jax.make_jaxpr(lambda cache: jaxkv.generate(model, cache, [[1]], [1], 1))(cache)
+
+    for vocab in 12, 7:
+        weights.update(e.params, head=e.params["head"][:, :vocab])
+        assert f"f32[1,1,{vocab}]" in str(program(closure))
+
+    class Model(struct.PyTreeNode):
+        params: dict
+
+        def apply(self, cache, step):
+            return toy.paged(self.params, cache, step)
+
+    assert len(jax.tree.leaves(_as_pytree(Model(e.params).apply, cache))) == len(e.params)
+    with pytest.warns(UserWarning, match="compiles anew"):
+        _as_pytree(closure, cache)
+
+
+@pytest.mark.filterwarnings("ignore:the model is not a pytree")
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

@@ -11,9 +11,11 @@ import pytest
 
 import jaxkv
 from jaxkv import Finish, Sampling
+from jaxkv.llm.engine import Engine
 from jaxkv.llm.tokenizer import Tokenizer
 from tests.llm import tiny
 from tests.llm.tiny import user
+from tests.models.checkpoints import FIXTURES
 
 LONG = "the quick brown fox jumps over the lazy dog and "  # 50 tokens: three blocks.
 PROMPTS = [LONG + "runs", "hi", LONG + "sleeps"]
@@ -139,6 +141,18 @@ def test_threads_take_turns(llm):
         assert list(pool.map(lambda prompt: llm.generate(prompt, 20), PROMPTS)) == expected
 
 
+def test_threads_that_outgrow_the_pool_do_not_evict_each_other(llm):
+    def streamed(prompt):
+        return next(llm.stream(prompt, 4, stop_tokens=0))
+
+    with ThreadPoolExecutor(4) as pool:
+        prompts = [letter * 1000 for letter in "fghi"]
+        results = list(pool.map(lambda prompt: llm.generate(prompt, 4), prompts))
+        assert jaxkv.stats(llm.cache).prompt_tokens == 4 * 1002  # Each was admitted once.
+        assert [*pool.map(streamed, prompts[:3])] == [text[0] for text in results[:3]]
+        assert jaxkv.stats(llm.cache).prompt_tokens == 7 * 1002
+
+
 def fail_after_steps(monkeypatch, steps, failure):
     """Strikes at the worst time: when the program has consumed the cache, and not returned it."""
     calls, device_get = iter(range(steps)), jax.device_get
@@ -222,6 +236,11 @@ def test_prefixes_survive_a_restart_but_not_new_weights(llm, checkpoint, tmp_pat
     with pytest.raises(jaxkv.CacheError, match="fingerprint"):
         other.restore_cache(path)
     assert other.generate(LONG, 1).cached_tokens == 48
+
+
+def test_the_fingerprint_that_users_files_hold_never_changes():
+    engine = Engine(jaxkv.models.load(FIXTURES / "gemma3"), None, None, "model")
+    assert engine._fingerprint == "0f0cd00a3929c145a3b37ba15bfaf23f399081e030ef3ae84269884efe83622f"
 
 
 def test_a_mesh_gives_the_same_tokens_and_takes_a_saved_cache(llm, checkpoint, tmp_path):

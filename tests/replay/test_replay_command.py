@@ -133,6 +133,23 @@ def test_a_models_windows_on_block_hashes_in_the_default_pools(run, tmp_path):
     assert pools == {1: (0, 3), 2: (0, 3), 4: (0, 3), 8: (0, 2), 16: (9, 0), 32: (9, 0), 64: (9, 0)}
 
 
+def test_a_window_model_takes_smaller_chunks_where_the_pool_needs_that(run, tmp_path):
+    awq = {"quantization_config": {"quant_method": "awq"}, "rope_scaling": {"type": "yarn"}}
+    model = model_folder(tmp_path / "model", model_type="gemma2", sliding_window=1024, **awq)
+    line = json.dumps({"hash_ids": list(range(7)), "input_length": 512 * 7})
+    (tmp_path / "trace").write_text(f"{line}\n" * 3)
+    report = run(tmp_path / "trace", "--json", "--model", model, "--blocks", "9,10,34")
+    # The full layers take 7 blocks, and the windows 3 at the least, but 7 if never trimmed.
+    assert [pool["too_large"] for pool in report["pools"]] == [3, 0, 0]
+    assert report["pools"][1]["hit_tokens"] == 2 * 6 * 512
+
+
+def test_a_thousands_separator_is_explained(run, trace, capsys):
+    with pytest.raises(SystemExit):
+        run(trace, "--blocks=10,000")
+    assert "not thousands" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("sizes", ["", "0", "ten", "10,,20", "-5", "1,500,000", "10,050"])
 def test_bad_sizes(run, trace, sizes, capsys):
     with pytest.raises(SystemExit):
@@ -146,5 +163,5 @@ def test_a_plot_that_cannot_be_made_is_refused_first(run, tmp_path, monkeypatch)
     with pytest.raises(ValueError, match="folder that can be written"):
         run("unread", "--plot", tmp_path / "missing" / "plot.png")
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
-    with pytest.raises(ImportError, match=r"jaxkv\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         run("unread", "--plot", tmp_path / "plot.png")

@@ -56,6 +56,21 @@ def test_the_first_line_decides_unless_all_is_text(prompts):
     assert prompts("[1]", plain_text=True) == [list(b"[1]")]
 
 
+@pytest.mark.parametrize(
+    "data", [{"hash_ids": [1], "input_length": 9}, "1,2,3", [1, 2, 3]], ids=str
+)
+def test_a_heading_does_not_turn_data_into_text(prompts, data):
+    with pytest.raises(ValueError, match=r"line 2: expected text, .* Remove any heading"):
+        prompts("# exported today", data)
+    assert len(prompts("# exported today", data, plain_text=True)) == 2
+
+
+@pytest.mark.parametrize("first", ["[INST] hello", "2024"])
+def test_text_that_starts_like_data_is_pointed_to_the_flag(prompts, first):
+    with pytest.raises(ValueError, match="pass --text"):
+        prompts(first, "hello")
+
+
 def test_hashes_of_any_64_bits_stay_apart(prompts):
     ids = [0, 1, 2**28, 2**32, 2**32 + 1, 2**63, -1]
     fed = prompts(*({"hash_ids": [7, id], "input_length": 1024} for id in ids))

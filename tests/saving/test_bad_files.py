@@ -214,3 +214,13 @@ def test_wrong_arguments(cache, path):
     with pytest.raises(TypeError, match="config must be a CacheConfig or None, got Cache"):
         jaxkv.restore(path, cache)
     assert jaxkv.restore(path).config == CONFIG
+
+
+def test_save_names_a_donated_cache_and_a_folder(cache, tmp_path):
+    with pytest.raises(OSError, match="Is a directory"):
+        jaxkv.save(f"{tmp_path}/new/", cache)
+    donated = jax.tree.map(jax.numpy.copy, cache)
+    donated.pages.values.delete()
+    with pytest.raises(ValueError, match="save got a cache that was donated"):
+        jaxkv.save(tmp_path / "file", donated)
+    assert not list(tmp_path.iterdir())
