@@ -109,7 +109,7 @@ def empty_pages(
 ) -> Pages:
     """A pool of zeros, split by KV head along `head_axis` of `mesh`. None splits nothing."""
     head_axis = None if mesh is None else head_axis
-    sharding.check_mesh(config, mesh, head_axis)
+    sharding.check_mesh(config.layers, mesh, head_axis)
     platform = target_platform(mesh)
     shapes = {(spec.num_kv_heads, spec.head_dim) for spec in config.layers}
     dtype = jnp.dtype(config.dtype)

@@ -1,12 +1,12 @@
 """Runs work on each device's share of the heads. Heads never meet, so nothing is communicated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxkv.config import CacheConfig
+from jaxkv.config import LayerSpec
 
 
 def shards(mesh: Mesh | None, head_axis: str | None) -> int:
@@ -20,7 +20,7 @@ def split_at(axis: int | None, head_axis: str | None) -> PartitionSpec:
     return PartitionSpec() if whole else PartitionSpec(*[None] * (axis or 0), head_axis)
 
 
-def check_mesh(config: CacheConfig, mesh: Mesh | None, head_axis: str | None) -> None:
+def check_mesh(layers: Sequence[LayerSpec], mesh: Mesh | None, head_axis: str | None) -> None:
     """Raises unless every layer's KV heads can be shared out evenly."""
     if mesh is None:
         return
@@ -32,7 +32,7 @@ def check_mesh(config: CacheConfig, mesh: Mesh | None, head_axis: str | None) ->
             f"device the whole pool, got {head_axis!r}"
         )
     ways = shards(mesh, head_axis)
-    for index, spec in enumerate(config.layers):
+    for index, spec in enumerate(layers):
         if spec.num_kv_heads % ways:
             raise ValueError(
                 f"num_kv_heads must be a multiple of the {ways} devices along the mesh axis "

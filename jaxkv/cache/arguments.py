@@ -29,6 +29,8 @@ def int_array(name: str, value: Any, *shapes: Shape, dtype: Any = np.int32) -> j
                 f"{name} must fit in {np.dtype(dtype)}, got {array[converted != array][0]}"
             )
         return converted  # type: ignore[return-value]  # jit takes it faster than asarray does.
+    if any((sharding := jax.typeof(array).sharding).spec):  # The bookkeeping is replicated.
+        array = jax.reshard(array, sharding.update(spec=jax.P()))
     return array if array.dtype == dtype else array.astype(dtype)
 
 

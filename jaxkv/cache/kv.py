@@ -57,7 +57,7 @@ def attend(
       a refused row give NaN. So does a query that sees a K or a V which is not finite.
     """
     layer, specs = _layer_and_specs(cache, layer)
-    k, v = _heads("k", k, step, specs[0]), _heads("v", v, step, specs[0])
+    k, v = _keys_and_values(cache, step, specs[0], k, v)
     q = _heads("q", q, step, specs[0], grouped=True)
     if isinstance(scale, jax.Array) and scale.shape == ():
         factor, scale = scale, 1.0
@@ -81,7 +81,7 @@ def write(cache: Cache, step: Step, layer: int | jax.Array, k: ArrayLike, v: Arr
     Padding and refused rows are not written. Values beyond the range of the pool's dtype saturate.
     """
     layer, specs = _layer_and_specs(cache, layer)
-    k, v = _heads("k", k, step, specs[0]), _heads("v", v, step, specs[0])
+    k, v = _keys_and_values(cache, step, specs[0], k, v)
     return cache.replace(pages=_write(specs, cache.pages, cache.books, step, layer, k, v))
 
 
@@ -125,20 +125,24 @@ def _attend(
     return pages, jnp.where(failed[:, None, None], jnp.nan, y).astype(q.dtype).reshape(q.shape)
 
 
-@_attend.defjvp
-def _refuse_to_differentiate(*_: Any) -> NoReturn:
-    raise TypeError(
-        "jaxkv.attend cannot be differentiated: the cache holds values, not their gradients. "
-        "Train with jaxkv.nnx.causal_attention, which is the same attention without a cache"
-    )
-
-
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @functools.partial(jax.jit, static_argnums=0)
 def _write(
     specs: Specs, pages: Pages, books: Books, step: Step, layer: Any, k: jax.Array, v: jax.Array
 ) -> Pages:
     view = LayerView.of(pages.config, books.seqs.tables, layer, specs)
     return write_layer(pages, view, open_batch(books, step)[0], _flat(k), _flat(v))
+
+
+@_attend.defjvp
+def _refuse_to_differentiate(*_: Any) -> NoReturn:
+    raise TypeError(
+        "attend and write cannot be differentiated: the cache holds values, not their gradients. "
+        "Train with jaxkv.nnx.causal_attention, which is the same attention without a cache"
+    )
+
+
+_write.defjvp(_refuse_to_differentiate)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -169,6 +173,15 @@ def _layer_and_specs(cache: Cache, layer: Any) -> tuple[int | jax.Array, Specs]:
             f"got {sorted(shapes)}. Pass a Python int"
         )
     return layer, specs
+
+
+def _keys_and_values(
+    cache: Cache, step: Step, spec: LayerSpec, k: Any, v: Any
+) -> tuple[jax.Array, jax.Array]:
+    k, v = _heads("k", k, step, spec), _heads("v", v, step, spec)
+    if cache.pages.mesh is None and any(split := jax.typeof(k).sharding.spec):
+        raise ValueError(f"k is sharded as {split}, but the cache is not: pass mesh= to jaxkv.init")
+    return k, v
 
 
 def _heads(name: str, value: Any, step: Step, spec: LayerSpec, grouped: bool = False) -> jax.Array:

@@ -1,5 +1,6 @@
 """The loop. Each turn retires what has ended, then starts a job, preempts one, or runs a step."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -89,7 +90,7 @@ def _step(
         def feed(state: tuple[Cache, Run]) -> tuple[Cache, Run]:
             cache, run = state
             cache, step = allocate(cache, seqs, tokens(run), counts)
-            cache, logits = _checked_output(model(cache, step), len(seqs))
+            cache, logits = _checked_output(model(cache, step), cache, len(seqs))
             return commit(cache, step), _record(requests, run, logits[:, 0], is_ready)
 
         return feed
@@ -130,7 +131,7 @@ def _record(requests: Requests, run: Run, logits: jax.Array, is_ready: jax.Array
     return run.replace(out=out, leaving=run.leaving | (is_ready & (finish != UNFINISHED)))
 
 
-def _checked_output(output: Any, rows: int) -> tuple[Cache, jax.Array]:
+def _checked_output(output: Any, given: Cache, rows: int) -> tuple[Cache, jax.Array]:
     if not (isinstance(output, tuple) and len(output) == 2 and isinstance(output[0], Cache)):
         parts = output if isinstance(output, tuple) else (output,)
         got = ", ".join(type(part).__name__ for part in parts)
@@ -140,4 +141,7 @@ def _checked_output(output: Any, rows: int) -> tuple[Cache, jax.Array]:
             f"the model's logits must have shape [{rows}, 1, vocab], got {list(output[1].shape)}: "
             "compute them from step.last(x)"
         )
+    if output[0].pages.values is given.pages.values:
+        message = "the model wrote no K or V: it must return the cache that attend gives back"
+        warnings.warn(message, stacklevel=1)
     return output

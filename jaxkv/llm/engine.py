@@ -59,7 +59,7 @@ class Engine:
     """
 
     def __init__(
-        self, model: Decoder, config: CacheConfig, mesh: Mesh | None, head_axis: str
+        self, model: Decoder, config: CacheConfig, mesh: Mesh | None, head_axis: str | None
     ) -> None:
         self.config, self.mesh = config, mesh
         self._architecture = model.config

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jaxkv import Cache, Finish, Generation, Sampling, models
+from jaxkv.attention.sharding import check_mesh
 from jaxkv.config import whole_number
 from jaxkv.generation.requests import GREEDY
 from jaxkv.generation.run import UNFINISHED
@@ -42,7 +43,7 @@ class LLM:
       kv_dtype: Of K and V. By default that of the weights.
       revision: A branch, tag or commit on the hub.
       mesh: Splits the weights and the pool over `head_axis`. `memory` is that of all shards.
-      head_axis: An axis of `mesh`.
+      head_axis: An axis of `mesh`, or None to give each device everything.
       progress: Whether to show progress bars on a terminal or in a notebook.
 
     Attributes:
@@ -63,15 +64,13 @@ class LLM:
         kv_dtype: DTypeLike | None = None,
         revision: str | None = None,
         mesh: Mesh | None = None,
-        head_axis: str = "model",
+        head_axis: str | None = "model",
         progress: bool = True,
     ) -> None:
-        if not isinstance(mesh, Mesh | None):
-            raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
+        budget = None if memory is None else sizing.parse_bytes(memory)
+        check_mesh(models.load_config(name_or_folder, revision).layers, mesh, head_axis)
         if dtype is None:
             dtype = jnp.float32 if sizing.on_cpu(mesh) else jnp.bfloat16
-        budget = None if memory is None else sizing.parse_bytes(memory)
-        models.load_config(name_or_folder, revision)  # Its refusals say more than the tokenizer's.
         self._tokenizer = Tokenizer(name_or_folder, revision)
         placement: dict[str, Any] = {"mesh": mesh, "head_axis": head_axis}
         model = models.load(

@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxkv.attention.sharding import shards
 from jaxkv.config import CacheConfig
 from jaxkv.models import Decoder
 
@@ -37,7 +38,7 @@ def pool_config(
     max_seq_len: int | None,
     dtype: DTypeLike,
     mesh: Mesh | None,
-    head_axis: str,
+    head_axis: str | None,
 ) -> CacheConfig:
     """The largest pool within the budget. Any one sequence up to its `max_seq_len` fits in it."""
     if max_seqs is None:
@@ -98,12 +99,11 @@ def _device(mesh: Mesh | None) -> Any:
     return jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
 
 
-def _free_memory(mesh: Mesh | None, head_axis: str) -> int:
+def _free_memory(mesh: Mesh | None, head_axis: str | None) -> int:
     """What the devices that share the pool have left; on a CPU, the machine's memory."""
     stats = _device(mesh).memory_stats() or {}
     if "bytes_limit" in stats and not on_cpu(mesh):
-        shards = 1 if mesh is None else mesh.shape[head_axis]
-        return (stats["bytes_limit"] - stats["bytes_in_use"]) * shards
+        return (stats["bytes_limit"] - stats["bytes_in_use"]) * shards(mesh, head_axis)
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError):  # Windows does not say.

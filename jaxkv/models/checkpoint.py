@@ -22,6 +22,7 @@ from jaxkv.models.sharding import weight_names, weight_shardings
 from jaxkv.models.tensors import INDEX_FILE, STORED_DTYPES, Tensor, file_names, list_tensors
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_ADAPTER = "adapter_config.json"
 
 # From the decoder's attributes to transformers', where they differ.
 _NAMES = {
@@ -59,7 +60,7 @@ def load(
     *,
     revision: str | None = None,
     mesh: Mesh | None = None,
-    head_axis: str = "model",
+    head_axis: str | None = "model",
     progress: bool = True,
 ) -> Decoder:
     """Loads a Llama, Mistral, Qwen2, Qwen3, Gemma 2 or Gemma 3 checkpoint in safetensors.
@@ -69,14 +70,17 @@ def load(
       dtype: Of the weights, whatever the files hold. float16 is slow on a CPU.
       revision: A branch, tag or commit on the hub.
       mesh: Splits the weights over `head_axis`. Each process reads only its own share.
-      head_axis: The axis of the mesh that `jaxkv.init` splits the KV heads over.
+      head_axis: The axis of the mesh that `jaxkv.init` splits the KV heads over. With None, each
+        device holds all weights.
       progress: Whether to show progress bars on a terminal or in a notebook.
 
     Raises:
       CheckpointError: The model cannot be had, or cannot be run as its makers meant.
     """
     dtype = checked_dtype(dtype, FLOAT_DTYPES)
-    folder = hub.fetch(name_or_folder, ["config.json", INDEX_FILE], revision)
+    folder = hub.fetch(name_or_folder, ["config.json", INDEX_FILE, _ADAPTER], revision)
+    if (folder / _ADAPTER).exists():
+        raise CheckpointError(f"{folder} holds an adapter ({_ADAPTER}): merge it into the weights")
     config, family = _read_config(folder)
     model = jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), dtype=dtype))
     leaves, treedef = jax.tree.flatten_with_path(model)

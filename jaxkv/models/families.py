@@ -121,6 +121,7 @@ _UNSUPPORTED = {
     "use_bidirectional_attention": "a KV cache needs causal attention",
     "rope_interleaved": "rotary embeddings must pair the two halves of a head",
     "dual_chunk_attention_config": "dual chunk attention is not implemented",
+    "transformers_weights": "the weights must be in model.safetensors or its shards",
     "per_layer_config": "layers may differ only by layer_types",
 }
 
@@ -195,6 +196,11 @@ def _refuse_variants(stated: Fields) -> None:
             raise ValueError(
                 f"the checkpoint is quantised ({method}): use one in bfloat16, float16 or float32"
             )
+    if stated.get("is_causal") is False:
+        raise ValueError("is_causal=False is not supported: a KV cache needs causal attention")
+    if stated.get("auto_map"):
+        message = f"the checkpoint's own code (auto_map) is not run: it is read as a {model_type}"
+        warnings.warn(message, stacklevel=5)
     for name, reason in _UNSUPPORTED.items():
         if stated.get(name):
             raise ValueError(f"{name}={stated[name]!r} is not supported: {reason}")
@@ -229,6 +235,8 @@ def _windows(fields: Fields, family: Family, num_layers: int) -> list[int | None
 def _rope(fields: Fields, family: Family, layer_type: str) -> Rope:
     """The rotary embedding of one type of layer, from either layout of the config."""
     stated, scaling = _mapping(fields, "rope_parameters"), _mapping(fields, "rope_scaling")
+    if FULL in scaling or SLIDING in scaling:
+        raise ValueError(f"only rope_parameters may be nested by layer type, got {scaling}")
     nested = FULL in stated or SLIDING in stated
     gemma3 = "rope_local_base_freq" in family.defaults
     if nested:
@@ -252,7 +260,10 @@ def _rope(fields: Fields, family: Family, layer_type: str) -> Rope:
     if part not in (None, 1):
         raise ValueError(f"partial_rotary_factor must be 1, got {part!r}")
     theta = number("rope_theta", theta)
-    match kind := stated.get("rope_type", stated.get("type", "default")):
+    kind = stated.get("rope_type", stated.get("type", "default"))
+    if stated.get("type", kind) != kind:
+        raise ValueError(f"RoPE's type and rope_type must agree, got {stated}")
+    match kind:
         case "default":
             if stated.get("factor") not in (None, 1):
                 raise ValueError(f"a RoPE factor needs a rope_type that scales, got {stated}")

@@ -19,20 +19,20 @@ def weight_names(path: jax.tree_util.KeyPath) -> list[str]:
     return jax.tree_util.keystr(path, simple=True, separator=" ").split()[:-1]
 
 
-def weight_shardings(model: Decoder, mesh: Mesh, head_axis: str = "model") -> Any:
+def weight_shardings(model: Decoder, mesh: Mesh, head_axis: str | None = "model") -> Any:
     """A tree like `model`, which may be abstract, of tensor-parallel shardings.
 
     Attention is split by KV head, as the cache is. What does not divide evenly is replicated.
     """
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
-    if head_axis not in mesh.axis_names:
-        raise ValueError(f"head_axis must be one of {mesh.axis_names}, got {head_axis!r}")
+    if head_axis not in (*mesh.axis_names, None):
+        raise ValueError(f"head_axis must be one of {mesh.axis_names} or None, got {head_axis!r}")
 
     def sharding(path: jax.tree_util.KeyPath, weight: jax.Array) -> NamedSharding:
         names = weight_names(path)
         axis = _SPLIT_AXIS.get(names[-2], weight.ndim)
-        if axis < weight.ndim:
+        if axis < weight.ndim and head_axis is not None:
             units = weight.shape[axis]
             if "attention" in names:
                 units = model.config.layers[int(names[1])].num_kv_heads

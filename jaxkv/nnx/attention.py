@@ -136,16 +136,19 @@ class Attention(nnx.Module):
         """Attends through the cache, as its layer number `layer`. Returns `(cache, y)`.
 
         `x` and `y` are `step.tokens.shape + (features,)`. With None for both the cache and the
-        step this is `(None, self.forward(x))`, so a model needs only one body.
+        step this is `(None, self.forward(x))`, so a model needs only one body. A traced `layer`
+        whose spec is not this module's gives NaN.
         """
         if cache is None and step is None:
             return None, self.forward(x)
         if cache is None or step is None:
             missing = "cache" if cache is None else "step"
             raise TypeError(f"expected both a cache and a step, or neither, got no {missing}")
-        self._check_spec(cache.config.layers, layer)
+        self._check_spec(specs := cache.config.layers, layer)
         q, k, v = self._heads(x, step.positions)
         cache, y = attend(cache, step, layer, q, k, v, scale=self.scale, soft_cap=self.soft_cap)
+        if isinstance(layer, jax.core.Tracer) and len(set(specs)) > 1:  # Too late to raise.
+            y = jnp.where(jnp.array([spec == self.spec for spec in specs])[layer], y, jnp.nan)
         return cache, self._merge(y).astype(x.dtype)
 
     def forward(self, x: jax.Array, positions: ArrayLike | None = None) -> jax.Array:

@@ -72,6 +72,19 @@ def test_attend_on_an_explicit_mesh_is_right_and_adds_no_collective():
     assert compiled.output_shardings[1].is_equivalent_to(by_head, 4)
 
 
+def test_rows_may_be_sharded_but_heads_only_if_the_cache_is():
+    mesh = mesh_of((2, 2), ("data", "model"), AxisType.Explicit)
+    tokens = jax.device_put(np.ones((2, 3), np.int32), NamedSharding(mesh, jax.P("data")))
+    k = jax.device_put(jnp.ones((2, 3, 4, 8)), NamedSharding(mesh, jax.P(None, None, "model")))
+
+    def step(cache, tokens, k):
+        return jaxkv.attend(*jaxkv.allocate(cache, [0, 1], tokens, [3, 3]), 0, k, k, k)[1]
+
+    assert jax.eval_shape(step, jaxkv.init(tiny.CONFIG, mesh=mesh), tokens, k).shape == k.shape
+    with pytest.raises(ValueError, match="pass mesh= to"):
+        jax.eval_shape(step, jaxkv.init(tiny.CONFIG), tokens, k)
+
+
 def test_blocks_leave_a_sharded_pool_as_they_came():
     config = dataclasses.replace(tiny.CONFIG, dtype=jnp.int8)
     rng, block = np.random.default_rng(0), np.int32([3])

@@ -119,6 +119,12 @@ def test_differentiating_names_the_cache_free_function(session):
     with pytest.raises(TypeError, match=r"jaxkv\.nnx\.causal_attention"):
         jax.grad(loss)(q)
 
+    def read_back(k):
+        return jaxkv.read(jaxkv.write(session.cache, session.step, 0, k, v), [0], 0)[0].sum()
+
+    with pytest.raises(TypeError, match=r"jaxkv\.nnx\.causal_attention"):
+        jax.eval_shape(jax.grad(read_back), k)
+
 
 def test_x64_changes_nothing(session):
     qkv = session.draw(1, PACKED)

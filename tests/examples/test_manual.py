@@ -7,6 +7,7 @@ import matplotlib
 import pytest
 
 from tests.examples.pages import ROOT, run_page
+from tests.llm.tiny import write_checkpoint
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 TESTED_IN_DEPTH = "docs/accelerators.md", "docs/recipes.md", "docs/your-own-model.md"
@@ -19,10 +20,13 @@ def text_of(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in text_of(page) and page not in TESTED_IN_DEPTH]
 )
-def test_the_code_runs_and_its_assertions_hold(page):
+@pytest.mark.filterwarnings("ignore:max_seq_len=2048 is past")
+def test_the_code_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
+    """A tiny checkpoint stands in for the one on the hub."""
+    monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
     assert "\nassert " in text_of(page)
-    run_page(page)
+    run_page(page, write_checkpoint(tmp_path))
 
 
 @pytest.mark.parametrize("page", PAGES)

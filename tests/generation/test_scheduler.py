@@ -134,8 +134,9 @@ def test_greedy_tokens_stops_and_limits(kind):
 
 
 def test_a_preempted_job_resumes_through_the_prefix_cache():
-    e, options = engine("full"), {"sampling": jaxkv.Sampling(), "key": jax.random.key(3)}
+    e, options = engine("full"), {"sampling": jaxkv.Sampling(temperature=100)}
     _, roomy = e.run(e.cache(), [[1]], **options)
+    assert len(np.unique(roomy.tokens[0, :, :3], axis=0)) == 3  # No blocks are twins.
     # Three samples reach 8 tokens in 6 blocks. Only two can have a third, so the youngest leaves.
     cache, tight = e.run(e.cache(blocks=7), [[1]], **options)
     np.testing.assert_array_equal(tight.tokens, roomy.tokens)
@@ -250,6 +251,13 @@ def test_a_model_that_is_no_pytree_never_runs_on_stale_weights():
     assert len(jax.tree.leaves(_as_pytree(Model(e.params).apply, cache))) == len(e.params)
     with pytest.warns(UserWarning, match="compiles anew"):
         _as_pytree(closure, cache)
+
+
+def test_a_model_that_drops_the_cache_is_warned():
+    e = engine("full")
+    model = jax.tree_util.Partial(lambda p, c, step: (c, toy.paged(p, c, step)[1]), e.params)
+    with pytest.warns(UserWarning, match="wrote no K or V"):
+        jax.eval_shape(lambda c: jaxkv.generate(model, c, [[1]], [1], 1), jaxkv.init(e.config))
 
 
 @pytest.mark.filterwarnings("ignore:the model is not a pytree")

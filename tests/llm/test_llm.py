@@ -243,6 +243,14 @@ def test_the_fingerprint_that_users_files_hold_never_changes():
     assert engine._fingerprint == "0f0cd00a3929c145a3b37ba15bfaf23f399081e030ef3ae84269884efe83622f"
 
 
+def test_too_few_kv_heads_are_refused_at_once_unless_nothing_is_split(checkpoint):
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("model",))
+    with pytest.raises(ValueError, match="head_axis=None"):
+        jaxkv.LLM(checkpoint, mesh=mesh)
+    whole = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, mesh=mesh, head_axis=None)
+    assert whole.cache.pages.values.sharding.is_fully_replicated
+
+
 def test_a_mesh_gives_the_same_tokens_and_takes_a_saved_cache(llm, checkpoint, tmp_path):
     expected = llm.generate(LONG, 8)
     llm.save_cache(tmp_path / "cache")

@@ -40,7 +40,7 @@ def test_the_budget_sets_the_pool_and_the_longest_sequence():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"memory": 100}, "one block of 4096 bytes, got 100"),
+        ({"memory": 100}, "a block of 4,096 bytes, got 100"),
         ({"memory": 10 * BLOCK, "max_seq_len": 161}, "161 tokens needs a memory of 45,056 bytes"),
         ({"memory": BLOCK, "layers": [FULL, WINDOW]}, "16 tokens needs a memory of 8,192 bytes"),
         ({"memory": 2**50}, "bytes at hand"),

@@ -123,6 +123,28 @@ def test_a_damaged_file_is_refused(folder, name, edit, message):
     assert_refused(folder, message)
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"is_causal": False}, "needs causal attention"),
+        ({"transformers_weights": "other.safetensors"}, "must be in model.safetensors"),
+        ({"rope_scaling": {"full_attention": {"rope_type": "dynamic"}}}, "nested by layer type"),
+        ({"rope_scaling": {"rope_type": "default", "type": "dynamic"}}, "must agree"),
+    ],
+)
+def test_a_field_that_would_change_the_model_is_not_ignored(folder, fields, message):
+    edit_config(folder, **fields)
+    assert_refused(folder, message)
+
+
+def test_an_adapter_and_custom_code_are_not_ignored(folder):
+    edit_config(folder, auto_map={"AutoModel": "mine.Model"})
+    with pytest.warns(UserWarning, match="own code"):
+        models.load_config(folder)
+    (folder / "adapter_config.json").write_text("{}")
+    assert_refused(folder, "holds an adapter")
+
+
 def test_a_pickle_is_never_loaded(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert_refused(folder, "Only safetensors are read")

@@ -56,6 +56,18 @@ def test_the_output_has_the_inputs_dtype(dtype):
     chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(run, x), (None, x))
 
 
+def test_a_traced_layer_with_another_window_gives_nan():
+    attention = Attention(8, 2, rngs=nnx.Rngs(0))
+    layers = [jaxkv.SlidingWindow(2, 4, window=2), attention.spec]
+
+    @jax.jit
+    def attend(layer):
+        cache, _ = jaxkv.admit(jaxkv.init(jaxkv.CacheConfig(layers, 4, 1, 8)), [0], [[1]], [1])
+        return attention(*jaxkv.allocate(cache, [0], [[1]], [1]), layer, normal(1, 1, 8))[1]
+
+    assert np.isnan(attend(0)).all() and np.isfinite(attend(1)).all()
+
+
 def test_mistakes_are_named():
     def attend(x, layers=None, keep_step=True):
         layer = Attention(8, 2, window=4, rngs=nnx.Rngs(0))
