@@ -27,7 +27,7 @@ def weight_shardings(model: Decoder, mesh: Mesh, head_axis: str | None = "model"
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
     if head_axis not in (*mesh.axis_names, None):
-        raise ValueError(f"head_axis must be one of {mesh.axis_names} or None, got {head_axis!r}")
+        raise ValueError(f"head_axis must be one of {mesh.axis_names}, got {head_axis!r}")
 
     def sharding(path: jax.tree_util.KeyPath, weight: jax.Array) -> NamedSharding:
         names = weight_names(path)

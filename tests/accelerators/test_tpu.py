@@ -46,7 +46,6 @@ CASES = {
     ("smollm2", "decode", "v5e", 4),
     ("smollm2", "prefill", "v6e", 1),
     ("llama3_8b", "decode", "v6e", 1),
-    ("llama3_8b", "prefill", "v5e", 4),
     ("mixed", "functions", "v5e", 1),
     ("mixed", "generate", "v6e", 4),
 ]

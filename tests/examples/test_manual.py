@@ -35,7 +35,7 @@ def test_links_lead_somewhere(page):
         path = (ROOT / page).parent / target
         assert path.exists(), target
         if heading:
-            assert f"# {heading.replace('-', ' ')}\n" in text_of(path).lower()
+            assert f"#-{heading}\n" in text_of(path).lower().replace(" ", "-")
     assert page == "README.md" or f"({page})" in text_of("README.md")
 
 
