@@ -12,6 +12,7 @@ import numpy as np
 import jaxkv
 from benchmarks.harness import MODEL, ratio, table
 from benchmarks.sequences import filled, ms, next_step, race
+from jaxkv.llm.tokenizer import Tokenizer
 
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8, jnp.float8_e4m3fn]
 PASSAGES = "execmodel", "exceptions", "objects"  # English prose that ships with Python.
@@ -71,16 +72,13 @@ def perplexity_rows(model: Any, passages: np.ndarray) -> Iterator[list[str]]:
 
 
 def perplexity() -> None:
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
     try:
         model = jaxkv.models.load(MODEL, progress=False)
-        tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    except (OSError, jaxkv.models.CheckpointError) as error:
+        tokenizer = Tokenizer(MODEL)
+    except jaxkv.models.CheckpointError as error:
         print(f"SKIPPED perplexity, which needs {MODEL}: {error}")
         return
-    tokens = tokenizer.encode("\n".join(topics[name] for name in PASSAGES)).ids
+    tokens = tokenizer.encode("\n".join(topics[name] for name in PASSAGES))
     passages = np.reshape(tokens[: 3 * (LENGTH + 1)], (3, -1))
     table(
         f"SmolLM2's perplexity on 3 x {LENGTH:,} tokens of Python's language reference",
