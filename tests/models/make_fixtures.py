@@ -127,6 +127,7 @@ def write_configs():
         scratch.write_text(json.dumps(terse))
         full = transformers.AutoConfig.from_pretrained(FIXTURES).to_dict()
         full["model_type"] = terse["model_type"]  # A Mistral with layer_types gets renamed.
+        del full["_name_or_path"]
         lines.append(json.dumps({"terse": terse, "full": full}))
         scratch.unlink()
     (FIXTURES / "configs.jsonl").write_text("\n".join(lines) + "\n")
