@@ -38,7 +38,8 @@ def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
       OSError: The file cannot be written. An earlier one is left as it was.
     """
     books, fingerprint = host_books(cache, "save"), schema.checked_fingerprint(fingerprint)
-    check(cache)  # A file that cannot be restored must not replace one that can.
+    # A file that cannot be restored must not replace one that can.
+    check(cache.replace(books=books))
     config = cache.config
     contents, blocks, filled = _contents(books)
     layout = schema.contents_layout(
