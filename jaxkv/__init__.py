@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxkv.blocks.digest import make_salt
+from jaxkv.cache.attention import attend, attention_backend, read, write
 from jaxkv.cache.audit import check
 from jaxkv.cache.inspection import (
     block_table,
@@ -13,7 +14,6 @@ from jaxkv.cache.inspection import (
     slot_info,
     stats,
 )
-from jaxkv.cache.kv import attend, attention_backend, read, write
 from jaxkv.cache.lifecycle import (
     Admission,
     admit,
@@ -27,13 +27,15 @@ from jaxkv.cache.lifecycle import (
     rollback,
     trim,
 )
+from jaxkv.cache.recurrence import read_state, recur, write_state
 from jaxkv.cache.state import Cache, init
 from jaxkv.cache.step import Step
-from jaxkv.config import CacheConfig, FullAttention, SlidingWindow
+from jaxkv.config import CacheConfig
 from jaxkv.generation.generate import generate
 from jaxkv.generation.order import batch_order
 from jaxkv.generation.run import Finish, Generation
 from jaxkv.generation.sampling import Sampling
+from jaxkv.layers import FullAttention, LatentAttention, RecurrentState, SlidingWindow
 from jaxkv.plots import plot_blocks
 from jaxkv.saving import restore, save
 from jaxkv.status import CacheError, Status, raise_for_status
@@ -50,6 +52,8 @@ __all__ = [
     "Finish",
     "FullAttention",
     "Generation",
+    "LatentAttention",
+    "RecurrentState",
     "Sampling",
     "SlidingWindow",
     "Status",
@@ -74,6 +78,8 @@ __all__ = [
     "plot_blocks",
     "raise_for_status",
     "read",
+    "read_state",
+    "recur",
     "release",
     "restore",
     "rollback",
@@ -83,6 +89,7 @@ __all__ = [
     "stats",
     "trim",
     "write",
+    "write_state",
 ]
 
 

@@ -1,4 +1,4 @@
-"""Where the rows of one step lie among its tokens. The bookkeeping makes it; attention reads it."""
+"""Where the rows of one step lie among its tokens. The bookkeeping makes it; the layers read it."""
 
 import jax
 from flax import struct

@@ -1,4 +1,7 @@
-"""Loops whose cost follows the work at hand, whatever the static shapes allow for."""
+"""Loops whose cost follows the work at hand, and whose length is bounded by static shapes.
+
+Every data-dependent loop in the package is one of these, so no input can make a call hang.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -7,52 +10,128 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.masked import peek
+from jaxkv.masked import gather_clipped
 
-State = TypeVar("State")
+Carry = TypeVar("Carry")
 
-# A CPU pays for every masked-out item, an accelerator for every turn.
+# A CPU pays for every masked-out item, an accelerator for every iteration.
 CPU_CHUNK, ACCELERATOR_CHUNK = 128, 2048
 
+_MAX_COUNT = 2**31 - 1 - ACCELERATOR_CHUNK  # Leaves room for an int32 counter's last increment.
 
-def chunk_size(most: int, usual: int | None = None) -> int:
-    """How many items to handle in one turn of a loop that sees at `most`, and `usual`ly fewer."""
-    size = min(usual or most, CPU_CHUNK) if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK
+
+def chunk_size(platform: str, most: int, usual: int | None = None) -> int:
+    """How many items to handle in one iteration, if there are at `most` and `usual`ly fewer."""
+    size = min(usual or most, CPU_CHUNK) if platform == "cpu" else ACCELERATOR_CHUNK
     # XLA compiles a scatter of one item as a read and a write, and then copies the array.
     return max(min(size, most), 2)
 
 
 def while_loop(
-    goes_on: Callable[[State], jax.Array], turn: Callable[[State], State], state: State
-) -> State:
-    """`lax.while_loop`, also inside a caller's `shard_map`."""
-    return lax.while_loop(goes_on, lambda state: varying(turn(state)), varying(state))
+    goes_on: Callable[[Carry], jax.Array],
+    body: Callable[[Carry], Carry],
+    carry: Carry,
+    *,
+    max_steps: int,
+) -> Carry:
+    """`lax.while_loop`, which gives up after `max_steps` iterations."""
+    return _loop(
+        lambda counted: goes_on(counted[1]) & (counted[0] < min(max_steps, _MAX_COUNT)),
+        lambda counted: (counted[0] + 1, body(counted[1])),
+        (jnp.int32(0), carry),
+    )[1]
 
 
 def fori_loop(
-    turns: jax.Array | int, turn: Callable[[jax.Array, State], State], state: State
-) -> State:
-    """`lax.fori_loop` from 0, likewise."""
+    steps: jax.Array | int,
+    body: Callable[[jax.Array, Carry], Carry],
+    carry: Carry,
+    *,
+    max_steps: int,
+) -> Carry:
+    """`lax.fori_loop` from 0, for `steps` iterations but no more than `max_steps`."""
+    steps = min(steps, max_steps) if isinstance(steps, int) else _at_most(steps, max_steps)
+    return _loop(
+        lambda counted: counted[0] < steps,
+        lambda counted: (counted[0] + 1, body(*counted)),
+        (jnp.int32(0), carry),
+    )[1]
 
-    def counted(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
-        return carry[0] + 1, turn(*carry)
 
-    return while_loop(lambda carry: carry[0] < turns, counted, (jnp.int32(0), state))[1]
+def when(condition: jax.Array, update: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """`update(carry)` if `condition` holds. Unlike `lax.cond`, this never copies the carry."""
+    return _loop(
+        lambda flagged: flagged[0],
+        lambda flagged: (jnp.bool_(False), update(flagged[1])),
+        (condition, carry),
+    )[1]
 
 
-def varying(state: State) -> State:
-    """`state`, typed to vary over the axes of a `shard_map`, as loops and branches need."""
+class Items(NamedTuple):
+    """One chunk of a ragged list."""
+
+    row: jax.Array  # int32[C], always in range.
+    nth: jax.Array  # int32[C] The item's place in its row.
+    mask: jax.Array  # bool[C] False past the end of the list.
+
+
+def for_items(
+    counts: jax.Array,
+    visit: Callable[[Carry, Items], Carry],
+    carry: Carry,
+    *,
+    chunk: int,
+    max_items: int,
+) -> Carry:
+    """Visits `counts[b]` items of each row b, in order, `chunk` at a time."""
+    ends = running_total(counts)
+    starts, total = ends - counts, _at_most(ends[-1], max_items)
+
+    def body(counted: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+        done, carry = counted
+        index = done + iota(chunk)
+        row = row_of(index, ends)
+        items = Items(row, index - gather_clipped(starts, row), index < total)
+        return done + chunk, visit(carry, items)
+
+    return _loop(lambda counted: counted[0] < total, body, (jnp.int32(0), carry))[1]
+
+
+def for_pairs(
+    sources: jax.Array,
+    targets: jax.Array,
+    copy: Callable[[Carry, jax.Array, jax.Array, jax.Array], Carry],
+    carry: Carry,
+    *,
+    platform: str,
+) -> Carry:
+    """Calls `copy(carry, sources, targets, mask)` on a few pairs at a time, skipping targets of -1.
+
+    It is for copies so large that a masked-out one would cost as much as an iteration.
+    """
+
+    def visit(carry: Carry, items: Items) -> Carry:
+        source, target = gather_clipped(sources, items.row), gather_clipped(targets, items.row)
+        return copy(carry, source, target, items.mask)
+
+    chunk = 2 if platform == "cpu" else 8  # A scatter of one item may copy the pool.
+    wanted = (targets >= 0).astype(jnp.int32)
+    return for_items(wanted, visit, carry, chunk=chunk, max_items=len(targets))
+
+
+def varying(carry: Carry) -> Carry:
+    """`carry`, typed to vary over the axes of a `shard_map`, as loops and branches need."""
     if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
-        return state
+        return carry
 
     def cast(x: jax.Array) -> jax.Array:
         missing = tuple(axis for axis in axes if axis not in jax.typeof(x).mat.varying)
         return lax.pcast(x, missing, to="varying") if missing else x
 
-    return jax.tree.map(cast, state)
+    return jax.tree.map(cast, carry)
 
 
-def count(values: jax.Array, axis: int | None = None) -> jax.Array:
+def sum_i32(values: jax.Array, axis: int | None = None) -> jax.Array:
     """A sum that is int32, with x64 on or off."""
     return values.sum(axis, dtype=jnp.int32)
 
@@ -68,37 +147,22 @@ def running_total(values: jax.Array) -> jax.Array:
 
 def row_of(index: jax.Array, ends: jax.Array) -> jax.Array:
     """The row that each index falls in, where rows lie back to back and stop at `ends`."""
-    return count(index[:, None] >= ends[None, :-1], axis=1)
+    return sum_i32(index[:, None] >= ends[None, :-1], axis=1)
 
 
-class Items(NamedTuple):
-    """One chunk of a ragged list."""
-
-    row: jax.Array  # int32[C], always in range.
-    nth: jax.Array  # int32[C] The item's place in its row.
-    mask: jax.Array  # bool[C] False past the end of the list.
-
-
-def for_items(
-    counts: jax.Array, chunk: int, visit: Callable[[State, Items], State], state: State
-) -> State:
-    """Visits `counts[b]` items of each row b, in order, a chunk at a time."""
-    ends = running_total(counts)
-    starts, total = ends - counts, ends[-1]
-
-    def turn(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
-        done, state = carry
-        index = done + iota(chunk)
-        row = row_of(index, ends)
-        return done + chunk, visit(state, Items(row, index - peek(starts, row), index < total))
-
-    return while_loop(lambda carry: carry[0] < total, turn, (jnp.int32(0), state))[1]
+def locate(sizes: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """With rows of `sizes` back to back: the row that holds each index, and how far into it."""
+    ends = running_total(sizes)
+    row = row_of(index, ends)
+    return row, index - gather_clipped(ends - sizes, row)
 
 
-def when(condition: jax.Array, update: Callable[[State], State], state: State) -> State:
-    """`update(state)` if `condition` holds. Unlike `lax.cond`, this never copies the state."""
-    return while_loop(
-        lambda carry: carry[0],
-        lambda carry: (jnp.bool_(False), update(carry[1])),
-        (condition, state),
-    )[1]
+def _loop(
+    goes_on: Callable[[Carry], jax.Array], body: Callable[[Carry], Carry], carry: Carry
+) -> Carry:
+    """`lax.while_loop`, also inside a caller's `shard_map`."""
+    return lax.while_loop(goes_on, lambda carry: varying(body(carry)), varying(carry))
+
+
+def _at_most(count: jax.Array, most: int) -> jax.Array:
+    return jnp.minimum(count, min(most, _MAX_COUNT))

@@ -4,7 +4,7 @@ JAX wraps a negative index round to the end of the array, even with `mode="drop"
 over a pool copies it. So every conditional write masks its indices, here.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 NONE = -1  # No block, no slot, no entry.
 
 Index = ArrayLike | tuple[ArrayLike, ...]
+Pools = TypeVar("Pools")
 
 
 class _MaskedWrite:
@@ -40,14 +41,33 @@ def at(array: jax.Array, index: Index, mask: ArrayLike) -> _MaskedWrite:
     return _MaskedWrite(array, index, mask)
 
 
-def peek(array: jax.Array, index: Index) -> jax.Array:
+def gather_clipped(array: jax.Array, index: Index) -> jax.Array:
     """`array[index]`, clamped into range. The caller masks what an invalid index gave."""
     return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
-def after_reading(blocks: jax.Array, mask: jax.Array) -> jax.Array:
-    """The same mask, for a write to the array that the valid `blocks` were read from.
+def after_reading(values: jax.Array, mask: jax.Array) -> jax.Array:
+    """`mask` unchanged, for a write to the array that the integer `values` were read from.
 
     XLA copies an array that is read and then overwritten, unless the write depends on the read.
+    An odd number is never 0, so this adds that dependency and changes no value.
     """
-    return mask & (blocks >= 0)
+    return mask & (values | 1 != 0)
+
+
+def wait_for(pools: Pools, result: jax.Array, platform: str) -> tuple[Pools, jax.Array]:
+    """`pools` and `result` unchanged, but later writes to the pools now wait for `result`.
+
+    Where a write might overtake the reads that make `result`, XLA copies the pool.
+    """
+    if platform != "cpu":
+        return jax.lax.optimization_barrier((pools, result))
+    # The CPU compiler of JAX 0.10 drops that barrier. It keeps a write that is out of range, and
+    # so does nothing, if its index depends on `result`.
+    first = result[(0,) * result.ndim]
+    nowhere = jnp.array([-1, -2], jnp.int32) - (first == 0).astype(jnp.int32)
+
+    def touched(pool: jax.Array) -> jax.Array:
+        return at(pool, (nowhere, *[0] * (pool.ndim - 1)), True).set(jnp.zeros((), pool.dtype))
+
+    return jax.tree.map(touched, pools), result

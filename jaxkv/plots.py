@@ -2,13 +2,15 @@
 
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
-from jaxkv.cache.inspection import block_table, eviction_order, seq_lengths
-from jaxkv.cache.state import Cache, host_books
+from jaxkv.blocks.pool import Pool
+from jaxkv.cache.inspection import block_table, seq_lengths
+from jaxkv.cache.state import Cache, host_block_state
 from jaxkv.config import groups_of
 from jaxkv.masked import NONE
 
@@ -34,42 +36,54 @@ def plot_blocks(cache: Cache) -> "Figure":
     """Draws the pool, and below it the block table of each running sequence.
 
     Blocks are blank, cached (the paler, the sooner evicted), held by one sequence, or shared.
-    Tables are shown for one layer of each kind. It needs matplotlib, the extra `plot`.
+    Checkpoints of recurrent layers are drawn likewise. Tables are shown for one attention layer of
+    each kind. It needs matplotlib, the extra `plot`.
 
     Returns:
       A pyplot figure, for `savefig` or `pyplot.show`.
     """
-    holders = np.asarray(host_books(cache, "plot_blocks").pool.refcount)
+    state = host_block_state(cache, "plot_blocks")
     pyplot, patch = matplotlib_module("pyplot"), matplotlib_module("patches").Patch
-    colors, legend = _block_colors(cache, holders)
-    pool, (names, tables) = _pool_grid(len(colors)), _live_tables(cache)
-    heights = [_height(pool)] + [_height(tables)] * bool(names)
+    (colors, legend), (names, tables) = _block_colors(state.pool), _live_tables(cache)
+    pools = {f"Pool: {len(colors):,} blocks of {cache.config.block_size} tokens": colors}
+    if state.checkpoints is not None:
+        pool = state.checkpoints.pool
+        counts = f"{pool.size - pool.idle:,} held, {pool.cached:,} cached, {pool.blank:,} blank"
+        pools[f"Checkpoints of the recurrent state: {counts}"] = _block_colors(pool)[0]
+    grids = [_pool_grid(len(its_colors)) for its_colors in pools.values()]
+    heights = [_height(grid) for grid in grids + [tables] * bool(names)]
     figure = pyplot.figure(figsize=(_WIDTH, sum(heights) + len(heights) + 0.3), layout="compressed")
     axes = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
 
-    _draw_grid(axes[0], pool, colors, [f"{block:,}" for block in pool[:, 0]])
-    axes[0].set(
-        title=f"Pool: {len(colors):,} blocks of {cache.config.block_size} tokens", xticks=[]
-    )
+    for panel, grid, (title, its_colors) in zip(axes, grids, pools.items(), strict=False):
+        _draw_grid(panel, grid, its_colors, [f"{block:,}" for block in grid[:, 0]])
+        panel.set(title=title, xticks=[])
     if names:
-        image = _draw_grid(axes[1], tables, colors, names)
+        image = _draw_grid(axes[-1], tables, colors, names)
         trimmed = (tables == NONE) & (np.cumsum(tables[:, ::-1] != NONE, axis=1)[:, ::-1] > 0)
         if trimmed.any():
             image.set_data(np.where(trimmed[..., None], _TRIMMED, image.get_array()))
             legend["trimmed"] = _TRIMMED
-        axes[1].set(title="Block tables", xlabel="Block of the sequence")
-        axes[1].xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+        axes[-1].set(title="Block tables", xlabel="Block of the sequence")
+        axes[-1].xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     handles = [patch(color=color, label=label) for label, color in legend.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     return figure
 
 
-def plot_hit_rates(sizes: Sequence[float], rates: Sequence[float], unit: str, title: str) -> Any:
-    """A figure of hit rate against pool size, which belongs to no window."""
+def plot_hit_rates(
+    curves: Mapping[str, Sequence[tuple[float, float]]], unit: str, title: str
+) -> Any:
+    """A figure that belongs to no window, of each named curve of (pool size, hit rate)."""
+    sizes, rates = zip(*(point for curve in curves.values() for point in curve), strict=True)
     ticker = matplotlib_module("ticker")
     figure = matplotlib_module("figure").Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    axes.plot(sizes, rates, "o-", color=_NEWEST, clip_on=False)
+    colors = np.linspace(_NEWEST, _OLDEST, len(curves))[::-1]
+    for (label, curve), color in zip(curves.items(), colors, strict=True):
+        axes.plot(*zip(*curve, strict=True), "o-", color=color, label=label, clip_on=False)
+    if any(curves):
+        axes.legend(frameon=False)
     axes.set(xscale="log", xlabel=unit, ylabel="Prompt tokens found in the cache")
     axes.set_ylim(0, min(1.1 * max(rates), 1) or 1)
     axes.set_title(title, parse_math=False)
@@ -86,11 +100,10 @@ def plot_hit_rates(sizes: Sequence[float], rates: Sequence[float], unit: str, ti
     return figure
 
 
-def _block_colors(
-    cache: Cache, holders: np.ndarray
-) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
+def _block_colors(pool: Pool) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
     """Each block's colour, `[num_blocks, 3]`, and the legend."""
-    cached = np.asarray(eviction_order(cache, len(holders)))
+    holders = np.asarray(pool.refcount)
+    cached = np.asarray(jax.jit(Pool.eviction_order, static_argnums=1)(pool, pool.size))
     cached = cached[cached != NONE]
     colors = np.full((len(holders), 3), _BLANK, np.float32)
     colors[cached] = np.linspace(_NEWEST, _OLDEST, len(cached))[::-1]
@@ -113,9 +126,11 @@ def _pool_grid(num_blocks: int) -> np.ndarray:
 
 def _live_tables(cache: Cache) -> tuple[list[str], np.ndarray]:
     """A name and a row of blocks for each running sequence and kind of layer."""
-    layers = cache.config.layers
-    first_of_kind = {spec.window: layers.index(spec) for spec in groups_of(cache.config).specs}
-    kinds = [f", window {window}" if window else ", full" for window in first_of_kind]
+    layers, specs = cache.config.layers, groups_of(cache.config).distinct_specs
+    first_of_kind = {spec.label: layers.index(spec) for spec in specs if spec in layers}
+    if not first_of_kind:
+        return [], np.zeros((0, 0), int)
+    kinds = [f", {label}" for label in first_of_kind]
     slots = np.flatnonzero(np.asarray(seq_lengths(cache)) != NONE)
     tables = np.stack([np.asarray(block_table(cache, n))[slots] for n in first_of_kind.values()], 1)
     tables = tables.reshape(-1, tables.shape[-1])

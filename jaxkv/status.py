@@ -32,8 +32,9 @@ _ADVICE = {
     Status.BAD_LENGTH: "its length or count is outside what the tokens or the sequence hold. "
     "Pass the number of real tokens, at least one for a prompt",
     Status.UNCOMMITTED: "its last step is still open. Call commit(cache, step) first",
-    Status.TRIMMED: "a window has given up blocks that it needs. "
-    "Use commit(cache, step, trim=False) on steps that may be rolled back",
+    Status.TRIMMED: "it needs blocks that were trimmed, or a state that no checkpoint holds. "
+    "Use commit(cache, step, trim=False) on steps that may be rolled back. With recurrent layers, "
+    "go back to a block boundary on which a step ended",
 }
 
 

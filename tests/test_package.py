@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import jaxkv
+from jaxkv.layers import LayerSpec
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = {
@@ -22,9 +23,10 @@ PUBLIC = {
 
 # From the bottom up. A part may import those on earlier lines. "" is the package's exports.
 LAYERS = [
-    "config status masked batch lines",
-    "loops",
-    "attention blocks",
+    "checks closures status masked batch lines placement",
+    "layers loops",
+    "config",
+    "attention blocks recurrent",
     "cache",
     "generation saving plots",
     "",
@@ -59,7 +61,10 @@ def describe(name, thing):
         lines = [f"{name}.{field.name}" for field in fields if field.name[0] != "_"]
     else:
         lines = [name + signature(thing if issubclass(thing, tuple) else thing.__init__)]
-    for member, value in vars(thing).items():
+    if issubclass(thing, LayerSpec):  # Its methods are for the package alone.
+        return lines
+    ours = [base for base in thing.__mro__ if base.__module__.startswith("jaxkv")]
+    for member, value in (item for base in ours for item in vars(base).items()):
         if member == "__call__" or (member[0] != "_" and member != "replace"):
             if isinstance(value, property):
                 lines.append(f"{name}.{member}")

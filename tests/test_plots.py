@@ -49,6 +49,20 @@ def test_blocks_and_tables_have_the_colours_of_their_states():
     assert rows == ["slot 0, full", "slot 0, window 2", "slot 2, full", "slot 2, window 2"]
 
 
+@pytest.mark.parametrize("others", [[], [jaxkv.LatentAttention(2, 2), LAYERS[1]]])
+def test_checkpoints_have_a_panel_of_their_own(others):
+    layers = [jaxkv.RecurrentState(jax.ShapeDtypeStruct((), np.float32)), *others]
+    cache, _ = jaxkv.admit(jaxkv.init(jaxkv.CacheConfig(layers, 20, 2, 8, 2)), [0], [[1]], [1])
+    for _ in range(2):
+        cache = jaxkv.commit(*jaxkv.allocate(cache, [0], [[1, 2]], [2]))
+    figure = jaxkv.plot_blocks(cache)
+    figure.canvas.draw()
+    _, checkpoints, *tables = figure.axes
+    assert checkpoints.get_title().endswith("1 held, 1 cached, 2 blank")
+    rows = [label.get_text() for axes in tables for label in axes.get_yticklabels()]
+    assert rows == ["slot 0, latent", "slot 0, window 2"][: len(others)]
+
+
 def test_a_large_empty_pool_is_one_image():
     figure = jaxkv.plot_blocks(jaxkv.init(jaxkv.CacheConfig(LAYERS[:1], 100_000, 2, 8, 1)))
     figure.canvas.draw()

@@ -1,24 +1,31 @@
 """K and V: how they are stored, and attention over them. Raw arrays in and out.
 
-Shapes: N tokens, B rows, P pages, S tokens in a block, H KV heads, G query heads for each of
-them, D features in a head. An axis of 2 is K, then V.
+A step's attention has three parts: a plan, which `allocate` makes once for all layers; a write;
+and a backend, which turns the pages, the plan and q into the output and its log-sum-exp.
 """
 
+from jaxkv.attention.backends import Plans, choose_backend, empty_pages, make_plans, pool_backend
 from jaxkv.attention.layer import attend_layer, read_layer, write_layer
-from jaxkv.attention.pages import Pages, empty_pages
-from jaxkv.attention.scoring import Scoring
-from jaxkv.attention.transfer import copy_blocks, export_blocks, import_blocks
+from jaxkv.attention.options import Options
+from jaxkv.attention.pages import Pages, check_heads_split
+from jaxkv.attention.transfer import block_shape, copy_blocks, export_blocks, import_blocks
 from jaxkv.attention.view import LayerView
 
 __all__ = [
     "LayerView",
+    "Options",
     "Pages",
-    "Scoring",
+    "Plans",
     "attend_layer",
+    "block_shape",
+    "check_heads_split",
+    "choose_backend",
     "copy_blocks",
     "empty_pages",
     "export_blocks",
     "import_blocks",
+    "make_plans",
+    "pool_backend",
     "read_layer",
     "write_layer",
 ]

@@ -1,43 +1,95 @@
-"""Which caches the TPU kernel can serve. The answer sets both the layout and the backend."""
+"""What a backend is, and which one serves a pool or a call."""
 
-import jax.numpy as jnp
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-from jaxkv.config import CacheConfig, table_width
+import jax
 
-BACKENDS = ("auto", "portable", "pallas")
+from jaxkv.attention.layouts import Layout
+from jaxkv.attention.options import Options
+from jaxkv.attention.pages import Pages, check_heads_split
+from jaxkv.attention.pallas_tpu import PallasTpu
+from jaxkv.attention.portable import Portable
+from jaxkv.attention.view import LayerView
+from jaxkv.batch import Batch
+from jaxkv.config import CacheConfig, groups_of
+from jaxkv.layers import PagedLayer
+from jaxkv.placement import Placement
 
-_TABLE_ENTRIES = 3 * 2**16  # The kernel keeps its table in 1 MiB of scalar memory.
+Plans = dict[str, Any]  # By the backend's name.
 
 
-def choose_backend(backend: str, config: CacheConfig, platform: str, shards: int) -> str:
-    """The backend that serves a request for `backend`, or an error that says why none does."""
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
-    reasons = obstacles(config, platform, shards)
-    if backend == "pallas" and reasons:
-        raise ValueError(f"the pallas backend cannot serve this cache: {'; '.join(reasons)}")
-    return "portable" if backend == "portable" or reasons else "pallas"
+class Backend(Protocol):
+    """A way to compute attention over pages."""
+
+    name: str
+
+    def pool_obstacles(self, config: CacheConfig, placement: Placement) -> list[str]:
+        """All that keeps it from every call on such a cache, as clauses for an error."""
+
+    def call_obstacles(self, specs: Sequence[PagedLayer], options: Options) -> list[str]:
+        """All that keeps it from one call, on a layer that has one of `specs`."""
+
+    def layout(self, config: CacheConfig, placement: Placement) -> Layout:
+        """The layout that it wants. The portable backend reads any."""
+
+    def plan(self, config: CacheConfig, placement: Placement, batch: Batch) -> Any:
+        """A pytree of whatever it can work out once for all layers of a step."""
+
+    def attend(
+        self,
+        pages: Pages,
+        view: LayerView,
+        batch: Batch,
+        plan: Any,
+        q: jax.Array,
+        heads: jax.Array,
+        options: Options,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Causal attention of `q[N, heads, D]` over what is written, on one device.
+
+        `heads` has each query head's index in the whole model. Returns the output and, if the
+        options need it, the float32 log-sum-exp `[N, heads]`. Tokens of no row give 0 and -inf.
+        """
 
 
-def obstacles(config: CacheConfig, platform: str, shards: int) -> list[str]:
-    """All that keeps the kernel from this cache, when its heads are split `shards` ways."""
-    shapes = sorted({(spec.num_kv_heads, spec.head_dim) for spec in config.layers})
-    heads, dim = shapes[0][0] // shards, shapes[0][1]
-    dtype = jnp.dtype(config.dtype)
-    entries = -(-config.max_seqs // 8) * 8 * -(-table_width(config) // 128) * 128
-    needs = [
-        (platform == "tpu", f"it runs on a TPU, and the cache was made for a {platform.upper()}"),
-        (len(shapes) == 1, f"it needs one (num_kv_heads, head_dim) in all layers, got {shapes}"),
-        (dtype.name in ("float32", "bfloat16"), f"it needs float32 or bfloat16, got {dtype}"),
-        (dim == 128, f"it needs a head_dim of 128, got {dim}"),
-        (
-            heads in (1, 2, 4) or heads % 8 == 0,
-            f"it needs 1, 2, 4 or a multiple of 8 KV heads on each device, got {heads}",
-        ),
-        (
-            entries <= _TABLE_ENTRIES,
-            f"it holds tables of at most {_TABLE_ENTRIES} entries, got {entries}: raise "
-            f"block_size, or lower max_seqs or max_seq_len",
-        ),
-    ]
-    return [reason for met, reason in needs if not met]
+_BACKENDS: tuple[Backend, ...] = (PallasTpu(), Portable())  # "auto" takes the first that serves.
+_NAMES = ("auto", "portable", "pallas")
+
+
+def pool_backend(config: CacheConfig, placement: Placement) -> Backend:
+    """The best backend for a cache, which sets the layout of its pages."""
+    return _serving(config, placement)[0]
+
+
+def empty_pages(config: CacheConfig, placement: Placement) -> Pages | None:
+    """A pool of zeros, or None if no layer has pages."""
+    check_heads_split(config.layers, placement)
+    if not groups_of(config).size:
+        return None
+    return Pages.empty(config, placement, pool_backend(config, placement).layout(config, placement))
+
+
+def make_plans(config: CacheConfig, placement: Placement, batch: Batch) -> Plans:
+    """The plan of each backend that can serve the cache. Under `jit`, unused ones cost nothing."""
+    backends = _serving(config, placement) if groups_of(config).size else []
+    return {backend.name: backend.plan(config, placement, batch) for backend in backends}
+
+
+def choose_backend(
+    wanted: str, pages: Pages, specs: Sequence[PagedLayer], options: Options
+) -> Backend:
+    """The backend for one call, or an error that says why the one that is wanted cannot serve."""
+    if wanted not in _NAMES:
+        raise ValueError(f"backend must be one of {', '.join(_NAMES)}, got {wanted!r}")
+    for backend in (backend for backend in _BACKENDS if wanted in ("auto", backend.name)):
+        subject, reasons = "cache", backend.pool_obstacles(pages.config, pages.placement)
+        if not reasons:
+            subject, reasons = "call", backend.call_obstacles(specs, options)
+        if not reasons:
+            return backend
+    raise ValueError(f"the {wanted} backend cannot serve this {subject}: {'; '.join(reasons)}")
+
+
+def _serving(config: CacheConfig, placement: Placement) -> list[Backend]:
+    return [backend for backend in _BACKENDS if not backend.pool_obstacles(config, placement)]

@@ -1,8 +1,8 @@
-"""Turns K and V into what the pool holds, and back.
+"""Turns the key part and the value part of a token into what the pool holds, and back.
 
-One invariant keeps sequences apart: **every V in the pool is finite.** A weight of zero then
-hides it, whoever wrote it. Where K or V is not finite, K is stored as NaN and V as 0, and the NaN
-reaches exactly the queries that see that token.
+One invariant keeps sequences apart: **every value part in the pool is finite.** A weight of zero
+then hides it, whoever wrote it. Where a token is not finite, its key part is stored as NaN and its
+value part as 0, and the NaN reaches exactly the queries that see that token.
 """
 
 from typing import NamedTuple
@@ -21,20 +21,28 @@ class Encoded(NamedTuple):
     scales: jax.Array | None  # float32[..., 1]
 
 
-def encode(kv: jax.Array, dtype: DTypeLike) -> Encoded:
-    """Encodes float32 `[N, 2, H, D]`. A finite value stays finite, and saturates if it must."""
-    integer = jnp.issubdtype(dtype, jnp.integer)
-    largest = float(jnp.iinfo(dtype).max if integer else jnp.finfo(dtype).max)
-    finite = jnp.isfinite(kv[:, :1]) & jnp.isfinite(kv[:, 1:])
-    if jnp.dtype(dtype).itemsize > 1:
-        return Encoded(_marked(jnp.clip(kv, -largest, largest), finite).astype(dtype), None)
-    kv = jnp.where(finite, kv, 0)
-    # The upper bound leaves room for rounding, so that `largest * scale` cannot overflow.
-    most = float(_FLOAT32.max) / largest * (1 - 2**-20)
-    scales = jnp.clip(jnp.abs(kv).max(-1, keepdims=True) / largest, _FLOAT32.tiny, most)
-    values = jnp.clip(kv / scales, -largest, largest)
-    values = jnp.round(values) if integer else values
-    return Encoded(values.astype(dtype), _marked(scales, finite.all(-1, keepdims=True)))
+def encode(k: jax.Array, v: jax.Array, dtype: DTypeLike) -> tuple[Encoded, Encoded]:
+    """Encodes two float32 `[N, H, D]`. A finite value stays finite, and saturates if it must."""
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    largest = float(jnp.iinfo(dtype).max if is_integer else jnp.finfo(dtype).max)
+    if k.shape == v.shape:
+        finite = jnp.isfinite(k) & jnp.isfinite(v)
+    else:
+        finite = _is_finite_head(k) & _is_finite_head(v)
+
+    def encoded(part: jax.Array, mark: float) -> Encoded:
+        if jnp.dtype(dtype).itemsize > 1:
+            values = jnp.where(finite, jnp.clip(part, -largest, largest), mark)
+            return Encoded(values.astype(dtype), None)
+        part = jnp.where(finite, part, 0)
+        # The upper bound leaves room for rounding, so that `largest * scale` cannot overflow.
+        most = float(_FLOAT32.max) / largest * (1 - 2**-20)
+        scales = jnp.clip(jnp.abs(part).max(-1, keepdims=True) / largest, _FLOAT32.tiny, most)
+        values = jnp.clip(part / scales, -largest, largest)
+        values = jnp.round(values) if is_integer else values
+        return Encoded(values.astype(dtype), jnp.where(finite.all(-1, keepdims=True), scales, mark))
+
+    return encoded(k, jnp.nan), encoded(v, 0)
 
 
 def decode(heads: Encoded) -> jax.Array:
@@ -43,14 +51,27 @@ def decode(heads: Encoded) -> jax.Array:
     return values if heads.scales is None else values * heads.scales
 
 
-def made_safe(kv: Encoded) -> Encoded:
-    """Holds foreign `[N, 2, H, D]` to the invariant. What `encode` made stays bit for bit."""
-    finite = jnp.isfinite(decode(kv)[:, 1:]).all(axis=-1, keepdims=True)
-    if kv.scales is None:
-        return Encoded(_marked(kv.values, finite), None)
-    values = jnp.where(finite, kv.values, jnp.zeros_like(kv.values))
-    return Encoded(values, _marked(kv.scales, finite))
+def decode_both(k: Encoded, v: Encoded) -> tuple[jax.Array, jax.Array]:
+    """Both parts in float32, with NaN in both where the token was not finite."""
+    keys, values = decode(k), decode(v)
+    finite = ~jnp.isnan(keys) if keys.shape == values.shape else _is_finite_head(keys)
+    return keys, jnp.where(finite, values, jnp.nan)
 
 
-def _marked(kv: jax.Array, finite: jax.Array) -> jax.Array:
-    return jnp.where(finite, kv, jnp.array([jnp.nan, 0], kv.dtype).reshape(1, 2, 1, 1))
+def made_safe(k: Encoded, v: Encoded) -> tuple[Encoded, Encoded]:
+    """Holds parts from a file to the invariant. What `encode` made stays bit for bit."""
+    finite = _is_finite_head(decode(v))
+
+    def marked(part: jax.Array, mark: float) -> jax.Array:
+        return jnp.where(finite, part, jnp.array(mark, part.dtype))
+
+    def safe(part: Encoded, mark: float) -> Encoded:
+        if part.scales is None:
+            return Encoded(marked(part.values, mark), None)
+        return Encoded(marked(part.values, 0), marked(part.scales, mark))
+
+    return safe(k, jnp.nan), safe(v, 0)
+
+
+def _is_finite_head(heads: jax.Array) -> jax.Array:
+    return jnp.isfinite(heads).all(axis=-1, keepdims=True)

@@ -1,30 +1,35 @@
 """Writes, reads and attends over one layer, on one device or many."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from jaxkv.attention import pallas, portable
-from jaxkv.attention.codec import decode, encode
-from jaxkv.attention.pages import Pages
-from jaxkv.attention.scoring import Scoring
+from jaxkv.attention.backends import Backend
+from jaxkv.attention.codec import decode_both, encode
+from jaxkv.attention.options import Options
+from jaxkv.attention.pages import Pages, head_axis_of
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
 from jaxkv.config import is_quantized, table_width
 from jaxkv.loops import iota
-from jaxkv.masked import at, peek
+from jaxkv.masked import gather_clipped, wait_for
 
 
-def write_layer(pages: Pages, view: LayerView, batch: Batch, k: jax.Array, v: jax.Array) -> Pages:
-    """Stores the accepted tokens of `k` and `v`, both `[N, H, D]`."""
-    size = pages.config.block_size
+def write_layer(
+    pages: Pages, view: LayerView, batch: Batch, k: jax.Array, v: jax.Array | None
+) -> Pages:
+    """Stores the accepted tokens of `k` and `v`, both `[N, H, D]`. A latent layer has no `v`."""
 
-    def write(pages: Pages, view: LayerView, batch: Batch, kv: jax.Array) -> Pages:
-        page = view.pages(peek(batch.seqs, batch.rows), batch.positions // size)
-        mask = batch.mask & view.exists
-        return pages.put(page, batch.positions % size, mask, encode(kv, pages.config.dtype))
+    def write(pages: Pages, view: LayerView, batch: Batch, parts: list[jax.Array]) -> Pages:
+        logical_block, offset = jnp.divmod(batch.positions, pages.config.block_size)
+        block = view.blocks(gather_clipped(batch.seqs, batch.rows), logical_block)
+        mask = batch.mask & view.exists & (block >= 0)
+        key_part, value_part = encode(parts[0], parts[1], pages.config.dtype)
+        return pages.put(view.first_page + block, offset, mask, key_part, value_part)
 
-    kv = jnp.stack([k.astype(jnp.float32), v.astype(jnp.float32)], axis=1)
-    return pages.update(write, view, batch, kv, heads=(None, None, 2))
+    parts = [part.astype(jnp.float32) for part in view.spec.to_page(k, v)]
+    return pages.update(write, view, batch, parts, heads=(None, None, head_axis_of(view.spec, 1)))
 
 
 def read_layer(
@@ -41,36 +46,32 @@ def read_layer(
         held = view.blocks(seqs[:, None], position // config.block_size) >= 0
         valid = held & (position < lengths[:, None]) & view.exists
         page = view.pages(seqs[:, None], iota(table_width(config))[None, :])
-        kv = decode(pages.take_tokens(page, view.spec))
-        k, v = jnp.unstack(kv[:, :, : config.max_seq_len], axis=1)
-        v = jnp.where(jnp.isnan(k), k, v)  # K alone carries the mark of a head that is not finite.
-        return *(jnp.where(valid[:, :, None, None], x, 0).astype(dtype) for x in (k, v)), valid
+        kv = view.spec.from_page(*decode_both(*pages.take_tokens(page, view.spec)))
+        k, v = (jnp.where(valid[:, :, None, None], x[:, : config.max_seq_len], 0) for x in kv)
+        return k.astype(dtype), v.astype(dtype), valid
 
-    return pages.compute(read, view, seqs, lengths, heads=(None,) * 3, result=(2, 2, None))
+    axis = head_axis_of(view.spec, 2)
+    return pages.compute(read, view, seqs, lengths, heads=(None,) * 3, result=(axis, axis, None))
 
 
 def attend_layer(
-    pages: Pages, view: LayerView, batch: Batch, q: jax.Array, scoring: Scoring, backend: str
-) -> tuple[Pages, jax.Array]:
-    """Causal attention of `q[N, H * G, D]` over what is written. Tokens of no row give 0."""
-    attention = pallas.attention if backend == "pallas" else portable.attention
+    backend: Backend,
+    pages: Pages,
+    view: LayerView,
+    batch: Batch,
+    plan: Any,
+    q: jax.Array,
+    options: Options,
+) -> tuple[Pages, jax.Array, jax.Array | None]:
+    """`Backend.attend` on each device. The pages come back, for later writes to wait on."""
 
-    def attend(
-        pages: Pages, view: LayerView, batch: Batch, q: jax.Array
-    ) -> tuple[Pages, jax.Array]:
-        return _after(pages, attention(pages, view, batch, q, scoring).astype(q.dtype))
+    def attend(pages: Pages, *arguments: Any) -> tuple[Pages, jax.Array, jax.Array | None]:
+        out, lse = backend.attend(pages, *arguments)
+        pages, out = wait_for(pages, out, pages.placement.platform)
+        return pages, out, lse
 
-    return pages.compute(attend, view, batch, q, heads=(None, None, 1), result=(pages.head_axes, 1))
-
-
-def _after(pages: Pages, y: jax.Array) -> tuple[Pages, jax.Array]:
-    """Makes later writes wait for `y`. For one that might overtake it, XLA copies the pool."""
-    if pages.platform != "cpu":
-        return jax.lax.optimization_barrier((pages, y))
-    # The CPU compiler of JAX 0.10 drops that barrier, but not a write to nowhere that needs `y`.
-    nowhere = -1 - iota(2) - jnp.isnan(y[0, 0, 0]).astype(jnp.int32)
-
-    def touched(pool: jax.Array) -> jax.Array:
-        return at(pool, (nowhere, *[0] * (pool.ndim - 1)), True).set(0)
-
-    return jax.tree.map(touched, pages), y
+    # Where every device holds the whole layer, each still takes its share of the query heads.
+    axis = None if q.shape[1] % pages.placement.shards else 1
+    arguments = view, batch, plan, q, iota(q.shape[1]), options
+    heads = None, None, None, axis, None if axis is None else 0, None
+    return pages.compute(attend, *arguments, heads=heads, result=(pages.head_axes, axis, axis))

@@ -1,134 +1,172 @@
-"""The orders in which a page can hold its heads. A page is one layer of one block.
+"""The orders in which a page can hold its tokens. A page is one layer of one block.
 
-Layouts see one device's share of the pool. In each, K and V keep places of their own, so that a
-block which passes to a layer of another shape never shows an old K as a V.
+A layout describes one device's share of the pool. In each, key parts and value parts keep places
+of their own, so that a block which passes to a layer of another shape never shows an old key,
+which may be NaN, as a value.
 """
 
 import dataclasses
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
+from jaxkv.layers import PageShape
 from jaxkv.loops import iota
-from jaxkv.masked import at, peek
-
-Array = jax.Array
-
-
-class Layout(Protocol):
-    """How to shape, write and read an array of pages."""
-
-    head_axis: ClassVar[int]  # The axis that is split between devices.
-
-    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
-        """The shape of a page with room for `[S, 2, H, D]`."""
-
-    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
-        """Writes `kv[N, 2, H, D]` at `page[N]`, `offset[N]`, where `mask[N]` is true."""
-
-    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        """K `[B, H, D, n, S]` and V `[B, H, n, S, D]` of `page[B, n]`, as products want them."""
+from jaxkv.masked import at, gather_clipped
 
 
 @dataclasses.dataclass(frozen=True)
-class HeadMajor:
-    """`[P, 2, H, S * D]`, with K transposed: a CPU multiplies these without repacking them."""
+class Layout:
+    """How to shape, write, read and copy an array of pages."""
 
     block_size: int
-    head_axis: ClassVar[int] = 2
+    head_axis: ClassVar[int] = 2  # The axis of that array which is split between devices.
 
-    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
-        return 2, heads, self.block_size * dim
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
 
-    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
-        # Element by element: a scatter of strided K and one of V would compile twice as long.
+    def put(
+        self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
+    ) -> Array:
+        """Writes the two parts, each `[N, H, D]`, at `page[N]` and `offset[N]`, under `mask[N]`."""
+        raise NotImplementedError
+
+    def take(self, pool: Array, page: Array, shape: PageShape) -> tuple[Array, Array]:
+        """The two parts of `page[B, n]`, in the order that products want them.
+
+        Keys are `[B, H, D, n, block_size]`, and values `[B, H, n, block_size, D]`.
+        """
+        raise NotImplementedError
+
+    def copy(self, pool: Array, source: Array, target: Array, mask: Array) -> Array:
+        """Copies whole pages, where `mask` is true."""
+        return at(pool, target, mask).set(gather_clipped(pool, source))
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadMajor(Layout):
+    """Each head's K, transposed, then each head's V: a CPU multiplies these without repacking."""
+
+    heads: int
+    head_dim: int
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        return 2, self.heads, self.block_size * self.head_dim
+
+    def put(
+        self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
+    ) -> Array:
+        # One scatter of single elements compiles in half the time of one for K and one for V.
+        kv = jnp.stack([k, v], axis=1)
         _, part, head, feature = jnp.indices(kv.shape, jnp.int32, sparse=True)
         page, offset, mask = (x[:, None, None, None] for x in (page, offset, mask))
         place = jnp.where(
-            part == 0, feature * self.block_size + offset, offset * kv.shape[-1] + feature
+            part == 0, feature * self.block_size + offset, offset * self.head_dim + feature
         )
         return at(pool, (page, part, head, place), mask).set(kv)
 
-    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        head = iota(heads)[None, :, None]
-        k, v = (peek(pool, (page[:, None, :], part, head)) for part in range(2))
-        k = k.reshape(*k.shape[:3], dim, self.block_size).swapaxes(2, 3)
-        return k, v.reshape(*v.shape[:3], self.block_size, dim)
+    def take(self, pool: Array, page: Array, shape: PageShape) -> tuple[Array, Array]:
+        head = iota(self.heads)[None, :, None]
+        k, v = (gather_clipped(pool, (page[:, None, :], part, head)) for part in range(2))
+        k = k.reshape(*k.shape[:3], self.head_dim, self.block_size).swapaxes(2, 3)
+        return k, v.reshape(*v.shape[:3], self.block_size, self.head_dim)
 
 
 @dataclasses.dataclass(frozen=True)
-class Interleaved:
-    """`[P, S, 2 * H, D]`, K even and V odd: what the TPU kernel reads."""
+class Interleaved(Layout):
+    """For each token, the heads of K and V by turns: what the TPU kernel reads."""
 
-    block_size: int
-    head_axis: ClassVar[int] = 2
+    heads: int
+    head_dim: int
 
-    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
-        return self.block_size, 2 * heads, dim
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        return self.block_size, 2 * self.heads, self.head_dim
 
-    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
-        return at(pool, (page, offset), mask).set(kv.swapaxes(1, 2).reshape(-1, *pool.shape[2:]))
+    def put(
+        self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
+    ) -> Array:
+        kv = jnp.stack([k, v], axis=2).reshape(-1, *pool.shape[2:])
+        return at(pool, (page, offset), mask).set(kv)
 
-    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
+    def take(self, pool: Array, page: Array, shape: PageShape) -> tuple[Array, Array]:
         # Unless the pages are flattened here, a TPU lays the whole pool out anew for the product.
-        rows = jax.lax.optimization_barrier(peek(pool, self.by_token(page)).reshape(-1, dim))
-        both = rows.reshape(*page.shape, self.block_size, heads, 2, dim)
+        rows = gather_clipped(pool, self._by_token(page)).reshape(-1, self.head_dim)
+        both = jax.lax.optimization_barrier(rows)
+        both = both.reshape(*page.shape, self.block_size, self.heads, 2, self.head_dim)
         return _for_products(*jnp.unstack(both, axis=4))
 
-    def by_token(self, page: Array) -> tuple[Array, Array]:
+    def copy(self, pool: Array, source: Array, target: Array, mask: Array) -> Array:
+        tokens = gather_clipped(pool, self._by_token(source))
+        return at(pool, self._by_token(target), mask[..., None]).set(tokens)
+
+    def _by_token(self, page: Array) -> tuple[Array, Array]:
         """An index of whole pages, under which a TPU keeps the pool in this order."""
-        return page[..., None], jnp.broadcast_to(
-            iota(self.block_size), (*page.shape, self.block_size)
-        )
+        offsets = jnp.broadcast_to(iota(self.block_size), (*page.shape, self.block_size))
+        return page[..., None], offsets
 
 
 @dataclasses.dataclass(frozen=True)
-class Flat:
-    """`[P, S, 2 * H * D]`, K then V. A narrower layer uses the front of each half."""
+class TokenMajor(Layout):
+    """For each token, all key parts and then all value parts. It serves layers of any shape.
 
-    block_size: int
-    head_axis: ClassVar[int] = 2
+    A narrower layer uses the front of each of the two regions.
+    """
 
-    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
-        return self.block_size, 2 * heads * dim
+    key_width: int
+    value_width: int
 
-    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
-        halves = jax.lax.collapse(kv, 2)
-        halves = jnp.pad(halves, ((0, 0), (0, 0), (0, pool.shape[2] // 2 - halves.shape[2])))
-        return at(pool, (page, offset), mask).set(jax.lax.collapse(halves, 1))
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        return self.block_size, self.key_width + self.value_width
 
-    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        halves = jnp.split(peek(pool, page), 2, axis=-1)
-        return _for_products(*(_split(half[..., : heads * dim], heads, dim) for half in halves))
+    def put(
+        self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
+    ) -> Array:
+        def region(part: Array, width: int) -> Array:
+            return jnp.pad(jax.lax.collapse(part, 1), ((0, 0), (0, width - part[0].size)))
+
+        rows = jnp.concatenate([region(k, self.key_width), region(v, self.value_width)], axis=1)
+        return at(pool, (page, offset), mask).set(rows)
+
+    def take(self, pool: Array, page: Array, shape: PageShape) -> tuple[Array, Array]:
+        def heads(region: Array, dim: int) -> Array:
+            return region[..., : shape.heads * dim].reshape(*region.shape[:3], shape.heads, dim)
+
+        k, v = jnp.split(gather_clipped(pool, page), [self.key_width], axis=-1)
+        return _for_products(heads(k, shape.key_dim), heads(v, shape.value_dim))
 
 
 @dataclasses.dataclass(frozen=True)
-class Strip:
-    """`[P, 2 * H * S]`, for scales. A TPU updates it in place if its rows are multiples of 128."""
+class Scales(Layout):
+    """One row for the scales of a page. A TPU updates it in place if it is a multiple of 128."""
 
-    block_size: int
+    heads: int
     head_axis: ClassVar[int] = 1
 
-    def page_shape(self, heads: int, dim: int) -> tuple[int, ...]:
-        return (2 * heads * self.block_size,)
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        return (2 * self.heads * self.block_size,)
 
-    def put(self, pool: Array, page: Array, offset: Array, mask: Array, kv: Array) -> Array:
+    def put(
+        self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
+    ) -> Array:
+        kv = jnp.stack([k, v], axis=1)
         _, part, head, _ = jnp.indices(kv.shape, jnp.int32, sparse=True)
         page, offset, mask = (x[:, None, None, None] for x in (page, offset, mask))
-        place = part * (pool.shape[1] // 2) + head * self.block_size + offset
+        place = (part * self.heads + head) * self.block_size + offset
         return at(pool, (page, place), mask).set(kv)
 
-    def take(self, pool: Array, page: Array, heads: int, dim: int) -> tuple[Array, Array]:
-        both = peek(pool, page).reshape(*page.shape, 2, -1, self.block_size)
-        k, v = jnp.unstack(both[:, :, :, :heads].transpose(2, 0, 3, 1, 4))
+    def take(self, pool: Array, page: Array, shape: PageShape) -> tuple[Array, Array]:
+        both = gather_clipped(pool, page).reshape(*page.shape, 2, self.heads, self.block_size)
+        k, v = jnp.unstack(both[:, :, :, : shape.heads].transpose(2, 0, 3, 1, 4))
         return k[:, :, None], v[..., None]
 
 
-def _split(tokens: Array, *shape: int) -> Array:
-    return tokens.reshape(*tokens.shape[:3], *shape)
-
-
 def _for_products(k: Array, v: Array) -> tuple[Array, Array]:
-    """From `[B, n, S, H, D]`."""
+    """What `Layout.take` returns, from two parts that are `[B, n, block_size, H, D]`."""
     return k.transpose(0, 3, 4, 1, 2), v.transpose(0, 3, 1, 2, 4)

@@ -1,119 +1,202 @@
-"""Paged attention in plain JAX, for every backend: a running softmax over pieces of the pool.
+"""Paged attention in plain JAX, for every platform: an online softmax over KV chunks.
 
-L pieces are taken at a time, each with Q queries and T keys. Pieces of different rows meet only
-in a `where` or a scatter, never in a product, so one row's NaN cannot reach another.
+Each iteration takes C chunks, with Q queries and K keys each. Chunks of different rows meet only
+in a `where` or a scatter, never in a product, so one row's NaN cannot reach another. In shapes,
+`group` is the query heads of one KV head.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxkv.attention.pages import Pages
-from jaxkv.attention.schedule import Pieces, Schedule
-from jaxkv.attention.scoring import Scoring
-from jaxkv.attention.tiling import Tiling, tilings
+from jaxkv.attention.codec import Encoded
+from jaxkv.attention.layouts import HeadMajor, Layout, TokenMajor
+from jaxkv.attention.options import Options
+from jaxkv.attention.pages import Pages, shard_shape
+from jaxkv.attention.schedule import Chunks, Schedule
+from jaxkv.attention.tiling import chunks_per_iteration, max_pages_seen, tilings
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
+from jaxkv.config import CacheConfig, groups_of
+from jaxkv.layers import PagedLayer
 from jaxkv.loops import fori_loop, iota
-from jaxkv.masked import NONE, at, peek
+from jaxkv.masked import NONE, at, gather_clipped
+from jaxkv.placement import Placement
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # Not -inf, whose difference from itself is NaN.
 
 
+class Portable:
+    """The backend that serves every pool and every call."""
+
+    name = "portable"
+
+    def pool_obstacles(self, config: CacheConfig, placement: Placement) -> list[str]:
+        return []
+
+    def call_obstacles(self, specs: Sequence[PagedLayer], options: Options) -> list[str]:
+        return []
+
+    def layout(self, config: CacheConfig, placement: Placement) -> Layout:
+        shapes = {shard_shape(spec, placement) for spec in groups_of(config).specs}
+        heads, key_dim, value_dim = min(shapes)
+        if placement.platform == "cpu" and len(shapes) == 1 and key_dim == value_dim:
+            return HeadMajor(config.block_size, heads, key_dim)
+        key_width = max(shape.heads * shape.key_dim for shape in shapes)
+        value_width = max(shape.heads * shape.value_dim for shape in shapes)
+        return TokenMajor(config.block_size, key_width, value_width)
+
+    def plan(self, config: CacheConfig, placement: Placement, batch: Batch) -> list[Schedule]:
+        *for_decodes, for_the_rest = tilings(config, placement.platform, batch)
+        if not for_decodes:
+            return [Schedule.of(config, for_the_rest, batch, batch.counts)]
+        decodes = jnp.where(batch.counts == 1, batch.counts, 0)
+        return [
+            Schedule.of(config, for_decodes[0], batch, decodes),
+            Schedule.of(config, for_the_rest, batch, batch.counts - decodes),
+        ]
+
+    def attend(
+        self,
+        pages: Pages,
+        view: LayerView,
+        batch: Batch,
+        plan: list[Schedule],
+        q: jax.Array,
+        heads: jax.Array,
+        options: Options,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        shape = shard_shape(view.spec, pages.placement)
+        q = q.reshape(len(q), shape.heads, -1, q.shape[2]).astype(_operand_dtype(pages, q))
+        layer = _Layer(pages, view, *view.spec.to_page(q, None), heads, options)
+        result = _Result(
+            out=jnp.zeros((*q.shape[:3], shape.value_dim), jnp.float32),
+            lse=jnp.full(q.shape[:3], -jnp.inf, jnp.float32) if options.needs_lse else None,
+        )
+        for schedule in plan:
+            result = _run(layer, schedule.for_kind(view.kind), result)
+        return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
+
+
+class _Layer(NamedTuple):
+    """What stays the same from one iteration to the next."""
+
+    pages: Pages
+    view: LayerView
+    q_for_keys: jax.Array  # [N, H, group, D] What multiplies the key part of a token.
+    q_for_values: jax.Array | None  # What multiplies its value part, in a latent layer.
+    heads: jax.Array  # int32[H * group] Each query head's index in the whole model.
+    options: Options
+
+
+class _Result(NamedTuple):
+    out: jax.Array  # float32[N, H, group, D]
+    lse: jax.Array | None  # float32[N, H, group]
+
+
 class _Partial(NamedTuple):
-    """The softmax of the one tile that a turn may leave unfinished."""
+    """The softmax of the one tile that an iteration may leave unfinished."""
 
     tile: jax.Array  # int32[]
-    top: jax.Array  # float32[H, Q, G, 1] The highest score, which weights are relative to.
-    total: jax.Array  # float32[H, Q, G, 1] The sum of the weights.
-    mixed: jax.Array  # float32[H, Q, G, D] The sum of the weighted values.
+    row_max: jax.Array  # float32[H, Q, group, 1] The highest score, which weights are relative to.
+    denominator: jax.Array  # float32[H, Q, group, 1] The sum of the weights.
+    acc: jax.Array  # float32[H, Q, group, D] The sum of the weighted values.
 
 
-_State = tuple[jax.Array, _Partial]  # With the output so far, float32[N, H, G, D].
+def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
+    """Adds to `result` the queries of one schedule."""
+    pages, tiling, tiles = layer.pages, schedule.tiling, len(schedule.ends)
+    seen = max_pages_seen(pages.config, layer.view.specs, tiling.block_q)
+    max_chunks = tiles * -(-seen // tiling.pages_per_chunk)
+    count = chunks_per_iteration(
+        pages.placement.platform,
+        tiling,
+        keys=tiling.pages_per_chunk * schedule.block_size,
+        tiles=tiles,
+        chunks=max_chunks,
+        shape=shard_shape(layer.view.spec, pages.placement),
+        heads=len(layer.heads),
+    )
 
+    def body(iteration: jax.Array, carry: tuple[_Result, _Partial]) -> tuple[_Result, _Partial]:
+        return _absorb(layer, schedule.chunks(iteration, count), *carry)
 
-def attention(
-    pages: Pages, view: LayerView, batch: Batch, q: jax.Array, scoring: Scoring
-) -> jax.Array:
-    """Attention of `q[N, H * G, D]`, in float32. Tokens of no row give 0."""
-    return tiled(pages, view, batch, q, scoring, tilings(pages, view, batch, q.shape[1]))
-
-
-def tiled(
-    pages: Pages,
-    view: LayerView,
-    batch: Batch,
-    q: jax.Array,
-    scoring: Scoring,
-    loops: Sequence[Tiling],
-) -> jax.Array:
-    """The same with one loop for each tiling. A row goes to the first that can take it."""
-    tokens, _, dim = q.shape
-    heads = view.spec.num_kv_heads // pages.shards
-    q = q.reshape(tokens, heads, -1, dim).astype(_operand_dtype(pages, q))
-    y, waiting = jnp.zeros(q.shape, jnp.float32), batch.counts
-    for tiling in loops:
-        counts = jnp.where(waiting == 1, waiting, 0) if tiling.height == 1 else waiting
-        waiting -= counts
-        schedule = Schedule(tiling, batch, counts, view.window, pages.config.block_size)
-        zeros = (jnp.zeros((heads, tiling.height, q.shape[2], n), y.dtype) for n in (1, 1, dim))
-        start = y, _Partial(jnp.int32(NONE), *zeros)
-        y, _ = _run(schedule, functools.partial(_absorb, pages, view, q, scoring), start)
-    return jax.lax.collapse(y, 1, 3)
-
-
-def _run(schedule: Schedule, absorb: Callable[[Pieces, _State], _State], start: _State) -> _State:
-    def turn(index: jax.Array, state: _State) -> _State:
-        return absorb(schedule.pieces(index), state)
-
-    if schedule.fits_one_turn:  # On a GPU, even a loop of one turn waits for the host.
-        return turn(jnp.int32(0), start)
-    return fori_loop(schedule.turns, turn, start)
+    _, kv_heads, group, dim = result.out.shape
+    zeros = (jnp.zeros((kv_heads, tiling.block_q, group, n), jnp.float32) for n in (1, 1, dim))
+    start = result, _Partial(jnp.int32(NONE), *zeros)
+    if count == max_chunks and pages.placement.platform == "gpu":
+        return body(jnp.int32(0), start)[0]  # Even a loop of one iteration waits for the host.
+    return fori_loop(-(-schedule.total // count), body, start, max_steps=-(-max_chunks // count))[0]
 
 
 def _absorb(
-    pages: Pages, view: LayerView, q: jax.Array, scoring: Scoring, pieces: Pieces, state: _State
-) -> _State:
-    y, carried = state
-    k, v = pages.take(view.pages(pieces.seqs[:, None], pieces.blocks), view.spec)
-    scores = _product(peek(q, pieces.tokens).swapaxes(1, 2), k.values.astype(q.dtype))
-    if k.scales is not None:
-        scores *= k.scales[:, :, None]
-    scores = jnp.where(pieces.visible[:, None, :, None, :], scoring(scores), -jnp.inf)
+    layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial
+) -> tuple[_Result, _Partial]:
+    """One iteration: adds some KV chunks to their tiles, and writes out the tiles that end.
 
-    # Lanes of one tile share their top and their total, with each other and with the turn before.
-    together = _per_lane(pieces.tiles[:, None] == pieces.tiles[None, :])
-    resumed = _per_lane(pieces.tiles == carried.tile)
-    top = jnp.where(together, scores.max(-1, keepdims=True)[None], _LOWEST).max(1)
-    top = jnp.maximum(top, jnp.where(resumed, carried.top[None], _LOWEST))
-    weights, fade = jnp.exp(scores - top), jnp.exp(carried.top[None] - top)
-    total = jnp.where(together, weights.sum(-1, keepdims=True)[None], 0).sum(1)
-    total += jnp.where(resumed, fade * carried.total[None], 0)
+    Chunks are in order of tile. So only the first tile can have begun in an earlier iteration, and
+    only the last can go on in a later one, and one `_Partial` carries all that is needed.
+    """
+    pages, view = layer.pages, layer.view
+    k, v = pages.take(view.pages(chunks.seqs[:, None], chunks.logical_blocks), view.spec)
+    scores = _scores(layer, chunks, k, v)
 
-    # A power of two, so it is exact, and so small that no sum of finite values overflows.
-    shrink = 0.5 ** max(view.windows).bit_length()
+    # A tile's chunks share one maximum and one denominator, with each other and with `carried`.
+    same_tile = _per_chunk(chunks.tiles[:, None] == chunks.tiles[None, :])
+    resumed = _per_chunk(chunks.tiles == carried.tile)
+    row_max = jnp.where(same_tile, scores.max(-1, keepdims=True)[None], _LOWEST).max(1)
+    row_max = jnp.maximum(row_max, jnp.where(resumed, carried.row_max[None], _LOWEST))
+    weights, correction = jnp.exp(scores - row_max), jnp.exp(carried.row_max[None] - row_max)
+    denominator = jnp.where(same_tile, weights.sum(-1, keepdims=True)[None], 0).sum(1)
+    denominator += jnp.where(resumed, correction * carried.denominator[None], 0)
+
+    # Values are scaled down so that no sum of finite ones overflows. A power of two is exact.
+    shrink = 0.5 ** pages.config.max_seq_len.bit_length()
+    values = v.values.astype(layer.q_for_keys.dtype)
     if v.scales is None:
-        mixed = _product(weights, v.values.astype(q.dtype) * shrink)
+        acc = _product(weights, values * shrink)
     else:
-        scales = (v.scales * shrink).swapaxes(2, 3)[:, :, None]
-        mixed = _product(weights * scales, v.values.astype(q.dtype))
-    first = _per_lane(iota(len(top)) == 0)
-    mixed += jnp.where(first & resumed, fade * carried.mixed[None], 0)
+        acc = _product(weights * (v.scales * shrink).swapaxes(2, 3)[:, :, None], values)
+    is_first = _per_chunk(iota(len(acc)) == 0)
+    acc += jnp.where(is_first & resumed, correction * carried.acc[None], 0)
 
-    y = at(y, pieces.tokens, pieces.final).add((mixed / (total * shrink)).swapaxes(1, 2))
-    unfinished = jnp.where(together[-1], mixed, 0).sum(0)
-    return y, _Partial(pieces.tiles[-1], top[-1], total[-1], unfinished)
+    # The denominator is at least 1, from the highest score, unless `score_mod` hid every key.
+    shares = acc / (jnp.maximum(denominator, 1) * shrink)
+    finished = functools.partial(at, index=chunks.tokens, mask=chunks.is_final)
+    result = result._replace(out=finished(result.out).add(shares.swapaxes(1, 2)))
+    if result.lse is not None:
+        lse = (row_max + jnp.log(denominator))[..., 0].swapaxes(1, 2)
+        result = result._replace(lse=finished(result.lse).set(lse))
+    unfinished = jnp.where(same_tile[-1], acc, 0).sum(0)
+    return result, _Partial(chunks.tiles[-1], row_max[-1], denominator[-1], unfinished)
 
 
-def _per_lane(flags: jax.Array) -> jax.Array:
+def _scores(layer: _Layer, chunks: Chunks, k: Encoded, v: Encoded) -> jax.Array:
+    """`float32[C, H, Q, group, K]`, with -inf where a query does not see a key."""
+
+    def products(q: jax.Array, part: Encoded) -> jax.Array:
+        queries = gather_clipped(q, chunks.tokens).swapaxes(1, 2)
+        products = _product(queries, part.values.astype(q.dtype))
+        return products if part.scales is None else products * part.scales[:, :, None]
+
+    total = products(layer.q_for_keys, k)
+    if layer.q_for_values is not None:
+        total += products(layer.q_for_values, jax.tree.map(lambda x: x.swapaxes(2, 3), v))
+    head = layer.heads.reshape(1, total.shape[1], 1, -1, 1)
+    query, key = chunks.q_positions[:, None, :, None, None], chunks.k_positions[:, None, None, None]
+    visible = (layer.view.first_visible(query) <= key) & (key <= query) & _per_chunk(chunks.is_real)
+    return jnp.where(visible, layer.options.scores(total, head, query, key), -jnp.inf)
+
+
+def _per_chunk(flags: jax.Array) -> jax.Array:
     return flags[..., None, None, None, None]
 
 
 def _product(rows: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`[L, H, Q, G, a]` times `[L, H, a, b]`, accumulated in float32."""
+    """`[C, H, Q, group, a]` times `[C, H, a, b]`, accumulated in float32."""
     flat = jax.lax.collapse(rows, 2, 4).astype(matrix.dtype)
     product = jnp.matmul(flat, matrix, preferred_element_type=jnp.float32)
     return product.reshape(*rows.shape[:4], -1)
@@ -122,4 +205,4 @@ def _product(rows: jax.Array, matrix: jax.Array) -> jax.Array:
 def _operand_dtype(pages: Pages, q: jax.Array) -> jax.typing.DTypeLike:
     """bfloat16 where it is fast and holds q, K and V exactly."""
     exact = q.dtype == jnp.bfloat16 and pages.config.dtype not in (jnp.float32, jnp.float16)
-    return jnp.bfloat16 if exact and pages.platform != "cpu" else jnp.float32
+    return jnp.bfloat16 if exact and pages.placement.platform != "cpu" else jnp.float32

@@ -1,75 +1,96 @@
-"""Lists the pieces of a step's attention, so that work follows the live tokens."""
+"""The portable backend's plan: a list of KV chunks, so that work follows the live tokens."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
-from jaxkv.attention.tiling import Tiling, most_tiles
+from jaxkv.attention.tiling import Tiling, max_tiles
 from jaxkv.batch import Batch
-from jaxkv.config import first_visible
-from jaxkv.loops import iota, row_of, running_total
-from jaxkv.masked import peek
+from jaxkv.config import CacheConfig, groups_of
+from jaxkv.loops import iota, locate, row_of, running_total
+from jaxkv.masked import gather_clipped
 
 
-class Pieces(NamedTuple):
-    """One turn's work: L lanes of Q queries and n blocks."""
+class Chunks(NamedTuple):
+    """One iteration's work: C KV chunks, each with the Q queries of its tile and K keys."""
 
-    tiles: jax.Array  # int32[L] In ascending order.
-    seqs: jax.Array  # int32[L]
-    tokens: jax.Array  # int32[L, Q] Indices among the step's N.
-    final: jax.Array  # bool[L, Q] A real query, of a tile that ends in this turn.
-    blocks: jax.Array  # int32[L, n] Logical. None lies outside what the tile sees.
-    visible: jax.Array  # bool[L, Q, n * S]
+    tiles: jax.Array  # int32[C] In ascending order.
+    seqs: jax.Array  # int32[C]
+    tokens: jax.Array  # int32[C, Q] The queries' indices among the step's N.
+    q_positions: jax.Array  # int32[C, Q]
+    k_positions: jax.Array  # int32[C, K]
+    logical_blocks: jax.Array  # int32[C, pages_per_chunk] All lie within what the tile sees.
+    is_real: jax.Array  # bool[C] False past the end of the list.
+    is_final: jax.Array  # bool[C, Q] A real query, of a tile that ends in this iteration.
 
 
-class Schedule:
-    """The pieces of the rows whose `counts[B]` are not 0, in order of row, tile and position."""
+class Schedule(struct.PyTreeNode):
+    """The KV chunks of a step, in order of row, tile and position, for each distinct spec.
 
-    def __init__(
-        self, tiling: Tiling, batch: Batch, counts: jax.Array, window: jax.Array | int, size: int
-    ) -> None:
-        self._tiling, self._window, self._size = tiling, window, size
-        height = tiling.height
-        tile = iota(most_tiles(batch, height))
-        if height == 1 or height >= batch.width:
+    Say that a row adds 5 tokens to 30, with blocks of 4, tiles of 4 and chunks of 2 pages. In a
+    full layer its first tile, at 30 .. 33, sees blocks 0 .. 8, which are 5 chunks. In a window of
+    6 it sees blocks 6 .. 8, which are 2.
+    """
+
+    ends: jax.Array  # int32[specs, tiles] The KV chunks up to and including each tile's.
+    facts: jax.Array  # int32[specs, tiles, 6] All that a chunk needs of its tile, for one gather.
+    tiling: Tiling = struct.field(pytree_node=False)
+    block_size: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, config: CacheConfig, tiling: Tiling, batch: Batch, counts: jax.Array) -> Self:
+        """The schedule of the rows whose `counts[B]` are not 0."""
+        (block_q, pages_per_chunk), size = tiling, config.block_size
+        tile = iota(max_tiles(batch, block_q))
+        if block_q == 1 or block_q >= batch.width:
             row, nth = tile, jnp.zeros_like(tile)
         else:
-            row, nth = locate(-(-counts // height), tile)
-        count = jnp.clip(peek(counts, row) - nth * height, 0, height)
-        start, offset = (peek(x, row) + nth * height for x in (batch.starts, batch.offsets))
-        first, last = first_visible(start, window) // size, (start + count - 1) // size
-        runs = jnp.where(count > 0, (last - first) // tiling.run + 1, 0)
-        self._ends = running_total(runs)
-        # All that a piece needs of its tile, to be fetched by one gather.
-        base = first - (self._ends - runs) * tiling.run
-        self._facts = jnp.stack([peek(batch.seqs, row), offset, start, count, base, last], axis=1)
-        self.turns = -(-self._ends[-1] // tiling.lanes)
-        self.fits_one_turn = tiling.holds_all
+            row, nth = locate(-(-counts // block_q), tile)
+        queries = jnp.clip(gather_clipped(counts, row) - nth * block_q, 0, block_q)
+        start, offset = (
+            gather_clipped(x, row) + nth * block_q for x in (batch.starts, batch.offsets)
+        )
+        seq, last = gather_clipped(batch.seqs, row), (start + queries - 1) // size
 
-    def pieces(self, turn: jax.Array) -> Pieces:
-        """The work of one turn. Lanes past the end repeat the last piece, but see none of it."""
-        height, run, lanes, _ = self._tiling
-        wanted = turn * lanes + iota(lanes)
-        piece = jnp.minimum(wanted, self._ends[-1] - 1)
-        tiles = row_of(piece, self._ends)
-        seq, offset, start, count, base, last = jnp.split(peek(self._facts, tiles), 6, axis=1)
-        first, nth = base + piece[:, None] * run, iota(height)[None, :]
-        query = (start + nth)[:, :, None]
-        key = (first * self._size + iota(run * self._size)[None, :])[:, None, :]
-        in_reach = (first_visible(query, self._window) <= key) & (key <= query)
-        return Pieces(
+        ends, facts = [], []
+        for spec in groups_of(config).distinct_specs:
+            first = spec.first_visible(start) // size
+            chunks = jnp.where(queries > 0, (last - first) // pages_per_chunk + 1, 0)
+            ends.append(running_total(chunks))
+            # Chunk c of the whole list starts at logical block `base + c * pages_per_chunk`.
+            base = first - (ends[-1] - chunks) * pages_per_chunk
+            facts.append(jnp.stack([seq, offset, start, queries, base, last], axis=1))
+        return cls(jnp.stack(ends), jnp.stack(facts), tiling, size)
+
+    def for_kind(self, kind: jax.Array) -> Self:
+        """The part for the layers of one distinct spec, on which `total` and `chunks` work."""
+        index = kind if len(self.ends) > 1 else 0
+        return jax.tree.map(lambda x: gather_clipped(x, index), self)
+
+    @property
+    def total(self) -> jax.Array:
+        """The KV chunks of all tiles."""
+        return self.ends[-1]
+
+    def chunks(self, iteration: jax.Array, count: int) -> Chunks:
+        """The `count` KV chunks of one iteration. Those past the end repeat the last real one."""
+        block_q, pages_per_chunk = self.tiling
+        wanted = iteration * count + iota(count)
+        chunk = jnp.minimum(wanted, self.total - 1)
+        tiles = row_of(chunk, self.ends)
+        facts = jnp.split(gather_clipped(self.facts, tiles), 6, axis=1)
+        seq, offset, start, queries, base, last = facts
+        first, nth = base + chunk[:, None] * pages_per_chunk, iota(block_q)[None, :]
+        ends_now = gather_clipped(self.ends, tiles) <= (iteration + 1) * count
+        return Chunks(
             tiles=tiles,
             seqs=seq[:, 0],
             tokens=offset + nth,
-            final=(nth < count) & (peek(self._ends, tiles) <= (turn + 1) * lanes)[:, None],
-            blocks=jnp.minimum(first + iota(run)[None, :], last),
-            visible=(piece == wanted)[:, None, None] & in_reach,
+            q_positions=start + nth,
+            k_positions=first * self.block_size + iota(pages_per_chunk * self.block_size)[None, :],
+            logical_blocks=jnp.minimum(first + iota(pages_per_chunk)[None, :], last),
+            is_real=chunk == wanted,
+            is_final=(nth < queries) & ends_now[:, None],
         )
-
-
-def locate(sizes: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """With spans of `sizes` back to back: the span that holds each index, and how far into it."""
-    ends = running_total(sizes)
-    span = row_of(index, ends)
-    return span, index - peek(ends - sizes, span)

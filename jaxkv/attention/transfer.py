@@ -1,4 +1,4 @@
-"""Moves whole blocks: within the pool, and to and from a layout that no backend shapes."""
+"""Moves whole blocks: within the pool, and to and from an order that no backend shapes."""
 
 import functools
 
@@ -6,70 +6,82 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.attention.codec import Encoded, made_safe
-from jaxkv.attention.pages import Pages
-from jaxkv.config import groups_of
-from jaxkv.loops import fori_loop, iota, row_of, running_total
-from jaxkv.masked import peek
+from jaxkv.attention.pages import Pages, head_axis_of
+from jaxkv.config import CacheConfig, groups_of
+from jaxkv.layers import PagedLayer
+from jaxkv.loops import for_pairs, iota
 
 
 @jax.jit
 def copy_blocks(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
     """Copies all layers of `sources[n]` to `targets[n]`, which are other blocks, or -1 to skip."""
-    if not len(targets):
-        return pages
-    at_once = 2 if pages.platform == "cpu" else 8  # A scatter of one may copy the pool.
+
+    def copy_some(pages: Pages, source: jax.Array, target: jax.Array, mask: jax.Array) -> Pages:
+        return pages.copy(_pages_of(pages, source), _pages_of(pages, target), mask[:, None])
 
     def copy_all(pages: Pages, sources: jax.Array, targets: jax.Array) -> Pages:
-        done_by = running_total(targets >= 0)
-
-        def copy_some(turn: jax.Array, pages: Pages) -> Pages:
-            nth = turn * at_once + iota(at_once)
-            pair = row_of(nth, done_by)
-            source, target = (_pages_of(pages, peek(x, pair)) for x in (sources, targets))
-            return pages.copy(source, target, (nth < done_by[-1])[:, None])
-
-        return fori_loop(-(-done_by[-1] // at_once), copy_some, pages)
+        return for_pairs(sources, targets, copy_some, pages, platform=pages.placement.platform)
 
     return pages.update(copy_all, sources, targets, heads=(None, None))
 
 
-@functools.partial(jax.jit, static_argnames="group")
+def block_shape(config: CacheConfig, spec: PagedLayer) -> tuple[int, ...]:
+    """The shape of an exported block: `[layers, parts, block_size, H, D]`.
+
+    Its two parts are the key part and the value part. Where their widths differ, there is one
+    part, with the value's features before the key's. Scales always have two parts, and no D.
+    """
+    heads, key_dim, value_dim = spec.page_shape
+    parts, dim = (2, key_dim) if key_dim == value_dim else (1, value_dim + key_dim)
+    return groups_of(config).size, parts, config.block_size, heads, dim
+
+
+@functools.partial(jax.jit, static_argnames="spec")
 def export_blocks(
-    pages: Pages, group: int, blocks: jax.Array
+    pages: Pages, spec: PagedLayer, blocks: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
-    """`blocks[n]` of one group: K and V `[n, layers, 2, S, H, D]`, and scales without the D."""
-    groups = groups_of(pages.config)
+    """`blocks[n]` of a group that stores what `spec` does, each in `block_shape`, and scales."""
+
+    def joined(k: jax.Array, v: jax.Array) -> jax.Array:
+        both = jnp.stack([k, v], 1) if k.shape == v.shape else jnp.concatenate([v, k], -1)[:, None]
+        return both.reshape(len(blocks), -1, *both.shape[1:])
 
     def export(pages: Pages, blocks: jax.Array) -> Encoded:
-        kv = pages.take_tokens(_pages_of(pages, blocks).reshape(-1, 1), groups.specs[group])
-        return jax.tree.map(lambda x: x.reshape(len(blocks), groups.size, *x.shape[1:]), kv)
+        return jax.tree.map(
+            joined, *pages.take_tokens(_pages_of(pages, blocks).reshape(-1, 1), spec)
+        )
 
-    kv, scales = pages.compute(export, blocks, heads=(None,), result=4)
+    kv, scales = pages.compute(export, blocks, heads=(None,), result=head_axis_of(spec, 4))
     return kv, None if scales is None else scales[..., 0]
 
 
-@functools.partial(jax.jit, static_argnames="group")
+@functools.partial(jax.jit, static_argnames="spec")
 def import_blocks(
-    pages: Pages, group: int, blocks: jax.Array, kv: jax.Array, scales: jax.Array | None
+    pages: Pages, spec: PagedLayer, blocks: jax.Array, kv: jax.Array, scales: jax.Array | None
 ) -> Pages:
     """Puts what `export_blocks` gave into `blocks[n]`, skipping -1."""
-    config, groups = pages.config, groups_of(pages.config)
-    spec = groups.specs[group]
-    shape = len(blocks), groups.size, 2, config.block_size, spec.num_kv_heads, spec.head_dim
+    config, shape = pages.config, (len(blocks), *block_shape(pages.config, spec))
     if (kv.shape, kv.dtype) != (shape, config.dtype):
         raise ValueError(f"kv must be {config.dtype}{list(shape)}, got {kv.dtype}{list(kv.shape)}")
 
-    def store(pages: Pages, blocks: jax.Array, kv: Encoded) -> Pages:
+    def parts(both: jax.Array) -> list[jax.Array]:
+        tokens = jax.lax.collapse(both.swapaxes(2, 3), 0, 3)
+        if tokens.shape[1] == 2:
+            return [tokens[:, 0], tokens[:, 1]]
+        return jnp.split(tokens[:, 0], [spec.page_shape.value_dim], axis=-1)[::-1]
+
+    def store(pages: Pages, blocks: jax.Array, given: Encoded) -> Pages:
         page, offset, mask = jnp.broadcast_arrays(
             _pages_of(pages, blocks)[:, :, None],
             iota(config.block_size)[None, None, :],
             (blocks >= 0)[:, None, None],
         )
-        tokens = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(2, 3), 0, 3), kv)
-        return pages.put(page.ravel(), offset.ravel(), mask.ravel(), made_safe(tokens))
+        scales = [None, None] if given.scales is None else parts(given.scales)
+        k, v = map(Encoded, parts(given.values), scales)
+        return pages.put(page.ravel(), offset.ravel(), mask.ravel(), *made_safe(k, v))
 
     given = Encoded(kv, None if scales is None else scales[..., None])
-    return pages.update(store, blocks, given, heads=(None, 4))
+    return pages.update(store, blocks, given, heads=(None, head_axis_of(spec, 4)))
 
 
 def _pages_of(pages: Pages, blocks: jax.Array) -> jax.Array:

@@ -1,8 +1,7 @@
-"""The bookkeeping: which block holds what, for whom. No K or V here.
+"""The bookkeeping: which block or checkpoint holds what, for whom. No K, V or state is here.
 
-Shapes, in this package: N blocks in the pool, S slots, G layer groups, M blocks in a table,
-B rows in a call, T tokens in a row, C items in a chunk.
+A *block* is a physical id in the pool. A *logical block* is a place in a sequence: logical block n
+covers the positions from `n * block_size` on. A *boundary* n is the point before logical block n.
 
-A *block* is a physical id in `0 .. N-1`. A *number* is a logical place in a sequence: number n
-covers positions `n * block_size ..`.
+Where K, V or a state must move, a function returns the `Copies` for the storage to make.
 """

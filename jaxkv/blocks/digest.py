@@ -56,10 +56,10 @@ def seed(key: jax.Array, salt: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def term(key: jax.Array, number: jax.Array, tokens: jax.Array) -> jax.Array:
-    """What blocks add to a digest: `uint32[C, 4]` from `number[C]` and `tokens[C, block_size]`."""
+def term(key: jax.Array, logical_block: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`uint32[C, 4]`: what blocks of `tokens[C, block_size]` add to a digest at these places."""
     low, high = jnp.split(jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % 4))), 2, axis=1)
-    words = jnp.broadcast_arrays(number[:, None], iota(low.shape[1])[None], low, high)
+    words = jnp.broadcast_arrays(logical_block[:, None], iota(low.shape[1])[None], low, high)
     a, b, c, d = (word.astype(jnp.uint32) for word in words)
     # One reduction of all four lanes, over two pairs or more. With four sums, or none, XLA on CPU
     # recomputes the rounds that they share, and takes a thousand times as long.
@@ -67,10 +67,18 @@ def term(key: jax.Array, number: jax.Array, tokens: jax.Array) -> jax.Array:
     return jnp.stack(sums, axis=1)
 
 
-def place(number: jax.Array, group: jax.Array | int, groups: int) -> jax.Array:
-    """What a block's number and layer group add to its prefix's digest: `uint32[..., 4]`."""
-    cell = (number * groups + group).astype(jnp.uint32)[..., None]
-    return cell * _ODD.reshape((1,) * (cell.ndim - 1) + (LANES,))
+def place(logical_block: jax.Array, group: jax.Array | int, groups: int) -> jax.Array:
+    """`uint32[..., 4]`: what tells apart the blocks that the layer groups keep for one prefix."""
+    entry = (logical_block * groups + group).astype(jnp.uint32)[..., None]
+    return entry * _ODD.reshape((1,) * (entry.ndim - 1) + (LANES,))
+
+
+def scramble(values: jax.Array, places: jax.Array) -> jax.Array:
+    """A quick uint32 hash of each value at its place. It has no key, and resists no attacker."""
+    bits = values.astype(jnp.uint32) + places.astype(jnp.uint32) * _ODD[0]
+    for odd in (0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ bits >> 16) * np.uint32(odd)
+    return bits ^ bits >> 16
 
 
 def _add_lanes(left: Words, right: Words) -> tuple[jax.Array, ...]:

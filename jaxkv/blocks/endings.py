@@ -1,61 +1,70 @@
-"""Letting go: of sequences, of what a window has passed, and of cached prefixes."""
+"""Letting go: of sequences, of blocks that a layer no longer sees, and of cached prefixes."""
 
 import jax
 import jax.numpy as jnp
 
 from jaxkv.blocks import rows
-from jaxkv.blocks.books import Books
-from jaxkv.blocks.spans import Cells, Spans, give_up
+from jaxkv.blocks.checkpoints import Holds
+from jaxkv.blocks.ranges import Ranges, TableEntries, free_ranges
+from jaxkv.blocks.state import RESUME_POINTS, BlockState
 from jaxkv.loops import iota
-from jaxkv.masked import NONE, peek
+from jaxkv.masked import NONE, gather_clipped
 
 
 @jax.jit
-def release(books: Books, slots: jax.Array) -> Books:
-    live, seqs = rows.is_live(books, slots) & rows.is_first_mention(books, slots), books.seqs
-    held = books.blocks_for(peek(seqs.length + seqs.pending, slots))
-    books = give_up(books, slots, Spans(peek(seqs.first, slots), held[:, None], live))
-    return books.with_seqs(slots, live, length=NONE, pending=0)
+def release(state: BlockState, slots: jax.Array) -> BlockState:
+    live, seqs = rows.is_live(state, slots) & rows.is_first_mention(state, slots), state.seqs
+    held = state.blocks_for(gather_clipped(seqs.length + seqs.pending, slots))
+    everything = Ranges(gather_clipped(seqs.first, slots), held[:, None], live)
+    state = free_ranges(state, slots, everything)
+    if state.checkpoints is not None:
+        nothing = Holds.nothing(len(slots))
+        state = state.replace(checkpoints=state.checkpoints.exchange(slots, nothing, live[:, None]))
+    return state.with_seqs(slots, live, length=NONE, pending=0)
 
 
 @jax.jit
-def trim(books: Books, slots: jax.Array) -> Books:
-    live = rows.is_live(books, slots) & rows.is_first_mention(books, slots)
-    return trim_live(books, slots, live)
+def trim(state: BlockState, slots: jax.Array) -> BlockState:
+    live = rows.is_live(state, slots) & rows.is_first_mention(state, slots)
+    return trim_live(state, slots, live)
 
 
-def trim_live(books: Books, slots: jax.Array, mask: jax.Array, usual: int | None = None) -> Books:
-    """Gives up the blocks that the windows of distinct, live sequences have passed.
+def trim_live(
+    state: BlockState, slots: jax.Array, mask: jax.Array, usual: int | None = None
+) -> BlockState:
+    """Frees the blocks that the layers of distinct, live sequences will not see again.
 
-    A window block is only of use to a request that resumes less than a window after it. So it
-    stays in line with the other cached blocks if it lies before a likely point to resume: where
-    this sequence's own hit ended, where its full layers' match ended, and where its prompt did.
-    The rest are spare: still findable, but the first to be evicted.
+    Such a block is of use only to a request that resumes soon after it. So it waits its turn with
+    the other cached blocks only if it is needed at one of the sequence's resume points. The rest
+    are spare: still findable, but the first to be evicted. For example, with a window of two
+    blocks and a prompt that ends in block 10, blocks 8 and 9 wait their turn and 0 to 7 are spare.
     """
-    if not books.has_windows:
-        return books
-    resume = peek(books.seqs.resume, slots)
-    needed_from = books.first_needed(resume * books.config.block_size)  # [B, points, G]
+    if not state.trims.any():
+        return state
+    resume = gather_clipped(state.seqs.resume, slots)
+    needed_from = state.first_needed(resume * state.config.block_size)  # [B, RESUME_POINTS, G]
 
-    def is_spare(cells: Cells) -> jax.Array:
-        row, group, number = cells.row[:, None], cells.group[:, None], cells.number[:, None]
-        low = peek(needed_from, (row, iota(resume.shape[1])[None], group))
-        return ~((low <= number) & (number < peek(resume, cells.row))).any(axis=1)
+    def is_spare(entries: TableEntries) -> jax.Array:
+        row, group, logical_block, _ = (field[:, None] for field in entries)
+        low = gather_clipped(needed_from, (row, iota(RESUME_POINTS)[None], group))
+        high = gather_clipped(resume, entries.row)
+        return ~((low <= logical_block) & (logical_block < high)).any(axis=1)
 
-    first = peek(books.seqs.first, slots)
-    needed = jnp.maximum(books.first_needed(peek(books.seqs.length, slots)), first)
-    books = give_up(books, slots, Spans(first, needed, mask), is_spare, usual)
-    return books.with_seqs(slots, mask, first=needed)
-
-
-@jax.jit
-def evict(books: Books, wanted: jax.Array) -> Books:
-    wanted = jnp.clip(wanted, 0, books.pool.cached)
-    return books.replace(pool=books.pool.blank(wanted)).tally(evictions=wanted)
+    first = gather_clipped(state.seqs.first, slots)
+    needed = jnp.maximum(state.first_needed(gather_clipped(state.seqs.length, slots)), first)
+    state = free_ranges(state, slots, Ranges(first, needed, mask), is_spare, usual)
+    return state.with_seqs(slots, mask, first=needed)
 
 
 @jax.jit
-def invalidate(books: Books) -> Books:
-    pool = books.pool.blank(books.pool.cached)
-    seqs = books.seqs.replace(publishes=jnp.zeros_like(books.seqs.publishes))
-    return books.replace(pool=pool.replace(index=pool.index.cleared()), seqs=seqs)
+def evict(state: BlockState, wanted: jax.Array) -> BlockState:
+    wanted = jnp.clip(wanted, 0, state.pool.cached)
+    return state.replace(pool=state.pool.evict(wanted)).tally(evictions=wanted)
+
+
+@jax.jit
+def invalidate(state: BlockState) -> BlockState:
+    if (checkpoints := state.checkpoints) is not None:
+        checkpoints = checkpoints.replace(pool=checkpoints.pool.invalidate())
+    seqs = state.seqs.replace(publishes=jnp.zeros_like(state.seqs.publishes))
+    return state.replace(pool=state.pool.invalidate(), checkpoints=checkpoints, seqs=seqs)

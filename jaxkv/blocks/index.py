@@ -13,16 +13,16 @@ from flax import struct
 from jaxkv.blocks.digest import LANES
 from jaxkv.config import INDEX_WAYS as WAYS
 from jaxkv.loops import iota, while_loop
-from jaxkv.masked import NONE, at, peek
+from jaxkv.masked import NONE, at, gather_clipped
 
 # What each lane of a digest is used for.
 _BUCKET, _TAG, _FIRST_WAY = 0, 1, 2
 
 
 class Index(struct.PyTreeNode):
-    buckets: jax.Array  # int32[N, WAYS] Blocks, or NONE.
-    digest: jax.Array  # uint32[N, LANES] Of the prefix that ends with the block.
-    entry: jax.Array  # int32[N] The block's bucket * WAYS + way; NONE unless it is findable.
+    buckets: jax.Array  # int32[num_blocks, WAYS] Blocks, or NONE.
+    digest: jax.Array  # uint32[num_blocks, LANES] Of the prefix that ends with the block.
+    entry: jax.Array  # int32[num_blocks] bucket * WAYS + way; NONE unless the block is findable.
 
     @classmethod
     def empty(cls, num_blocks: int) -> Self:
@@ -45,10 +45,13 @@ class Index(struct.PyTreeNode):
     ) -> tuple[Self, jax.Array]:
         """Lists distinct, recorded blocks. Returns the block now found for each, or NONE.
 
-        That is another block where one had the digest already, or won it in this call.
+        That is another block where one had the digest already, or won it in this call. All blocks
+        write to a free way of their bucket at once, and read back who won. The losers try again,
+        and as each round fills a way of their bucket, there are no more rounds than ways.
         """
         bucket = self.bucket_of(digests)
-        # Twins must race for the same way, and other blocks had better not.
+        # The digest picks the first way to try. Duplicates then race for the same way, so that the
+        # loser sees the winner, while other blocks of the bucket seldom collide.
         first_way = (digests[:, _FIRST_WAY] % WAYS).astype(jnp.int32)
         distance = (iota(WAYS)[None] - first_way[:, None]) % WAYS
 
@@ -61,18 +64,18 @@ class Index(struct.PyTreeNode):
             way = (first_way + nearest) % WAYS
             # `max`, as `set` picks any winner, and replicas on other devices must pick the same.
             buckets = at(index.buckets, (bucket, way), racing).max(blocks)
-            won = racing & (peek(buckets, (bucket, way)) == blocks)
+            won = racing & (gather_clipped(buckets, (bucket, way)) == blocks)
             entry = at(index.entry, blocks, won).set(bucket * WAYS + way)
             index = index.replace(buckets=buckets, entry=entry)
             return index, jnp.where(won, blocks, owner), racing & ~won
 
         start = (self, jnp.full_like(blocks, NONE), mask)
-        index, owner, _ = while_loop(lambda carry: carry[2].any(), race, start)
+        index, owner, _ = while_loop(lambda carry: carry[2].any(), race, start, max_steps=WAYS + 1)
         return index, index._confirmed(owner, digests)
 
     def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:
         """Makes blocks unfindable, if they are not already."""
-        entry = peek(self.entry, blocks)
+        entry = gather_clipped(self.entry, blocks)
         listed = mask & (entry != NONE)
         buckets = at(self.buckets, (entry // WAYS, entry % WAYS), listed).set(NONE)
         return self.replace(buckets=buckets, entry=at(self.entry, blocks, listed).set(NONE))
@@ -87,12 +90,12 @@ class Index(struct.PyTreeNode):
         return (digests[:, _BUCKET] % len(self.buckets)).astype(jnp.int32)
 
     def _ways(self, digests: jax.Array) -> jax.Array:
-        return peek(self.buckets, self.bucket_of(digests))
+        return gather_clipped(self.buckets, self.bucket_of(digests))
 
     def _tagged(self, ways: jax.Array, digests: jax.Array) -> jax.Array:
         """The block in `ways[C, WAYS]` that matches in one lane: a quarter of the reads."""
-        matches = peek(self.digest, (ways, _TAG)) == digests[:, _TAG, None]
+        matches = gather_clipped(self.digest, (ways, _TAG)) == digests[:, _TAG, None]
         return jnp.where(matches, ways, NONE).max(axis=1)
 
     def _confirmed(self, blocks: jax.Array, digests: jax.Array) -> jax.Array:
-        return jnp.where((peek(self.digest, blocks) == digests).all(axis=1), blocks, NONE)
+        return jnp.where((gather_clipped(self.digest, blocks) == digests).all(axis=1), blocks, NONE)

@@ -1,7 +1,8 @@
-"""The pool of blocks: who may take one, share one, and find one.
+"""An allocator with reference counts, a prefix index and LRU eviction.
 
 A block is *held* while its reference count is positive, and otherwise waits in a queue. It is
-*findable* while the index lists it. The two are independent.
+*findable* while the index lists it. The two are independent. The pool does not know what its
+blocks contain: one pool hands out the blocks of K and V, and another the checkpoints.
 """
 
 from collections.abc import Callable
@@ -13,54 +14,67 @@ from flax import struct
 
 from jaxkv.blocks.index import Index
 from jaxkv.blocks.queues import BLANK, CACHED, SPARE, Popped, Queues
-from jaxkv.loops import State, chunk_size, count, iota, while_loop
-from jaxkv.masked import NONE, at, peek
+from jaxkv.loops import Carry, chunk_size, iota, sum_i32, while_loop
+from jaxkv.masked import NONE, at, gather_clipped
 
 
 class Pool(struct.PyTreeNode):
-    refcount: jax.Array  # int32[N]
-    tokens: jax.Array  # int32[N, block_size]
-    group: jax.Array  # int32[N] The layer group of a findable block.
-    last_used: jax.Array  # uint32[N] The clock when a sequence last took, shared or dropped it.
+    refcount: jax.Array  # int32[num_blocks]
+    last_used: jax.Array  # uint32[num_blocks] The clock when it was last taken, shared or dropped.
     clock: jax.Array  # uint32[] Wraps round; the order of eviction does not rest on it.
     index: Index
     queues: Queues
+    platform: str = struct.field(pytree_node=False)  # What the loops are sized for.
 
     @classmethod
-    def all_blank(cls, num_blocks: int, block_size: int) -> Self:
+    def all_blank(cls, num_blocks: int, platform: str, usable: jax.Array | None = None) -> Self:
+        """With `usable`, the pool acts as one of that size, so one program can try many sizes."""
         return cls(
             refcount=jnp.zeros(num_blocks, jnp.int32),
-            tokens=jnp.zeros((num_blocks, block_size), jnp.int32),
-            group=jnp.zeros(num_blocks, jnp.int32),
             last_used=jnp.zeros(num_blocks, jnp.uint32),
             clock=jnp.zeros((), jnp.uint32),
             index=Index.empty(num_blocks),
-            queues=Queues.all_blank(num_blocks),
+            queues=Queues.all_blank(num_blocks, num_blocks if usable is None else usable),
+            platform=platform,
         )
+
+    @property
+    def size(self) -> int:
+        return len(self.refcount)
 
     @property
     def idle(self) -> jax.Array:
         """The blocks that nobody holds."""
-        return count(self.queues.live)
+        return sum_i32(self.queues.live)
+
+    @property
+    def blank(self) -> jax.Array:
+        """The idle blocks that are not findable."""
+        return self.queues.live[BLANK]
 
     @property
     def cached(self) -> jax.Array:
         """The idle blocks that are findable."""
-        return count(self.queues.live[SPARE:])
+        return sum_i32(self.queues.live[SPARE:])
 
-    def find(self, digests: jax.Array, tokens: jax.Array) -> jax.Array:
-        """The block with each digest and exactly those `tokens[C, block_size]`, or NONE."""
-        blocks = self.index.find(digests)
-        return jnp.where(self.contains(blocks, tokens), blocks, NONE)
+    @property
+    def spare(self) -> jax.Array:
+        """The cached blocks that are evicted before all others."""
+        return self.queues.live[SPARE]
 
-    def contains(self, blocks: jax.Array, tokens: jax.Array) -> jax.Array:
-        return (peek(self.tokens, blocks) == tokens).all(axis=-1)
+    def is_findable(self, blocks: jax.Array) -> jax.Array:
+        return gather_clipped(self.index.entry, blocks) != NONE
 
-    def take(self, wanted: jax.Array, most: int, chunk: int) -> tuple[Self, jax.Array]:
+    def chunk_size(self, most: int, usual: int | None = None) -> int:
+        return chunk_size(self.platform, most, usual)
+
+    def take(
+        self, wanted: jax.Array, most: int, usual: int | None = None
+    ) -> tuple[Self, jax.Array]:
         """Holds the `wanted` idle blocks that are next in line: the first of `int32[most]`."""
 
-        def claim(state: tuple[Self, jax.Array], popped: Popped) -> tuple[Self, jax.Array]:
-            pool, taken = state
+        def claim(carry: tuple[Self, jax.Array], popped: Popped) -> tuple[Self, jax.Array]:
+            pool, taken = carry
             blocks, rank, mask = popped
             pool = pool.replace(
                 refcount=at(pool.refcount, blocks, mask).set(1),
@@ -69,7 +83,8 @@ class Pool(struct.PyTreeNode):
             )
             return pool._touched(blocks, mask), at(taken, rank, mask).set(blocks)
 
-        return self._drain(BLANK, wanted, chunk, claim, jnp.full(most, NONE, jnp.int32))
+        nothing = jnp.full(most, NONE, jnp.int32)
+        return self._drain(BLANK, wanted, self.chunk_size(most, usual), claim, nothing)
 
     def hold(self, blocks: jax.Array, mask: jax.Array) -> Self:
         """Adds a reference to blocks, held or idle. They may repeat."""
@@ -81,55 +96,89 @@ class Pool(struct.PyTreeNode):
     def drop(self, blocks: jax.Array, mask: jax.Array, spare: jax.Array | bool = False) -> Self:
         """Removes a reference from blocks, in order, and queues those that lose their last.
 
-        They may repeat. Unless all are unfindable, the queues must be `with_room`.
+        They may repeat. Unless all are unfindable, call `with_room` once beforehand.
         """
         refcount = at(self.refcount, blocks, mask).add(-1)
-        freed = mask & (peek(refcount, blocks) == 0)
-        # A repeated block is freed at its last mention. Its unused place serves to find that.
-        order = iota(len(blocks))
-        place = at(self.queues.place, blocks, freed).max(order)
-        freed &= peek(place, blocks) == order
-        findable = peek(self.index.entry, blocks) != NONE
-        tier = jnp.where(findable, jnp.where(spare, SPARE, CACHED), BLANK)
+        freed = mask & (gather_clipped(refcount, blocks) == 0)
+        # A block that is named twice must join its queue once, at its last mention. A held block
+        # has no place in a queue, so that field is free to find the highest mention with.
+        mention = iota(len(blocks))
+        place = at(self.queues.place, blocks, freed).max(mention)
+        freed &= gather_clipped(place, blocks) == mention
+        tier = jnp.where(self.is_findable(blocks), jnp.where(spare, SPARE, CACHED), BLANK)
         queues = self.queues.replace(place=place).push(blocks, tier, freed)
         return self.replace(refcount=refcount, queues=queues)._touched(blocks, mask)
 
-    def blank(self, wanted: jax.Array) -> Self:
+    def with_room(self) -> Self:
+        """The pool, ready for any number of calls of `drop`."""
+        return self.replace(queues=self.queues.with_room(self.chunk_size(self.queues.capacity)))
+
+    def publish(
+        self, blocks: jax.Array, digests: jax.Array, filled: jax.Array, public: jax.Array
+    ) -> tuple[Self, jax.Array]:
+        """Gives the `filled` blocks their digests, and makes the `public` ones findable.
+
+        Returns the block now found under each public digest. That is another block where the
+        pool had a duplicate already, and NONE where the index had no room.
+        """
+        index, owner = self.index.record(blocks, digests, filled).insert(blocks, digests, public)
+        return self.replace(index=index), owner
+
+    def unpublish(self, blocks: jax.Array, mask: jax.Array) -> Self:
+        """Makes held blocks unfindable."""
+        return self.replace(index=self.index.remove(blocks, mask))
+
+    def evict(self, wanted: jax.Array) -> Self:
         """Blanks the `wanted` cached blocks that are next in line."""
 
-        def forget(state: tuple[Self, None], popped: Popped) -> tuple[Self, None]:
-            pool, (blocks, _, mask) = state[0], popped
+        def forget(carry: tuple[Self, None], popped: Popped) -> tuple[Self, None]:
+            pool, (blocks, _, mask) = carry[0], popped
             index, queues = pool.index.remove(blocks, mask), pool.queues.push(blocks, BLANK, mask)
             return pool.replace(index=index, queues=queues), None
 
-        return self._drain(SPARE, wanted, chunk_size(len(self.refcount)), forget, None)[0]
+        return self._drain(SPARE, wanted, self.chunk_size(self.size), forget, None)[0]
 
-    def next_to_blank(self, most: int) -> jax.Array:
+    def invalidate(self) -> Self:
+        """Blanks every cached block, and makes the held ones unfindable."""
+        pool = self.evict(self.cached)
+        return pool.replace(index=pool.index.cleared())
+
+    def eviction_order(self, most: int) -> jax.Array:
         """`int32[most]`: the cached blocks that are next in line, then NONE."""
 
-        def note(state: tuple[Self, jax.Array], popped: Popped) -> tuple[Self, jax.Array]:
-            return state[0], at(state[1], popped.rank, popped.mask).set(popped.blocks)
+        def note(carry: tuple[Self, jax.Array], popped: Popped) -> tuple[Self, jax.Array]:
+            return carry[0], at(carry[1], popped.rank, popped.mask).set(popped.blocks)
 
         wanted, order = jnp.minimum(self.cached, most), jnp.full(most, NONE, jnp.int32)
-        return self._drain(SPARE, wanted, chunk_size(len(self.refcount)), note, order)[1]
+        return self._drain(SPARE, wanted, self.chunk_size(self.size), note, order)[1]
 
     def _drain(
         self,
-        lowest: int,
+        lowest_tier: int,
         wanted: jax.Array,
         chunk: int,
-        visit: Callable[[tuple[Self, State], Popped], tuple[Self, State]],
-        result: State,
-    ) -> tuple[Self, State]:
-        """Pops and visits `wanted` blocks, which the tiers from `lowest` on must have."""
+        visit: Callable[[tuple[Self, Carry], Popped], tuple[Self, Carry]],
+        result: Carry,
+    ) -> tuple[Self, Carry]:
+        """Pops `wanted` blocks, a chunk of the rings at a time, and hands each chunk to `visit`.
 
-        def turn(carry: tuple[jax.Array, Self, State]) -> tuple[jax.Array, Self, State]:
+        Args:
+          lowest_tier: The tier to start from. It and the later ones must have enough blocks.
+          wanted: `int32[]`.
+          chunk: The places of a ring, holes included, that one iteration passes over.
+          visit: Updates the pool and `result`. A block's `rank` counts from the very first one.
+          result: What the caller collects.
+        """
+
+        def body(carry: tuple[jax.Array, Self, Carry]) -> tuple[jax.Array, Self, Carry]:
             got, pool, result = carry
-            queues, popped = pool.queues.pop(pool.queues.next_tier(lowest), wanted - got, chunk)
+            tier = pool.queues.next_tier(lowest_tier)
+            queues, popped = pool.queues.pop(tier, wanted - got, chunk)
             popped = popped._replace(rank=got + popped.rank)
-            return got + count(popped.mask), *visit((pool.replace(queues=queues), result), popped)
+            return got + sum_i32(popped.mask), *visit((pool.replace(queues=queues), result), popped)
 
-        return while_loop(lambda c: c[0] < wanted, turn, (jnp.int32(0), self, result))[1:]
+        start, most = (jnp.int32(0), self, result), self.queues.max_pops(chunk)
+        return while_loop(lambda carry: carry[0] < wanted, body, start, max_steps=most)[1:]
 
     def _touched(self, blocks: jax.Array, mask: jax.Array) -> Self:
         clock = self.clock + 1

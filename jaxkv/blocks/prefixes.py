@@ -4,164 +4,211 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxkv.blocks import digest, rows
-from jaxkv.blocks.books import Books
-from jaxkv.blocks.spans import Spans, share
-from jaxkv.config import groups_of, table_width
-from jaxkv.loops import Items, chunk_size, count, for_items, iota, when
-from jaxkv.masked import NONE, at, peek
+from jaxkv.blocks.checkpoints import SHARED, Holds, only
+from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
+from jaxkv.blocks.state import BlockState, Copies
+from jaxkv.config import recurrent_layers, table_width
+from jaxkv.loops import Items, for_items, iota, sum_i32, when
+from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.status import Status
 
 
-class Match(NamedTuple):
-    found: jax.Array  # int32[B, numbers, G] Blocks, or NONE.
-    hit: jax.Array  # int32[B] The most blocks after which every group can resume.
-    full_hit: jax.Array  # int32[B] The same for the full layers alone.
+class Found(NamedTuple):
+    """What the cache has for each logical block of each prompt."""
+
+    blocks: jax.Array  # int32[B, logical blocks, G] NONE for a miss.
+    checkpoints: jax.Array | None  # int32[B, logical blocks] The one at the block's end, or NONE.
 
 
 @jax.jit
-def lookup(books: Books, tokens: jax.Array, lengths: jax.Array, salt: jax.Array) -> jax.Array:
-    status = rows.judge(jnp.zeros_like(lengths), *_prompt_faults(books, tokens, lengths))
-    reusable = _reusable(books, lengths, status == int(Status.OK))
-    match = _match(books, tokens, reusable, digest.seed(books.key, salt))
-    return match.hit * books.config.block_size
+def lookup(state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.Array) -> jax.Array:
+    status = rows.first_error(jnp.zeros_like(lengths), *_prompt_errors(state, tokens, lengths))
+    reusable = _reusable(state, lengths, status == int(Status.OK))
+    hit, _ = _hit_and_match(state, _find(state, tokens, reusable, digest.seed(state.key, salt)))
+    return hit * state.config.block_size
 
 
 @jax.jit
 def admit(
-    books: Books, slots: jax.Array, tokens: jax.Array, lengths: jax.Array, salt: jax.Array
-) -> tuple[Books, jax.Array, jax.Array]:
-    """Returns the books, the cached tokens and the status."""
-    usable = rows.is_empty(books, slots) & rows.is_first_mention(books, slots)
-    status = rows.judge(slots, (~usable, Status.BAD_SEQ), *_prompt_faults(books, tokens, lengths))
+    state: BlockState, slots: jax.Array, tokens: jax.Array, lengths: jax.Array, salt: jax.Array
+) -> tuple[BlockState, jax.Array, jax.Array, Copies | None]:
+    """Returns the state, the cached tokens, the status, and the checkpoints to load."""
+    usable = rows.is_empty(state, slots) & rows.is_first_mention(state, slots)
+    errors = (~usable, Status.BAD_SEQ), *_prompt_errors(state, tokens, lengths)
+    status = rows.first_error(slots, *errors)
     ok = rows.accepted(slots, status)
-    reusable, seed = _reusable(books, lengths, ok), digest.seed(books.key, salt)
-    match = _match(books, tokens, reusable, seed)
-    cached = match.hit * books.config.block_size
-    first = books.first_needed(cached)
-    books = share(
-        books,
-        slots,
-        Spans(first, match.hit[:, None], ok),
-        lambda _, cells: peek(match.found, (cells.row, cells.number, cells.group)),
-    )
-    last_found = peek(match.found, (iota(len(slots)), match.hit - 1, 0))
-    books = books.with_seqs(
+    reusable, seed = _reusable(state, lengths, ok), digest.seed(state.key, salt)
+    found = _find(state, tokens, reusable, seed)
+    hit, match = _hit_and_match(state, found)
+    cached, last = hit * state.config.block_size, (iota(len(slots)), hit - 1)
+    first = state.first_needed(cached)
+
+    def found_blocks(_: BlockState, entries: TableEntries) -> jax.Array:
+        return gather_clipped(found.blocks, (entries.row, entries.logical_block, entries.group))
+
+    state = share_ranges(state, slots, Ranges(first, hit[:, None], ok), found_blocks)
+    running, _ = state.digest_through(gather_clipped(found.blocks, last), hit - 1)
+    state = state.with_seqs(
         slots,
         ok,
         first=first,
         length=cached,
         seed=seed,
-        digest=jnp.where(match.hit[:, None] > 0, digest_to(books, last_found, match.hit - 1), seed),
+        digest=jnp.where(hit[:, None] > 0, running, seed),
         publishes=True,
-        resume=jnp.stack([match.hit, match.full_hit, reusable], axis=1),
+        resume=jnp.stack([hit, match, reusable], axis=1),
     )
-    books = books.tally(prompt_tokens=count(jnp.where(ok, lengths, 0)), hit_tokens=count(cached))
-    return rows.tally_refusals(books, status), cached, status
+    loads = None
+    if state.checkpoints is not None and found.checkpoints is not None:
+        ids = gather_clipped(found.checkpoints, last)
+        held = state.checkpoints.exchange(slots, Holds.of(ids, hit), only(SHARED, hit > 0))
+        state = state.replace(checkpoints=held)
+        loads = Copies.where(hit > 0, state.checkpoint_rows(ids), slots)
+    prompt_tokens = sum_i32(jnp.where(ok, lengths, 0))
+    state = state.tally(prompt_tokens=prompt_tokens, hit_tokens=sum_i32(cached))
+    return rows.tally_refusals(state, status), cached, status, loads
 
 
-def digest_to(books: Books, blocks: jax.Array, number: jax.Array) -> jax.Array:
-    """The digest of the prefixes that end with these full blocks of group 0."""
-    return peek(books.pool.index.digest, blocks) - digest.place(number, 0, books.groups)
-
-
-def publish(books: Books, slots: jax.Array, low: jax.Array, counts: jax.Array, chunk: int) -> Books:
-    """Makes each row's `counts` newly filled blocks from number `low` findable, and merges twins.
+def publish(
+    state: BlockState, slots: jax.Array, low: jax.Array, counts: jax.Array, most: int, usual: int
+) -> BlockState:
+    """Makes newly filled blocks findable, and merges each with its duplicate if one is cached.
 
     The blocks of a sequence that does not publish get their digests all the same.
+
+    Args:
+      slots: `int32[B]`, distinct where their count is not 0.
+      low: `int32[B]`: each row's first newly filled logical block.
+      counts: `int32[B]`: how many it has filled.
+      most, usual: A bound on the sum of `counts`, and a sum that is seldom passed.
     """
-    groups = books.groups
 
-    def visit(books: Books, items: Items) -> Books:
-        slot, number = peek(slots, items.row), peek(low, items.row) + items.nth
-        cells = (slot[:, None], iota(groups)[None], number[:, None])
-        blocks = peek(books.seqs.tables, cells)
-        tokens = peek(books.pool.tokens, blocks[:, 0])
-        running, digests = _extend(books, books.seqs.digest, slot, number, tokens, items)
-        books = books.replace(seqs=books.seqs.replace(digest=running))
+    def visit(state: BlockState, items: Items) -> BlockState:
+        slot = gather_clipped(slots, items.row)
+        logical_block = gather_clipped(low, items.row) + items.nth
+        blocks = state.blocks_at(slot, logical_block)
+        terms = digest.term(state.key, logical_block, gather_clipped(state.tokens, blocks[:, 0]))
+        running, prefixes = _extend(state.seqs.digest, slot, terms, items)
+        state = state.replace(seqs=state.seqs.replace(digest=running))
 
-        slot, group, number = (x.ravel() for x in jnp.broadcast_arrays(*cells))
-        blocks, filled = blocks.ravel(), jnp.repeat(items.mask, groups)
-        pool, public = books.pool, filled & peek(books.seqs.publishes, slot)
-        index, owner = pool.index.record(blocks, digests, filled).insert(blocks, digests, public)
-        pool = pool.replace(index=index, group=at(pool.group, blocks, filled).set(group))
-        twin = (owner != NONE) & (owner != blocks)
+        digests = _in_each_group(state, prefixes, logical_block)
+        entries = (x.ravel() for x in jnp.broadcast_arrays(*state.entries_at(slot, logical_block)))
+        (slot, group, logical_block), blocks = entries, blocks.ravel()
+        filled = jnp.repeat(items.mask, state.groups)
+        public = filled & gather_clipped(state.seqs.publishes, slot)
+        pool, owner = state.pool.publish(blocks, digests, filled, public)
+        state = state.replace(pool=pool, group=at(state.group, blocks, filled).set(group))
+        duplicate = (owner != NONE) & (owner != blocks)
 
-        def merge(books: Books) -> Books:
+        def merge(state: BlockState) -> BlockState:
             # Two prefixes with one digest would share every later digest too. Should that ever
             # happen, this chunk's sequences keep their blocks to themselves from here on.
-            pool = books.pool
-            clash = (twin & ~pool.contains(owner, peek(pool.tokens, blocks))).any()
-            merged, withdrawn = twin & ~clash, public & clash
-            pool = pool.replace(index=pool.index.remove(blocks, withdrawn))
-            books = books.replace(pool=pool.hold(owner, merged).drop(blocks, merged))
-            books = books.with_seqs(slot, withdrawn, publishes=False)
-            return books.with_entries((slot, group, number), merged, owner)
+            same_tokens = state.contains(owner, gather_clipped(state.tokens, blocks))
+            collides = (duplicate & ~same_tokens).any()
+            merged, withdrawn = duplicate & ~collides, public & collides
+            pool = state.pool.unpublish(blocks, withdrawn)
+            state = state.replace(pool=pool.hold(owner, merged).drop(blocks, merged))
+            state = state.with_seqs(slot, withdrawn, publishes=False)
+            return state.with_entries((slot, group, logical_block), merged, owner)
 
-        return when(twin.any(), merge, books.replace(pool=pool))
+        return when(duplicate.any(), merge, state)
 
-    return for_items(counts, chunk, visit, books)
+    return for_items(counts, visit, state, chunk=state.pool.chunk_size(most, usual), max_items=most)
 
 
-def _prompt_faults(books: Books, tokens: jax.Array, lengths: jax.Array) -> list[rows.Fault]:
+def _prompt_errors(state: BlockState, tokens: jax.Array, lengths: jax.Array) -> list[rows.Error]:
     return [
         ((lengths < 1) | (lengths > tokens.shape[1]), Status.BAD_LENGTH),
-        (lengths > books.config.max_seq_len, Status.TOO_LONG),
+        (lengths > state.config.max_seq_len, Status.TOO_LONG),
     ]
 
 
-def _reusable(books: Books, lengths: jax.Array, mask: jax.Array) -> jax.Array:
+def _reusable(state: BlockState, lengths: jax.Array, mask: jax.Array) -> jax.Array:
     """The whole blocks before a prompt's last token, which must be computed for its logits."""
-    return jnp.where(mask, (lengths - 1) // books.config.block_size, 0)
+    return jnp.where(mask, (lengths - 1) // state.config.block_size, 0)
 
 
-def _match(books: Books, tokens: jax.Array, reusable: jax.Array, seed: jax.Array) -> Match:
-    size, groups = books.config.block_size, books.groups
-    batch, numbers = len(tokens), min(-(-tokens.shape[1] // size), table_width(books.config))
-    tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % size))).reshape(batch, -1, size)
+def _find(state: BlockState, tokens: jax.Array, reusable: jax.Array, seed: jax.Array) -> Found:
+    """Looks up the first `reusable[B]` blocks of `tokens[B, T]`. The rest count as misses."""
+    size, groups = state.config.block_size, state.groups
+    shape = len(tokens), min(-(-tokens.shape[1] // size), table_width(state.config))
+    tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % size))).reshape(len(tokens), -1, size)
 
-    def visit(state: tuple[jax.Array, jax.Array], items: Items) -> tuple[jax.Array, jax.Array]:
-        running, found = state
-        here = peek(tokens, (items.row, items.nth))
-        running, digests = _extend(books, running, items.row, items.nth, here, items)
-        blocks = books.pool.find(digests, jnp.repeat(here, groups, axis=0)).reshape(-1, groups)
-        return running, at(found, (items.row, items.nth), items.mask).set(blocks)
+    def visit(carry: tuple[jax.Array, Found], items: Items) -> tuple[jax.Array, Found]:
+        running, (blocks, checkpoints) = carry
+        index = items.row, items.nth
+        here = gather_clipped(tokens, index)
+        terms = digest.term(state.key, items.nth, here)
+        running, prefixes = _extend(running, items.row, terms, items)
+        listed = state.pool.index.find(_in_each_group(state, prefixes, items.nth))
+        listed = jnp.where(state.contains(listed, jnp.repeat(here, groups, axis=0)), listed, NONE)
+        blocks = at(blocks, index, items.mask).set(listed.reshape(-1, groups))
+        if state.checkpoints is not None and checkpoints is not None:
+            ids = state.checkpoints.pool.index.find(prefixes)
+            checkpoints = at(checkpoints, index, items.mask).set(ids)
+        return running, Found(blocks, checkpoints)
 
-    nothing = jnp.full((batch, numbers, groups), NONE, jnp.int32)
-    _, found = for_items(reusable, chunk_size(batch * numbers), visit, (seed, nothing))
+    nothing = Found(
+        blocks=jnp.full((*shape, groups), NONE, jnp.int32),
+        checkpoints=None if state.checkpoints is None else jnp.full(shape, NONE, jnp.int32),
+    )
+    most = shape[0] * shape[1]
+    chunk = state.pool.chunk_size(most)
+    return for_items(reusable, visit, (seed, nothing), chunk=chunk, max_items=most)[1]
 
-    number = iota(numbers)[None, :, None]
-    misses = jnp.where(found == NONE, number, NONE)
-    is_full = np.array(groups_of(books.config).windows) > books.config.max_seq_len
-    full_hit = jnp.where((misses != NONE) & is_full[None, None], number, numbers).min(axis=(1, 2))
-    full_hit = jnp.minimum(full_hit, reusable)
-    if not books.has_windows:
-        return Match(found, full_hit, full_hit)
-    # A group can resume after a block if its latest miss lies before all that it needs there.
-    resumes = lax.cummax(misses, axis=1) < books.first_needed((number[..., 0] + 1) * size)
-    return Match(found, jnp.where(resumes.all(axis=2), number[..., 0] + 1, 0).max(axis=1), full_hit)
+
+def _hit_and_match(state: BlockState, found: Found) -> tuple[jax.Array, jax.Array]:
+    """Two boundaries of each prompt, as `int32[B]`.
+
+    The hit is the last boundary from which every layer can resume. The match is how far the
+    prompt agrees with earlier requests, which may be further. For example, a second question
+    about a document of 100 blocks matches all 100 in the full layers. It still hits none if the
+    only checkpoint lies after the first question.
+    """
+    width, size = found.blocks.shape[1], state.config.block_size
+    logical_block = iota(width)[None, :, None]
+    boundary, missing = logical_block[..., 0] + 1, found.blocks == NONE
+
+    def last(can_resume: jax.Array) -> jax.Array:
+        return jnp.where(can_resume, boundary, 0).max(axis=1)
+
+    match = jnp.where(missing & ~state.trims[None, None], logical_block, width).min(axis=(1, 2))
+    if state.trims.any():
+        # A group can resume at a boundary if its latest miss lies before all that it needs there.
+        # Even where no group needs a block, a hit ends on one that was found.
+        latest_miss = lax.cummax(jnp.where(missing, logical_block, NONE), axis=1)
+        can_resume = (latest_miss < state.first_needed(boundary * size)).all(axis=2)
+        can_resume &= ~missing.all(axis=2)
+        match = last(can_resume) if state.trims.all() else match
+    elif recurrent_layers(state.config):
+        can_resume = boundary <= match[:, None]
+    else:
+        return match, match
+    if recurrent_layers(state.config):
+        can_resume &= False if found.checkpoints is None else found.checkpoints != NONE
+    return last(can_resume), match
 
 
 def _extend(
-    books: Books,
-    running: jax.Array,
-    owner: jax.Array,
-    number: jax.Array,
-    tokens: jax.Array,
-    items: Items,
+    running: jax.Array, owner: jax.Array, terms: jax.Array, items: Items
 ) -> tuple[jax.Array, jax.Array]:
-    """Adds a chunk of blocks to their owners' `running` digests.
+    """Adds the `terms[C, LANES]` of a chunk of blocks to their owners' `running` digests.
 
-    Returns those, and `uint32[C * G, LANES]`: each block's digest in each group.
+    Returns those, and `uint32[C, LANES]`: the digest of the prefix that ends with each block.
     """
-    terms = jnp.where(items.mask[:, None], digest.term(books.key, number, tokens), 0)
+    terms = jnp.where(items.mask[:, None], terms, 0)
     running = at(running, owner, items.mask).add(terms)
-    # Count back from the new totals: to read the old ones would make XLA copy them.
+    # To read the old totals would make XLA copy them. So a block's digest is its row's new total,
+    # less the terms that follow it in the row.
     sums = jnp.cumsum(terms, axis=0, dtype=jnp.uint32)
-    last_of_row = count(items.row[None] <= items.row[:, None], axis=1) - 1
-    prefix = peek(running, owner) - (peek(sums, last_of_row) - sums)
-    places = digest.place(number[:, None], iota(books.groups)[None], books.groups)
-    return running, (prefix[:, None] + places).reshape(-1, digest.LANES)
+    last_of_row = sum_i32(items.row[None] <= items.row[:, None], axis=1) - 1
+    return running, gather_clipped(running, owner) - (gather_clipped(sums, last_of_row) - sums)
+
+
+def _in_each_group(state: BlockState, prefixes: jax.Array, logical_block: jax.Array) -> jax.Array:
+    """`uint32[C * G, LANES]`: what each group lists the last block of `prefixes[C]` under."""
+    places = digest.place(logical_block[:, None], iota(state.groups)[None], state.groups)
+    return (prefixes[:, None] + places).reshape(-1, digest.LANES)

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxkv.loops import chunk_size, count, iota, running_total, when, while_loop
-from jaxkv.masked import NONE, at, peek
+from jaxkv.loops import iota, running_total, sum_i32, when, while_loop
+from jaxkv.masked import NONE, at, gather_clipped
 
 # The tiers, in the order that they are served.
 BLANK = 0  # Nothing findable inside.
-SPARE = 1  # Trimmed window blocks, findable, but far from any point where requests resume.
+SPARE = 1  # Findable, but far from any point where requests resume, so seldom hit.
 CACHED = 2  # Every other findable block.
 TIERS = 3
 
@@ -27,21 +27,22 @@ class Popped(NamedTuple):
 
 
 class Queues(struct.PyTreeNode):
-    rings: jax.Array  # int32[TIERS * 2N] Blocks, and negative holes.
-    place: jax.Array  # int32[N] Where in `rings` the block stands; NONE while it is held.
+    rings: jax.Array  # int32[TIERS * capacity] Blocks, and negative holes.
+    place: jax.Array  # int32[num_blocks] Where in `rings` the block stands; NONE while it is held.
     head: jax.Array  # int32[TIERS] The next to be taken, from the start of its ring.
     span: jax.Array  # int32[TIERS] Blocks and holes from the head on.
     live: jax.Array  # int32[TIERS] Blocks alone.
 
     @classmethod
-    def all_blank(cls, num_blocks: int) -> Self:
+    def all_blank(cls, num_blocks: int, usable: jax.Array | int) -> Self:
+        """The first `usable` blocks wait in the blank tier. No call will ever take the others."""
         places = iota(TIERS * 2 * num_blocks)
         return cls(
             rings=jnp.where(places < num_blocks, places, NONE),
             place=iota(num_blocks),
             head=jnp.zeros(TIERS, jnp.int32),
-            span=_only(BLANK, num_blocks),
-            live=_only(BLANK, num_blocks),
+            span=_only(BLANK, usable),
+            live=_only(BLANK, usable),
         )
 
     @property
@@ -58,7 +59,9 @@ class Queues(struct.PyTreeNode):
         tier = jnp.broadcast_to(jnp.int32(tier), blocks.shape)
         joins = (tier[:, None] == iota(TIERS)[None]) & mask[:, None]
         arrived = running_total(joins)
-        behind = peek(self.head + self.span, tier) + count(jnp.where(joins, arrived - 1, 0), 1)
+        behind = gather_clipped(self.head + self.span, tier) + sum_i32(
+            jnp.where(joins, arrived - 1, 0), 1
+        )
         place = tier * self.capacity + behind % self.capacity
         return self.replace(
             rings=at(self.rings, place, mask).set(blocks),
@@ -73,53 +76,67 @@ class Queues(struct.PyTreeNode):
         Their `place` is left for the caller to set.
         """
         ahead = iota(chunk)
-        blocks = peek(self.rings, tier * self.capacity + (self.head[tier] + ahead) % self.capacity)
+        blocks = gather_clipped(
+            self.rings, tier * self.capacity + (self.head[tier] + ahead) % self.capacity
+        )
         inside = ahead < self.span[tier]
         live = inside & (blocks >= 0)
         rank = running_total(live) - live.astype(jnp.int32)
-        passed = _only(tier, count(inside & (rank < most)))
+        passed = _only(tier, sum_i32(inside & (rank < most)))
         taken = live & (rank < most)
         queues = self.replace(
             head=(self.head + passed) % self.capacity,
             span=self.span - passed,
-            live=self.live - _only(tier, count(taken)),
+            live=self.live - _only(tier, sum_i32(taken)),
         )
         return queues, Popped(blocks, rank, taken)
 
     def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:
         """Takes blocks out of the middle. They may repeat, or be in no queue."""
-        place = peek(self.place, blocks)
+        place = gather_clipped(self.place, blocks)
         queued = mask & (place >= 0)
-        # Each repeat writes a hole of its own, and the one whose hole stays does the counting.
+        # A block that is named twice must be counted once. So each mention writes a different
+        # negative number over it, and only the mention whose number stays is counted.
         hole = NONE - iota(len(blocks))
         rings = at(self.rings, place, queued).min(hole)
-        counted = queued & (peek(rings, place) == hole)
+        counted = queued & (gather_clipped(rings, place) == hole)
         leaves = ((place // self.capacity)[:, None] == iota(TIERS)[None]) & counted[:, None]
         return self.replace(
             rings=rings,
             place=at(self.place, blocks, counted).set(NONE),
-            live=self.live - count(leaves, 0),
+            live=self.live - sum_i32(leaves, 0),
         )
 
-    def with_room(self) -> "Queues":
-        """Ensures that any ring can take every block. Only N hits make this do any work."""
-        crowded = self.span - self.live > len(self.place)
-        return when(crowded.any(), _without_holes, self)
+    def with_room(self, chunk: int) -> "Queues":
+        """Queues in which any ring can take every block.
+
+        Rings are compacted once they hold more holes than the pool has blocks. Each hole comes
+        from a hit, so the cost of compacting is a constant for each hit.
+        """
+        has_many_holes = self.span - self.live > len(self.place)
+        return when(has_many_holes.any(), lambda queues: _compacted(queues, chunk), self)
+
+    def max_pops(self, chunk: int) -> int:
+        """The most calls of `pop` that it takes to pass over all the rings."""
+        return TIERS * -(-self.capacity // chunk)
 
 
-def _without_holes(queues: Queues) -> Queues:
+def _compacted(queues: Queues, chunk: int) -> Queues:
     """Pops each findable tier once from end to end, and pushes its blocks straight back."""
-    chunk = chunk_size(queues.capacity)
 
-    def turn(carry: tuple[Queues, jax.Array]) -> tuple[Queues, jax.Array]:
-        queues, left = carry
-        tier = jnp.where(left[SPARE] > 0, jnp.int32(SPARE), jnp.int32(CACHED))
-        # Hide what was pushed back already from `pop`.
-        unseen, popped = queues.replace(span=left).pop(tier, jnp.int32(chunk), chunk)
-        queues = unseen.replace(span=queues.span - (left - unseen.span))
-        return queues.push(popped.blocks, tier, popped.mask), unseen.span
+    def requeue(carry: tuple[Queues, jax.Array]) -> tuple[Queues, jax.Array]:
+        queues, unvisited = carry
+        tier = jnp.where(unvisited[SPARE] > 0, jnp.int32(SPARE), jnp.int32(CACHED))
+        # With the span cut short, `pop` does not reach the blocks that were already pushed back.
+        rest, popped = queues.replace(span=unvisited).pop(tier, jnp.int32(chunk), chunk)
+        queues = rest.replace(span=queues.span - (unvisited - rest.span))
+        return queues.push(popped.blocks, tier, popped.mask), rest.span
 
-    return while_loop(lambda c: c[1][SPARE:].any(), turn, (queues, queues.span))[0]
+    def is_unfinished(carry: tuple[Queues, jax.Array]) -> jax.Array:
+        return carry[1][SPARE:].any()
+
+    start = queues, queues.span
+    return while_loop(is_unfinished, requeue, start, max_steps=queues.max_pops(chunk))[0]
 
 
 def _only(tier: jax.Array | int, value: jax.Array | int) -> jax.Array:

@@ -1,49 +1,49 @@
-"""Judging the rows of a call."""
+"""The status of each row of a call."""
 
 import jax
 import jax.numpy as jnp
 
-from jaxkv.blocks.books import Books
-from jaxkv.loops import count, iota
-from jaxkv.masked import NONE, at, peek
+from jaxkv.blocks.state import BlockState
+from jaxkv.loops import iota, sum_i32
+from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.status import Status
 
-Fault = tuple[jax.Array, Status]
+Error = tuple[jax.Array, Status]  # Which rows have it, and what it is.
 
 
-def in_range(books: Books, slots: jax.Array) -> jax.Array:
-    return (slots >= 0) & (slots < books.config.max_seqs)
+def in_range(state: BlockState, slots: jax.Array) -> jax.Array:
+    return (slots >= 0) & (slots < state.config.max_seqs)
 
 
-def is_live(books: Books, slots: jax.Array) -> jax.Array:
-    return in_range(books, slots) & (peek(books.seqs.length, slots) != NONE)
+def is_live(state: BlockState, slots: jax.Array) -> jax.Array:
+    return in_range(state, slots) & (gather_clipped(state.seqs.length, slots) != NONE)
 
 
-def is_empty(books: Books, slots: jax.Array) -> jax.Array:
-    return in_range(books, slots) & (peek(books.seqs.length, slots) == NONE)
+def is_empty(state: BlockState, slots: jax.Array) -> jax.Array:
+    return in_range(state, slots) & (gather_clipped(state.seqs.length, slots) == NONE)
 
 
-def is_first_mention(books: Books, slots: jax.Array) -> jax.Array:
+def is_first_mention(state: BlockState, slots: jax.Array) -> jax.Array:
     """Whether no earlier row names the row's slot."""
     rows = iota(len(slots))
     if len(slots) == 1:
         return rows == 0
-    unnamed = jnp.full(books.config.max_seqs, len(slots), jnp.int32)
-    return peek(at(unnamed, slots, in_range(books, slots)).min(rows), slots) == rows
+    unnamed = jnp.full(state.config.max_seqs, len(slots), jnp.int32)
+    return gather_clipped(at(unnamed, slots, in_range(state, slots)).min(rows), slots) == rows
 
 
-def can_change(books: Books, slots: jax.Array) -> list[Fault]:
-    """The faults of rows that would grow or cut a sequence."""
+def can_change(state: BlockState, slots: jax.Array) -> list[Error]:
+    """The errors of rows that would grow or cut a sequence."""
     return [
-        (~(is_live(books, slots) & is_first_mention(books, slots)), Status.BAD_SEQ),
-        (peek(books.seqs.pending, slots) > 0, Status.UNCOMMITTED),
+        (~(is_live(state, slots) & is_first_mention(state, slots)), Status.BAD_SEQ),
+        (gather_clipped(state.seqs.pending, slots) > 0, Status.UNCOMMITTED),
     ]
 
 
-def judge(slots: jax.Array, *faults: Fault) -> jax.Array:
-    """`int32[B]`: each row's first fault. A padding row has none."""
+def first_error(slots: jax.Array, *errors: Error) -> jax.Array:
+    """`int32[B]`: the first of `errors` that each row has, or OK. A padding row has none."""
     status = jnp.zeros_like(slots)
-    for found, cause in reversed(faults):
+    for found, cause in reversed(errors):
         status = jnp.where(found, int(cause), status)
     return jnp.where(slots == NONE, int(Status.OK), status)
 
@@ -53,11 +53,11 @@ def accepted(slots: jax.Array, status: jax.Array) -> jax.Array:
 
 
 def serve_in_order(status: jax.Array, needs_block: jax.Array, short: jax.Array) -> jax.Array:
-    """Refuses the rows that need a block, from the first that the pool is `short` for."""
+    """Refuses the rows that need a block, from the first that the pool is `short` for on."""
     rows = iota(len(status))
     first_short = jnp.where(needs_block & short, rows, len(status)).min()
     return jnp.where(needs_block & (rows >= first_short), int(Status.OUT_OF_BLOCKS), status)
 
 
-def tally_refusals(books: Books, status: jax.Array) -> Books:
-    return books.tally(refusals=count(status != int(Status.OK)))
+def tally_refusals(state: BlockState, status: jax.Array) -> BlockState:
+    return state.tally(refusals=sum_i32(status != int(Status.OK)))

@@ -7,35 +7,56 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxkv.batch import Batch
-from jaxkv.blocks import rows
-from jaxkv.blocks.books import Books
+from jaxkv.blocks import digest, rows
+from jaxkv.blocks.checkpoints import LATEST, SHARED, Checkpoints, only
 from jaxkv.blocks.endings import trim_live
 from jaxkv.blocks.prefixes import publish
-from jaxkv.loops import chunk_size, count, iota, row_of, running_total
-from jaxkv.masked import at, peek
+from jaxkv.blocks.state import MATCH, BlockState, Copies
+from jaxkv.config import CacheConfig
+from jaxkv.loops import iota, row_of, running_total, sum_i32, when
+from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.status import Status
 
 
-class Opened(struct.PyTreeNode):
-    """What the books know of a step."""
+class Allocation(struct.PyTreeNode):
+    """What the bookkeeping knows of a step."""
 
     batch: Batch
     status: jax.Array  # int32[B]
     asked: jax.Array  # int32[B] Tokens that belong to the row, accepted or not; 0 for padding.
-    serial: jax.Array  # uint32[B] The slot's serial while this step is open.
+    stamp: jax.Array  # uint32[B, 2] The slot's stamp while this step is open.
+    config: CacheConfig = struct.field(pytree_node=False)  # Of the cache that it was made on.
 
-    def counts_now(self, books: Books) -> jax.Array:
-        """The accepted tokens of the rows that have been neither committed nor released since."""
-        slots, counts = self.batch.seqs, self.batch.counts
-        is_open = peek(books.seqs.serial, slots) == self.serial
-        return jnp.where(is_open & (peek(books.seqs.pending, slots) == counts), counts, 0)
+    @property
+    def step_count(self) -> jax.Array:
+        """`uint32[B]`: how many steps each row's slot has had, this one included."""
+        return self.stamp[:, 0]
+
+    def is_current(self, state: BlockState) -> jax.Array:
+        """`bool[B]`: whether a row's slot is still as `allocate` left it.
+
+        It is not once the row has been committed or released, nor in another cache: there the
+        row's blocks may be missing or another sequence's, and must not be touched.
+        """
+        batch, seqs = self.batch, state.seqs
+        if self.config != state.config:
+            return jnp.zeros(len(batch.seqs), bool)
+        return (
+            (gather_clipped(seqs.stamp, batch.seqs) == self.stamp).all(axis=1)
+            & (gather_clipped(seqs.length, batch.seqs) == batch.starts)
+            & (gather_clipped(seqs.pending, batch.seqs) == batch.counts)
+        )
+
+    def open_counts(self, state: BlockState) -> jax.Array:
+        """`int32[B]`: the tokens that each row may still write and commit."""
+        return jnp.where(self.is_current(state), self.batch.counts, 0)
 
 
 @jax.jit
 def allocate(
-    books: Books, slots: jax.Array, tokens: jax.Array, counts: jax.Array
-) -> tuple[Books, Opened]:
-    config, width, packed = books.config, tokens.shape[-1], tokens.ndim == 1
+    state: BlockState, slots: jax.Array, tokens: jax.Array, counts: jax.Array
+) -> tuple[BlockState, Allocation]:
+    config, width, packed = state.config, tokens.shape[-1], tokens.ndim == 1
     if packed:
         ends = running_total(jnp.clip(counts, 0, width))
         offsets = jnp.minimum(ends - jnp.clip(counts, 0, width), width)
@@ -44,65 +65,118 @@ def allocate(
         offsets, room = iota(len(slots)) * width, jnp.int32(width)
         token_rows = iota(tokens.size) // width
 
-    starts = jnp.maximum(peek(books.seqs.length, slots), 0)
-    status = rows.judge(
+    starts = jnp.maximum(gather_clipped(state.seqs.length, slots), 0)
+    status = rows.first_error(
         slots,
-        *rows.can_change(books, slots),
+        *rows.can_change(state, slots),
         ((counts < 0) | (counts > room), Status.BAD_LENGTH),
         (counts > config.max_seq_len - starts, Status.TOO_LONG),
     )
-    fresh = books.blocks_for(starts + counts) - books.blocks_for(starts)
+    fresh = state.blocks_for(starts + counts) - state.blocks_for(starts)
     fresh = jnp.where(rows.accepted(slots, status), fresh, 0)
     fresh_ends = running_total(fresh)
-    status = rows.serve_in_order(status, fresh > 0, fresh_ends > books.pool.idle // books.groups)
+    status = rows.serve_in_order(status, fresh > 0, fresh_ends > state.pool.idle // state.groups)
     ok = rows.accepted(slots, status)
-    asked, counts = jnp.where(slots == -1, 0, jnp.clip(counts, 0, room)), jnp.where(ok, counts, 0)
+    asked, counts = jnp.where(slots == NONE, 0, jnp.clip(counts, 0, room)), jnp.where(ok, counts, 0)
 
-    nth = iota(tokens.size) - peek(offsets, token_rows)
-    mask = nth < peek(counts, token_rows)
-    positions = jnp.where(mask, peek(starts, token_rows) + nth, 0)
+    nth = iota(tokens.size) - gather_clipped(offsets, token_rows)
+    mask = nth < gather_clipped(counts, token_rows)
+    positions = jnp.where(mask, gather_clipped(starts, token_rows) + nth, 0)
     slots = jnp.where(ok, slots, 0)
     batch = Batch(slots, offsets, starts, counts, token_rows, positions, mask, width, packed)
 
-    books = _append(books, batch, tokens.ravel(), jnp.where(ok, fresh, 0), fresh_ends - fresh)
-    serial = at(books.seqs.serial, slots, counts > 0).add(jnp.uint32(1))
-    books = books.replace(seqs=books.seqs.replace(serial=serial))
-    books = books.with_seqs(slots, counts > 0, pending=counts)
-    return rows.tally_refusals(books, status), Opened(batch, status, asked, peek(serial, slots))
+    state = _append(state, batch, tokens.ravel(), jnp.where(ok, fresh, 0), fresh_ends - fresh)
+    stamp = at(state.seqs.stamp, slots, counts > 0).add(_stamp_increments(batch, tokens.ravel()))
+    state = state.replace(seqs=state.seqs.replace(stamp=stamp))
+    state = state.with_seqs(slots, counts > 0, pending=counts)
+    allocation = Allocation(batch, status, asked, gather_clipped(stamp, slots), config)
+    return rows.tally_refusals(state, status), allocation
 
 
 @functools.partial(jax.jit, static_argnames="trim")
-def commit(books: Books, step: Opened, trim: bool) -> Books:
-    batch, size = step.batch, books.config.block_size
-    counts = step.counts_now(books)
+def commit(state: BlockState, step: Allocation, trim: bool) -> tuple[BlockState, Copies | None]:
+    """Returns the state, and the live states to copy into checkpoints."""
+    batch, size = step.batch, state.config.block_size
+    counts = step.open_counts(state)
     ends, is_open = batch.starts + counts, counts > 0
-    books = books.with_seqs(batch.seqs, is_open, length=ends, pending=0)
+    state = state.with_seqs(batch.seqs, is_open, length=ends, pending=0)
     most, usual = _block_bounds(batch, size)
     low = batch.starts // size
-    books = publish(books, batch.seqs, low, ends // size - low, chunk_size(most, usual))
-    return trim_live(books, batch.seqs, is_open, usual * books.groups) if trim else books
+    state = publish(state, batch.seqs, low, ends // size - low, most, usual)
+    state, saves = _checkpoint(state, batch.seqs, is_open & (ends % size == 0), ends // size)
+    return trim_live(state, batch.seqs, is_open, usual * state.groups) if trim else state, saves
+
+
+def next_checkpoint(state: BlockState) -> jax.Array:
+    """`int32[max_seqs]`: the length that each sequence's next step had better not pass.
+
+    Only the end of a step leaves a checkpoint, so a prefill should stop at each resume point.
+    """
+    seqs, longest = state.seqs, state.config.max_seq_len
+    if state.checkpoints is None:
+        return jnp.full_like(seqs.length, longest)
+    points = seqs.resume * state.config.block_size
+    return jnp.where(points > seqs.length[:, None], points, longest).min(axis=1)
 
 
 def _append(
-    books: Books, batch: Batch, tokens: jax.Array, fresh: jax.Array, fresh_before: jax.Array
-) -> Books:
-    """Adds `fresh` numbers to each row's tables, and writes its tokens into their blocks."""
-    size, groups = books.config.block_size, books.groups
-    most, usual = (bound * groups for bound in _block_bounds(batch, size))
-    books, taken = books.take(count(fresh) * groups, most, chunk_size(most, usual))
+    state: BlockState, batch: Batch, tokens: jax.Array, fresh: jax.Array, fresh_before: jax.Array
+) -> BlockState:
+    """Adds new blocks to each row's tables, and writes its tokens into their blocks.
 
-    number, offset = jnp.divmod(batch.positions[:, None], size)
-    cells = (peek(batch.seqs, batch.rows)[:, None], iota(groups)[None], number)
-    nth_fresh = peek(fresh_before - books.blocks_for(batch.starts), batch.rows)[:, None] + number
-    mask = batch.mask[:, None]
-    new_blocks = peek(taken, nth_fresh * groups + iota(groups)[None])
-    books = books.with_entries(cells, mask & (offset == 0), new_blocks)
-    stored = at(books.pool.tokens, (peek(books.seqs.tables, cells), offset), mask)
-    return books.replace(pool=books.pool.replace(tokens=stored.set(tokens[:, None])))
+    Args:
+      tokens: `int32[N]`.
+      fresh: `int32[B]`: the logical blocks that each row adds.
+      fresh_before: `int32[B]`: those that the rows before it add.
+    """
+    size, groups = state.config.block_size, state.groups
+    most, usual = (bound * groups for bound in _block_bounds(batch, size))
+    state, taken = state.take(sum_i32(fresh) * groups, most, usual)
+
+    logical_block, offset = jnp.divmod(batch.positions, size)
+    entries = state.entries_at(gather_clipped(batch.seqs, batch.rows), logical_block)
+    shift = gather_clipped(fresh_before - state.blocks_for(batch.starts), batch.rows)
+    nth_taken = (logical_block + shift)[:, None] * groups + iota(groups)[None]
+    mask, offset = batch.mask[:, None], offset[:, None]
+    state = state.with_entries(entries, mask & (offset == 0), gather_clipped(taken, nth_taken))
+    blocks = gather_clipped(state.seqs.tables, entries)
+    return state.replace(tokens=at(state.tokens, (blocks, offset), mask).set(tokens[:, None]))
+
+
+def _stamp_increments(batch: Batch, tokens: jax.Array) -> jax.Array:
+    """`uint32[B, 2]`: one more step for each row, and a hash of the row's tokens."""
+    hashes = jnp.where(batch.mask, digest.scramble(tokens, batch.positions), 0)
+    if batch.packed:
+        sums = jax.ops.segment_sum(hashes, batch.rows, len(batch.seqs), indices_are_sorted=True)
+    else:
+        sums = hashes.reshape(-1, batch.width).sum(axis=1, dtype=jnp.uint32)
+    return jnp.stack([jnp.ones_like(sums), sums], axis=1)
+
+
+def _checkpoint(
+    state: BlockState, slots: jax.Array, mask: jax.Array, boundaries: jax.Array
+) -> tuple[BlockState, Copies | None]:
+    """Takes a checkpoint of the sequences under the mask, which stand at `boundaries[B]`."""
+    if (checkpoints := state.checkpoints) is None:
+        return state, None
+    resume, digests, public = (
+        gather_clipped(field, slots)
+        for field in (state.seqs.resume, state.seqs.digest, state.seqs.publishes)
+    )
+    replaced = only(jnp.where(boundaries == resume[:, MATCH], SHARED, LATEST), mask)
+
+    def record(carry: tuple[Checkpoints, jax.Array]) -> tuple[Checkpoints, jax.Array]:
+        previous = carry[0].held_by(slots).boundaries
+        spare = (previous[:, :, None] != resume[:, None]).all(axis=2)
+        return carry[0].record(slots, replaced, boundaries, digests, public, spare)
+
+    checkpoints, ids = when(mask.any(), record, (checkpoints, jnp.full_like(slots, NONE)))
+    saves = Copies.where(ids != NONE, slots, state.checkpoint_rows(ids))
+    return state.replace(checkpoints=checkpoints), saves
 
 
 def _block_bounds(batch: Batch, block_size: int) -> tuple[int, int]:
-    """The most numbers that a step can start or fill, and a count that it seldom passes."""
+    """The most logical blocks that a step can start or fill, and a count that it seldom passes."""
     tokens = len(batch.mask)
     most = min(tokens, len(batch.seqs) * -(-batch.width // block_size))
     return min(most, tokens // block_size + len(batch.seqs)), -(-2 * tokens // block_size)

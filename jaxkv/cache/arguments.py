@@ -1,15 +1,22 @@
 """Turning what callers pass into arrays, with an error for every mistake that shapes can show."""
 
 import numbers
+import reprlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxkv.blocks.digest import LANES
+from jaxkv.closures import Closure
 from jaxkv.config import CacheConfig
+from jaxkv.loops import varying
+from jaxkv.placement import replicated
 
+ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
 Shape = tuple[int | str, ...]  # A letter stands for any positive size.
 
 
@@ -29,9 +36,19 @@ def int_array(name: str, value: Any, *shapes: Shape, dtype: Any = np.int32) -> j
                 f"{name} must fit in {np.dtype(dtype)}, got {array[converted != array][0]}"
             )
         return converted  # type: ignore[return-value]  # jit takes it faster than asarray does.
-    if any((sharding := jax.typeof(array).sharding).spec):  # The bookkeeping is replicated.
-        array = jax.reshard(array, sharding.update(spec=jax.P()))
+    array = replicated(array)  # As the bookkeeping is.
     return array if array.dtype == dtype else array.astype(dtype)
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    """`value` as an array, if it holds floats."""
+    try:
+        array = value if isinstance(value, jax.Array) else jnp.array(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be an array of floats, got {reprlib.repr(value)}") from None
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a floating dtype, got {array.dtype}")
+    return array
 
 
 def checked_layer(config: CacheConfig, layer: Any) -> int | jax.Array:
@@ -63,6 +80,35 @@ def checked_key(key: Any) -> jax.Array:
         return jax.random.wrap_key_data(key)
     got = repr(key) if dtype is None else f"{dtype} of shape {shape}"
     raise TypeError(f"key must be one PRNG key such as jax.random.key(0), got {got}")
+
+
+def checked_sinks(sinks: Any, heads: int) -> jax.Array:
+    """`float[heads]`."""
+    sinks = float_array("sinks", sinks)
+    if sinks.shape != (heads,):
+        raise ValueError(
+            f"sinks must have shape ({heads},), one for each query head, got {sinks.shape}"
+        )
+    return sinks
+
+
+def checked_score_mod(score_mod: ScoreMod) -> Closure:
+    """`score_mod` as a pytree that takes one score, with its head and positions, and gives one."""
+    expected = "score_mod(score, head, q_position, k_position)"
+    if not callable(score_mod):
+        raise TypeError(f"score_mod must be callable as {expected}, got {score_mod!r}")
+
+    def in_float32(*arguments: jax.Array) -> jax.Array:
+        return jnp.asarray(score_mod(*arguments)).astype(jnp.float32)
+
+    examples = jax.eval_shape(lambda: varying((jnp.float32(0), *[jnp.int32(0)] * 3)))
+    closure, score = Closure.of(in_float32, *examples)
+    if score.shape != ():
+        raise ValueError(
+            f"{expected} must work element by element, but gave shape {score.shape} for one score. "
+            "Index the arrays that it closes over, as in slopes[head]"
+        )
+    return closure
 
 
 def _as_array(name: str, value: Any) -> Any:

@@ -3,24 +3,30 @@
 import jax
 import numpy as np
 
-from jaxkv.blocks.books import Books
+from jaxkv.blocks.checkpoints import Checkpoints
+from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.queues import BLANK, TIERS
-from jaxkv.cache.state import Cache, host_books
-from jaxkv.config import INDEX_WAYS, first_visible, groups_of
+from jaxkv.blocks.state import BlockState
+from jaxkv.cache.state import Cache, host_block_state
+from jaxkv.config import INDEX_WAYS, groups_of
 from jaxkv.masked import NONE
 from jaxkv.status import CacheError
 
 
 def check(cache: Cache) -> None:
-    """Raises `CacheError` unless counts, tables, index and queues agree, block by block.
+    """Raises `CacheError` unless counts, tables, index and queues agree, checkpoints included.
 
     It runs on the host and reads all the bookkeeping, so it is for tests and debugging.
     """
-    books = host_books(cache, "check")
-    _check_tables(books)
-    _check_references(books)
-    _check_index(books)
-    _check_queues(books)
+    state = host_block_state(cache, "check")
+    _check_tables(state)
+    _check_references(state)
+    _check_index(state.pool, "block")
+    _check_queues(state.pool, "block")
+    if state.checkpoints is not None:
+        _check_holds(state, state.checkpoints)
+        _check_index(state.checkpoints.pool, "checkpoint")
+        _check_queues(state.checkpoints.pool, "checkpoint")
 
 
 def _require(holds: np.ndarray | jax.Array, subject: str, fault: str) -> None:
@@ -29,54 +35,67 @@ def _require(holds: np.ndarray | jax.Array, subject: str, fault: str) -> None:
         raise CacheError(f"the cache is corrupt: {subject} {np.argwhere(~holds)[0][0]} {fault}")
 
 
-def _check_tables(books: Books) -> None:
-    config, seqs = books.config, books.seqs
+def _check_tables(state: BlockState) -> None:
+    config, seqs = state.config, state.seqs
     end, live = seqs.length + seqs.pending, seqs.length != NONE
     possible = (seqs.length >= NONE) & (seqs.pending >= 0) & (end <= config.max_seq_len)
     _require(possible & (live | (seqs.pending == 0)), "slot", "has an impossible length")
-    windows = np.array(groups_of(config).windows)
-    needed = first_visible(seqs.length[:, None], windows[None]) // config.block_size
+    first_visible = [spec.first_visible(seqs.length.clip(0)) for spec in groups_of(config).specs]
+    needed = np.stack(first_visible, axis=1) // config.block_size
     kept = ~live[:, None] | ((seqs.first >= 0) & (seqs.first <= needed))
-    _require(kept, "slot", "has trimmed a block that its window needs")
-    number = np.arange(seqs.tables.shape[2])
-    held = (number >= seqs.first[..., None]) & (number * config.block_size < end[:, None, None])
+    _require(kept, "slot", "has trimmed a block that a layer still sees")
+    logical_block = np.arange(seqs.tables.shape[2])
+    held = (logical_block >= seqs.first[..., None]) & (
+        logical_block * config.block_size < end[:, None, None]
+    )
     is_block = (seqs.tables >= 0) & (seqs.tables < config.num_blocks)
     agrees = np.where(held, is_block, seqs.tables == NONE)
     _require(agrees, "slot", "has a block table that does not match its length")
 
 
-def _check_references(books: Books) -> None:
-    pool, seqs, size = books.pool, books.seqs, books.config.block_size
-    slot, group, number = np.nonzero(seqs.tables != NONE)
-    blocks = seqs.tables[slot, group, number]
+def _check_references(state: BlockState) -> None:
+    pool, seqs, size = state.pool, state.seqs, state.config.block_size
+    slot, group, logical_block = np.nonzero(seqs.tables != NONE)
+    blocks = seqs.tables[slot, group, logical_block]
     holders = np.bincount(blocks, minlength=len(pool.refcount))
     _require(pool.refcount == holders, "block", "has a count unlike the tables that hold it")
 
-    is_full, agrees = (number + 1) * size <= seqs.length[slot], np.ones(len(holders), bool)
+    is_full, agrees = (logical_block + 1) * size <= seqs.length[slot], np.ones(len(holders), bool)
     private = (holders == 1) & (pool.index.entry == NONE)
     agrees[blocks[~is_full]] = private[blocks[~is_full]]
     _require(agrees, "block", "is still being written, but is shared or findable")
-    agrees[blocks[is_full & (pool.group[blocks] != group)]] = False
+    agrees[blocks[is_full & (state.group[blocks] != group)]] = False
     _require(agrees, "block", "is held by a layer group that did not write it")
 
 
-def _check_index(books: Books) -> None:
-    index = books.pool.index
+def _check_holds(state: BlockState, checkpoints: Checkpoints) -> None:
+    (ids, boundaries), pool = checkpoints.holds, checkpoints.pool
+    _require((ids >= NONE) & (ids < pool.size), "slot", "holds a checkpoint that does not exist")
+    is_passed = (boundaries > 0) & (
+        boundaries <= state.seqs.length[:, None] // state.config.block_size
+    )
+    _require((ids == NONE) | is_passed, "slot", "holds a checkpoint of tokens that it lacks")
+    holders = np.bincount(ids[ids != NONE], minlength=pool.size)
+    _require(pool.refcount == holders, "checkpoint", "has a count unlike the slots that hold it")
+
+
+def _check_index(pool: Pool, unit: str) -> None:
+    index = pool.index
     entries, block = index.buckets.ravel(), np.arange(len(index.entry))
     listed = np.flatnonzero(entries != NONE)
-    _require((index.buckets >= NONE) & (index.buckets < len(block)), "bucket", "lists no block")
+    _require((index.buckets >= NONE) & (index.buckets < len(block)), "bucket", f"lists no {unit}")
     agrees = np.ones(len(entries), bool)
     agrees[listed] = index.entry[entries[listed]] == listed
-    _require(agrees.reshape(-1, INDEX_WAYS), "bucket", "lists a block that is not findable there")
+    _require(agrees.reshape(-1, INDEX_WAYS), "bucket", f"lists a {unit} that is not findable there")
     unlisted = index.entry == NONE
     is_listed = entries.take(index.entry, mode="clip") == block
-    _require(unlisted | is_listed, "block", "is missing from the index")
+    _require(unlisted | is_listed, unit, "is missing from the index")
     in_bucket = index.entry // INDEX_WAYS == index.bucket_of(index.digest)
-    _require(unlisted | in_bucket, "block", "is listed under another digest than its own")
+    _require(unlisted | in_bucket, unit, "is listed under another digest than its own")
 
 
-def _check_queues(books: Books) -> None:
-    pool, queues = books.pool, books.pool.queues
+def _check_queues(pool: Pool, unit: str) -> None:
+    queues = pool.queues
     fits = (queues.head >= 0) & (queues.span >= 0) & (queues.span <= queues.capacity)
     _require(fits, "queue", "overflows its ring")
     place, live = np.full(len(pool.refcount), NONE), np.zeros(TIERS, int)
@@ -87,8 +106,8 @@ def _check_queues(books: Books) -> None:
         place[queues.rings[places]] = places
         live[tier] = len(places)
     distinct = np.bincount(place[place != NONE] // queues.capacity, minlength=TIERS)
-    _require((live == queues.live) & (live == distinct), "queue", "has miscounted its blocks")
-    _require(place == queues.place, "block", "is not at its place in the queue")
-    _require((place == NONE) == (pool.refcount > 0), "block", "must be either held or queued")
+    _require((live == queues.live) & (live == distinct), "queue", f"has miscounted its {unit}s")
+    _require(place == queues.place, unit, "is not at its place in the queue")
+    _require((place == NONE) == (pool.refcount > 0), unit, "must be either held or queued")
     rightly_blank = (place // queues.capacity == BLANK) == (pool.index.entry == NONE)
-    _require((place == NONE) | rightly_blank, "block", "is in the wrong queue for what it holds")
+    _require((place == NONE) | rightly_blank, unit, "is in the wrong queue for what it holds")

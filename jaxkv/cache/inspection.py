@@ -9,12 +9,13 @@ import numpy as np
 from flax import struct
 
 from jaxkv.blocks import rows
-from jaxkv.blocks.books import TOTALS, Books, exact_total
+from jaxkv.blocks.state import TOTALS, BlockState, exact_total
 from jaxkv.cache.arguments import checked_layer, int_array
-from jaxkv.cache.state import Cache, books_of
-from jaxkv.config import groups_of, whole_number
+from jaxkv.cache.state import Cache, block_state_of
+from jaxkv.checks import whole_number
+from jaxkv.config import groups_of
 from jaxkv.loops import iota
-from jaxkv.masked import NONE, peek
+from jaxkv.masked import NONE, gather_clipped
 
 
 def _running_total(name: str, doc: str) -> Any:
@@ -81,72 +82,75 @@ class SlotInfo(NamedTuple):
 
 def stats(cache: Cache) -> Stats:
     """The pool's use, and the running totals."""
-    return _stats(books_of(cache))
+    return _stats(block_state_of(cache))
 
 
 def seq_lengths(cache: Cache) -> jax.Array:
     """`int32[max_seqs]`: each slot's committed tokens, or -1 if it is empty."""
-    return jnp.copy(books_of(cache).seqs.length)  # A copy outlives the cache's donation.
+    return jnp.copy(block_state_of(cache).seqs.length)  # A copy outlives the cache's donation.
 
 
 def free_tokens(cache: Cache) -> jax.Array:
     """`int32[max_seqs]`: the tokens that each sequence can add without a new block."""
-    return _free_tokens(books_of(cache))
+    return _free_tokens(block_state_of(cache))
 
 
 def block_table(cache: Cache, layer: int | jax.Array) -> jax.Array:
-    """`int32[max_seqs, max_blocks]`: a layer's physical blocks; -1 for none or trimmed."""
-    return _block_table(books_of(cache), checked_layer(cache.config, layer))
+    """`int32[max_seqs, max_blocks]`: a layer's physical blocks; -1 for none or trimmed.
+
+    A recurrent layer has none.
+    """
+    return _block_table(block_state_of(cache), checked_layer(cache.config, layer))
 
 
 def slot_info(cache: Cache, seq: int | jax.Array, layer: int | jax.Array) -> SlotInfo:
     """Where a layer stores each of the `max_seq_len` positions of the sequence in one slot."""
-    books = books_of(cache)
-    return _slot_info(books, int_array("seq", seq, ()), checked_layer(books.config, layer))
+    state = block_state_of(cache)
+    return _slot_info(state, int_array("seq", seq, ()), checked_layer(state.config, layer))
 
 
 def eviction_order(cache: Cache, count: int) -> jax.Array:
     """`int32[count]`: the cached blocks that are next in line, padded with -1."""
-    return _eviction_order(books_of(cache), whole_number("count", count, least=0))
+    return _eviction_order(block_state_of(cache), whole_number("count", count, least=0))
 
 
 @jax.jit
-def _stats(books: Books) -> Stats:
-    pool = books.pool
-    used, blank = books.config.num_blocks - pool.idle, pool.idle - pool.cached
-    return Stats(used, pool.cached, blank, jnp.copy(books.totals))
+def _stats(state: BlockState) -> Stats:
+    pool = state.pool
+    return Stats(pool.size - pool.idle, pool.cached, pool.blank, jnp.copy(state.totals))
 
 
 @jax.jit
-def _free_tokens(books: Books) -> jax.Array:
-    end, config = books.seqs.length + books.seqs.pending, books.config
+def _free_tokens(state: BlockState) -> jax.Array:
+    end, config = state.seqs.length + state.seqs.pending, state.config
     return jnp.where(end < 0, 0, jnp.minimum(-end % config.block_size, config.max_seq_len - end))
 
 
 @jax.jit
-def _block_table(books: Books, layer: jax.Array) -> jax.Array:
-    group = peek(jnp.array(groups_of(books.config).group_of, jnp.int32), layer)
-    exists = (layer >= 0) & (layer < len(books.config.layers))
-    return jnp.where(exists, books.seqs.tables[:, group], NONE)
+def _block_table(state: BlockState, layer: jax.Array) -> jax.Array:
+    groups = [NONE if group is None else group for group in groups_of(state.config).group_of]
+    group = gather_clipped(jnp.array(groups, jnp.int32), layer)
+    exists = (layer >= 0) & (layer < len(groups)) & (group != NONE)
+    return jnp.where(exists, state.seqs.tables[:, group], NONE)
 
 
 @jax.jit
-def _slot_info(books: Books, slot: jax.Array, layer: jax.Array) -> SlotInfo:
-    position = iota(books.config.max_seq_len)
-    number, offset = jnp.divmod(position, books.config.block_size)
-    block = peek(_block_table(books, layer), (slot, number))
-    end = peek(books.seqs.length + books.seqs.pending, slot)
-    valid = rows.in_range(books, slot) & (position < end) & (block != NONE)
+def _slot_info(state: BlockState, slot: jax.Array, layer: jax.Array) -> SlotInfo:
+    position = iota(state.config.max_seq_len)
+    logical_block, offset = jnp.divmod(position, state.config.block_size)
+    block = gather_clipped(_block_table(state, layer), (slot, logical_block))
+    end = gather_clipped(state.seqs.length + state.seqs.pending, slot)
+    valid = rows.in_range(state, slot) & (position < end) & (block != NONE)
     return SlotInfo(
         position=position,
-        token_id=jnp.where(valid, peek(books.pool.tokens, (block, offset)), NONE),
+        token_id=jnp.where(valid, gather_clipped(state.tokens, (block, offset)), NONE),
         block=jnp.where(valid, block, NONE),
         offset=jnp.where(valid, offset, NONE),
         valid=valid,
-        last_used=jnp.where(valid, peek(books.pool.last_used, block), 0),
+        last_used=jnp.where(valid, gather_clipped(state.pool.last_used, block), 0),
     )
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def _eviction_order(books: Books, count: int) -> jax.Array:
-    return books.pool.next_to_blank(max(count, 1))[:count]
+def _eviction_order(state: BlockState, count: int) -> jax.Array:
+    return state.pool.eviction_order(max(count, 1))[:count]

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxkv.attention import copy_blocks
-from jaxkv.blocks import branches, endings, prefixes, steps
-from jaxkv.blocks.books import Books
+from jaxkv.attention import copy_blocks, make_plans
+from jaxkv.blocks import endings, forks, prefixes, rollbacks, steps
+from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.cache.arguments import checked_salt, int_array
-from jaxkv.cache.state import Cache, books_of
-from jaxkv.cache.step import Step, make_step, opened_of
-from jaxkv.config import whole_number
+from jaxkv.cache.state import Cache, block_state_of
+from jaxkv.cache.step import Step, allocation_of, make_step
+from jaxkv.checks import whole_number
+from jaxkv.placement import Placement
+from jaxkv.recurrent import copy_states
 
 Ints = Any  # A JAX array, a NumPy array, or nested lists of integers.
 
@@ -43,7 +45,7 @@ def lookup(cache: Cache, tokens: Ints, lengths: Ints, *, salt: Ints | None = Non
     """
     tokens = int_array("tokens", tokens, ("B", "T"))
     lengths = int_array("lengths", lengths, (len(tokens),))
-    return prefixes.lookup(books_of(cache), tokens, lengths, checked_salt(salt, len(tokens)))
+    return prefixes.lookup(block_state_of(cache), tokens, lengths, checked_salt(salt, len(tokens)))
 
 
 def admit(
@@ -51,7 +53,8 @@ def admit(
 ) -> tuple[Cache, Admission]:
     """Starts sequences in empty slots, holding their cached prefixes and no other block.
 
-    Feed each prompt from `admission.cached` on. At least its last token is always left.
+    Feed each prompt from `admission.cached` on. At least its last token is always left. With
+    recurrent layers, a hit ends where a checkpoint is kept.
 
     Args:
       cache: The cache.
@@ -64,8 +67,10 @@ def admit(
     tokens = int_array("tokens", tokens, (len(seqs), "T"))
     lengths = int_array("lengths", lengths, seqs.shape)
     salt = checked_salt(salt, len(seqs))
-    books, cached, status = prefixes.admit(books_of(cache), seqs, tokens, lengths, salt)
-    return cache.replace(books=books), Admission(cached, status)
+    state, cached, status, loads = prefixes.admit(
+        block_state_of(cache), seqs, tokens, lengths, salt
+    )
+    return _with_copies(cache, state, states=loads), Admission(cached, status)
 
 
 def allocate(
@@ -87,38 +92,42 @@ def allocate(
     tokens = int_array("tokens", tokens, (len(seqs), "T"), ("T",))
     counts = int_array("counts", counts, seqs.shape)
     num_logits = whole_number("num_logits", num_logits)
-    books, step = _allocate(books_of(cache), seqs, tokens, counts, num_logits)
-    return cache.replace(books=books), step
+    state, step = _allocate(
+        block_state_of(cache), seqs, tokens, counts, num_logits, cache.placement
+    )
+    return cache.replace(block_state=state), step
 
 
 def commit(cache: Cache, step: Step, *, trim: bool = True) -> Cache:
     """Declares a step written, in every layer.
 
-    Lengths advance, full blocks become findable, and a block whose twin is cached is merged with
-    it. A second commit of a step does nothing. Blocks are never erased, so a layer that was not
-    written holds whatever the block's last owner left.
+    Lengths advance, full blocks become findable, and a block whose duplicate is cached is merged
+    with it. With recurrent layers, a row that ends on a block boundary leaves a checkpoint. A
+    second commit of a step does nothing. Blocks and states are never erased, so a layer that was
+    not written holds whatever their last owner left.
 
     Args:
       cache: The cache.
       step: From `allocate`.
-      trim: Whether windows give up the blocks they have passed. Pass False before a `rollback`.
+      trim: Whether layers free the blocks that they no longer see. Pass False before a `rollback`.
     """
     if not isinstance(trim, bool | np.bool_):
         raise TypeError(f"trim must be a Python bool, got {type(trim).__name__}")
-    books = steps.commit(books_of(cache), opened_of(step), bool(trim))
-    return cache.replace(books=books)
+    state, saves = steps.commit(block_state_of(cache), allocation_of(step), bool(trim))
+    return _with_copies(cache, state, states=saves)
 
 
 def trim(cache: Cache, seqs: Ints) -> Cache:
-    """Releases the window blocks that `seqs: int32[B]` have passed. An empty slot is ignored."""
-    books = endings.trim(books_of(cache), _any_slots(seqs))
-    return cache.replace(books=books)
+    """Frees the blocks that the layers of `seqs: int32[B]` no longer see. Ignores empty slots."""
+    state = endings.trim(block_state_of(cache), _any_slots(seqs))
+    return cache.replace(block_state=state)
 
 
 def fork(cache: Cache, parents: Ints, children: Ints) -> tuple[Cache, jax.Array]:
     """Starts sequences as copies of others, and returns `status: int32[B]`.
 
-    A child shares its parent's full blocks, and gets its own copy of a part-filled one.
+    A child shares its parent's full blocks, and gets its own copy of a part-filled one and of the
+    recurrent layers' states.
 
     Args:
       cache: The cache.
@@ -127,19 +136,21 @@ def fork(cache: Cache, parents: Ints, children: Ints) -> tuple[Cache, jax.Array]
     """
     parents = int_array("parents", parents, ("B",))
     children = int_array("children", children, parents.shape)
-    books, status, copies = branches.fork(books_of(cache), parents, children)
-    return Cache(books, copy_blocks(cache.pages, *copies)), status
+    state, status, blocks, states = forks.fork(block_state_of(cache), parents, children)
+    return _with_copies(cache, state, blocks, states), status
 
 
 def rollback(cache: Cache, seqs: Ints, lengths: Ints) -> tuple[Cache, jax.Array]:
     """Shortens `seqs: int32[B]` to `lengths: int32[B]`, and returns `status: int32[B]`.
 
     A cut inside a block that others hold takes a private copy of it, and so may need a block.
+    Rows are served in order, each with the blocks that it and the earlier ones free. With recurrent
+    layers, a length must be 0, the present one, or that of a checkpoint; any other is `TRIMMED`.
     """
     seqs = int_array("seqs", seqs, ("B",))
     lengths = int_array("lengths", lengths, seqs.shape)
-    books, status, copies = branches.rollback(books_of(cache), seqs, lengths)
-    return Cache(books, copy_blocks(cache.pages, *copies)), status
+    state, status, blocks, states = rollbacks.rollback(block_state_of(cache), seqs, lengths)
+    return _with_copies(cache, state, blocks, states), status
 
 
 def release(cache: Cache, seqs: Ints) -> Cache:
@@ -147,14 +158,14 @@ def release(cache: Cache, seqs: Ints) -> Cache:
 
     Their full blocks stay cached. Earlier rows are evicted first, each from its last block.
     """
-    books = endings.release(books_of(cache), _any_slots(seqs))
-    return cache.replace(books=books)
+    state = endings.release(block_state_of(cache), _any_slots(seqs))
+    return cache.replace(block_state=state)
 
 
 def evict(cache: Cache, count: Ints) -> Cache:
     """Blanks the `count: int32[]` cached blocks that are next in line, or all if fewer."""
-    books = endings.evict(books_of(cache), int_array("count", count, ()))
-    return cache.replace(books=books)
+    state = endings.evict(block_state_of(cache), int_array("count", count, ()))
+    return cache.replace(block_state=state)
 
 
 def invalidate(cache: Cache) -> Cache:
@@ -162,16 +173,33 @@ def invalidate(cache: Cache) -> Cache:
 
     Running sequences go on, but neither they nor their forks make any more blocks findable.
     """
-    books = endings.invalidate(books_of(cache))
-    return cache.replace(books=books)
+    state = endings.invalidate(block_state_of(cache))
+    return cache.replace(block_state=state)
 
 
-@functools.partial(jax.jit, static_argnames="num_logits")
+@functools.partial(jax.jit, static_argnames=("num_logits", "placement"))
 def _allocate(
-    books: Books, seqs: jax.Array, tokens: jax.Array, counts: jax.Array, num_logits: int
-) -> tuple[Books, Step]:
-    books, opened = steps.allocate(books, seqs, tokens, counts)
-    return books, make_step(tokens, opened, num_logits)
+    state: BlockState,
+    seqs: jax.Array,
+    tokens: jax.Array,
+    counts: jax.Array,
+    num_logits: int,
+    placement: Placement,
+) -> tuple[BlockState, Step]:
+    state, allocation = steps.allocate(state, seqs, tokens, counts)
+    plans = make_plans(state.config, placement, allocation.batch)
+    return state, make_step(seqs, tokens, allocation, plans, num_logits)
+
+
+def _with_copies(
+    cache: Cache, state: BlockState, blocks: Copies | None = None, states: Copies | None = None
+) -> Cache:
+    """The cache with new bookkeeping, once its storage has made the copies that this asks for."""
+    if blocks is not None and cache.pages is not None:
+        cache = cache.replace(pages=copy_blocks(cache.pages, *blocks))
+    if states is not None and cache.states is not None:
+        cache = cache.replace(states=copy_states(cache.states, *states))
+    return cache.replace(block_state=state)
 
 
 def _any_slots(seqs: Ints) -> jax.Array:

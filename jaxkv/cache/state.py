@@ -6,13 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from jaxkv.attention import Pages, empty_pages
-from jaxkv.blocks.books import Books
 from jaxkv.blocks.digest import LANES
+from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import checked_key
-from jaxkv.config import CacheConfig
+from jaxkv.config import CacheConfig, checkpoint_count, state_bytes
+from jaxkv.placement import Placement
+from jaxkv.recurrent import StatePool
 
 
 class Cache(struct.PyTreeNode, repr=False):
@@ -21,21 +23,28 @@ class Cache(struct.PyTreeNode, repr=False):
     Only `config` is public. Look inside with `stats`, `block_table` and `slot_info`.
     """
 
-    books: Books  # Apart from the pages, so that most calls never hand those to XLA.
-    pages: Pages
+    block_state: BlockState  # Apart from the storage, so that most calls never hand that to XLA.
+    pages: Pages | None  # None if every layer is recurrent.
+    states: StatePool | None  # None if none is.
+    placement: Placement = struct.field(pytree_node=False)
 
     @property
     def config(self) -> CacheConfig:
         """The config that the cache was made with."""
-        return self.books.config
+        return self.block_state.config
 
     def __repr__(self) -> str:
         config, layers = self.config, len(self.config.layers)
-        text = (
-            f"Cache({layers} layer{'s' * (layers > 1)}, {config.num_blocks:,} blocks of "
-            f"{config.block_size} tokens, {_size(config.pool_bytes)} of {config.dtype}"
-        )
-        return f"{text}{_usage(self.books)})"
+        parts = [
+            f"{layers} layer{'s' * (layers > 1)}",
+            f"{config.num_blocks:,} blocks of {config.block_size} tokens",
+        ]
+        if config.block_bytes:
+            parts.append(f"{_size(config.num_blocks * config.block_bytes)} of {config.dtype}")
+        if size := state_bytes(config):
+            counts = f"{config.max_seqs:,} live states and {checkpoint_count(config):,} checkpoints"
+            parts.append(f"{counts} of {_size(size)}")
+        return f"Cache({', '.join(parts)}{_usage(self.block_state)})"
 
 
 def init(
@@ -51,14 +60,17 @@ def init(
       config: Its shape.
       key: A PRNG key for the prefix hash. Whoever knows the key can search for colliding prompts,
         so pass a secret one if strangers write them.
-      mesh: If given, K and V are sharded by KV head, and the bookkeeping is replicated.
+      mesh: If given, K and V are sharded by KV head. Each device holds all of the bookkeeping, and
+        of latent and recurrent layers.
       head_axis: The axis of `mesh` that heads are sharded along. With None, each device holds
         the whole pool.
     """
     if not isinstance(config, CacheConfig):
         raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
-    pages = empty_pages(config, mesh, head_axis)
-    return Cache(_make_books(mesh)(config, None if key is None else checked_key(key)), pages)
+    placement = Placement.of(mesh, head_axis)
+    pages, states = empty_pages(config, placement), StatePool.empty(config, placement)
+    state = _make_block_state(placement)(config, None if key is None else checked_key(key))
+    return Cache(state, pages, states, placement)
 
 
 def checked_cache(cache: Cache) -> Cache:
@@ -68,31 +80,30 @@ def checked_cache(cache: Cache) -> Cache:
     return cache
 
 
-def books_of(cache: Cache) -> Books:
-    return checked_cache(cache).books
+def block_state_of(cache: Cache) -> BlockState:
+    return checked_cache(cache).block_state
 
 
-def host_books(cache: Cache, caller: str) -> Books:
-    """The books of one concrete cache as NumPy arrays, for a `caller` that runs on the host."""
-    books, leaves = books_of(cache), jax.tree.leaves(cache)
+def host_block_state(cache: Cache, caller: str) -> BlockState:
+    """The bookkeeping of one concrete cache as NumPy arrays, for a `caller` on the host."""
+    state, leaves = block_state_of(cache), jax.tree.leaves(cache)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise TypeError(f"{caller} runs on the host: call it outside jit, vmap and scan")
-    if books.key.ndim != 1:
-        raise ValueError(f"{caller} takes one cache, got a batch of shape {books.key.shape[:-1]}")
+    if state.key.ndim != 1:
+        raise ValueError(f"{caller} takes one cache, got a batch of shape {state.key.shape[:-1]}")
     if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
         raise ValueError(f"{caller} got a cache that was donated: use the one that came back")
-    return jax.device_get(books)
+    return jax.device_get(state)
 
 
 @functools.cache
-def _make_books(mesh: Mesh | None) -> Any:
-    def empty_books(config: CacheConfig, key: jax.Array | None) -> Books:
-        if key is None:
-            return Books.empty(config, jnp.zeros(LANES, jnp.uint32))
-        return Books.empty(config, jax.random.bits(key, (LANES,), jnp.uint32))
+def _make_block_state(placement: Placement) -> Any:
+    def empty(config: CacheConfig, key: jax.Array | None) -> BlockState:
+        shape, dtype = (LANES,), jnp.uint32
+        bits = jnp.zeros(shape, dtype) if key is None else jax.random.bits(key, shape, dtype)
+        return BlockState.empty(config, placement.platform, bits)
 
-    replicated = None if mesh is None else NamedSharding(mesh, PartitionSpec())
-    return jax.jit(empty_books, static_argnums=0, out_shardings=replicated)
+    return jax.jit(empty, static_argnums=0, out_shardings=placement.sharding())
 
 
 def _size(nbytes: int) -> str:
@@ -100,15 +111,15 @@ def _size(nbytes: int) -> str:
     return f"{nbytes / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def _usage(books: Books) -> str:
+def _usage(state: BlockState) -> str:
     """What the cache holds, if that can be read: not while tracing, batched or once donated."""
-    live, length = books.pool.queues.live, books.seqs.length
+    live, length = state.pool.queues.live, state.seqs.length
     if isinstance(live, jax.core.Tracer) or not isinstance(live, jax.Array) or live.ndim != 1:
         return ""
     if live.is_deleted():
         return "; donated"
     blank, *cached = live.tolist()
-    used, running = books.config.num_blocks - blank - sum(cached), (jax.device_get(length) >= 0)
+    used, running = state.config.num_blocks - blank - sum(cached), (jax.device_get(length) >= 0)
     return (
         f"; {used:,} used, {sum(cached):,} cached, {blank:,} blank; "
         f"{running.sum()} of {len(length)} slots live"

@@ -1,35 +1,52 @@
-"""One step of a batch: what `allocate` hands to the model, to `attend` and to `commit`."""
+"""One step of a batch: what `allocate` hands to the model, to its layers and to `commit`."""
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxkv.attention import Plans
 from jaxkv.batch import Batch
-from jaxkv.blocks.books import Books
-from jaxkv.blocks.steps import Opened
+from jaxkv.blocks.state import BlockState
+from jaxkv.blocks.steps import Allocation
 from jaxkv.loops import iota
-from jaxkv.masked import peek
+from jaxkv.masked import gather_clipped
 
 
 class Step(struct.PyTreeNode):
     """The tokens that one call of `allocate` made room for. A pytree.
 
+    A step belongs to the cache that made it, until it is committed or its row is released. On any
+    other it writes and commits nothing, and its tokens give NaN.
+
     Attributes:
       tokens: `int32[B, T]` if padded or `int32[T]` if packed, as they were given.
       positions: In the shape of `tokens`: each one's place in its sequence; 0 if not accepted.
       mask: In the shape of `tokens`: true for accepted tokens.
+      seqs: `int32[B]`: each row's slot, as it was given.
     """
 
     tokens: jax.Array
     positions: jax.Array
     mask: jax.Array
-    _opened: Opened = struct.field(repr=False)
+    seqs: jax.Array
+    _allocation: Allocation = struct.field(repr=False)
+    _plans: Plans = struct.field(repr=False)
     _num_logits: int = struct.field(pytree_node=False, repr=False)
 
     @property
     def status(self) -> jax.Array:
         """`int32[B]`: each row's `Status`."""
-        return self._opened.status
+        return self._allocation.status
+
+    @property
+    def counts(self) -> jax.Array:
+        """`int32[B]`: each row's accepted tokens; 0 for padding and for a refused row."""
+        return self._allocation.batch.counts
+
+    @property
+    def rows(self) -> jax.Array:
+        """In the shape of `tokens`: each one's row. Padding has one too, so mind `mask`."""
+        return self._allocation.batch.rows.reshape(self.tokens.shape)
 
     def last(self, x: jax.Array) -> jax.Array:
         """The features of each row's last tokens, so that only those need logits.
@@ -45,32 +62,37 @@ class Step(struct.PyTreeNode):
         if x.shape[: len(lead)] != lead:
             raise ValueError(f"x must start with the tokens' shape {lead}, got {x.shape}")
         x = x.reshape(-1, *x.shape[len(lead) :])
-        nth = self._opened.asked[:, None] - self._num_logits + iota(self._num_logits)[None]
-        picked = peek(x, self._opened.batch.offsets[:, None] + nth)
+        nth = self._allocation.asked[:, None] - self._num_logits + iota(self._num_logits)[None]
+        picked = gather_clipped(x, self._allocation.batch.offsets[:, None] + nth)
         exists = jnp.expand_dims(nth >= 0, range(2, picked.ndim))
         return jnp.where(exists, picked, jnp.zeros((), x.dtype))
 
 
-def make_step(tokens: jax.Array, opened: Opened, num_logits: int) -> Step:
-    positions, mask = (x.reshape(tokens.shape) for x in (opened.batch.positions, opened.batch.mask))
-    return Step(tokens, positions, mask, opened, num_logits)
+def make_step(
+    seqs: jax.Array, tokens: jax.Array, allocation: Allocation, plans: Plans, num_logits: int
+) -> Step:
+    batch = allocation.batch
+    positions, mask = (x.reshape(tokens.shape) for x in (batch.positions, batch.mask))
+    return Step(tokens, positions, mask, seqs, allocation, plans, num_logits)
 
 
-def opened_of(step: Step) -> Opened:
+def allocation_of(step: Step) -> Allocation:
     if not isinstance(step, Step):
         raise TypeError(f"step must be the Step that allocate returned, got {type(step).__name__}")
-    return step._opened
+    return step._allocation
 
 
-def open_batch(books: Books, step: Step) -> tuple[Batch, jax.Array]:
-    """The rows of a step that may still be written, and `bool[N]`: its refused tokens.
+def plans_of(step: Step, state: BlockState) -> Plans:
+    """The step's attention plans, unless they were made for other layers or sizes."""
+    return step._plans if step._allocation.config == state.config else {}
 
-    A row that was committed or released since counts as refused: its blocks may be another's.
-    """
-    opened = opened_of(step)
-    batch, counts = opened.batch, opened.counts_now(books)
-    nth = iota(len(batch.rows)) - peek(batch.offsets, batch.rows)
-    mask = nth < peek(counts, batch.rows)
-    refused = (nth < peek(opened.asked, batch.rows)) & ~mask
+
+def open_batch(state: BlockState, step: Step) -> tuple[Batch, jax.Array]:
+    """The rows of a step that may still be written, and `bool[N]`: the tokens of the others."""
+    allocation = allocation_of(step)
+    batch, counts = allocation.batch, allocation.open_counts(state)
+    nth = iota(len(batch.rows)) - gather_clipped(batch.offsets, batch.rows)
+    mask = nth < gather_clipped(counts, batch.rows)
+    refused = (nth < gather_clipped(allocation.asked, batch.rows)) & ~mask
     positions = jnp.where(mask, batch.positions, 0)
     return batch.replace(counts=counts, mask=mask, positions=positions), refused

@@ -6,11 +6,10 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jax
-
 import jaxkv
 from jaxkv.cli import random_model
 from jaxkv.llm.results import Usage
+from jaxkv.placement import Placement
 
 if TYPE_CHECKING:
     from jaxkv.llm.llm import LLM
@@ -60,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     chats = [[{"role": "user", "content": f"{shared} {question}"}] for question in QUESTIONS]
     limit = 8 if arguments.offline else 32
     _say(
-        f"Compiling the generation loop for the {jax.default_backend().upper()}. "
+        f"Compiling the generation loop for the {Placement.of().platform.upper()}. "
         "This can take a minute; later runs reuse it."
     )
     answers, cold = llm.chat(chats, limit), llm.usage

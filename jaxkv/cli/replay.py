@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from jaxkv import plots
+from jaxkv.cli.layers import layer_list
 from jaxkv.cli.options import positive, writable
-from jaxkv.config import KV_DTYPES, CacheConfig, FullAttention, LayerSpec
+from jaxkv.config import KV_DTYPES, CacheConfig
+from jaxkv.layers import FullAttention, LayerSpec, RecurrentState
 from jaxkv.lines import source_name
-from jaxkv.replay.engine import replay, unbounded_blocks
+from jaxkv.replay.engine import replay
 from jaxkv.replay.formats import Tokenize, read_requests
+from jaxkv.replay.stand_ins import unbounded_blocks
 from jaxkv.replay.trace import Trace, spooled
 
 _SWEEP_STEPS, _SWEEP_MOST = 8, 2**22
+_USUAL_CHECKPOINTS = 128  # What a cache of 64 slots keeps by default.
 
 
 def add_parser(subparsers: Any) -> None:
@@ -44,6 +48,18 @@ def add_parser(subparsers: Any) -> None:
         help="tokens in a block; default: 16, or 512 for each of Mooncake's hash_ids",
     )
     add("--model", help="a hub name or a folder, for its layers, its sizes and its tokenizer")
+    add(
+        "--layers",
+        type=layer_list,
+        metavar="KIND,...",
+        help="the layers to replay without a model, such as full,recurrent*3 or window:1024*5,full",
+    )
+    add(
+        "--checkpoints",
+        type=_sizes,
+        metavar="N,N,...",
+        help=f"the checkpoints of recurrent layers to try; default: {_USUAL_CHECKPOINTS}",
+    )
     add("--revision", help="a branch, tag or commit on the hub")
     add("--kv-dtype", choices=KV_DTYPES, default="bfloat16", help="for sizes; default: %(default)s")
     add("--text", action="store_true", help="take each line as a prompt, whatever it looks like")
@@ -56,15 +72,22 @@ def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     plot = arguments.plot and _checked_plot(arguments.plot)
+    if arguments.layers and arguments.model:
+        raise ValueError("--layers and --model both give the layers: pass one of them")
     layers, tokenize = _model(arguments.model, arguments.revision)
+    layers = arguments.layers or layers
+    is_recurrent = any(isinstance(spec, RecurrentState) for spec in layers)
+    if arguments.checkpoints and not is_recurrent:
+        raise ValueError("--checkpoints needs a recurrent layer, as in --layers full,recurrent*3")
+    counts = arguments.checkpoints or [_USUAL_CHECKPOINTS if is_recurrent else 0]
     bar = functools.partial(tqdm, unit=" requests", leave=False, disable=None)
     with (
         bar(read_requests(arguments.trace, tokenize, arguments.text), "Reading") as requests,
         spooled(requests, arguments.block_size) as trace,
     ):
         sizes = arguments.blocks or _sweep(unbounded_blocks(trace, layers))
-        with bar(desc="Replaying", total=trace.requests * len(sizes)) as progress:
-            outcomes = list(replay(trace, layers, sizes, progress.update))
+        with bar(desc="Replaying", total=trace.requests * len(sizes) * len(counts)) as progress:
+            outcomes = list(replay(trace, layers, sizes, counts, progress.update))
 
     report = _summary(arguments, trace, layers)
     block_gib = report["block_bytes"] and report["block_bytes"] / 2**30
@@ -72,6 +95,9 @@ def run(arguments: argparse.Namespace) -> None:
         {**outcome._asdict(), "gib": block_gib and outcome.num_blocks * block_gib}
         for outcome in outcomes
     ]
+    if not is_recurrent:
+        for pool in report["pools"]:
+            del pool["num_checkpoints"]
     print(json.dumps(report, indent=2) if arguments.json else _table(report))
     if plot:
         _plot(report).savefig(plot, dpi=150)
@@ -122,6 +148,7 @@ def _summary(
 def _table(report: dict[str, Any]) -> str:
     columns = {
         "num_blocks": ("Blocks", ","),
+        "num_checkpoints": ("Checkpoints", ","),
         "gib": ("GiB", ",.2f" if (report["pools"][0]["gib"] or 0) >= 0.1 else ".3g"),
         "hit_rate": ("Hit rate", ".2%"),
         "hit_tokens": ("Hit tokens", ","),
@@ -131,7 +158,7 @@ def _table(report: dict[str, Any]) -> str:
     cells = [
         [heading, *(format(pool[name], style) for pool in report["pools"])]
         for name, (heading, style) in columns.items()
-        if name != "gib" or report["model"]
+        if report["pools"][0].get(name) is not None
     ]
     aligned = ([cell.rjust(max(map(len, column))) for cell in column] for column in cells)
     lines = [
@@ -157,6 +184,9 @@ def _plot(report: dict[str, Any]) -> Any:
     size, unit = "num_blocks", f"Blocks of {report['block_size']} tokens"
     if report["model"]:
         size, unit = "gib", f"GiB of K and V in {report['kv_dtype']}"
-    sizes, rates = ([pool[name] for pool in report["pools"]] for name in (size, "hit_rate"))
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for pool in report["pools"]:
+        label = f"{pool['num_checkpoints']:,} checkpoints" if "num_checkpoints" in pool else ""
+        curves.setdefault(label, []).append((pool[size], pool["hit_rate"]))
     title = " on ".join(Path(name).name for name in (report["trace"], report["model"]) if name)
-    return plots.plot_hit_rates(sizes, rates, unit, title)
+    return plots.plot_hit_rates(curves, unit, title)

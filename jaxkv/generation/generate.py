@@ -61,6 +61,7 @@ def generate(
         raise TypeError(f"model must be callable as model(cache, step), got {type(model).__name__}")
     requests = checked_requests(
         checked_cache(cache).config,
+        cache.placement.platform,
         prompts,
         lengths,
         max_new_tokens,

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.config import whole_number
+from jaxkv.blocks.digest import scramble
+from jaxkv.checks import whole_number
 from jaxkv.loops import fori_loop, iota
 
 FIXED_ORDERS = ("sequential", "reversed", "interleaved")
@@ -36,9 +37,9 @@ def prefix_order(
     """
     position = iota(prompts.shape[1])[None]
     tokens = jnp.where(position < lengths[:, None], prompts, -1)
-    salts = _scramble(salt, iota(salt.shape[1])[None]).sum(1, jnp.uint32, keepdims=True)
+    salts = scramble(salt, iota(salt.shape[1])[None]).sum(1, jnp.uint32, keepdims=True)
     # A weak hash will do: a collision only seats two requests together.
-    hashes = salts + jnp.cumsum(_scramble(tokens, position), axis=1, dtype=jnp.uint32)
+    hashes = salts + jnp.cumsum(scramble(tokens, position), axis=1, dtype=jnp.uint32)
     depths = jnp.clip(lengths.max(), 0, prompts.shape[1]) // block_size
 
     def sort_by_block(done: jax.Array, order: jax.Array) -> jax.Array:
@@ -47,11 +48,5 @@ def prefix_order(
         first_alike = by_prefix[jnp.searchsorted(prefix[by_prefix], prefix)]
         return order[jnp.argsort(first_alike[order], stable=True)]
 
-    return fori_loop(depths, sort_by_block, iota(len(prompts)))
-
-
-def _scramble(values: jax.Array, places: jax.Array) -> jax.Array:
-    bits = values.astype(jnp.uint32) + places.astype(jnp.uint32) * np.uint32(0x9E3779B1)
-    for odd in (0x85EBCA6B, 0xC2B2AE35):
-        bits = (bits ^ bits >> 16) * np.uint32(odd)
-    return bits ^ bits >> 16
+    most = prompts.shape[1] // block_size
+    return fori_loop(depths, sort_by_block, iota(len(prompts)), max_steps=most)

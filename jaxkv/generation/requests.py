@@ -8,7 +8,8 @@ import numpy as np
 from flax import struct
 
 from jaxkv.cache.arguments import checked_key, checked_salt, int_array
-from jaxkv.config import CacheConfig, whole_number
+from jaxkv.checks import whole_number
+from jaxkv.config import CacheConfig
 from jaxkv.generation.order import ORDERS
 from jaxkv.generation.sampling import Sampling, per_request
 from jaxkv.masked import NONE
@@ -33,6 +34,7 @@ class Requests(struct.PyTreeNode):
 
 def checked_requests(
     config: CacheConfig,
+    platform: str,
     prompts: Any,
     lengths: Any,
     max_new_tokens: int,
@@ -62,7 +64,7 @@ def checked_requests(
 
     rows = min(config.max_seqs, requests * n)
     if token_budget is None:
-        token_budget = max(_usual_budget(), 2 * rows)
+        token_budget = max(_usual_budget(platform), 2 * rows)
     rows = min(rows, whole_number("token_budget", token_budget))
     return Requests(
         prompts=prompts,
@@ -80,9 +82,9 @@ def checked_requests(
     )
 
 
-def _usual_budget() -> int:
+def _usual_budget(platform: str) -> int:
     """About the fewest tokens at which a prefill step is bound by arithmetic, not by memory."""
-    return 128 if jax.default_backend() == "cpu" else 1024
+    return 128 if platform == "cpu" else 1024
 
 
 def _checked_stop_tokens(tokens: Any) -> jax.Array:

@@ -16,7 +16,7 @@ from jaxkv.cache.state import Cache
 from jaxkv.generation.order import batch_order, prefix_order
 from jaxkv.generation.requests import Requests
 from jaxkv.loops import iota
-from jaxkv.masked import NONE, peek
+from jaxkv.masked import NONE, gather_clipped
 
 UNFINISHED = 0
 
@@ -26,7 +26,8 @@ class Finish(enum.IntEnum):
 
     A request is `REJECTED` if it is empty, longer than `max_seq_len` or its row of `prompts`, or
     too large for the pool, if the cache has no empty slot, or if it has a traced temperature
-    above 0 and no key.
+    above 0 and no key. So is a sample that cannot go on, because the model did not return the
+    cache that it was given.
     """
 
     STOP = 1
@@ -124,26 +125,28 @@ class Run(struct.PyTreeNode):
     def locate(self, jobs: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The request and the sample of jobs: their index into `out`."""
         place, sample = jnp.divmod(jobs, self.out.finish.shape[1])
-        return peek(self.queue, place), sample
+        return gather_clipped(self.queue, place), sample
 
     def known(self, requests: Requests, jobs: jax.Array) -> jax.Array:
         """How many tokens jobs have: their prompts, and what they have generated."""
         request, sample = self.locate(jobs)
-        return peek(requests.lengths, request) + peek(self.out.lengths, (request, sample))
+        return gather_clipped(requests.lengths, request) + gather_clipped(
+            self.out.lengths, (request, sample)
+        )
 
     def tokens_at(self, requests: Requests, jobs: jax.Array, positions: jax.Array) -> jax.Array:
         """Those tokens. So prefill, decoding and resuming after preemption are all one thing."""
         request, sample = self.locate(jobs)
-        generated = positions - peek(requests.lengths, request)
+        generated = positions - gather_clipped(requests.lengths, request)
         return jnp.where(
             generated < 0,
-            peek(requests.prompts, (request, positions)),
-            peek(self.out.tokens, (request, sample, generated)),
+            gather_clipped(requests.prompts, (request, positions)),
+            gather_clipped(self.out.tokens, (request, sample, generated)),
         )
 
     def fed(self, cache: Cache) -> jax.Array:
         """`int32[B]`: the tokens in each row's sequence."""
-        return jnp.where(self.jobs != NONE, peek(seq_lengths(cache), self.slots), 0)
+        return jnp.where(self.jobs != NONE, gather_clipped(seq_lengths(cache), self.slots), 0)
 
     def row_mask(self, row: jax.Array) -> jax.Array:
         return iota(len(self.jobs)) == row

@@ -103,7 +103,7 @@ def _highest_cut(wanted: jax.Array, keeps_enough: Callable[[jax.Array], jax.Arra
         return jnp.where(wanted & keeps_enough(higher.view(jnp.float32)), higher, bits)
 
     passes = jnp.where(wanted.any(), jnp.int32(30), 0)
-    bits = fori_loop(passes, try_bit, jnp.zeros_like(wanted, jnp.int32))
+    bits = fori_loop(passes, try_bit, jnp.zeros_like(wanted, jnp.int32), max_steps=30)
     return jnp.minimum(bits.view(jnp.float32), 1)
 
 

@@ -1,5 +1,6 @@
 """The loop. Each turn retires what has ended, then starts a job, preempts one, or runs a step."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv.blocks.steps import next_checkpoint
 from jaxkv.cache.lifecycle import allocate, commit
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step
@@ -14,8 +16,8 @@ from jaxkv.generation.admission import fork_point, next_siblings, retire, start_
 from jaxkv.generation.requests import Requests
 from jaxkv.generation.run import UNFINISHED, Finish, Run, idle_blocks
 from jaxkv.generation.sampling import sample
-from jaxkv.loops import count, iota, row_of, running_total, when, while_loop
-from jaxkv.masked import NONE, at, peek
+from jaxkv.loops import iota, row_of, running_total, sum_i32, when, while_loop
+from jaxkv.masked import NONE, at, gather_clipped
 
 Model = Callable[[Cache, Step], tuple[Cache, jax.Array]]
 
@@ -42,9 +44,14 @@ def advance(
             cursor=jnp.where(preempts, youngest, run.cursor),
             crowded=run.crowded | preempts,
         )
+        # A job that is starved though it runs alone has lost its blocks to the model itself.
+        run = _rejected(run, starved & ~(started | preempts | counts.any()))
         return _step(model, cache, requests, run, jnp.where(started | preempts, 0, counts))
 
-    return while_loop(goes_on, turn, (cache, run))
+    # Each step feeds the oldest job a token or more. Between two steps, each row can be started,
+    # fail to fork and be preempted only once.
+    tokens = run.out.finish.size * (requests.prompts.shape[1] + requests.max_new_tokens)
+    return while_loop(goes_on, turn, (cache, run), max_steps=(tokens + 1) * 4 * (requests.rows + 1))
 
 
 def _plan(cache: Cache, requests: Requests, run: Run) -> tuple[jax.Array, jax.Array]:
@@ -56,11 +63,12 @@ def _plan(cache: Cache, requests: Requests, run: Run) -> tuple[jax.Array, jax.Ar
     is_older = run.jobs[None] < run.jobs[:, None]
 
     def share(wanted: jax.Array, supply: jax.Array | int) -> jax.Array:
-        return jnp.clip(supply - count(jnp.where(is_older, wanted[None], 0), axis=1), 0, wanted)
+        return jnp.clip(supply - sum_i32(jnp.where(is_older, wanted[None], 0), axis=1), 0, wanted)
 
-    # A prefill pauses where waiting siblings will fork from it.
+    # A prefill pauses where waiting siblings will fork from it, and where a checkpoint is wanted.
     pauses = next_siblings(requests, run) & (fed < fork_point(requests, run))
     goal = jnp.where(pauses, fork_point(requests, run), run.known(requests, run.jobs))
+    goal = jnp.minimum(goal, gather_clipped(next_checkpoint(cache.block_state), run.slots))
     wanted = share(jnp.where(run.running, goal - fed, 0), requests.token_budget)
     room = -fed % size
     stretches = idle_blocks(cache) // cache.config.blocks_needed(1)  # Of `size` tokens each.
@@ -81,9 +89,9 @@ def _step(
     def packed(run: Run) -> jax.Array:
         index, ends = iota(requests.token_budget), running_total(counts)
         row = row_of(index, ends)
-        positions = index + peek(fed + counts - ends, row)
+        positions = index + gather_clipped(fed + counts - ends, row)
         return jnp.where(
-            index < ends[-1], run.tokens_at(requests, peek(run.jobs, row), positions), 0
+            index < ends[-1], run.tokens_at(requests, gather_clipped(run.jobs, row), positions), 0
         )
 
     def feeding(tokens: Callable[[Run], jax.Array]) -> Any:
@@ -91,13 +99,17 @@ def _step(
             cache, run = state
             cache, step = allocate(cache, seqs, tokens(run), counts)
             cache, logits = _checked_output(model(cache, step), cache, len(seqs))
-            return commit(cache, step), _record(requests, run, logits[:, 0], is_ready)
+            cache = commit(cache, step)
+            # A model that returns some other cache would otherwise be fed the same tokens for ever.
+            is_stuck = (counts > 0) & (run.fed(cache) != fed + counts)
+            run = _record(requests, run, logits[:, 0], is_ready & ~is_stuck)
+            return cache, _rejected(run, is_stuck)
 
         return feed
 
     state = when(counts.max() > 1, feeding(packed), (cache, run))
     cache, run = when(counts.max() == 1, feeding(one_each), state)
-    computed = run.out.computed_tokens + count(counts)
+    computed = run.out.computed_tokens + sum_i32(counts)
     return cache, run.replace(
         out=run.out._replace(computed_tokens=computed),
         steps=run.steps + counts.any().astype(jnp.int32),
@@ -108,7 +120,7 @@ def _step(
 def _record(requests: Requests, run: Run, logits: jax.Array, is_ready: jax.Array) -> Run:
     """Samples a token for each ready row, and ends the jobs that it completes."""
     out, (request, nth) = run.out, run.locate(run.jobs)
-    place = peek(out.lengths, (request, nth))
+    place = gather_clipped(out.lengths, (request, nth))
 
     def key_of(*path: jax.Array) -> jax.Array:
         key = requests.key
@@ -116,11 +128,13 @@ def _record(requests: Requests, run: Run, logits: jax.Array, is_ready: jax.Array
             key = jax.random.fold_in(key, index)
         return key
 
-    sampling = jax.tree.map(lambda field: peek(field, request), requests.sampling)
+    sampling = jax.tree.map(lambda field: gather_clipped(field, request), requests.sampling)
     sampling = sampling.replace(temperature=jnp.where(is_ready, sampling.temperature, 0))
     tokens, logprobs = sample(logits, sampling, lambda: jax.vmap(key_of)(request, nth, place))
     stops = (tokens[:, None] == requests.stop_tokens[None]).any(axis=1)
-    finish = jnp.where(place + 1 < peek(run.limits, request), UNFINISHED, int(Finish.LENGTH))
+    finish = jnp.where(
+        place + 1 < gather_clipped(run.limits, request), UNFINISHED, int(Finish.LENGTH)
+    )
     finish = jnp.where(stops, int(Finish.STOP), finish).astype(jnp.int32)
     out = out._replace(
         tokens=at(out.tokens, (request, nth, place), is_ready).set(tokens),
@@ -129,6 +143,12 @@ def _record(requests: Requests, run: Run, logits: jax.Array, is_ready: jax.Array
         finish=at(out.finish, (request, nth), is_ready).set(finish),
     )
     return run.replace(out=out, leaving=run.leaving | (is_ready & (finish != UNFINISHED)))
+
+
+def _rejected(run: Run, mask: jax.Array) -> Run:
+    """Ends the jobs in the rows under the mask, which can make no progress."""
+    finish = at(run.out.finish, run.locate(run.jobs), mask).set(int(Finish.REJECTED))
+    return run.replace(out=run.out._replace(finish=finish), leaving=run.leaving | mask)
 
 
 def _checked_output(output: Any, given: Cache, rows: int) -> tuple[Cache, jax.Array]:
@@ -141,7 +161,8 @@ def _checked_output(output: Any, given: Cache, rows: int) -> tuple[Cache, jax.Ar
             f"the model's logits must have shape [{rows}, 1, vocab], got {list(output[1].shape)}: "
             "compute them from step.last(x)"
         )
-    if output[0].pages.values is given.pages.values:
-        message = "the model wrote no K or V: it must return the cache that attend gives back"
+    before, after = (jax.tree.leaves((c.pages, c.states)) for c in (given, output[0]))
+    if all(map(operator.is_, before, after)):
+        message = "the model wrote no K or V and no state: return the cache that its layers give"
         warnings.warn(message, stacklevel=1)
     return output

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxkv import CacheConfig, Sampling, make_salt
-from jaxkv.config import whole_number
+from jaxkv.checks import whole_number
 from jaxkv.generation.requests import Requests, checked_requests
 from jaxkv.generation.sampling import per_request
 from jaxkv.llm.results import PromptError
@@ -60,6 +60,7 @@ def encode(
 
 def padded_requests(
     config: CacheConfig,
+    platform: str,
     prompts: list[list[int]],
     max_new_tokens: int,
     n: int,
@@ -81,6 +82,7 @@ def padded_requests(
     stops = [whole_number("a stop token", token, least=0) for token in stop_tokens]
     return checked_requests(
         config,
+        platform,
         tokens,
         padded([len(ids) for ids in prompts]),
         max_new_tokens=padded_width(config, limit, rows * n),

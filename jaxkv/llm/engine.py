@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxkv
 from jaxkv import Cache, CacheConfig
@@ -26,6 +25,7 @@ from jaxkv.generation.scheduler import advance
 from jaxkv.llm.sizing import agreed
 from jaxkv.masked import NONE
 from jaxkv.models import Decoder
+from jaxkv.placement import Placement
 
 
 class Progress(NamedTuple):
@@ -58,13 +58,11 @@ class Engine:
     A caller holds `lock` until it has made progress, or threads would evict each other for ever.
     """
 
-    def __init__(
-        self, model: Decoder, config: CacheConfig, mesh: Mesh | None, head_axis: str | None
-    ) -> None:
-        self.config, self.mesh = config, mesh
+    def __init__(self, model: Decoder, config: CacheConfig, placement: Placement) -> None:
+        self.config, self.placement = config, placement
         self._architecture = model.config
         self._weights, self._treedef = jax.tree.flatten(model)  # Once: it is slow for a module.
-        self._placement: dict[str, Any] = {"mesh": mesh, "head_axis": head_axis}
+        self._where: dict[str, Any] = {"mesh": placement.mesh, "head_axis": placement.head_axis}
         self._cache: Cache | None = None
         self._holder: Call | None = None
         self._programs: dict[Any, tuple[Any, Any]] = {}
@@ -75,12 +73,12 @@ class Engine:
         """Made when first needed, so that a restore at the start takes one pool's memory."""
         with self.lock:
             if self._cache is None:
-                self._cache = jaxkv.init(self.config, key=self.secret_key(), **self._placement)
+                self._cache = jaxkv.init(self.config, key=self.secret_key(), **self._where)
             return self._cache
 
     def secret_key(self) -> jax.Array:
         bits = np.frombuffer(secrets.token_bytes(8), np.uint32)
-        return jax.random.wrap_key_data(agreed(bits, self.mesh), impl="threefry2x32")
+        return jax.random.wrap_key_data(agreed(bits, self.placement.mesh), impl="threefry2x32")
 
     def is_compiled(self, requests: Requests) -> bool:
         return _signature(requests) in self._programs
@@ -126,9 +124,7 @@ class Engine:
     def restore(self, path: str | os.PathLike[str]) -> None:
         with self.lock:
             self._vacate()
-            cache = jaxkv.restore(
-                path, self.config, fingerprint=self._fingerprint, **self._placement
-            )
+            cache = jaxkv.restore(path, self.config, fingerprint=self._fingerprint, **self._where)
             self._cache = _emptied(cache)
 
     def _vacate(self) -> None:
@@ -139,10 +135,8 @@ class Engine:
 
     def _compile(self, requests: Requests) -> tuple[Any, Any]:
         """Ahead of time, so that it can be timed, and interrupted with nothing donated."""
-        cache, small, pool = self.cache, None, None
-        if self.mesh is not None:
-            small = NamedSharding(self.mesh, PartitionSpec())
-            pool = jax.tree.map(lambda leaf: leaf.sharding, cache)
+        cache, small = self.cache, self.placement.sharding()
+        pool = None if small is None else jax.tree.map(lambda leaf: leaf.sharding, cache)
         begin = jax.jit(_begin, out_shardings=small).lower(cache, requests).compile()
         program = jax.jit(
             _advance, static_argnums=0, donate_argnums=(2, 4), out_shardings=(pool, small, small)

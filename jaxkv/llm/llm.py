@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from jaxkv import Cache, Finish, Generation, Sampling, models
-from jaxkv.attention.sharding import check_mesh
-from jaxkv.config import whole_number
+from jaxkv.attention import check_heads_split
+from jaxkv.checks import whole_number
 from jaxkv.generation.requests import GREEDY
 from jaxkv.generation.run import UNFINISHED
 from jaxkv.llm import sizing
@@ -25,6 +25,7 @@ from jaxkv.llm.engine import Call, Engine, Progress
 from jaxkv.llm.results import Completion, Usage
 from jaxkv.llm.template import Messages, checked_messages
 from jaxkv.llm.tokenizer import Tokenizer
+from jaxkv.placement import Placement
 
 MAX_NEW_TOKENS = 256
 
@@ -68,17 +69,22 @@ class LLM:
         progress: bool = True,
     ) -> None:
         budget = None if memory is None else sizing.parse_bytes(memory)
-        check_mesh(models.load_config(name_or_folder, revision).layers, mesh, head_axis)
+        placement = Placement.of(mesh, head_axis)
+        check_heads_split(models.load_config(name_or_folder, revision).layers, placement)
         if dtype is None:
-            dtype = jnp.float32 if sizing.on_cpu(mesh) else jnp.bfloat16
+            dtype = jnp.float32 if placement.platform == "cpu" else jnp.bfloat16
         self._tokenizer = Tokenizer(name_or_folder, revision)
-        placement: dict[str, Any] = {"mesh": mesh, "head_axis": head_axis}
         model = models.load(
-            name_or_folder, dtype, revision=revision, progress=progress, **placement
+            name_or_folder,
+            dtype,
+            revision=revision,
+            progress=progress,
+            mesh=mesh,
+            head_axis=head_axis,
         )
         kv_dtype = dtype if kv_dtype is None else kv_dtype
-        config = sizing.pool_config(model, budget, max_seqs, max_seq_len, kv_dtype, **placement)
-        self._engine = Engine(model, config, **placement)
+        config = sizing.pool_config(model, budget, max_seqs, max_seq_len, kv_dtype, placement)
+        self._engine = Engine(model, config, placement)
         self._name, self._vocab_size = os.fspath(name_or_folder), model.config.vocab_size
         self._progress = progress
         self.usage = Usage()
@@ -196,13 +202,13 @@ class LLM:
         salt: Salt,
         template_args: Mapping[str, Any] | None,
     ) -> Batch:
-        config = self._engine.config
+        config, platform = self._engine.config, self._engine.placement.platform
         ids = encode(self._tokenizer, prompts, template_args, self._vocab_size, config.max_seq_len)
         key = self._engine.secret_key() if seed is None else _seeded_key(seed)
         stops = self._tokenizer.stop_tokens if stop_tokens is None else stop_tokens
         stops = stops if isinstance(stops, Collection) else [stops]
         return Batch(
-            padded_requests(config, ids, max_new_tokens, n, sampling, key, stops, salt),
+            padded_requests(config, platform, ids, max_new_tokens, n, sampling, key, stops, salt),
             lengths=[len(each) for each in ids],
             continues=[isinstance(prompt, str) and prompt != "" for prompt in prompts],
         )
@@ -230,7 +236,7 @@ class LLM:
         call = self._begin(batch)
         limits = np.array(call.run.limits)[:, None]
         # A step on a CPU takes far longer than coming back to Python does.
-        steps = 1 if sizing.on_cpu(self._engine.mesh) else 16
+        steps = 1 if self._engine.placement.platform == "cpu" else 16
         total = int(limits[: len(batch.lengths)].sum()) * batch.requests.n
         with (
             _bar(self._progress, desc="Generating", total=total, unit=" tokens") as bar,

@@ -11,9 +11,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxkv.attention.sharding import shards
 from jaxkv.config import CacheConfig
 from jaxkv.models import Decoder
+from jaxkv.placement import Placement, device_of
 
 _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _FREE_PADDING = 2**18  # Entries of an array that cost next to nothing beside a step.
@@ -37,17 +37,17 @@ def pool_config(
     max_seqs: int | None,
     max_seq_len: int | None,
     dtype: DTypeLike,
-    mesh: Mesh | None,
-    head_axis: str | None,
+    placement: Placement,
 ) -> CacheConfig:
     """The largest pool within the budget. Any one sequence up to its `max_seq_len` fits in it."""
+    on_cpu = placement.platform == "cpu"
     if max_seqs is None:
-        max_seqs = 16 if on_cpu(mesh) else 64
+        max_seqs = 16 if on_cpu else 64
     longest = model.config.max_positions if max_seq_len is None else max_seq_len
-    free = _free_memory(mesh, head_axis)
+    free = _free_memory(placement)
     if memory is not None:
         budget = memory
-    elif on_cpu(mesh):
+    elif on_cpu:
         weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
         budget = min(max(2**30, weight_bytes // 2), free // 2)
     else:  # Rounded, so that the next run has the same shapes and finds its programs compiled.
@@ -63,7 +63,7 @@ def pool_config(
         blocks = min(blocks, 4 * max_seqs * config.peak_blocks(longest))
     elif config.pool_bytes > free:
         raise ValueError(f"memory must be at most the {free:,} bytes at hand, got {memory:,}")
-    blocks = int(agreed(np.int32(blocks), mesh))
+    blocks = int(agreed(np.int32(blocks), placement.mesh))
 
     fitting = bisect.bisect_right(range(1, longest + 1), blocks, key=config.peak_blocks)
     if fitting < (2 if max_seq_len is None else longest):
@@ -85,25 +85,17 @@ def padded_width(config: CacheConfig, tokens: int, rows: int) -> int:
     return min(max(bucket(tokens), _FREE_PADDING // rows), config.max_seq_len)
 
 
-def on_cpu(mesh: Mesh | None) -> bool:
-    return _device(mesh).platform == "cpu"
-
-
 def agreed(value: Any, mesh: Mesh | None) -> Any:
     """The first process's value, where a mesh spans several and each would pick its own."""
     spans = mesh is not None and mesh.is_multi_process
     return np.asarray(multihost_utils.broadcast_one_to_all(value) if spans else value)
 
 
-def _device(mesh: Mesh | None) -> Any:
-    return jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
-
-
-def _free_memory(mesh: Mesh | None, head_axis: str | None) -> int:
+def _free_memory(placement: Placement) -> int:
     """What the devices that share the pool have left; on a CPU, the machine's memory."""
-    stats = _device(mesh).memory_stats() or {}
-    if "bytes_limit" in stats and not on_cpu(mesh):
-        return (stats["bytes_limit"] - stats["bytes_in_use"]) * shards(mesh, head_axis)
+    stats = device_of(placement.mesh).memory_stats() or {}
+    if "bytes_limit" in stats and placement.platform != "cpu":
+        return (stats["bytes_limit"] - stats["bytes_in_use"]) * placement.shards
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError):  # Windows does not say.

@@ -13,7 +13,9 @@ from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from jaxkv.config import FLOAT_DTYPES, LayerSpec, checked_dtype
+from jaxkv.checks import checked_dtype
+from jaxkv.config import FLOAT_DTYPES
+from jaxkv.layers import LayerSpec
 from jaxkv.models import families, hub
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.decoder import Decoder

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxkv.config import LayerSpec, checked_layers, whole_number
+from jaxkv.checks import positive_number, whole_number
+from jaxkv.config import checked_layers
+from jaxkv.layers import MultiHeadLayer, SlidingWindow
 from jaxkv.nnx.attention import check_heads
-from jaxkv.nnx.rope import Rope, positive_number
+from jaxkv.nnx.rope import Rope
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -27,7 +29,7 @@ class DecoderConfig:
       hidden_size: The width of the residual stream.
       mlp_size: The width inside the gated MLP.
       num_heads: Query heads, a multiple of every layer's KV heads.
-      layers: One `FullAttention` or `SlidingWindow` for each layer.
+      layers: A spec with K and V for each layer, such as `FullAttention` or `SlidingWindow`.
       max_positions: The longest sequence that the model was made for.
       rope: The rotary embedding.
       window_rope: That of the window layers, where it differs.
@@ -49,7 +51,7 @@ class DecoderConfig:
     hidden_size: int
     mlp_size: int
     num_heads: int
-    layers: Sequence[LayerSpec]
+    layers: Sequence[MultiHeadLayer]
     max_positions: int = 131_072
     rope: Rope = Rope()  # noqa: RUF009 (frozen)
     window_rope: Rope | None = None
@@ -77,6 +79,11 @@ class DecoderConfig:
                 settle(name, positive_number(name, getattr(self, name)))
         settle("layers", checked_layers(self.layers))
         for spec in self.layers:
+            if not isinstance(spec, MultiHeadLayer):
+                raise TypeError(
+                    f"a Decoder's layers must have K and V, got {spec}. Build a model with such "
+                    "layers from jaxkv.nnx"
+                )
             check_heads(self.num_heads, spec, rope_of(self, spec))
         if self.activation not in ACTIVATIONS:
             raise ValueError(
@@ -84,6 +91,6 @@ class DecoderConfig:
             )
 
 
-def rope_of(config: DecoderConfig, spec: LayerSpec) -> Rope:
+def rope_of(config: DecoderConfig, spec: MultiHeadLayer) -> Rope:
     """The rotary embedding of a layer of this kind."""
-    return config.window_rope if spec.window and config.window_rope else config.rope
+    return (isinstance(spec, SlidingWindow) and config.window_rope) or config.rope

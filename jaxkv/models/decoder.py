@@ -1,5 +1,6 @@
 """The one decoder that serves every family."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -9,7 +10,9 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv import Cache, Step
-from jaxkv.config import FLOAT_DTYPES, CacheConfig, LayerSpec, checked_dtype
+from jaxkv.checks import checked_dtype
+from jaxkv.config import FLOAT_DTYPES, CacheConfig
+from jaxkv.layers import MultiHeadLayer
 from jaxkv.models.config import ACTIVATIONS, DecoderConfig, rope_of
 from jaxkv.models.stack import run_blocks
 from jaxkv.nnx.attention import Attention
@@ -32,14 +35,12 @@ class MLP(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(
-        self, config: DecoderConfig, spec: LayerSpec, dtype: DTypeLike, rngs: nnx.Rngs
+        self, config: DecoderConfig, spec: MultiHeadLayer, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
         self.attention = Attention(
             config.hidden_size,
             config.num_heads,
-            spec.num_kv_heads,
-            spec.head_dim,
-            window=spec.window,
+            **dataclasses.asdict(spec),
             rope=rope_of(config, spec),
             qk_norm=config.qk_norm,
             norm_eps=config.norm_eps,

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxkv import Cache, Step
+from jaxkv.config import groups_of
 from jaxkv.loops import fori_loop
 from jaxkv.nnx.linear import Linear, OneOf
 
@@ -22,11 +22,10 @@ def run_blocks(
     XLA's CPU compiler is slow on unrolled blocks, so there they run in a loop at the same speed.
     An accelerator would lose time at each of the loop's branches.
     """
-    arguments = list(blocks), cache, step, x
-    shapes = {(spec.num_kv_heads, spec.head_dim) for spec in cache.config.layers}
-    if len(shapes) > 1 or 2 * _period(blocks) > len(blocks):
-        return _unrolled(*arguments)
-    return lax.platform_dependent(*arguments, cpu=_looped, default=_unrolled)
+    shapes = {spec.page_shape for spec in groups_of(cache.config).specs}
+    repeats = len(shapes) == 1 and 2 * _period(blocks) <= len(blocks)
+    run = _looped if repeats and cache.placement.platform == "cpu" else _unrolled
+    return run(list(blocks), cache, step, x)
 
 
 def _unrolled(
@@ -50,17 +49,17 @@ def _looped(
     blocks: Sequence[Block], cache: Cache, step: Step, x: jax.Array
 ) -> tuple[Cache, jax.Array]:
     period = _period(blocks)
-    turns = len(blocks) // period
+    repeats = len(blocks) // period
 
-    def one_turn(turn: jax.Array, state: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
+    def one_period(done: jax.Array, state: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
         cache, x = state
         for offset in range(period):
-            block = _select(turn, blocks[offset : turns * period : period])
-            cache, x = block(cache, step, turn * period + offset, x)
+            block = _select(done, blocks[offset : repeats * period : period])
+            cache, x = block(cache, step, done * period + offset, x)
         return cache, x
 
-    cache, x = fori_loop(turns, one_turn, (cache, x))
-    return _unrolled(blocks, cache, step, x, start=turns * period)
+    cache, x = fori_loop(repeats, one_period, (cache, x), max_steps=repeats)
+    return _unrolled(blocks, cache, step, x, start=repeats * period)
 
 
 def _select(index: jax.Array, blocks: Sequence[Block]) -> Block:

@@ -1,23 +1,13 @@
 """Rotary position embeddings."""
 
 import dataclasses
-import math
-import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-
-def positive_number(name: str, value: Any) -> float:
-    """`value` as a Python float, or an error that names the argument."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
-    return float(value)
+from jaxkv.checks import positive_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,3 +55,11 @@ class Rope:
             short, long = self.ramp
             kept = np.interp(frequencies, [2 * np.pi / long, 2 * np.pi / short], [0.0, 1.0])
         return (frequencies * (kept + (1 - kept) / self.factor)).astype(np.float32)
+
+
+def check_rope(rope: Rope | None, name: str, width: int) -> None:
+    """Refuses what is no rotary embedding, and a `width` of features that it cannot pair."""
+    if not isinstance(rope, Rope | None):
+        raise TypeError(f"rope must be a jaxkv.nnx.Rope or None, got {rope!r}")
+    if rope is not None and width % 2:
+        raise ValueError(f"{name} must be even for rotary embeddings, got {width}")

@@ -1,6 +1,7 @@
 """Serves a trace's requests one after another, in compiled loops over the bookkeeping alone."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,14 +11,17 @@ import numpy as np
 from jax import lax
 
 from jaxkv.blocks import endings, prefixes, steps
-from jaxkv.blocks.books import TOTALS, Books, exact_total
 from jaxkv.blocks.digest import LANES
-from jaxkv.blocks.queues import BLANK
-from jaxkv.config import CacheConfig, FullAttention, LayerSpec, SlidingWindow, groups_of
-from jaxkv.loops import count, fori_loop, while_loop
+from jaxkv.blocks.pool import Pool
+from jaxkv.blocks.state import TOTALS, BlockState, exact_total
+from jaxkv.config import CacheConfig, checkpoint_count
+from jaxkv.layers import LayerSpec
+from jaxkv.loops import fori_loop, sum_i32, while_loop
+from jaxkv.placement import Placement
+from jaxkv.replay.stand_ins import stand_in_config
 from jaxkv.replay.trace import BATCH_REQUESTS, BATCH_TOKENS, Prompts, Trace
 
-_CHUNK_BLOCKS = 512  # Windows are trimmed after so many, or sooner if the pool needs that.
+_CHUNK_BLOCKS = 512  # Layers are trimmed after so many, or sooner if the pool needs that.
 _STEP_BLOCKS = 16  # Fed at a time. Few are quick, as most prompts are short.
 
 
@@ -29,61 +33,46 @@ class Outcome(NamedTuple):
     hit_rate: float  # Of all prompt tokens, those of the requests that were too large included.
     evictions: int
     too_large: int  # Requests that the pool cannot hold even alone. They are skipped.
+    num_checkpoints: int
 
 
 def replay(
     trace: Trace,
     layers: Sequence[LayerSpec],
     pool_sizes: Sequence[int],
+    checkpoint_counts: Sequence[int] = (0,),
     progress: Callable[[int], object] = lambda requests: None,
 ) -> Iterator[Outcome]:
-    """The outcome for each number of blocks. One compiled program serves them all."""
-    config = _config_for(trace, layers, max(pool_sizes))
-    for size in pool_sizes:
-        usable = min(size, config.num_blocks)
-        books, too_large = _empty_books(config, usable), 0
+    """The outcome for each number of checkpoints and of blocks. One compiled program serves all."""
+    config = stand_in_config(trace, layers, max(pool_sizes), max(checkpoint_counts))
+    for checkpoints, size in itertools.product(checkpoint_counts, pool_sizes):
+        usable = stand_in_config(trace, layers, size, checkpoints)
+        sizes = usable.num_blocks, checkpoint_count(usable)
+        state, too_large = _empty_state(config, Placement.of().platform, *sizes), 0
         for prompts in trace.batches():
-            chunks = _largest_chunks(config, prompts.lengths, usable)
+            chunks = _largest_chunks(config, prompts.lengths, usable.num_blocks)
             too_large += int((chunks == 0).sum())
             batch = _padded(prompts, chunks, config)
             # Waiting only now lets the host prepare one batch ahead, and no more.
-            books = _serve_all(jax.block_until_ready(books), *batch)
+            state = _serve_all(jax.block_until_ready(state), *batch)
             progress(len(chunks))
-        totals = {name: exact_total(books.totals, name) for name in TOTALS}
+        totals = {name: exact_total(state.totals, name) for name in TOTALS}
         assert totals["refusals"] == 0, "peak_blocks promises that these requests fit"
         hits = totals["hit_tokens"] // config.block_size * trace.block_size
-        yield Outcome(size, hits, hits / trace.prompt_tokens, totals["evictions"], too_large)
+        rate = hits / trace.prompt_tokens
+        yield Outcome(size, hits, rate, totals["evictions"], too_large, checkpoints)
 
 
-def unbounded_blocks(trace: Trace, layers: Sequence[LayerSpec]) -> int:
-    """A pool that never evicts, even if no two requests share a block."""
-    return trace.blocks * len(_group_specs(layers))
-
-
-def _group_specs(layers: Sequence[LayerSpec]) -> tuple[LayerSpec, ...]:
-    return groups_of(CacheConfig(layers, num_blocks=1, max_seqs=1, max_seq_len=1)).specs
-
-
-def _config_for(trace: Trace, layers: Sequence[LayerSpec], num_blocks: int) -> CacheConfig:
-    """One layer for each of the model's groups. Unlike head sizes keep them from being merged."""
-    stand_ins = [
-        SlidingWindow(1, size, trace.fed_window(spec.window))
-        if spec.window
-        else FullAttention(1, size)
-        for size, spec in enumerate(_group_specs(layers), start=1)
-    ]
-    longest = -(-trace.longest // trace.fed_block_size) * trace.fed_block_size
-    num_blocks = min(num_blocks, unbounded_blocks(trace, layers))
-    return CacheConfig(stand_ins, num_blocks, 1, longest, trace.fed_block_size)
-
-
-@functools.partial(jax.jit, static_argnames="config")
-def _empty_books(config: CacheConfig, usable: int) -> Books:
-    """Books whose queue ends after `usable` blocks, so that the others are never taken."""
-    books = Books.empty(config, jnp.zeros(LANES, jnp.uint32))
-    queues = books.pool.queues
-    span, live = (counts.at[BLANK].set(jnp.int32(usable)) for counts in (queues.span, queues.live))
-    return books.replace(pool=books.pool.replace(queues=queues.replace(span=span, live=live)))
+@functools.partial(jax.jit, static_argnames=("config", "platform"))
+def _empty_state(
+    config: CacheConfig, platform: str, blocks: jax.Array, checkpoints: jax.Array
+) -> BlockState:
+    """Empty bookkeeping that uses only so many of the config's blocks and checkpoints."""
+    state = BlockState.empty(config, platform, jnp.zeros(LANES, jnp.uint32))
+    if state.checkpoints is not None:
+        pool = Pool.all_blank(checkpoint_count(config), platform, checkpoints)
+        state = state.replace(checkpoints=state.checkpoints.replace(pool=pool))
+    return state.replace(pool=Pool.all_blank(config.num_blocks, platform, blocks))
 
 
 def _largest_chunks(config: CacheConfig, lengths: np.ndarray, blocks: int) -> np.ndarray:
@@ -107,30 +96,32 @@ def _padded(
     return Prompts(tokens, pad(prompts.starts[fits]), pad(prompts.lengths[fits])), pad(chunks[fits])
 
 
-@functools.partial(jax.jit, donate_argnames="books")
-def _serve_all(books: Books, prompts: Prompts, chunks: jax.Array) -> Books:
+@functools.partial(jax.jit, donate_argnames="state")
+def _serve_all(state: BlockState, prompts: Prompts, chunks: jax.Array) -> BlockState:
     slot, no_salt = jnp.zeros(1, jnp.int32), jnp.zeros((1, LANES), jnp.uint32)
-    longest = books.config.max_seq_len
-    step = min(_STEP_BLOCKS * books.config.block_size, longest)
+    longest = state.config.max_seq_len
+    step = min(_STEP_BLOCKS * state.config.block_size, longest)
 
-    def serve(index: jax.Array, books: Books) -> Books:
+    def serve(index: jax.Array, state: BlockState) -> BlockState:
         start, length, chunk = prompts.starts[index], prompts.lengths[index], chunks[index]
 
         def tokens_from(position: jax.Array | int, width: int) -> jax.Array:
             return lax.dynamic_slice_in_dim(prompts.tokens, start + position, width)[None]
 
-        def feed(carry: tuple[jax.Array, Books]) -> tuple[jax.Array, Books]:
-            done, books = carry
+        def feed(carry: tuple[jax.Array, BlockState]) -> tuple[jax.Array, BlockState]:
+            done, state = carry
             left = jnp.minimum(length - done, chunk - (done - cached[0]) % chunk)
-            counts = jnp.minimum(left, step)[None]
-            books, opened = steps.allocate(books, slot, tokens_from(done, step), counts)
-            books = steps.commit(books, opened, trim=False)
-            return done + counts[0], endings.trim_live(books, slot, counts == left)
+            counts = jnp.minimum(jnp.minimum(left, step), steps.next_checkpoint(state) - done)
+            state, allocation = steps.allocate(state, slot, tokens_from(done, step), counts)
+            state, _ = steps.commit(state, allocation, trim=False)
+            return done + counts[0], endings.trim_live(state, slot, counts == left)
 
-        books, cached, _ = prefixes.admit(
-            books, slot, tokens_from(0, longest), length[None], no_salt
+        state, cached, *_ = prefixes.admit(
+            state, slot, tokens_from(0, longest), length[None], no_salt
         )
-        _, books = while_loop(lambda carry: carry[0] < length, feed, (cached[0], books))
-        return endings.release(books, slot)
+        _, state = while_loop(
+            lambda carry: carry[0] < length, feed, (cached[0], state), max_steps=longest
+        )
+        return endings.release(state, slot)
 
-    return fori_loop(count(chunks > 0), serve, books)
+    return fori_loop(sum_i32(chunks > 0), serve, state, max_steps=len(chunks))

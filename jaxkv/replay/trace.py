@@ -53,12 +53,6 @@ class Trace:
                 room = lengths + -lengths % _STAND_INS
             yield Prompts(ids, np.cumsum(room, dtype=np.int32) - room, lengths)
 
-    def fed_window(self, window: int) -> int:
-        """The window, in fed tokens, that needs as many blocks as a real one to resume."""
-        if self.kind is Kind.TOKENS:
-            return window
-        return -(-(window - 1) // self.block_size) * _STAND_INS
-
     def _add_batch(self, requests: Iterator[Request]) -> bool:
         """Spools the next batch. Returns whether there was one."""
         ids, lengths, blocks = array.array("Q" if self.kind is Kind.HASHES else "i"), [], 0

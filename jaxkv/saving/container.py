@@ -17,7 +17,7 @@ import numpy as np
 from jaxkv.lines import parse_json
 from jaxkv.status import CacheError
 
-FORMAT, VERSION = "jaxkv", 1
+FORMAT, VERSION = "jaxkv", 2
 MAX_HEADER = 2**20
 
 _CHECKSUMS = "checksums"  # The last tensor: the CRC-32 of the header, then of each other tensor.
@@ -172,10 +172,10 @@ def _parsed(header: bytes) -> tuple[dict[str, str], dict[str, Any]]:
     metadata = entries.pop("__metadata__", None)
     if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
         raise CacheError(f"it is not a saved cache: its metadata lacks format={FORMAT!r}")
-    if (version := metadata.get("version")) != str(VERSION):
+    if (version := metadata.get("version")) not in [str(n + 1) for n in range(VERSION)]:
         raise CacheError(
-            f"its format has version {reprlib.repr(version)}, and this release reads version "
-            f"{VERSION}. If a newer jaxkv wrote it, upgrade"
+            f"its format has version {reprlib.repr(version)}, and this release reads versions "
+            f"1 to {VERSION}. If a newer jaxkv wrote it, upgrade"
         )
     return metadata, entries
 

@@ -2,7 +2,8 @@
 
 import os
 import stat
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +11,25 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxkv.attention import Pages, import_blocks
-from jaxkv.blocks import queues
-from jaxkv.blocks.books import TOTALS, Books
+from jaxkv.blocks.loading import Loaded, load
+from jaxkv.blocks.pool import Pool
+from jaxkv.blocks.state import TOTALS, BlockState
 from jaxkv.cache.audit import check
 from jaxkv.cache.state import Cache, init
-from jaxkv.config import INDEX_WAYS, CacheConfig, groups_of
+from jaxkv.config import CacheConfig, groups_of, state_bytes
 from jaxkv.masked import NONE
+from jaxkv.recurrent import StatePool
 from jaxkv.saving import schema
+from jaxkv.saving.configs import check_compatible, saved_config
 from jaxkv.saving.container import Reader
-from jaxkv.saving.schema import Contents, Path
+from jaxkv.saving.schema import CheckpointContents, Contents, Path
 from jaxkv.status import CacheError
 
+Storage = TypeVar("Storage", Pages, StatePool)
+
+_empty_state = jax.jit(BlockState.empty, static_argnums=(0, 1))
 _import_in_place = jax.jit(import_blocks, static_argnums=1, donate_argnums=0)
+_put_in_place = jax.jit(StatePool.put_rows, donate_argnums=0)
 
 
 def restore(
@@ -36,8 +44,8 @@ def restore(
 
     Args:
       path: The file.
-      config: The saved one by default. It may differ in `num_blocks`, `max_seqs` and
-        `max_seq_len`. A smaller pool keeps the blocks that would have been evicted last.
+      config: The saved one by default. It may differ in `num_blocks`, `max_seqs`, `max_seq_len`
+        and `num_checkpoints`. A smaller pool keeps what would have been evicted last.
       fingerprint: Must be the one that the file was saved with.
       mesh, head_axis: As for `init`, whatever the saved cache was on.
 
@@ -66,44 +74,37 @@ def _restore(
     mesh: Mesh | None,
     head_axis: str | None,
 ) -> Cache:
-    saved_config = schema.saved_config(reader)
-    config = config or saved_config
-    _check_compatible(saved_config, config)
+    its_config = saved_config(reader, config)
+    config = config or its_config
+    check_compatible(its_config, config)
     if (theirs := reader.metadata.get("fingerprint")) != fingerprint:
         raise CacheError(
             f"it was saved with the fingerprint {theirs!r}, got {fingerprint!r}. K and V are only "
             "of use to the weights that made them"
         )
-    saved = schema.saved_contents(reader, saved_config)
+    saved = schema.saved_contents(reader, its_config)
+    saved_checkpoints = schema.saved_checkpoints(reader, its_config)
     _check_sequences_fit(saved, config)
 
     cache = init(config, mesh=mesh, head_axis=head_axis)
-    books = jax.tree.map(np.array, cache.books)
-    blocks = _fill_pool(books.pool, saved)
-    _fill_sequences(books, saved, blocks)
-    check(cache.replace(books=books))
-    pages = cache.pages
-    for group in range(len(groups_of(config))):
-        pages = _fill_pages(pages, reader, group, blocks[saved.block_group == group])
+    empty = _empty_state(config, cache.placement.platform, saved.key)
+    state, blocks = _with_blocks(jax.tree.map(np.array, empty), saved)
+    _fill_sequences(state, saved, blocks)
+    if saved_checkpoints is not None:
+        state, rows = _with_checkpoints(state, saved.seq_slot, saved_checkpoints)
+    check(cache.replace(block_state=state))
+
+    pages, states = cache.pages, cache.states
+    if pages is not None:
+        for group in range(len(groups_of(config))):
+            pages = _with_pages(pages, reader, group, blocks[saved.block_group == group])
+    if states is not None:
+        states = _with_states(states, reader, np.concatenate([saved.seq_slot, rows]))
     if mesh is None:
-        return Cache(jax.tree.map(jnp.array, books), pages)
-    return Cache(jax.device_put(books, cache.books.key.sharding, may_alias=False), pages)
-
-
-def _check_compatible(saved: CacheConfig, given: CacheConfig) -> None:
-    for what, theirs, ours in (
-        ("block_size", saved.block_size, given.block_size),
-        ("dtype", saved.dtype, given.dtype),
-        ("number of layers", len(saved.layers), len(given.layers)),
-        *(
-            (f"layer {index}", *specs)
-            for index, specs in enumerate(zip(saved.layers, given.layers, strict=False))
-        ),
-    ):
-        if theirs != ours:
-            raise CacheError(
-                f"the config is incompatible: {what} was saved as {theirs}, got {ours}"
-            )
+        state = jax.tree.map(jnp.array, state)
+    else:
+        state = jax.device_put(state, cache.placement.sharding(), may_alias=False)
+    return cache.replace(block_state=state, pages=pages, states=states)
 
 
 def _check_sequences_fit(saved: Contents, config: CacheConfig) -> None:
@@ -119,79 +120,109 @@ def _check_sequences_fit(saved: Contents, config: CacheConfig) -> None:
             )
 
 
-def _fill_pool(pool: Any, saved: Contents) -> np.ndarray:
-    """Fills an empty pool on the host. Returns each saved block's id, or NONE if it is left out."""
-    state, num_blocks = saved.block_state, len(pool.refcount)
-    kept = np.arange(len(state)) >= len(state) - num_blocks
-    listed = kept & (state != schema.PRIVATE)
-    bucket = pool.index.bucket_of(saved.block_digest)
-    way = _count_earlier(np.where(listed, bucket, NONE))
-    listed &= way < INDEX_WAYS  # As in use, a full bucket costs a miss.
-    kept &= listed | (state >= schema.HELD)
-    count = np.count_nonzero(kept)
-    blocks = np.where(kept, np.cumsum(kept) - 1, NONE).astype(np.int32)
+def _loaded(
+    pool: Pool, states: np.ndarray, digests: np.ndarray, mentions: np.ndarray
+) -> tuple[Any, np.ndarray]:
+    """An empty pool on the host, filled with as many of a file's last blocks as it has room for.
 
-    pool.tokens[:count] = saved.block_tokens[kept]
-    pool.group[:count] = saved.block_group[kept]
-    pool.last_used[:count] = saved.block_last_used[kept]
-    pool.refcount[:] = np.bincount(blocks[saved.seq_blocks], minlength=num_blocks)
+    `mentions` has a saved block's index for each sequence that holds it. Also returns each saved
+    block's id, or NONE if it is left out.
+    """
+    left_out = max(len(states) - pool.size, 0)
+    holders = np.bincount(mentions, minlength=len(states)).astype(np.int32)
+    fields: Any = digests, states != schema.PRIVATE, states == schema.SPARE, holders
+    blocks = Loaded(*jax.tree.map(lambda field: _padded(field[left_out:], pool.size), fields))
+    pool, ids = jax.tree.map(np.array, load(pool, blocks, np.int32(len(states) - left_out)))
+    return pool, np.concatenate([np.full(left_out, NONE, np.int32), ids[: len(states) - left_out]])
+
+
+def _with_blocks(state: Any, saved: Contents) -> tuple[Any, np.ndarray]:
+    """Empty bookkeeping on the host with the saved blocks in it, and each one's id or NONE."""
+    pool, blocks = _loaded(state.pool, saved.block_state, saved.block_digest, saved.seq_blocks)
+    kept = blocks != NONE
+    state.tokens[blocks[kept]] = saved.block_tokens[kept]
+    state.group[blocks[kept]] = saved.block_group[kept]
+    pool.last_used[blocks[kept]] = saved.block_last_used[kept]
     pool.clock[()] = saved.clock[0]
-    pool.index.digest[:count] = saved.block_digest[kept]
-    pool.index.buckets[bucket[listed], way[listed]] = blocks[listed]
-    pool.index.entry[blocks[listed]] = (bucket * INDEX_WAYS + way)[listed]
-
-    line = pool.queues
-    line.rings[:] = line.place[:] = NONE
-    for tier, waiting in (
-        (queues.BLANK, np.arange(count, num_blocks)),
-        (queues.SPARE, blocks[kept & (state == schema.SPARE)]),
-        (queues.CACHED, blocks[kept & (state == schema.CACHED)]),
-    ):
-        line.place[waiting] = tier * line.capacity + np.arange(len(waiting))
-        line.rings[line.place[waiting]] = waiting
-        line.span[tier] = line.live[tier] = len(waiting)
-    return blocks
+    return state.replace(pool=pool), blocks
 
 
-def _count_earlier(values: np.ndarray) -> np.ndarray:
-    """For each value, how often it has occurred before."""
-    order = np.argsort(values, kind="stable")
-    counts = np.empty_like(order)
-    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
-    return counts
-
-
-def _fill_sequences(books: Books, saved: Contents, blocks: np.ndarray) -> None:
-    """Fills in the rest of empty books on the host."""
-    host: Any = books
+def _fill_sequences(state: Any, saved: Contents, blocks: np.ndarray) -> None:
+    """Puts the running sequences and the totals into bookkeeping on the host."""
     for name in ("length", "first", "seed", "digest", "publishes", "resume"):
-        getattr(host.seqs, name)[saved.seq_slot] = getattr(saved, f"seq_{name}")
-    held = schema.table_mask(books.config, saved.seq_first, saved.seq_length)
-    row, group, number = np.nonzero(held)
-    host.seqs.tables[saved.seq_slot[row], group, number] = blocks[saved.seq_blocks]
-    host.key[:] = saved.key
+        getattr(state.seqs, name)[saved.seq_slot] = getattr(saved, f"seq_{name}")
+    held = schema.table_mask(state.config, saved.seq_first, saved.seq_length)
+    row, group, logical_block = np.nonzero(held)
+    state.seqs.tables[saved.seq_slot[row], group, logical_block] = blocks[saved.seq_blocks]
     for name, total in zip(schema.TOTALS, saved.totals.tolist(), strict=True):
-        host.totals[TOTALS.index(name)] = total % 2**32, total >> 32
+        state.totals[TOTALS.index(name)] = total % 2**32, total >> 32
 
 
-def _fill_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) -> Pages:
-    """Reads a group's K and V into `blocks`. Those that are left out are only checked."""
-    config, most = pages.config, schema.run_length(pages.config)
-    runs = [reader.runs(name, most) for name in schema.pages_layout(config, group, len(blocks))]
+def _with_checkpoints(
+    state: Any, slots: np.ndarray, saved: CheckpointContents
+) -> tuple[Any, np.ndarray]:
+    """Bookkeeping on the host with the saved checkpoints in it, and each one's row or NONE."""
+    if state.checkpoints is None:
+        return state, np.full(len(saved.checkpoint_state), NONE, np.int32)
+    holds, is_held = state.checkpoints.holds, saved.seq_checkpoints != NONE
+    mentions = saved.seq_checkpoints[is_held]
+    pool, ids = _loaded(
+        state.checkpoints.pool, saved.checkpoint_state, saved.checkpoint_digest, mentions
+    )
+    row, which = np.nonzero(is_held)
+    holds.ids[slots[row], which], holds.boundaries[slots] = ids[mentions], saved.seq_boundaries
+    state = state.replace(checkpoints=state.checkpoints.replace(pool=pool))
+    return state, np.where(ids == NONE, NONE, state.checkpoint_rows(ids))
 
-    def padded(rows: np.ndarray, fill: int = 0) -> np.ndarray:
-        missing = np.full((most - len(rows), *rows.shape[1:]), fill, rows.dtype)
-        return np.concatenate([rows, missing]) if len(missing) else rows
 
-    for nth, (kv, *scales) in enumerate(zip(*runs, strict=True)):
-        targets = blocks[nth * most : (nth + 1) * most]
-        if (targets != NONE).any():
+def _with_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) -> Pages:
+    """The pages, with a group's K and V read into `blocks`."""
+    config = pages.config
+
+    def store(pages: Pages, blocks: np.ndarray, kv: np.ndarray, scales: Any = None) -> Pages:
+        return _import_in_place(pages, schema.first_alike(config, group), blocks, kv, scales)
+
+    names = schema.pages_layout(config, group, len(blocks))
+    most = schema.run_length(config.block_bytes, config.num_blocks)
+    return _streamed(pages, reader, names, blocks, most, store)
+
+
+def _with_states(states: StatePool, reader: Reader, rows: np.ndarray) -> StatePool:
+    """The pool, with the live states and the checkpoints read into `rows`."""
+
+    def store(states: StatePool, rows: np.ndarray, *runs: np.ndarray) -> StatePool:
+        arrays, treedef = jax.tree.flatten(states.arrays)
+        values = (
+            run.view(array.dtype).reshape(*run.shape[:2], *array.shape[1:])
+            for run, array in zip(runs, arrays, strict=True)
+        )
+        return _put_in_place(states, rows, rows != NONE, jax.tree.unflatten(treedef, values))
+
+    names = schema.states_layout(states.config, len(rows))
+    most = schema.run_length(state_bytes(states.config), states.rows)
+    return _streamed(states, reader, names, rows, most, store)
+
+
+def _streamed(
+    storage: Storage,
+    reader: Reader,
+    names: Iterable[str],
+    targets: np.ndarray,
+    most: int,
+    store: Callable[..., Storage],
+) -> Storage:
+    """Calls `store(storage, targets, *runs)` on `most` rows of the named tensors at a time.
+
+    A row whose target is NONE is read all the same, for the tensor's checksum.
+    """
+    for nth, runs in enumerate(zip(*(reader.runs(name, most) for name in names), strict=True)):
+        some = _padded(targets[nth * most : (nth + 1) * most], most, NONE)
+        if (some != NONE).any():
             # Waiting only now lets the host read one run ahead, and no more.
-            pages = _import_in_place(
-                jax.block_until_ready(pages),
-                schema.first_alike(config, group),
-                padded(targets, NONE),
-                padded(kv),
-                padded(*scales) if scales else None,
-            )
-    return pages
+            storage = store(jax.block_until_ready(storage), some, *(_padded(x, most) for x in runs))
+    return storage
+
+
+def _padded(rows: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
+    missing = np.full((size - len(rows), *rows.shape[1:]), fill, rows.dtype)
+    return np.concatenate([rows, missing]) if len(missing) else rows

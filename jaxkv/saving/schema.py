@@ -1,37 +1,29 @@
-"""What a saved cache holds, in terms that outlast the cache's private arrays.
+"""The tensors of a saved cache, in terms that outlast the cache's private arrays."""
 
-Shapes: n saved blocks, r running sequences, G layer groups, S tokens in a block.
-"""
-
-import dataclasses
-import json
 import os
 import reprlib
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxkv.config import (
-    SCALE_DTYPE,
-    CacheConfig,
-    FullAttention,
-    SlidingWindow,
-    groups_of,
-    is_quantized,
-)
-from jaxkv.lines import parse_json
+from jaxkv.attention import block_shape
+from jaxkv.config import SCALE_DTYPE, CacheConfig, groups_of, is_quantized, recurrent_layers
+from jaxkv.layers import PagedLayer
+from jaxkv.masked import NONE
+from jaxkv.recurrent.pool import layers_by_spec
 from jaxkv.saving.container import Reader, Tensor, damaged
 
 Path = str | os.PathLike[str]
 
-# A block's state. Idle blocks come first in the file, in the order that they will be evicted.
+# The state of a block or a checkpoint. Idle ones come first in the file, in the order of eviction.
 SPARE, CACHED, HELD, PRIVATE = range(4)
 TOTALS = ("prompt_tokens", "hit_tokens", "evictions", "refusals")
-RUN_BYTES = 4 * 2**20  # Of K and V that are moved at once.
+RUN_BYTES = 4 * 2**20  # Of K and V, or of states, that are moved at once.
 
 
 class Contents(NamedTuple):
-    """The tensors besides K and V, by their names in the file."""
+    """The bookkeeping of blocks and sequences, by the tensors' names in the file."""
 
     key: np.ndarray
     clock: np.ndarray
@@ -51,49 +43,85 @@ class Contents(NamedTuple):
     seq_blocks: np.ndarray
 
 
-def contents_layout(config: CacheConfig, n: int, r: int, entries: int) -> dict[str, Tensor]:
+class CheckpointContents(NamedTuple):
+    """The bookkeeping of checkpoints. A file has it if a layer is recurrent."""
+
+    checkpoint_state: np.ndarray
+    checkpoint_digest: np.ndarray
+    seq_checkpoints: np.ndarray
+    seq_boundaries: np.ndarray
+
+
+def contents_layout(config: CacheConfig, blocks: int, seqs: int, entries: int) -> dict[str, Tensor]:
     """The type of each field of `Contents`, where the block tables have `entries` in all."""
-    layout: dict[str, tuple[Any, ...]] = {
-        "key": ("uint32", 4),
-        "clock": ("uint32", 1),
-        "totals": ("uint64", len(TOTALS)),
-        "block_state": ("uint8", n),
-        "block_group": ("int32", n),
-        "block_tokens": ("int32", n, config.block_size),
-        "block_digest": ("uint32", n, 4),
-        "block_last_used": ("uint32", n),
-        "seq_slot": ("int32", r),
-        "seq_length": ("int32", r),
-        "seq_first": ("int32", r, len(groups_of(config))),
-        "seq_seed": ("uint32", r, 4),
-        "seq_digest": ("uint32", r, 4),
-        "seq_publishes": ("uint8", r),
-        "seq_resume": ("int32", r, 3),
-        "seq_blocks": ("int32", entries),
-    }
-    return {name: Tensor(np.dtype(dtype), tuple(shape)) for name, (dtype, *shape) in layout.items()}
+    return _tensors(
+        key=("uint32", 4),
+        clock=("uint32", 1),
+        totals=("uint64", len(TOTALS)),
+        block_state=("uint8", blocks),
+        block_group=("int32", blocks),
+        block_tokens=("int32", blocks, config.block_size),
+        block_digest=("uint32", blocks, 4),
+        block_last_used=("uint32", blocks),
+        seq_slot=("int32", seqs),
+        seq_length=("int32", seqs),
+        seq_first=("int32", seqs, len(groups_of(config))),
+        seq_seed=("uint32", seqs, 4),
+        seq_digest=("uint32", seqs, 4),
+        seq_publishes=("uint8", seqs),
+        seq_resume=("int32", seqs, 3),
+        seq_blocks=("int32", entries),
+    )
 
 
-def pages_layout(config: CacheConfig, group: int, n: int) -> dict[str, Tensor]:
-    """The K and V of a group's `n` blocks, then their scales if they have any."""
-    groups = groups_of(config)
-    spec = groups.specs[group]
-    heads = n, groups.size, 2, config.block_size, spec.num_kv_heads
-    layout = {f"kv_{group}": Tensor(np.dtype(config.dtype), (*heads, spec.head_dim))}
+def checkpoints_layout(checkpoints: int, seqs: int) -> dict[str, Tensor]:
+    """The type of each field of `CheckpointContents`."""
+    return _tensors(
+        checkpoint_state=("uint8", checkpoints),
+        checkpoint_digest=("uint32", checkpoints, 4),
+        seq_checkpoints=("int32", seqs, 2),
+        seq_boundaries=("int32", seqs, 2),
+    )
+
+
+def pages_layout(config: CacheConfig, group: int, blocks: int) -> dict[str, Tensor]:
+    """The K and V of a group's blocks, then their scales if they have any."""
+    layers, parts, size, heads, dim = block_shape(config, groups_of(config).specs[group])
+    if not layers:
+        return {}
+    shape = blocks, layers, parts, size, heads, dim
+    layout = {f"kv_{group}": Tensor(np.dtype(config.dtype), shape)}
     if is_quantized(config):
-        layout[f"scales_{group}"] = Tensor(SCALE_DTYPE, heads)
+        layout[f"scales_{group}"] = Tensor(SCALE_DTYPE, (blocks, layers, 2, size, heads))
     return layout
 
 
-def run_length(config: CacheConfig) -> int:
-    """The blocks that are moved at once. A scatter of a single one may copy the pool."""
-    return max(min(RUN_BYTES // config.block_bytes, config.num_blocks), 2)
+def states_layout(config: CacheConfig, rows: int) -> dict[str, Tensor]:
+    """The bytes of the live states and then the checkpoints, in the order of the pool's arrays."""
+    return _tensors(
+        **{
+            f"states_{layers[0]}_{nth}": (
+                "uint8",
+                rows,
+                len(layers),
+                leaf.size * leaf.dtype.itemsize,
+            )
+            for spec, layers in layers_by_spec(config).items()
+            for nth, leaf in enumerate(jax.tree.leaves(spec.state))
+        }
+    )
 
 
-def first_alike(config: CacheConfig, group: int) -> int:
-    """The first group whose blocks have the same shape, and so move by the same program."""
-    shapes = [(spec.num_kv_heads, spec.head_dim) for spec in groups_of(config).specs]
-    return shapes.index(shapes[group])
+def run_length(row_bytes: int, rows: int) -> int:
+    """The blocks or states that are moved at once. A scatter of a single one may copy the pool."""
+    return max(min(RUN_BYTES // row_bytes, rows), 2)
+
+
+def first_alike(config: CacheConfig, group: int) -> PagedLayer:
+    """The first spec that stores what a group does, so that their blocks move by one program."""
+    specs = groups_of(config).specs
+    stored = [(spec.page_shape, spec.splits_heads) for spec in specs]
+    return specs[stored.index(stored[group])]
 
 
 def checked_fingerprint(fingerprint: Any) -> str:
@@ -102,67 +130,69 @@ def checked_fingerprint(fingerprint: Any) -> str:
     return fingerprint
 
 
-def config_text(config: CacheConfig) -> str:
-    """The config as JSON, with each layer's group."""
-    layers = [
-        {"window": None, **dataclasses.asdict(spec), "group": group}
-        for spec, group in zip(config.layers, groups_of(config).group_of, strict=True)
-    ]
-    sizes = ("num_blocks", "max_seqs", "max_seq_len", "block_size")
-    fields = {name: getattr(config, name) for name in sizes}
-    return json.dumps({**fields, "dtype": np.dtype(config.dtype).name, "layers": layers})
-
-
-def saved_config(reader: Reader) -> CacheConfig:
-    try:
-        fields = parse_json(reader.metadata["config"], "config")
-        layers = fields.pop("layers")
-        specs = [
-            FullAttention(layer["num_kv_heads"], layer["head_dim"])
-            if layer["window"] is None
-            else SlidingWindow(layer["num_kv_heads"], layer["head_dim"], layer["window"])
-            for layer in layers
-        ]
-        config, groups = CacheConfig(specs, **fields), tuple(layer["group"] for layer in layers)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(f"its config is not valid ({type(error).__name__}: {error})") from None
-    if groups != groups_of(config).group_of:
-        raise damaged(f"its layers must be in groups {groups_of(config).group_of}, got {groups}")
-    return config
-
-
 def saved_contents(reader: Reader, config: CacheConfig) -> Contents:
     """The contents, if every tensor has its type and every index is in range."""
-    counts = (
-        reader.tensors[name].shape[0] if name in reader.tensors else 0
-        for name in ("block_state", "seq_slot", "seq_blocks")
-    )
-    for name, tensor in contents_layout(config, *counts).items():
-        reader.expect(name, tensor)
+    counts = (_rows(reader, name) for name in ("block_state", "seq_slot", "seq_blocks"))
+    _expect(reader, contents_layout(config, *counts))
     saved = Contents(*map(reader.whole, Contents._fields))
     groups, ends = len(groups_of(config)), -(-saved.seq_length // config.block_size)
-    idle = np.count_nonzero(saved.block_state < HELD)
-    for name, low, high in (
-        ("block_state", SPARE, PRIVATE),
-        ("block_group", 0, groups - 1),
-        ("seq_slot", 0, config.max_seqs - 1),
-        ("seq_length", 0, config.max_seq_len),
-        ("seq_first", 0, ends[:, None]),
-        ("seq_blocks", idle, len(saved.block_state) - 1),
-    ):
-        if ((getattr(saved, name) < low) | (getattr(saved, name) > high)).any():
-            raise damaged(f"{name} holds a value that is out of range")
-    if (np.diff(np.minimum(saved.block_state, HELD).astype(int)) < 0).any():
-        raise damaged("its blocks are not in the order of eviction")
+    _check_ranges(
+        saved,
+        block_state=(SPARE, PRIVATE),
+        block_group=(0, groups - 1),
+        seq_slot=(0, config.max_seqs - 1),
+        seq_length=(0, config.max_seq_len),
+        seq_first=(0, ends[:, None]),
+        seq_blocks=(np.count_nonzero(saved.block_state < HELD), len(saved.block_state) - 1),
+    )
+    _check_order(saved.block_state, "blocks")
     if len(saved.seq_blocks) != (ends[:, None] - saved.seq_first).sum():
         raise damaged("seq_blocks does not match the lengths of the sequences")
     for group, count in enumerate(np.bincount(saved.block_group, minlength=groups).tolist()):
-        for name, tensor in pages_layout(config, group, count).items():
-            reader.expect(name, tensor)
+        _expect(reader, pages_layout(config, group, count))
+    return saved
+
+
+def saved_checkpoints(reader: Reader, config: CacheConfig) -> CheckpointContents | None:
+    """The checkpoints' contents, checked as `saved_contents` does, or None if there can be none."""
+    if not recurrent_layers(config):
+        return None
+    checkpoints, seqs = _rows(reader, "checkpoint_state"), _rows(reader, "seq_slot")
+    _expect(
+        reader, checkpoints_layout(checkpoints, seqs) | states_layout(config, seqs + checkpoints)
+    )
+    saved = CheckpointContents(*map(reader.whole, CheckpointContents._fields))
+    _check_ranges(saved, checkpoint_state=(SPARE, PRIVATE), seq_checkpoints=(NONE, checkpoints - 1))
+    _check_order(saved.checkpoint_state, "checkpoints")
     return saved
 
 
 def table_mask(config: CacheConfig, first: np.ndarray, length: np.ndarray) -> np.ndarray:
-    """`bool[r, G, numbers]`: the entries of the block tables that `seq_blocks` lists, in order."""
-    number = np.arange(-(-length.max(initial=0) // config.block_size))
-    return (number >= first[..., None]) & (number * config.block_size < length[:, None, None])
+    """`bool[seqs, G, logical blocks]`: the table entries that `seq_blocks` lists, in order."""
+    logical_block = np.arange(-(-length.max(initial=0) // config.block_size))
+    is_reached = logical_block * config.block_size < length[:, None, None]
+    return (logical_block >= first[..., None]) & is_reached
+
+
+def _tensors(**types: tuple[Any, ...]) -> dict[str, Tensor]:
+    return {name: Tensor(np.dtype(dtype), tuple(shape)) for name, (dtype, *shape) in types.items()}
+
+
+def _rows(reader: Reader, name: str) -> int:
+    return reader.tensors[name].shape[0] if name in reader.tensors else 0
+
+
+def _expect(reader: Reader, layout: dict[str, Tensor]) -> None:
+    for name, tensor in layout.items():
+        reader.expect(name, tensor)
+
+
+def _check_ranges(saved: Any, **ranges: tuple[Any, Any]) -> None:
+    for name, (low, high) in ranges.items():
+        if ((getattr(saved, name) < low) | (getattr(saved, name) > high)).any():
+            raise damaged(f"{name} holds a value that is out of range")
+
+
+def _check_order(states: np.ndarray, what: str) -> None:
+    if (np.diff(np.minimum(states, HELD).astype(int)) < 0).any():
+        raise damaged(f"its {what} are not in the order of eviction")

@@ -1,25 +1,30 @@
 """From a cache to a file."""
 
-import contextlib
-import errno
 import functools
-import os
-import tempfile
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.attention import Pages, export_blocks
-from jaxkv.blocks import queues
-from jaxkv.blocks.books import Books, exact_total
+from jaxkv.blocks.checkpoints import Holds
+from jaxkv.blocks.pool import Pool
+from jaxkv.blocks.state import BlockState, exact_total
 from jaxkv.cache.audit import check
-from jaxkv.cache.state import Cache, host_books
+from jaxkv.cache.state import Cache, host_block_state
+from jaxkv.config import state_bytes
+from jaxkv.layers import PagedLayer
 from jaxkv.masked import NONE
+from jaxkv.placement import Placement
+from jaxkv.recurrent import StatePool
 from jaxkv.saving import container, schema
-from jaxkv.saving.schema import Contents, Path
+from jaxkv.saving.configs import config_text
+from jaxkv.saving.container import Tensor
+from jaxkv.saving.files import replacing
+from jaxkv.saving.schema import CheckpointContents, Contents, Path
+
+Tensors = dict[str, tuple[Tensor, Iterable[np.ndarray]]]  # Each with its runs of rows.
 
 
 def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
@@ -35,60 +40,42 @@ def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
       fingerprint: Names the weights that made K and V. `restore` must be given the same.
 
     Raises:
+      ValueError: An open step has already replaced a recurrent state. Commit it first.
       OSError: The file cannot be written. An earlier one is left as it was.
     """
-    books, fingerprint = host_books(cache, "save"), schema.checked_fingerprint(fingerprint)
+    state, fingerprint = host_block_state(cache, "save"), schema.checked_fingerprint(fingerprint)
     # A file that cannot be restored must not replace one that can.
-    check(cache.replace(books=books))
-    config = cache.config
-    contents, blocks, filled = _contents(books)
-    layout = schema.contents_layout(
-        config, len(blocks), len(contents.seq_slot), len(contents.seq_blocks)
-    )
-    tensors: dict[str, Any] = {
-        name: (tensor, [getattr(contents, name).astype(tensor.dtype, copy=False)])
-        for name, tensor in layout.items()
-    }
-    for group in range(books.groups):
-        its = contents.block_group == group
-        for part, (name, tensor) in enumerate(
-            schema.pages_layout(config, group, int(its.sum())).items()
-        ):
-            tensors[name] = tensor, _runs(cache.pages, group, part, blocks[its], filled[its])
-    metadata = {"fingerprint": fingerprint, "config": schema.config_text(config)}
-    with _replacing(path) as file:
+    check(cache.replace(block_state=state))
+    slots = np.flatnonzero(state.seqs.length != NONE)
+    tensors = _blocks(state, cache.pages, slots)
+    if cache.states is not None:
+        tensors |= _states(state, cache.states, slots)
+    metadata = {"fingerprint": fingerprint, "config": config_text(cache.config)}
+    with replacing(path) as file:
         container.write(file, metadata, tensors)
 
 
-def _contents(books: Books) -> tuple[Contents, np.ndarray, np.ndarray]:
-    """From books on the host: the contents, and each saved block's id and count of tokens."""
-    pool: Any = books.pool
-    seqs: Any = books.seqs
-    size, slots = books.config.block_size, np.flatnonzero(seqs.length != NONE)
-    row, group, number = np.nonzero(
-        schema.table_mask(books.config, seqs.first[slots], seqs.length[slots])
+def _blocks(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensors:
+    """The tensors of the blocks and of the sequences in `slots`, from bookkeeping on the host."""
+    config, pool, seqs, size = state.config, state.pool, state.seqs, state.config.block_size
+    row, group, logical_block = np.nonzero(
+        schema.table_mask(config, seqs.first[slots], seqs.length[slots])
     )
     held, mention, entries = np.unique(
-        seqs.tables[slots[row], group, number], return_index=True, return_inverse=True
+        seqs.tables[slots[row], group, logical_block], return_index=True, return_inverse=True
     )
-    spare, cached = (_in_line(pool.queues, tier) for tier in (queues.SPARE, queues.CACHED))
-    idle = np.concatenate([spare, cached])
-    blocks = np.concatenate([idle, held])
-    held_tokens = np.minimum(seqs.length[slots[row]] - number * size, size)[mention]
-    filled = np.concatenate([np.full(len(idle), size), held_tokens])
-    states = [
-        np.full(len(spare), schema.SPARE),
-        np.full(len(cached), schema.CACHED),
-        np.where(pool.index.entry[held] != NONE, schema.HELD, schema.PRIVATE),
-    ]
+    blocks, block_state = _in_file_order(pool, held)
+    idle = len(blocks) - len(held)
+    held_tokens = np.minimum(seqs.length[slots[row]] - logical_block * size, size)[mention]
     # What a part-filled block has not yet overwritten is left from its last owner.
+    filled = np.concatenate([np.full(idle, size), held_tokens])
     contents = Contents(
-        key=np.asarray(books.key),
+        key=state.key,
         clock=np.reshape(pool.clock, 1),
-        totals=np.array([exact_total(books.totals, name) for name in schema.TOTALS]),
-        block_state=np.concatenate(states),
-        block_group=np.concatenate([pool.group[idle], group[mention]]),
-        block_tokens=np.where(np.arange(size) < filled[:, None], pool.tokens[blocks], 0),
+        totals=np.array([exact_total(state.totals, name) for name in schema.TOTALS]),
+        block_state=block_state,
+        block_group=np.concatenate([state.group[blocks[:idle]], group[mention]]),
+        block_tokens=np.where(np.arange(size) < filled[:, None], state.tokens[blocks], 0),
         block_digest=np.where(filled[:, None] == size, pool.index.digest[blocks], 0),
         block_last_used=pool.last_used[blocks],
         seq_slot=slots,
@@ -98,71 +85,110 @@ def _contents(books: Books) -> tuple[Contents, np.ndarray, np.ndarray]:
         seq_digest=seqs.digest[slots],
         seq_publishes=seqs.publishes[slots],
         seq_resume=seqs.resume[slots],
-        seq_blocks=len(idle) + entries,
+        seq_blocks=idle + entries,
     )
-    return contents, blocks.astype(np.int32), filled
+    tensors = _whole(
+        contents, schema.contents_layout(config, len(blocks), len(slots), len(entries))
+    )
+    for owner in range(state.groups):
+        its = contents.block_group == owner
+        layout = schema.pages_layout(config, owner, int(its.sum()))
+        for part, (name, tensor) in enumerate(layout.items()):
+            tensors[name] = tensor, _page_runs(pages, owner, part, blocks[its], filled[its])
+    return tensors
 
 
-def _in_line(line: Any, tier: int) -> np.ndarray:
-    """One tier's blocks, from the next to be evicted on."""
-    ring = (line.head[tier] + np.arange(line.span[tier])) % line.capacity
-    blocks = line.rings[tier * line.capacity + ring]
-    return blocks[blocks >= 0]
+def _states(state: Any, states: StatePool, slots: np.ndarray) -> Tensors:
+    """The tensors of the checkpoints, and of the live states in `slots`."""
+    _check_unwritten(state, states)
+    ids, statuses, digests = np.zeros(0, np.int32), np.zeros(0), np.zeros((0, 4))
+    holds: Any = jax.device_get(Holds.nothing(len(slots)))
+    if state.checkpoints is not None:
+        pool, holds = state.checkpoints.pool, Holds(*(x[slots] for x in state.checkpoints.holds))
+        ids, statuses = _in_file_order(pool, np.flatnonzero(pool.refcount))
+        digests, place = pool.index.digest[ids], np.empty(pool.size, np.int32)
+        place[ids] = np.arange(len(ids))
+        holds = holds._replace(ids=np.where(holds.ids == NONE, NONE, place[holds.ids]))
+    contents = CheckpointContents(statuses, digests, *holds)
+    tensors = _whole(contents, schema.checkpoints_layout(len(ids), len(slots)))
+    # Until a sequence has a token, its row holds the state of the slot's last owner.
+    live = np.where(state.seqs.length[slots] > 0, slots, NONE)
+    rows = np.concatenate([live, state.checkpoint_rows(ids)]).astype(np.int32)
+    for nth, (name, tensor) in enumerate(schema.states_layout(state.config, len(rows)).items()):
+        tensors[name] = tensor, _state_runs(states, nth, rows)
+    return tensors
 
 
-def _runs(
-    pages: Pages, group: int, part: int, blocks: np.ndarray, filled: np.ndarray
+def _check_unwritten(state: BlockState, states: StatePool) -> None:
+    seqs = state.seqs
+    is_replaced = (np.asarray(states.written) == seqs.stamp[None, :, 0]).any(axis=0)
+    if len(lost := np.flatnonzero(is_replaced & (seqs.pending > 0) & (seqs.length > 0))):
+        raise ValueError(
+            f"cannot save slot {lost[0]}: its open step has already replaced a recurrent state. "
+            "Commit the step, or release the slot, and then save"
+        )
+
+
+def _in_file_order(pool: Any, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A pool's cached blocks in the order of eviction and then `held`, and the state of each."""
+    idle = np.asarray(_eviction_order(pool))[: int(pool.cached)]
+    idle_states = np.where(np.arange(len(idle)) < pool.spare, schema.SPARE, schema.CACHED)
+    held_states = np.where(pool.index.entry[held] != NONE, schema.HELD, schema.PRIVATE)
+    return np.concatenate([idle, held]).astype(np.int32), np.concatenate([idle_states, held_states])
+
+
+@jax.jit
+def _eviction_order(pool: Pool) -> jax.Array:
+    return pool.eviction_order(pool.size)
+
+
+def _whole(contents: Any, layout: dict[str, Tensor]) -> Tensors:
+    return {
+        name: (tensor, [getattr(contents, name).astype(tensor.dtype, copy=False)])
+        for name, tensor in layout.items()
+    }
+
+
+def _page_runs(
+    pages: Any, group: int, part: int, blocks: np.ndarray, filled: np.ndarray
 ) -> Iterator[np.ndarray]:
     """The values (`part` 0) or scales (1) of blocks, with zeros past their `filled` tokens."""
-    most, group = schema.run_length(pages.config), schema.first_alike(pages.config, group)
+    config, export = pages.config, _to_every_device(_export_part, pages.placement)
+    most, spec = (
+        schema.run_length(config.block_bytes, config.num_blocks),
+        schema.first_alike(config, group),
+    )
     for start in range(0, len(blocks), most):
         run, tokens = blocks[start : start + most], filled[start : start + most]
-        rows = np.asarray(_exporter(pages.mesh)(pages, np.resize(run, most), group, part))
-        rows = rows[: len(run)]
-        if len(part_filled := np.flatnonzero(tokens < pages.config.block_size)):
+        rows = np.asarray(export(pages, np.resize(run, most), (spec, part)))[: len(run)]
+        if len(part_filled := np.flatnonzero(tokens < config.block_size)):
             rows = rows.copy()
             for row in part_filled:
                 rows[row, :, :, tokens[row] :] = 0
         yield rows
 
 
+def _state_runs(states: StatePool, nth: int, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """`rows` of the pool's `nth` array, with zeros for a row of NONE."""
+    most = schema.run_length(state_bytes(states.config), states.rows)
+    export = _to_every_device(_export_leaf, states.placement)
+    for start in range(0, len(rows), most):
+        run = rows[start : start + most]
+        values = np.array(export(states, np.resize(run, most), nth))[: len(run)]
+        values[run == NONE] = 0
+        yield values
+
+
+def _export_part(pages: Pages, blocks: jax.Array, which: tuple[PagedLayer, int]) -> Any:
+    spec, part = which
+    return export_blocks(pages, spec, blocks)[part]
+
+
+def _export_leaf(states: StatePool, rows: jax.Array, nth: int) -> jax.Array:
+    return jax.tree.leaves(states.take_rows(rows))[nth]
+
+
 @functools.cache
-def _exporter(mesh: Mesh | None) -> Any:
-    def export(pages: Pages, blocks: jax.Array, group: int, part: int) -> jax.Array | None:
-        return export_blocks(pages, group, blocks)[part]
-
-    whole = None if mesh is None else NamedSharding(mesh, PartitionSpec())
-    return jax.jit(export, static_argnums=(2, 3), out_shardings=whole)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file for its owner alone, which takes the place of `path` once it is safely on disk."""
-    target = os.path.realpath(os.path.expanduser(path))
-    folder, name = os.path.split(target)
-    draft = None
-    try:
-        if os.path.isdir(target) or os.fspath(path).endswith(os.sep):
-            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-        if os.path.exists(target) and not os.path.isfile(target):
-            raise OSError(errno.EINVAL, "Not a regular file")
-        descriptor, draft = tempfile.mkstemp(".tmp", f"{name[:50]}.", folder)
-        with open(descriptor, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, target)
-    except BaseException as error:
-        if draft is not None:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
-        if isinstance(error, OSError):
-            message = f"cannot save the cache to {os.fspath(path)}: {error.strerror or error}"
-            raise OSError(error.errno, message) from error
-        raise
-    with contextlib.suppress(OSError):  # Not every system can flush a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _to_every_device(export: Any, placement: Placement) -> Any:
+    """`export`, jitted so that each process of a mesh gets the whole result."""
+    return jax.jit(export, static_argnums=2, out_shardings=placement.sharding())

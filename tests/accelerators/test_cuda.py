@@ -7,6 +7,7 @@ import pytest
 import jaxkv
 from tests.accelerators import tiny
 from tests.accelerators.programs import PROGRAMS, abstract_model
+from tests.platforms import pretend_to_be_on
 
 
 @pytest.mark.parametrize(
@@ -19,11 +20,11 @@ from tests.accelerators.programs import PROGRAMS, abstract_model
     ],
 )
 def test_it_lowers(program, dtype, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    pretend_to_be_on("gpu", monkeypatch)
     model = abstract_model(tiny.ARCHITECTURE, jnp.bfloat16)
     config = model.cache_config(num_blocks=4096, max_seqs=8, max_seq_len=4096, dtype=dtype)
     cache = jax.eval_shape(lambda: jaxkv.init(config))
-    assert cache.pages.platform == "gpu"
+    assert cache.placement.platform == "gpu"
     function, arguments = PROGRAMS[program]
     exported = jax.export.export(jax.jit(function), platforms=["cuda"])(cache, model, *arguments)
     assert exported.platforms == ("cuda",)

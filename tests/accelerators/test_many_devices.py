@@ -17,11 +17,12 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxkv
-from jaxkv.attention import copy_blocks, empty_pages, export_blocks, import_blocks
+from jaxkv.attention import copy_blocks, export_blocks, import_blocks
 from tests.accelerators import tiny
 from tests.accelerators.programs import PROGRAMS, abstract_model
 from tests.attention.oracle import Session
 from tests.examples.pages import run_page
+from tests.platforms import pretend_to_be_on
 
 COLLECTIVE = re.compile(r"all-(?:gather|reduce|to-all)|collective-permute|reduce-scatter")
 
@@ -90,8 +91,9 @@ def test_blocks_leave_a_sharded_pool_as_they_came():
     rng, block = np.random.default_rng(0), np.int32([3])
     kv = rng.integers(-127, 127, (1, 1, 2, 4, 4, 8), np.int8)
     scales = rng.random(kv.shape[:-1], np.float32)
-    pages = import_blocks(empty_pages(config, mesh_of((2,))), 0, block, kv, scales)
-    back = export_blocks(copy_blocks(pages, block, block + 1), 0, block + 1)
+    spec = config.layers[0]
+    pages = import_blocks(jaxkv.init(config, mesh=mesh_of((2,))).pages, spec, block, kv, scales)
+    back = export_blocks(copy_blocks(pages, block, block + 1), spec, block + 1)
     np.testing.assert_array_equal(back[0], kv)
     np.testing.assert_array_equal(back[1], scales)
 
@@ -102,7 +104,9 @@ def test_too_few_kv_heads_are_refused_unless_the_pool_is_replicated():
         jaxkv.init(config, mesh=mesh_of((4,)))
     with pytest.raises(ValueError, match=r"axes \('data',\).*got 'model'"):
         jaxkv.init(config, mesh=mesh_of((4,), ("data",)))
-    assert empty_pages(config, mesh_of((4,)), None).values.sharding.is_fully_replicated
+    assert jaxkv.init(
+        config, mesh=mesh_of((4,)), head_axis=None
+    ).pages.values.sharding.is_fully_replicated
 
 
 def test_the_replicas_of_the_docs_give_one_devices_tokens():
@@ -137,7 +141,7 @@ def test_two_processes_give_one_devices_tokens(model):
 )
 def test_replicas_pass_the_type_checks_of_shard_map(program, backend, monkeypatch):
     """Here only the cache differs between the replicas; on the docs' page the prompts do too."""
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu" if backend == "pallas" else "cpu")
+    pretend_to_be_on("tpu" if backend == "pallas" else "cpu", monkeypatch)
     layers = [jaxkv.FullAttention(4, 128), jaxkv.SlidingWindow(4, 128, window=6)] * 2
     model = abstract_model(dataclasses.replace(tiny.ARCHITECTURE, layers=layers), jnp.float32)
     config = model.cache_config(num_blocks=64, max_seqs=8, max_seq_len=64)

@@ -18,10 +18,10 @@ from jax.sharding import Mesh, NamedSharding
 
 import jaxkv
 from jaxkv import FullAttention, SlidingWindow
-from jaxkv.attention.sharding import split_at
 from jaxkv.models import DecoderConfig
 from jaxkv.models.sharding import weight_shardings
 from tests.accelerators.programs import PROGRAMS, abstract_model
+from tests.platforms import pretend_to_be_on
 
 MODE = os.environ.get("JAXKV_TPU")
 pytestmark = pytest.mark.skipif(MODE is None, reason="needs the TPU compiler: run .ci/tpu")
@@ -53,7 +53,7 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def as_on_a_tpu(monkeypatch, optimized):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    pretend_to_be_on("tpu", monkeypatch)
 
 
 def mesh_of(chip, chips):
@@ -82,11 +82,11 @@ def abstract_cache(layers, mesh, dtype=jnp.bfloat16, **sizes):
     options = {"mesh": mesh, "head_axis": axis} if mesh.size > 1 else {}
     cache = jax.eval_shape(lambda: jaxkv.init(config, **options))
     pages = jax.tree.map(
-        lambda heads, x: placed(x, NamedSharding(mesh, split_at(heads, axis))),
+        lambda heads, x: placed(x, NamedSharding(mesh, cache.placement.split_at(heads))),
         cache.pages.head_axes,
         cache.pages,
     )
-    return cache.replace(books=whole(cache.books, mesh), pages=pages)
+    return cache.replace(block_state=whole(cache.block_state, mesh), pages=pages)
 
 
 def compile_in_place(function, mesh, cache, *arguments):
@@ -94,7 +94,7 @@ def compile_in_place(function, mesh, cache, *arguments):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         compiled = jax.jit(function, donate_argnums=0).lower(cache, *arguments).compile()
     memory, text = compiled.memory_analysis(), compiled.as_text()
-    share = cache.config.pool_bytes // cache.pages.shards
+    share = cache.config.pool_bytes // cache.placement.shards
     assert memory.alias_size_in_bytes >= share
     assert memory.temp_size_in_bytes < share
     for pool in jax.tree.leaves(cache.pages):

@@ -102,7 +102,7 @@ def test_read_gives_back_what_was_written_in_an_open_step_too(session, layer):
 
 def test_like_layers_share_one_trace(session, monkeypatch):
     traced = chex.assert_max_traces(jaxkv.attention.attend_layer, n=2)
-    monkeypatch.setattr("jaxkv.cache.kv.attend_layer", traced)
+    monkeypatch.setattr("jaxkv.cache.attention.attend_layer", traced)
 
     def model(cache, q, k, v):
         for layer in range(4):

@@ -9,11 +9,15 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as upstream
 
-from jaxkv import CacheConfig, FullAttention, SlidingWindow
-from jaxkv.attention import pallas
+from jaxkv import CacheConfig, FullAttention, LatentAttention, SlidingWindow
+from jaxkv.attention import Options, choose_backend, pallas_tpu
 from tests.attention.oracle import Bare, pages_for
 
 CONFIG = CacheConfig([FullAttention(2, 128), SlidingWindow(2, 128, 6)], 48, 3, 32, block_size=4)
+
+
+def chosen(wanted, pages, **options):
+    return choose_backend(wanted, pages, pages.config.layers, Options(1.0, **options)).name
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +40,8 @@ def interpreted(monkeypatch):
 @pytest.fixture
 def kernel_alone(monkeypatch):
     """Without the second pass, which would hide a NaN that a bad table let in."""
-    monkeypatch.setattr(pallas, "attention", pallas._through_kernel)
-    monkeypatch.setattr(pallas, "_MOST_PAGES", 2)
+    monkeypatch.setattr(pallas_tpu, "_mended", lambda *arguments: arguments[-1])
+    monkeypatch.setattr(pallas_tpu, "_MOST_PAGES", 2)
 
 
 @pytest.mark.usefixtures("kernel_alone")
@@ -65,20 +69,32 @@ def test_a_nan_reaches_exactly_the_queries_that_see_it():
         ({"layers": [FullAttention(3, 128)]}, "KV heads on each device, got 3"),
         ({"layers": [FullAttention(2, 64)]}, "head_dim of 128, got 64"),
         ({"layers": [FullAttention(1, 128), FullAttention(2, 128)]}, "in all layers"),
+        ({"layers": [LatentAttention(128, 128)]}, "separate K and V"),
         ({"dtype": jnp.int8}, "float32 or bfloat16, got int8"),
         ({"max_seq_len": 2**20}, "raise block_size"),
     ],
 )
 def test_forcing_the_kernel_on_a_cache_that_it_cannot_serve_says_why(change, reason):
     pages = jax.eval_shape(lambda: pages_for("tpu", dataclasses.replace(CONFIG, **change)))
-    assert pages.backend("auto") == "portable"
+    assert chosen("auto", pages) == "portable"
     with pytest.raises(ValueError, match=reason):
-        pages.backend("pallas")
+        chosen("pallas", pages)
 
 
 def test_the_kernel_is_picked_on_a_tpu_alone():
     tpu, gpu = (jax.eval_shape(lambda p=p: pages_for(p, CONFIG)) for p in ("tpu", "gpu"))
-    assert [tpu.backend(b) for b in ("auto", "portable")] == ["pallas", "portable"]
-    assert gpu.backend("auto") == "portable"
+    assert [chosen(b, tpu) for b in ("auto", "portable")] == ["pallas", "portable"]
+    assert chosen("auto", gpu) == "portable"
     with pytest.raises(ValueError, match="made for a GPU"):
-        gpu.backend("pallas")
+        chosen("pallas", gpu)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"needs_lse": True}, "no log-sum-exp"), ({"score_mod": lambda *_: 0.0}, "no score_mod")],
+)
+def test_a_call_that_the_kernel_cannot_serve_takes_the_portable_path(options, reason):
+    pages = jax.eval_shape(lambda: pages_for("tpu", CONFIG))
+    assert chosen("auto", pages, **options) == "portable"
+    with pytest.raises(ValueError, match=f"cannot serve this call: .*{reason}"):
+        chosen("pallas", pages, **options)

@@ -9,17 +9,18 @@ import numpy as np
 import pytest
 
 import jaxkv
-from jaxkv import CacheConfig, FullAttention, SlidingWindow
-from jaxkv.attention import copy_blocks, export_blocks, import_blocks
+from jaxkv import CacheConfig, FullAttention, LatentAttention, SlidingWindow
+from jaxkv.attention import block_shape, copy_blocks, export_blocks, import_blocks
 from jaxkv.attention.codec import decode, encode
 from tests.attention.oracle import DTYPES, pages_for
 
 ALIKE = CacheConfig([FullAttention(2, 128)] * 2, 5, 1, 8, block_size=3)
 MIXED = dataclasses.replace(ALIKE, layers=[FullAttention(1, 16), SlidingWindow(3, 4, 2)] * 2)
+LATENT = dataclasses.replace(ALIKE, layers=[FullAttention(2, 4), LatentAttention(12, 2)] * 2)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("config", [ALIKE, MIXED])
+@pytest.mark.parametrize("config", [ALIKE, MIXED, LATENT])
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 def test_the_pool_is_as_large_as_its_config_says(platform, config, dtype):
     config = dataclasses.replace(config, dtype=dtype)
@@ -47,7 +48,11 @@ def test_a_finite_value_stays_finite_and_close(dtype, error):
     heads = np.random.default_rng(0).uniform(-1, 1, (len(sizes), 2, 1, 16)).astype(np.float32)
     heads[..., :2] = -1, 1
     heads *= sizes[:, None, None, None]
-    back = np.asarray(jax.jit(lambda x: decode(encode(x, dtype)))(heads))
+
+    def round_trip(x):
+        return jnp.stack([decode(part) for part in encode(x[:, 0], x[:, 1], dtype)], axis=1)
+
+    back = np.asarray(jax.jit(round_trip)(heads))
     assert np.isfinite(back).all()
     in_range = slice(4, 6) if dtype == jnp.float16 else slice(3, None)
     assert (np.abs(back - heads).max((1, 2, 3)) <= error * sizes)[in_range].all()
@@ -55,25 +60,31 @@ def test_a_finite_value_stays_finite_and_close(dtype, error):
 
 def blocks_of(config, spec, count):
     """What `export_blocks` might give."""
-    shape = count, 2, 2, config.block_size, spec.num_kv_heads, spec.head_dim
+    shape = count, *block_shape(config, spec)
     rng = np.random.default_rng(0)
     kv = (rng.standard_normal(shape) * 30).clip(-127, 127).astype(config.dtype)
-    return kv, rng.random(shape[:-1], np.float32) if kv.itemsize == 1 else None
+    return kv, rng.random((*shape[:2], 2, *shape[3:5]), np.float32) if kv.itemsize == 1 else None
 
 
 @pytest.mark.parametrize(
     ("platform", "config", "dtype"),
-    [("cpu", ALIKE, jnp.float8_e4m3fn), ("tpu", ALIKE, jnp.bfloat16), ("cpu", MIXED, jnp.int8)],
+    [
+        ("cpu", ALIKE, jnp.float8_e4m3fn),
+        ("tpu", ALIKE, jnp.bfloat16),
+        ("cpu", MIXED, jnp.int8),
+        ("cpu", LATENT, jnp.int8),
+        ("gpu", LATENT, jnp.bfloat16),
+    ],
 )
 def test_blocks_move_bit_for_bit_with_their_scales(platform, config, dtype):
     config = dataclasses.replace(config, dtype=dtype)
-    group, given = len(set(config.layers)) - 1, blocks_of(config, config.layers[-1], 3)
+    spec, given = config.layers[-1], blocks_of(config, config.layers[-1], 3)
 
     @jax.jit
     def move(pages, given):
-        pages = import_blocks(pages, group, jnp.array([2, -1, 0]), *given)
+        pages = import_blocks(pages, spec, jnp.array([2, -1, 0]), *given)
         pages = copy_blocks(pages, jnp.array([0, 2, 0, 2]), jnp.array([-1, 1, 3, -1]))
-        return export_blocks(pages, group, jnp.arange(5))
+        return export_blocks(pages, spec, jnp.arange(5))
 
     want = jax.tree.map(lambda x: np.stack([x[2], x[0], x[0], x[2], np.zeros_like(x[0])]), given)
     chex.assert_trees_all_equal(move(pages_for(platform, config), given), want, strict=True)
@@ -83,7 +94,8 @@ def test_an_imported_nan_is_moved_to_k_where_a_mask_can_stop_it():
     kv, _ = blocks_of(ALIKE, ALIKE.layers[0], 1)
     kv[0, 1, 1, 2, 0, 5] = np.nan
     block = np.array([3], np.int32)
-    back, _ = export_blocks(import_blocks(pages_for("cpu", ALIKE), 0, block, kv, None), 0, block)
+    pages = import_blocks(pages_for("cpu", ALIKE), ALIKE.layers[0], block, kv, None)
+    back, _ = export_blocks(pages, ALIKE.layers[0], block)
     assert np.isfinite(back[:, :, 1]).all()
     assert np.isnan(back[0, 1, 0, 2, 0]).all()
 

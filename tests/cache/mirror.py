@@ -1,12 +1,14 @@
 """A cache and the reference side by side, compared after every call.
 
 Every call has ROWS rows of WIDTH tokens, so that all the tests share one compilation of each
-function. A token's K is a checksum of its whole history, so another sequence's data shows.
+function. A token's K is a checksum of its whole history, and so is a recurrent state, so another
+sequence's data shows.
 """
 
 import zlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
@@ -17,6 +19,10 @@ ROWS, WIDTH = 3, 14
 _FULL, _WINDOW = jaxkv.FullAttention(1, 1), jaxkv.SlidingWindow(1, 1, window=4)
 FULL = jaxkv.CacheConfig([_FULL], num_blocks=7, max_seqs=4, max_seq_len=13, block_size=3)
 MIXED = jaxkv.CacheConfig([_WINDOW, _FULL, _WINDOW], 24, max_seqs=4, max_seq_len=13, block_size=2)
+_LATENT = jaxkv.LatentAttention(1, 1)
+_STATE = jaxkv.RecurrentState({"h": jax.ShapeDtypeStruct((), np.float32)})
+HYBRID = jaxkv.CacheConfig([_STATE, _LATENT, _STATE, _WINDOW], 14, 4, 13, 2, num_checkpoints=5)
+RECURRENT = jaxkv.CacheConfig([_STATE], 1, 4, 13, block_size=2, num_checkpoints=3)
 
 
 def rows(values, padding=-1):
@@ -35,31 +41,44 @@ def checksum(*history):
 
 @jax.jit
 def _write_all(cache, step, keys):
-    for layer, k in enumerate(keys):
-        cache = jaxkv.write(cache, step, layer, k[..., None, None], -k[..., None, None])
+    for layer, (spec, k) in enumerate(zip(cache.config.layers, keys, strict=True)):
+        heads = k[..., None, None]
+        if spec == _STATE:
+            cache = jaxkv.write_state(cache, step, layer, {"h": step.last(k)[:, 0]})
+        elif spec == _LATENT:
+            cache = jaxkv.write(cache, step, layer, jnp.concatenate([-heads, heads], axis=-1))
+        else:
+            cache = jaxkv.write(cache, step, layer, heads, -heads)
     return cache
 
 
 @jax.jit
 def _observe(cache):
-    slots, layers = np.arange(cache.config.max_seqs), range(len(cache.config.layers))
-    info = jax.vmap(jaxkv.slot_info, (None, 0, None))
+    slots, info = np.arange(cache.config.max_seqs), jax.vmap(jaxkv.slot_info, (None, 0, None))
+    _, no_tokens = jaxkv.allocate(cache, slots, slots[:, None], 0 * slots)
+
+    def layer(n, spec):
+        if spec == _STATE:
+            return jaxkv.read_state(cache, no_tokens, n)["h"]
+        k, v, valid = jaxkv.read(cache, slots, n)
+        return jaxkv.block_table(cache, n), info(cache, slots, n), (k[..., -1], v, valid)
+
+    checkpoints = cache.block_state.checkpoints
     return (
         jaxkv.stats(cache),
         jaxkv.seq_lengths(cache),
         jaxkv.free_tokens(cache),
         jaxkv.eviction_order(cache, cache.config.num_blocks),
-        [
-            (jaxkv.block_table(cache, n), info(cache, slots, n), jaxkv.read(cache, slots, n))
-            for n in layers
-        ],
+        [layer(*item) for item in enumerate(cache.config.layers)],
+        checkpoints and (checkpoints.holds, checkpoints.pool.eviction_order(checkpoints.pool.size)),
     )
 
 
 class Mirror:
     def __init__(self, config):
         self.cache, self.reference = jaxkv.init(config), Reference(config)
-        self.group_of, self.names = groups_of(config).group_of, {}
+        self.group_of, self.names, self.checkpoints = groups_of(config).group_of, {}, {}
+        self.offset = 0  # Of the count of evictions.
 
     def admit(self, slots, prompts, salts=(), lengths=None):
         slots, (tokens, usual), salts = rows(slots), padded(prompts), rows(salts, "")
@@ -127,26 +146,45 @@ class Mirror:
     def compare(self):
         jaxkv.check(self.cache)
         ref, config = self.reference, self.cache.config
-        stats, lengths, free, order, layers = jax.device_get(_observe(self.cache))
-        cached = ref.spare + ref.cached
-        assert (stats.cached_blocks, stats.blank_blocks) == (len(cached), ref.blank)
-        assert stats.used_blocks == config.num_blocks - ref.idle
+        stats, lengths, free, order, layers, checkpoints = jax.device_get(_observe(self.cache))
+        cached = ref.pool.spare + ref.pool.cached
+        assert (stats.cached_blocks, stats.blank_blocks) == (len(cached), ref.pool.blank)
+        assert stats.used_blocks == config.num_blocks - ref.pool.idle
         assert {name: getattr(stats, name) for name in ref.totals} == ref.totals
+        assert stats.evictions == self.offset + ref.pool.evictions
         for slot in range(config.max_seqs):
             seq = ref.seqs.get(slot)
             end = len(seq.tokens + seq.pending) if seq else 0
             assert lengths[slot] == (len(seq.tokens) if seq else -1)
             assert free[slot] == min(-end % ref.size, config.max_seq_len - end)
             for layer, observed in enumerate(layers):
-                self._compare_layer(seq, layer, *jax.tree.map(lambda x, s=slot: x[s], observed))
-        assert [self.names[block] for block in order if block >= 0] == [b.name for b in cached]
+                own = jax.tree.map(lambda x, s=slot: x[s], observed)
+                if self.group_of[layer] is not None:
+                    self._compare_layer(seq, layer, *own)
+                elif seq and not seq.pending:
+                    assert own == (checksum(seq.world, layer, seq.tokens) if seq.tokens else 0)
+        if groups_of(config).size:
+            assert [self.names[block] for block in order if block >= 0] == [b.name for b in cached]
+        if checkpoints:
+            self._compare_checkpoints(*checkpoints)
+
+    def _compare_checkpoints(self, holds, order):
+        pool = self.reference.checkpoints
+        for slot, (ids, boundaries) in enumerate(zip(*holds, strict=True)):
+            seq = self.reference.seqs.get(slot)
+            for id, boundary, hold in zip(ids, boundaries, ("shared", "latest"), strict=True):
+                assert (id >= 0) == bool(seq and hold in seq.holds)
+                if id >= 0:
+                    length, self.checkpoints[id] = seq.holds[hold]
+                    assert boundary * self.reference.size == length
+        assert [self.checkpoints[id] for id in order if id >= 0] == pool.spare + pool.cached
 
     def _compare_layer(self, seq, layer, table, info, stored):
         ref, group = self.reference, self.group_of[layer]
         held, tokens = (sorted(seq.tables[group]), seq.tokens + seq.pending) if seq else ([], [])
         assert np.flatnonzero(table >= 0).tolist() == held
-        for number in held:
-            self.names[table[number]] = ref.name(seq.world, tokens, group, number)
+        for n in held:
+            self.names[table[n]] = ref.name(seq.world, tokens, group, n)
         at = [p for p in range(len(tokens)) if p // ref.size in held]
         k, v, valid = stored
         assert np.flatnonzero(info.valid).tolist() == np.flatnonzero(valid).tolist() == at

@@ -1,48 +1,32 @@
 """The contract in plain Python: lists and dictionaries, one row and one block at a time."""
 
+import collections
 import dataclasses
 
-from jaxkv import Status
+from jaxkv import RecurrentState, Status
 from jaxkv.config import groups_of
+from tests.kinds import first_seen
 
 
 @dataclasses.dataclass(eq=False)
 class Block:
+    """A block, or a checkpoint."""
+
     holders: int = 1
-    name: tuple | None = None  # Set while the block is findable.
+    name: tuple | None = None  # Set while it is findable.
 
 
-@dataclasses.dataclass
-class Sequence:
-    world: tuple  # The salt and the weights.
-    tokens: list
-    tables: list  # For each group, from number to Block.
-    resume: tuple
-    pending: list = dataclasses.field(default_factory=list)
-    step: object = None
-
-
-class Reference:
-    def __init__(self, config):
-        self.config, self.size = config, config.block_size
-        self.windows = [spec.window for spec in groups_of(config).specs]
-        self.seqs, self.index, self.weights = {}, {}, 0
-        self.blank, self.spare, self.cached = config.num_blocks, [], []
-        self.totals = dict.fromkeys(("prompt_tokens", "hit_tokens", "evictions", "refusals"), 0)
+class Pool:
+    def __init__(self, size):
+        self.blank, self.spare, self.cached = size, [], []
+        self.index, self.evictions = {}, 0
 
     @property
     def idle(self):
         return self.blank + len(self.spare) + len(self.cached)
 
-    def name(self, world, tokens, group, number):
-        return world, group, tuple(tokens[: (number + 1) * self.size])
-
-    def needed(self, group, length):
-        """The numbers that a group needs in order to go on from `length`."""
-        first = max(0, length - (self.windows[group] or length + 1) + 1)
-        return range(first // self.size, -(-length // self.size))
-
-    # Blocks
+    def list(self, block, name):
+        self.index[name], block.name = block, name
 
     def unlist(self, block):
         self.index.pop(block.name, None)
@@ -52,9 +36,10 @@ class Reference:
         for _ in range(min(count, len(self.spare) + len(self.cached))):
             self.unlist((self.spare or self.cached).pop(0))
             self.blank += 1
-            self.totals["evictions"] += 1
+            self.evictions += 1
 
     def take(self):
+        assert self.idle, "a row was served that the pool has no block for"
         self.evict(0 if self.blank else 1)
         self.blank -= 1
         return Block()
@@ -72,15 +57,52 @@ class Reference:
         elif not block.holders:
             self.blank += 1
 
+    def invalidate(self):
+        for block in [*self.index.values()]:
+            self.unlist(block)
+        self.blank, self.spare, self.cached = self.idle, [], []
+
+
+@dataclasses.dataclass
+class Sequence:
+    world: tuple  # The salt and the weights.
+    tokens: list
+    tables: list  # For each group, from logical block to Block.
+    resume: tuple
+    holds: dict  # From "shared" and "latest" to a length and its checkpoint.
+    pending: list = dataclasses.field(default_factory=list)
+    step: object = None
+
+
+class Reference:
+    def __init__(self, config):
+        self.config, self.size, self.specs = config, config.block_size, groups_of(config).specs
+        self.is_recurrent = any(isinstance(spec, RecurrentState) for spec in config.layers)
+        self.pool, self.checkpoints = Pool(config.num_blocks), Pool(config.num_checkpoints or 0)
+        self.seqs, self.weights = {}, 0
+        self.totals = dict.fromkeys(("prompt_tokens", "hit_tokens", "refusals"), 0)
+
+    def name(self, world, tokens, group, logical_block):
+        return world, group, tuple(tokens[: (logical_block + 1) * self.size])
+
+    def needed(self, group, length):
+        """The logical blocks that a group needs in order to go on from `length`."""
+        return range(first_seen(self.specs[group], length) // self.size, -(-length // self.size))
+
     def drop_from(self, seq, lowest):
-        cells = [(n, g) for g, table in enumerate(seq.tables) for n in table if n >= lowest]
-        for number, group in sorted(cells, key=lambda cell: (-cell[0], cell[1])):
-            self.drop(seq.tables[group].pop(number))
+        entries = [(n, g) for g, table in enumerate(seq.tables) for n in table if n >= lowest]
+        for logical_block, group in sorted(entries, key=lambda entry: (-entry[0], entry[1])):
+            self.pool.drop(seq.tables[group].pop(logical_block))
+
+    def let_go(self, seq, *holds):
+        for hold in holds:
+            if hold in seq.holds:
+                self.checkpoints.drop(seq.holds.pop(hold)[1])
 
     # Rows
 
-    def judge(self, slots, fault, live=True):
-        """Each row's status: that of its slot, or else `fault(row)`."""
+    def statuses(self, slots, error, live=True):
+        """Each row's status: that of its slot, or else `error(row)`."""
         statuses = []
         for row, slot in enumerate(slots):
             usable = 0 <= slot < self.config.max_seqs and (slot in self.seqs) == live
@@ -91,60 +113,72 @@ class Reference:
             elif live and self.seqs[slot].pending:
                 statuses.append(Status.UNCOMMITTED)
             else:
-                statuses.append(fault(row) or Status.OK)
+                statuses.append(error(row) or Status.OK)
         return statuses
 
-    def serve(self, slots, statuses, needs=lambda row: 0, frees=lambda row: 0):
-        """Refuses rows for want of blocks, and returns those that are left."""
-        idle, short, served = self.idle, False, []
+    def serve(self, slots, statuses, needs=lambda row, served: 0, frees=lambda row, served: 0):
+        """Refuses rows for want of blocks, one after another, and returns those that are left."""
+        idle, short, served = self.pool.idle, False, []
         for row, slot in enumerate(slots):
             if slot != -1 and statuses[row] == Status.OK:
-                idle += frees(row) - needs(row)
-                short = short or idle < 0
-                if short and needs(row):
+                need, gain = needs(row, served), frees(row, served)
+                short = short or need > idle + gain
+                if short and need:
                     statuses[row] = Status.OUT_OF_BLOCKS
                 else:
                     served.append(row)
+                    idle += gain - need
         self.totals["refusals"] += sum(map(bool, statuses))
         return served
 
     # The calls
 
-    def hit(self, world, prompt, groups):
-        def resumes(blocks):
-            cells = [(g, n) for g in groups for n in self.needed(g, blocks * self.size)]
-            return all(self.name(world, prompt, *cell) in self.index for cell in cells)
+    def hit(self, world, prompt, groups, needs_checkpoint=False):
+        def has(group, logical_block):
+            return self.name(world, prompt, group, logical_block) in self.pool.index
 
-        return max(filter(resumes, range((len(prompt) - 1) // self.size + 1)))
+        def resumes(blocks):
+            length = blocks * self.size
+            return (
+                all(has(g, n) for g in groups for n in self.needed(g, length))
+                and any(has(g, blocks - 1) for g in groups)
+                and (not needs_checkpoint or (world, *prompt[:length]) in self.checkpoints.index)
+            )
+
+        return max(filter(resumes, range(1, (len(prompt) - 1) // self.size + 1)), default=0)
 
     def admit(self, slots, tokens, lengths, salts):
-        def fault(row):
+        def error(row):
             if not 0 < lengths[row] <= len(tokens[row]):
                 return Status.BAD_LENGTH
             return lengths[row] > self.config.max_seq_len and Status.TOO_LONG
 
-        statuses, cached = self.judge(slots, fault, live=False), [0] * len(slots)
-        groups = range(len(self.windows))
+        statuses, cached = self.statuses(slots, error, live=False), [0] * len(slots)
+        groups = range(len(self.specs))
+        full = [g for g in groups if not first_seen(self.specs[g], self.config.max_seq_len)]
         for row in self.serve(slots, statuses):
             world, prompt = (salts[row], self.weights), tokens[row][: lengths[row]]
-            hit = self.hit(world, prompt, groups)
-            full_hit = self.hit(world, prompt, [g for g in groups if not self.windows[g]])
-            cached[row] = hit * self.size
+            hit = self.hit(world, prompt, groups, self.is_recurrent)
+            length = cached[row] = hit * self.size
             tables = [
                 {
-                    n: self.hold(self.index[self.name(world, prompt, g, n)])
-                    for n in self.needed(g, cached[row])
+                    n: self.pool.hold(self.pool.index[self.name(world, prompt, g, n)])
+                    for n in self.needed(g, length)
                 }
                 for g in groups
             ]
-            resume = (hit, full_hit, (len(prompt) - 1) // self.size)
-            self.seqs[slots[row]] = Sequence(world, prompt[: cached[row]], tables, resume)
+            holds = {}
+            if hit and self.is_recurrent:
+                checkpoint = self.checkpoints.index[(world, *prompt[:length])]
+                holds["shared"] = length, self.checkpoints.hold(checkpoint)
+            resume = hit, self.hit(world, prompt, full or groups), (len(prompt) - 1) // self.size
+            self.seqs[slots[row]] = Sequence(world, prompt[:length], tables, resume, holds)
             self.totals["prompt_tokens"] += len(prompt)
-            self.totals["hit_tokens"] += cached[row]
+            self.totals["hit_tokens"] += length
         return cached, statuses
 
     def allocate(self, slots, tokens, counts, step):
-        def fault(row):
+        def error(row):
             if not 0 <= counts[row] <= len(tokens[row]):
                 return Status.BAD_LENGTH
             end = len(self.seqs[slots[row]].tokens) + counts[row]
@@ -154,11 +188,11 @@ class Reference:
             length = len(self.seqs[slots[row]].tokens)
             return range(-(-length // self.size), -(-(length + counts[row]) // self.size))
 
-        statuses = self.judge(slots, fault)
-        for row in self.serve(slots, statuses, lambda row: len(fresh(row)) * len(self.windows)):
+        statuses = self.statuses(slots, error)
+        for row in self.serve(slots, statuses, lambda row, _: len(fresh(row)) * len(self.specs)):
             seq = self.seqs[slots[row]]
             for table in seq.tables:
-                table.update({number: self.take() for number in fresh(row)})
+                table.update({logical_block: self.pool.take() for logical_block in fresh(row)})
             seq.pending, seq.step = tokens[row][: counts[row]], step
         return statuses
 
@@ -169,93 +203,144 @@ class Reference:
             low = len(seq.tokens) // self.size
             seq.tokens, seq.pending = seq.tokens + seq.pending, []
             if seq.world[1] == self.weights:
-                for number in range(low, len(seq.tokens) // self.size):
-                    self.publish(seq, number)
+                for logical_block in range(low, len(seq.tokens) // self.size):
+                    self.publish(seq, logical_block)
+        if self.is_recurrent:
+            self.checkpoint([seq for seq in seqs.values() if len(seq.tokens) % self.size == 0])
         if trim:
             self.trim(list(seqs))
 
-    def publish(self, seq, number):
+    def publish(self, seq, logical_block):
         for group, table in enumerate(seq.tables):
-            name = self.name(seq.world, seq.tokens, group, number)
-            if name in self.index:
-                self.drop(table[number])
-                table[number] = self.hold(self.index[name])
+            name = self.name(seq.world, seq.tokens, group, logical_block)
+            if name in self.pool.index:
+                self.pool.drop(table[logical_block])
+                table[logical_block] = self.pool.hold(self.pool.index[name])
             else:
-                self.index[name], table[number].name = table[number], name
+                self.pool.list(table[logical_block], name)
+
+    def checkpoint(self, seqs):
+        """Those that find one hold it. Then all let go of their last, and the rest take one."""
+        pool, names = self.checkpoints, [(seq.world, *seq.tokens) for seq in seqs]
+        found = [name in pool.index and pool.hold(pool.index[name]) for name in names]
+        holds = ["shared" if len(s.tokens) == s.resume[1] * self.size else "latest" for s in seqs]
+        for seq, hold in zip(seqs, holds, strict=True):
+            if hold in seq.holds:
+                length, previous = seq.holds.pop(hold)
+                pool.drop(previous, spare=length // self.size not in seq.resume)
+        for seq, hold, name, checkpoint in zip(seqs, holds, names, found, strict=True):
+            if not checkpoint and name in pool.index:  # An earlier row has just taken it.
+                checkpoint = pool.hold(pool.index[name])
+            elif not checkpoint and pool.idle:
+                checkpoint = pool.take()
+                if seq.world[1] == self.weights:
+                    pool.list(checkpoint, name)
+            if checkpoint:
+                seq.holds[hold] = len(seq.tokens), checkpoint
 
     def trim(self, slots):
         for seq in (self.seqs[slot] for slot in slots if slot in self.seqs):
             firsts = [self.needed(g, len(seq.tokens)).start for g in range(len(seq.tables))]
-            cells = [(g, n) for g, table in enumerate(seq.tables) for n in table if n < firsts[g]]
-            for group, number in sorted(cells, key=lambda c: (firsts[c[0]] - c[1], c[0])):
-                wanted = any(number in self.needed(group, at * self.size) for at in seq.resume)
-                self.drop(seq.tables[group].pop(number), spare=not wanted)
+            entries = [(g, n) for g, table in enumerate(seq.tables) for n in table if n < firsts[g]]
+            for group, n in sorted(entries, key=lambda e: (firsts[e[0]] - e[1], e[0])):
+                wanted = any(n in self.needed(group, at * self.size) for at in seq.resume)
+                self.pool.drop(seq.tables[group].pop(n), spare=not wanted)
 
     def fork(self, parents, children):
-        def fault(row):
+        def error(row):
             if parents[row] not in self.seqs:
                 return Status.BAD_SEQ
             return bool(self.seqs[parents[row]].pending) and Status.UNCOMMITTED
 
-        def needs(row):
-            return len(self.windows) if len(self.seqs[parents[row]].tokens) % self.size else 0
+        def needs(row, _):
+            return len(self.specs) if len(self.seqs[parents[row]].tokens) % self.size else 0
 
         children = [-1 if p == -1 else c for p, c in zip(parents, children, strict=True)]
-        statuses = self.judge(children, fault, live=False)
+        statuses, pool = self.statuses(children, error, live=False), self.pool
         for row in self.serve(children, statuses, needs):
             parent = self.seqs[parents[row]]
             full = len(parent.tokens) // self.size
             tables = [
-                {n: self.hold(block) if n < full else self.take() for n, block in table.items()}
+                {n: pool.hold(block) if n < full else pool.take() for n, block in table.items()}
                 for table in parent.tables
             ]
-            self.seqs[children[row]] = dataclasses.replace(parent, tables=tables)
+            holds = {hold: (n, self.checkpoints.hold(c)) for hold, (n, c) in parent.holds.items()}
+            self.seqs[children[row]] = dataclasses.replace(parent, tables=tables, holds=holds)
         return statuses
+
+    def checkpoint_at(self, seq, length):
+        own = [seq.holds[hold] for hold in ("shared", "latest") if hold in seq.holds]
+        return dict(own).get(length) or self.checkpoints.index.get(
+            (seq.world, *seq.tokens[:length])
+        )
 
     def rollback(self, slots, lengths):
-        def fault(row):
-            seq = self.seqs[slots[row]]
-            if not 0 <= lengths[row] <= len(seq.tokens):
+        def error(row):
+            seq, length = self.seqs[slots[row]], lengths[row]
+            if not 0 <= length <= len(seq.tokens):
                 return Status.BAD_LENGTH
-            cells = [(t, n) for g, t in enumerate(seq.tables) for n in self.needed(g, lengths[row])]
-            return any(number not in table for table, number in cells) and Status.TRIMMED
+            tables, cut = seq.tables, length // self.size
+            is_lost = any(n not in t for g, t in enumerate(tables) for n in self.needed(g, length))
+            is_lost |= cut < len(seq.tokens) // self.size and not any(cut in t for t in tables)
+            if self.is_recurrent and length < len(seq.tokens):
+                is_lost |= not self.checkpoint_at(seq, length)
+            return length > 0 and is_lost and Status.TRIMMED
+
+        def blocks(row, is_wanted):
+            tables = self.seqs[slots[row]].tables
+            return [block for table in tables for n, block in table.items() if is_wanted(n)]
 
         def cut(row):
-            if slots[row] == -1 or statuses[row] or not lengths[row] % self.size:
-                return []
-            return [table[lengths[row] // self.size] for table in self.seqs[slots[row]].tables]
+            return blocks(row, lambda n: n * self.size < lengths[row] < (n + 1) * self.size)
 
-        def needs(row):
-            left = [block for earlier in range(row) for block in cuts[earlier]]
-            return sum(block.holders - left.count(block) > 1 for block in cuts[row])
+        def tail(row):
+            return blocks(row, lambda n: n * self.size >= lengths[row])
 
-        def frees(row):
-            tail = [(n, b) for table in self.seqs[slots[row]].tables for n, b in table.items()]
-            return sum(n * self.size >= lengths[row] and b.holders == 1 for n, b in tail)
+        def others(blocks, served):
+            left = collections.Counter(b for row in served for b in cut(row) + tail(row))
+            return [block.holders - left[block] - 1 for block in blocks]
 
-        statuses = self.judge(slots, fault)
-        cuts = [cut(row) for row in range(len(slots))]
-        served = self.serve(slots, statuses, needs, frees)
-        for row in served:
-            seq = self.seqs[slots[row]]
+        statuses = self.statuses(slots, error)
+        served = self.serve(
+            slots,
+            statuses,
+            needs=lambda row, served: sum(map(bool, others(cut(row), served))),
+            frees=lambda row, served: others(tail(row), served).count(0),
+        )
+        seqs = {row: self.seqs[slots[row]] for row in served}
+        self.rewind([(s, lengths[row]) for row, s in seqs.items() if lengths[row] < len(s.tokens)])
+        for row, seq in seqs.items():
             seq.tokens = seq.tokens[: lengths[row]]
             self.drop_from(seq, -(-lengths[row] // self.size))
-        for row in served:
-            for table, block in zip(self.seqs[slots[row]].tables, cuts[row], strict=False):
+        for row, seq in seqs.items():
+            for table, block in zip(seq.tables, cut(row), strict=False):
                 if block.holders > 1:
-                    self.drop(block)
-                    table[lengths[row] // self.size] = self.take()
+                    self.pool.drop(block)
+                    table[lengths[row] // self.size] = self.pool.take()
                 else:
-                    self.unlist(block)
+                    self.pool.unlist(block)
         return statuses
+
+    def rewind(self, moves):
+        found = [self.checkpoint_at(seq, length) for seq, length in moves]
+        for checkpoint in filter(None, found):
+            self.checkpoints.hold(checkpoint)
+        for (seq, length), checkpoint in zip(moves, found, strict=True):
+            is_past = seq.holds.get("shared", [0])[0] > length
+            self.let_go(seq, *["shared"] * is_past, "latest")
+            if checkpoint:
+                seq.holds["latest"] = length, checkpoint
 
     def release(self, slots):
         for slot in slots:
-            if slot in self.seqs:
-                self.drop_from(self.seqs.pop(slot), 0)
+            if seq := self.seqs.pop(slot, None):
+                self.drop_from(seq, 0)
+                self.let_go(seq, "shared", "latest")
+
+    def evict(self, count):
+        self.pool.evict(count)
 
     def invalidate(self):
-        for block in list(self.index.values()):
-            self.unlist(block)
-        self.blank, self.spare, self.cached = self.idle, [], []
+        self.pool.invalidate()
+        self.checkpoints.invalidate()
         self.weights += 1

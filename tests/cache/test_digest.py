@@ -29,7 +29,7 @@ def test_every_token_its_place_the_number_and_the_key_change_every_lane():
 
 def test_the_key_seeds_the_hash():
     keys = [None, jax.random.key(1), jax.random.PRNGKey(1), jax.random.key(2)]
-    none, typed, raw, other = (jaxkv.init(FULL, key=key).books.key.tolist() for key in keys)
+    none, typed, raw, other = (jaxkv.init(FULL, key=key).block_state.key.tolist() for key in keys)
     assert none != typed == raw != other
 
 

@@ -39,5 +39,5 @@ def test_no_call_copies_the_pool_or_the_tables(batch):
 
 
 def test_bookkeeping_is_at_most_256_bytes_a_block():
-    pool = jax.eval_shape(lambda: jaxkv.init(CONFIG)).books.pool
-    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pool)) <= 256 * BLOCKS
+    state = jax.eval_shape(lambda: jaxkv.init(CONFIG)).block_state.replace(seqs=None)
+    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) <= 256 * BLOCKS

@@ -6,14 +6,15 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
-from tests.cache.mirror import FULL, MIXED, ROWS, WIDTH, Mirror, rows
+from tests.cache.mirror import FULL, HYBRID, MIXED, RECURRENT, ROWS, WIDTH, Mirror, rows
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
+CONFIGS = {"full": FULL, "mixed": MIXED, "hybrid": HYBRID, "recurrent": RECURRENT}
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
 def tokens(rng, most):
-    """Mostly zeros, so that prefixes, twins and near misses are all common."""
+    """Mostly zeros, so that prefixes, duplicates and near misses are all common."""
     return (rng.random(rng.integers(1, most + 1)) < 0.15).astype(int).tolist()
 
 
@@ -73,6 +74,36 @@ class Lives(RuleBasedStateMachine):
         now = [len(self.seqs[slot].tokens) if slot in self.seqs else 0 for slot in slots]
         self.mirror.call("rollback", slots, [int(n - back - (rng.random() < 0.3)) for n in now])
 
+    @rule(rng=seeds)
+    def roll_back_forks_in_a_full_pool(self, rng):
+        """Forks share full blocks, others take all idle ones, and then all cut in one call."""
+        m, size = self.mirror, self.mirror.reference.size
+        parent, filler, *children = rng.permutation(4).tolist()
+        m.call("release", [parent, *children])
+        m.start(
+            [parent],
+            [(rng.random(size * rng.integers(1, 4)) < 0.15).astype(int).tolist()],
+            trim=False,
+        )
+        m.call("fork", rows([parent] * 2), rows(children))
+        m.admit([filler], [[2]])
+        for slot in [*children[: rng.integers(3)], *[filler] * 7, *children * 3]:
+            if slot == filler or rng.random() < 0.5 or m.reference.pool.idle > 2:
+                m.commit(*m.allocate([slot], [[slot + 2] * size]), trim=False)
+            if not m.reference.pool.idle:
+                break
+        slots = rng.permutation([parent, *children]).tolist()
+        m.call("rollback", slots, rng.integers(0, 3 * size, ROWS).tolist())
+
+    @rule(rng=seeds)
+    def feed_block_by_block(self, rng):
+        """Steps that end on boundaries, and so leave checkpoints."""
+        slots, size = self.slots(rng, live=True), self.mirror.reference.size
+        for _ in range(rng.integers(1, 4)):
+            now = [len(self.seqs[slot].tokens) if slot in self.seqs else 0 for slot in slots]
+            new = [(rng.random(size - n % size) < 0.15).astype(int).tolist() for n in now]
+            self.mirror.commit(*self.mirror.allocate(slots, new), trim=rng.random() < 0.5)
+
     @rule(rng=seeds, name=st.sampled_from(["release", "trim"]))
     def let_go(self, rng, name):
         self.mirror.call(name, self.slots(rng, live=True))
@@ -82,7 +113,7 @@ class Lives(RuleBasedStateMachine):
         self.mirror.call(*(("invalidate",) if count == 6 else ("evict", count)))
 
 
-@pytest.mark.parametrize("config", [FULL, MIXED], ids=["full", "mixed"])
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 def test_the_cache_does_what_the_reference_does(config):
     settings = hypothesis.settings(
         max_examples=40,

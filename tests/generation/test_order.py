@@ -30,8 +30,10 @@ def test_the_prefix_order_is_not_a_fixed_one():
 
 
 def test_a_run_queues_requests_in_the_order_asked_for():
-    config = toy.config([None], num_blocks=4, max_seqs=2, max_seq_len=8)
-    requests = checked_requests(config, np.ones((5, 2), int), [2] * 5, 1, order="interleaved")
+    config = jaxkv.CacheConfig([toy.FULL], num_blocks=4, max_seqs=2, max_seq_len=8)
+    requests = checked_requests(
+        config, "cpu", np.ones((5, 2), int), [2] * 5, 1, order="interleaved"
+    )
     assert jax.jit(Run.begin)(jaxkv.init(config), requests).queue.tolist() == [0, 2, 1, 3, 4]
 
 

@@ -3,6 +3,7 @@
 A pool is made smaller, without a new compilation, by a bystander sequence that holds part of it.
 """
 
+import dataclasses
 import functools
 
 import chex
@@ -22,6 +23,12 @@ from tests.generation import toy
 
 R, T, NEW, SIZE, BUDGET, LONGEST, SLOTS = 8, 48, 12, 4, 16, 56, 4
 MOST_STEPS = 1500
+KINDS = {
+    "full": [toy.FULL],
+    "mixed": [toy.FULL, toy.WINDOW],
+    "hybrid": [toy.STATE, toy.LATENT, toy.STATE, toy.WINDOW],
+    "recurrent": [toy.STATE],
+}
 
 
 @jax.jit
@@ -31,11 +38,12 @@ def run_bounded(model, cache, requests):
 
 
 class Engine:
-    def __init__(self, windows, n):
-        self.windows, self.n, self.params = windows, n, toy.weights(0, len(windows))
-        self.config = toy.config(
-            windows, num_blocks=120, max_seqs=SLOTS + 120, max_seq_len=LONGEST, block_size=SIZE
+    def __init__(self, layers, n):
+        self.layers, self.n, self.params = layers, n, toy.weights(0, len(layers))
+        self.config = jaxkv.CacheConfig(
+            layers, 120, SLOTS + 120, LONGEST, SIZE, num_checkpoints=2 * SLOTS
         )
+        self.groups = self.config.blocks_needed(1)
 
     def cache(self, blocks=120, slots=SLOTS):
         """A cache with `blocks` and `slots` left by its bystanders."""
@@ -43,7 +51,7 @@ class Engine:
         seqs = np.where(seqs < slots, -1, seqs)
         tokens, ones = np.zeros((len(seqs), 1), np.int32), np.ones_like(seqs)
         cache, _ = jaxkv.admit(jaxkv.init(self.config), seqs, tokens, ones)
-        hold = (self.config.num_blocks - blocks) // len(self.windows)
+        hold = (120 - blocks) // self.groups
         return jaxkv.allocate(cache, seqs, tokens, (np.arange(len(seqs))[::-1] < hold) * 1)[0]
 
     def run(self, cache, prompts, limits=None, lengths=None, **options):
@@ -52,7 +60,7 @@ class Engine:
         lengths = lengths or [len(p) for p in prompts]
         options = {"stop_tokens": [-1], "key": jax.random.key(0), "token_budget": BUDGET} | options
         requests = checked_requests(
-            self.config, padded, lengths, NEW, self.n, token_limits=limits, **options
+            self.config, "cpu", padded, lengths, NEW, self.n, token_limits=limits, **options
         ).replace(rows=SLOTS)
         before = jaxkv.seq_lengths(cache), jaxkv.stats(cache).used_blocks
         cache, out, done, self.steps = run_bounded(toy.model(self.params), cache, requests)
@@ -68,7 +76,7 @@ class Engine:
             new = out.tokens[request, nth, :length].tolist()
             assert (out.tokens[request, nth, length:] == -1).all()
             if new:
-                table = toy.logprobs(self.params, self.windows, prompt + new)[len(prompt) - 1 : -1]
+                table = toy.logprobs(self.params, self.layers, prompt + new)[len(prompt) - 1 : -1]
                 chosen = table[np.arange(length), new]
                 np.testing.assert_allclose(out.logprobs[request, nth, :length], chosen, atol=1e-4)
                 assert not greedy or new == table.argmax(1).tolist()
@@ -76,9 +84,11 @@ class Engine:
 
 @functools.cache
 def engine(kind):
-    return {"full": Engine((None,), 3), "mixed": Engine((None, 6), 3)}[kind]
+    return Engine(KINDS[kind], 3)
 
 
+every_kind = pytest.mark.parametrize("kind", KINDS)
+recurrent = pytest.mark.parametrize("kind", ["hybrid", "recurrent"])
 either = pytest.mark.parametrize("kind", ["full", "mixed"])
 
 
@@ -90,7 +100,7 @@ def random_prompts(rng):
     ]
 
 
-@either
+@every_kind
 @pytest.mark.parametrize("seed", range(12))
 def test_outputs_do_not_depend_on_the_pool_the_slots_or_the_neighbours(kind, seed):
     e, rng = engine(kind), np.random.default_rng(seed)
@@ -104,7 +114,7 @@ def test_outputs_do_not_depend_on_the_pool_the_slots_or_the_neighbours(kind, see
     peaks = [
         e.config.peak_blocks(len(p) + int(n) - 1) for p, n in zip(prompts, limits, strict=True)
     ]
-    least = max(peaks) + max(peaks) % len(e.windows)
+    least = max(peaks) + -max(peaks) % e.groups
     for blocks, slots in (least, SLOTS), (least + 4, SLOTS), (least, 1), (2 * least, 2):
         cache = e.cache(blocks, slots)
         for _ in ("cold", "warm"):
@@ -117,7 +127,7 @@ def test_outputs_do_not_depend_on_the_pool_the_slots_or_the_neighbours(kind, see
     np.testing.assert_array_equal(alone.tokens[5], roomy.tokens[5])
 
 
-@either
+@every_kind
 def test_greedy_tokens_stops_and_limits(kind):
     e, prompts = engine(kind), random_prompts(np.random.default_rng(99))
     _, free = e.run(e.cache(), prompts)
@@ -136,7 +146,7 @@ def test_greedy_tokens_stops_and_limits(kind):
 def test_a_preempted_job_resumes_through_the_prefix_cache():
     e, options = engine("full"), {"sampling": jaxkv.Sampling(temperature=100)}
     _, roomy = e.run(e.cache(), [[1]], **options)
-    assert len(np.unique(roomy.tokens[0, :, :3], axis=0)) == 3  # No blocks are twins.
+    assert len(np.unique(roomy.tokens[0, :, :3], axis=0)) == 3  # No blocks are duplicates.
     # Three samples reach 8 tokens in 6 blocks. Only two can have a third, so the youngest leaves.
     cache, tight = e.run(e.cache(blocks=7), [[1]], **options)
     np.testing.assert_array_equal(tight.tokens, roomy.tokens)
@@ -157,8 +167,9 @@ def test_a_prefix_shared_within_a_call_is_computed_once(kind):
     assert e.run(cache, prompts, np.ones(R, int))[1].cached.tolist() == [40] * R
 
 
-def test_salts_keep_requests_apart():
-    e, prompts = engine("full"), [[1] * 9] * 3
+@every_kind
+def test_salts_keep_requests_apart(kind):
+    e, prompts = engine(kind), [[1] * 9] * 3
     salts = np.stack([jaxkv.make_salt(part) for part in "ababcdef"])
     assert e.run(e.cache(), prompts, salt=salts)[1].cached[:3].tolist() == [0, 0, 8]
 
@@ -170,6 +181,85 @@ def test_samples_share_one_prefill_even_if_they_outnumber_the_slots(slots, lengt
     _, out = e.run(e.cache(slots=slots), [prompt], sampling=jaxkv.Sampling())
     assert out.computed_tokens == length - 1 + e.n * NEW
     assert len({tuple(sample) for sample in out.tokens[0]}) == e.n
+
+
+@recurrent
+@pytest.mark.parametrize("length", [4, 5, 16, 23, 41])
+def test_with_a_state_a_repeated_prompt_hits_up_to_its_last_whole_block(kind, length):
+    e, prompts = engine(kind), [np.random.default_rng(length).integers(toy.VOCAB, size=length)]
+    cache, _ = e.run(e.cache(), prompts, sampling=jaxkv.Sampling())
+    cache, out = e.run(cache, prompts)
+    assert out.cached[0] == (length - 1) // SIZE * SIZE
+    e.assert_from_the_model(prompts, out)
+    assert e.run(jaxkv.invalidate(cache), prompts)[1].cached[0] == 0
+
+
+@recurrent
+def test_with_a_state_the_next_turn_hits_the_last_whole_block_that_was_computed(kind):
+    e, prompts = engine(kind), [[slot, 1, 2][: slot % 3 + 1] for slot in range(SLOTS)]
+    cache, computed = e.cache(), [0] * SLOTS
+    for turn in range(4):
+        cache, out = e.run(cache, prompts, [7 + turn] * R)
+        assert out.cached[:SLOTS].tolist() == [n // SIZE * SIZE for n in computed]
+        e.assert_from_the_model(prompts, out)
+        replies = out.tokens[:SLOTS, 0, : 7 + turn]
+        prompts = [[*prompt, *reply, 3, 4] for prompt, reply in zip(prompts, replies, strict=True)]
+        computed = [len(prompt) - 3 for prompt in prompts]
+
+
+@recurrent
+@pytest.mark.parametrize("calls", [1, R])
+def test_with_a_state_a_shared_prefix_is_computed_at_most_twice(kind, calls):
+    e, stem = engine(kind), np.random.default_rng(0).integers(toy.VOCAB, size=34)
+    cache, cached = e.cache(), []
+    for some in np.split(np.arange(R), calls):
+        prompts = [[*stem, *[request] * 7] for request in some]
+        cache, out = e.run(cache, prompts, sampling=jaxkv.Sampling())
+        e.assert_from_the_model(prompts, out, greedy=False)
+        cached += out.cached[: len(some)].tolist()
+    assert cached == [0, 0] + [32] * (R - 2)
+
+
+@recurrent
+@pytest.mark.parametrize("slots", [1, 2, SLOTS])
+@pytest.mark.parametrize("length", [1, 16, 23])
+def test_with_a_state_samples_share_one_prefill_but_for_a_latecomers_last_block(
+    kind, slots, length
+):
+    e, prompt = engine(kind), np.random.default_rng(length).integers(toy.VOCAB, size=length)
+    _, out = e.run(e.cache(slots=slots), [prompt], sampling=jaxkv.Sampling())
+    latecomers = max(e.n - slots, 0)
+    assert out.computed_tokens == length - 1 + e.n * NEW + latecomers * ((length - 1) % SIZE)
+    e.assert_from_the_model([prompt], out, greedy=False)
+
+
+@recurrent
+def test_checkpoints_are_evicted_in_lru_order(kind):
+    e = engine(kind)
+    cache, prompts = e.cache(), [[token] * 6 for token in range(2 * SLOTS + 2)]
+    for prompt in [*prompts[:-2], prompts[0], *prompts[-2:]]:
+        cache, _ = e.run(cache, [prompt], np.ones(R, int))
+    assert jaxkv.lookup(cache, prompts, [6] * len(prompts)).tolist() == [4, 0, 0] + [4] * 7
+
+
+@pytest.mark.parametrize("checkpoints", [0, 1])
+def test_too_few_checkpoints_cost_hits_and_nothing_else(checkpoints):
+    e, prompts = Engine([toy.STATE], 1), random_prompts(np.random.default_rng(0))
+    e.config = dataclasses.replace(e.config, num_checkpoints=checkpoints)
+    cache, out = e.run(e.cache(), prompts)
+    assert (out.lengths == NEW).all() and jaxkv.stats(cache).refusals == 0
+    e.assert_from_the_model(prompts, out)
+
+
+def test_a_model_that_returns_another_cache_cannot_make_it_hang():
+    config = jaxkv.CacheConfig([toy.FULL], num_blocks=4, max_seqs=2, max_seq_len=8)
+
+    def model(other, cache, step):
+        return other, jnp.zeros((len(step.seqs), 1, toy.VOCAB))
+
+    model = jax.tree_util.Partial(model, jaxkv.init(config))
+    _, out = jaxkv.generate(model, jaxkv.init(config), [[1]] * 3, [1] * 3, 2)
+    assert (out.finish == Finish.REJECTED).all() and not out.lengths.any()
 
 
 def test_a_finished_row_is_refilled_at_once():
@@ -194,8 +284,8 @@ def test_prompt_and_output_stop_at_max_seq_len():
 
 
 def test_rollouts_between_weight_updates_compile_once_on_a_pool_shorter_than_the_prompt():
-    windows, prompts = (6,), np.random.default_rng(0).integers(toy.VOCAB, size=(2, 40))
-    config = toy.config(windows, num_blocks=3, max_seqs=2, max_seq_len=64, block_size=SIZE)
+    layers, prompts = [toy.WINDOW], np.random.default_rng(0).integers(toy.VOCAB, size=(2, 40))
+    config = jaxkv.CacheConfig(layers, num_blocks=3, max_seqs=2, max_seq_len=64, block_size=SIZE)
 
     @chex.assert_max_traces(1)
     def iteration(state, key):
@@ -211,7 +301,7 @@ def test_rollouts_between_weight_updates_compile_once_on_a_pool_shorter_than_the
     (_, cache), history = jax.lax.scan(iteration, start, jax.random.split(jax.random.key(0), 3))
     jaxkv.check(cache)
     for index in range(3):
-        e = Engine(windows, 1)
+        e = Engine(layers, 1)
         e.params, out = jax.tree.map(lambda x, index=index: np.asarray(x)[index], history)
         assert (out.lengths == 6).all() and not out.cached.any()
         e.assert_from_the_model([prompts[0], prompts[1, :33]], out, greedy=False)
@@ -222,7 +312,7 @@ def test_a_traced_temperature_without_a_key_is_rejected():
 
     @jax.jit
     def finish(sampling):
-        requests = checked_requests(config, [[1], [1]], [1, 1], 4, sampling=sampling)
+        requests = checked_requests(config, "cpu", [[1], [1]], [1, 1], 4, sampling=sampling)
         return Run.begin(jaxkv.init(config), requests).out.finish[:, 0]
 
     assert (finish(jaxkv.Sampling(np.float32([0, 1]))) == Finish.REJECTED).tolist() == [0, 1]

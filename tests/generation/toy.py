@@ -5,8 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
+from tests.kinds import first_seen
 
 VOCAB, DIM = 12, 8
+FULL, WINDOW = jaxkv.FullAttention(1, DIM), jaxkv.SlidingWindow(1, DIM, 6)
+LATENT = jaxkv.LatentAttention(DIM, DIM)
+STATE = jaxkv.RecurrentState(jax.ShapeDtypeStruct((DIM,), jnp.float32))
 
 
 def weights(seed, layers):
@@ -20,12 +24,24 @@ def weights(seed, layers):
     return {name: 0.6 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
 
+def cell(state, x, xp=jnp):
+    """It forgets so slowly that a wrong state shows many tokens later."""
+    state = 0.97 * xp.roll(state, 1) + 0.3 * x
+    return state, xp.sin(state)
+
+
 def paged(params, cache, step):
     x = jnp.asarray(params["embed"])[step.tokens] + jnp.asarray(params["position"])[step.positions]
-    for layer, qkv in enumerate(params["qkv"]):
+    for layer, (spec, qkv) in enumerate(zip(cache.config.layers, params["qkv"], strict=True)):
         q, k, v = jnp.split((x @ qkv)[..., None, :], 3, axis=-1)
-        cache, y = jaxkv.attend(cache, step, layer, q, k, v)
-        x = jnp.tanh(x + y[..., 0, :])
+        if spec == STATE:
+            cache, y = jaxkv.recur(cache, step, layer, cell, v[..., 0, :])
+        elif spec == LATENT:
+            q, k = jnp.concatenate([0 * q, q], axis=-1), jnp.concatenate([v, k], axis=-1)
+            cache, y = jaxkv.attend(cache, step, layer, q, k, scale=DIM**-0.5)
+        else:
+            cache, y = jaxkv.attend(cache, step, layer, q, k, v)
+        x = jnp.tanh(x + y.reshape(x.shape))
     return cache, step.last(x) @ params["head"]
 
 
@@ -33,20 +49,21 @@ def model(params):
     return jax.tree_util.Partial(paged, params)
 
 
-def logprobs(params, windows, tokens):
-    """`[len(tokens), VOCAB]`, in NumPy and with no cache."""
+def logprobs(params, layers, tokens):
+    """`[len(tokens), VOCAB]`, in float64 and with no cache."""
     position = np.arange(len(tokens))
-    behind = position[:, None] - position[None]
-    x = params["embed"][tokens] + params["position"][position]
-    for window, qkv in zip(windows, params["qkv"], strict=True):
+    x = np.float64(params["embed"][tokens] + params["position"][position])
+    for spec, qkv in zip(layers, params["qkv"], strict=True):
         q, k, v = np.split(x @ qkv, 3, axis=-1)
-        seen = (behind >= 0) & (behind < (window or len(tokens)))
-        scores = np.where(seen, np.exp(q @ k.T / np.sqrt(DIM)), 0)
-        x = np.tanh(x + scores / scores.sum(1, keepdims=True) @ v)
+        if spec == STATE:
+            state, y = np.zeros(DIM), np.empty_like(v)
+            for token in position:
+                state, y[token] = cell(state, v[token], np)
+        else:
+            first = np.array([first_seen(spec, p) for p in position])
+            seen = (first[:, None] <= position) & (position <= position[:, None])
+            scores = np.where(seen, np.exp(q @ k.T / np.sqrt(DIM)), 0)
+            y = scores / scores.sum(1, keepdims=True) @ v
+        x = np.tanh(x + y)
     logits = x @ params["head"]
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
-
-
-def config(windows, **sizes):
-    layers = [jaxkv.SlidingWindow(1, DIM, w) if w else jaxkv.FullAttention(1, DIM) for w in windows]
-    return jaxkv.CacheConfig(layers, **sizes)

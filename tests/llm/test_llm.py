@@ -3,6 +3,7 @@
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import chex
 import jax
@@ -13,6 +14,7 @@ import jaxkv
 from jaxkv import Finish, Sampling
 from jaxkv.llm.engine import Engine
 from jaxkv.llm.tokenizer import Tokenizer
+from jaxkv.placement import Placement
 from tests.llm import tiny
 from tests.llm.tiny import user
 from tests.models.checkpoints import FIXTURES
@@ -103,7 +105,7 @@ def test_n_samples_share_a_prefill(llm):
 
 
 def test_each_llm_draws_its_own_hash_key(llm, checkpoint):
-    keys = [each.cache.books.key for each in (llm, jaxkv.LLM(checkpoint, memory=tiny.MEMORY))]
+    keys = [each.cache.block_state.key for each in (llm, jaxkv.LLM(checkpoint, memory=tiny.MEMORY))]
     assert keys[0].any() and (keys[0] != keys[1]).any()
 
 
@@ -238,8 +240,17 @@ def test_prefixes_survive_a_restart_but_not_new_weights(llm, checkpoint, tmp_pat
     assert other.generate(LONG, 1).cached_tokens == 48
 
 
+def test_a_file_that_llm_saved_in_version_1_of_the_format_keeps_hitting(llm, checkpoint):
+    cold = llm.generate(LONG, 8)
+    later = jaxkv.LLM(checkpoint, memory=tiny.MEMORY)
+    later.restore_cache(Path(__file__).with_name("version1.safetensors"))
+    warm = later.generate(LONG, 8)
+    assert warm.tokens == cold.tokens and warm.cached_tokens == 48
+    chex.assert_trees_all_close(warm.logprobs, cold.logprobs, atol=1e-4)
+
+
 def test_the_fingerprint_that_users_files_hold_never_changes():
-    engine = Engine(jaxkv.models.load(FIXTURES / "gemma3"), None, None, "model")
+    engine = Engine(jaxkv.models.load(FIXTURES / "gemma3"), None, Placement.of())
     assert engine._fingerprint == "0f0cd00a3929c145a3b37ba15bfaf23f399081e030ef3ae84269884efe83622f"
 
 

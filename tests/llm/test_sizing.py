@@ -9,6 +9,7 @@ import jaxkv
 from jaxkv.llm import sizing
 from jaxkv.llm.batches import padded_requests
 from jaxkv.models import Decoder, DecoderConfig
+from jaxkv.placement import Placement
 
 FULL, WINDOW = jaxkv.FullAttention(2, 16), jaxkv.SlidingWindow(2, 16, window=32)
 BLOCK = 4096  # Bytes, of one such layer.
@@ -19,7 +20,7 @@ def pool(memory=None, max_seq_len=None, layers=(FULL,)):
         vocab_size=8, hidden_size=8, mlp_size=8, num_heads=2, layers=layers, max_positions=8192
     )
     model = jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
-    return sizing.pool_config(model, memory, None, max_seq_len, jnp.float32, None, "model")
+    return sizing.pool_config(model, memory, None, max_seq_len, jnp.float32, Placement.of())
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_lengths_limits_and_options_share_a_shape():
 
     def shape(count, length, limit, sampling, stops, salt):
         prompts = [[1] * length] * count
-        requests = padded_requests(config, prompts, limit, 1, sampling, key, stops, salt)
+        requests = padded_requests(config, "cpu", prompts, limit, 1, sampling, key, stops, salt)
         return jax.tree.structure(requests), [leaf.shape for leaf in jax.tree.leaves(requests)]
 
     greedy, warm = jaxkv.Sampling(0), jaxkv.Sampling(0.7, top_k=5)

@@ -1,15 +1,22 @@
 """`jaxkv.nnx` by itself. The families' tests cover its options against transformers."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.test_util import check_grads
 
 import jaxkv
-from jaxkv.nnx import Attention, Rope, causal_attention
+from jaxkv.nnx import Attention, LatentAttention, Rope, causal_attention, recurrence
+from jaxkv.nnx.alibi import alibi as alibi_of
 from jaxkv.nnx.linear import FEW_ROWS, project
+from tests.attention.oracle import History, dense
+from tests.attention.test_options import alibi, even_keys_before
+from tests.generation import toy
 from tests.models.checkpoints import assert_close
 
 
@@ -17,7 +24,7 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("window", [None, 1, 3])
 def test_causal_attention_matches_jax(window):
     q, (k, v) = normal(2, 9, 6, 4), normal(2, 2, 9, 2, 4)
     reach = None if window is None else (window - 1, 0)
@@ -90,3 +97,71 @@ def test_mistakes_are_named():
         causal_attention(normal(4, 3, 2), normal(4, 2, 2), normal(4, 2, 2))
     with pytest.raises(ValueError, match="short < long"):
         Rope(ramp=(8, 2))
+
+
+MODULES = {
+    "sinks_and_alibi": lambda rngs: Attention(
+        12, 6, 2, rope=None, sinks=True, alibi=True, rngs=rngs
+    ),
+    "window_and_sinks": lambda rngs: Attention(12, 6, 2, window=3, sinks=True, rngs=rngs),
+    "latent": lambda rngs: LatentAttention(12, 3, 8, 4, value_dim=5, query_rank=6, rngs=rngs),
+    "latent_without_rope": lambda rngs: LatentAttention(12, 3, 8, 0, rngs=rngs),
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_module_samples_what_it_trains_and_every_weight_has_a_gradient(name):
+    module = jax.tree.map(lambda w: w + 0.3 * normal(*w.shape), MODULES[name](nnx.Rngs(0)))
+    x, config = normal(1, 12, 12), jaxkv.CacheConfig([module.spec], 4, 1, 12, block_size=4)
+
+    @jax.jit
+    def both(module):
+        def feed(cache, part):
+            cache, step = jaxkv.allocate(cache, [0], [[1, 2, 3]], [3])
+            cache, y = module(cache, step, 0, part)
+            return jaxkv.commit(cache, step), y
+
+        cache, _ = jaxkv.admit(jaxkv.init(config), [0], [[0]], [1])
+        paged = jax.lax.scan(feed, cache, x.reshape(4, 1, 3, 12))[1].reshape(x.shape)
+        return paged, module.forward(x), jax.grad(lambda m: (m.forward(x) ** 2).sum())(module)
+
+    paged, cache_free, gradients = both(module)
+    assert_close(paged, cache_free, atol=1e-4)
+    assert all(np.isfinite(g).all() and g.any() for g in jax.tree.leaves(gradients))
+
+
+@pytest.mark.parametrize("score_mod", [alibi, even_keys_before])
+@pytest.mark.parametrize("spec", [jaxkv.SlidingWindow(2, 8, 4), jaxkv.LatentAttention(6, 2)])
+def test_causal_attention_takes_every_option_and_has_the_right_gradients(spec, score_mod):
+    q, k, v = History(jaxkv.CacheConfig([spec], 1, 1, 1), group=2).draw(0, (9,))
+    v, window = k[..., :6] if v is None else v, getattr(spec, "window", None)
+
+    @jax.jit
+    def attend(q, k, v, sinks):
+        mod = functools.partial(score_mod, jnp)
+        return causal_attention(q, k, v, window=window, sinks=sinks, score_mod=mod, return_lse=True)
+
+    arguments = q, k, v, np.float32([1, 0, 3, -2])
+    want = dense(spec, q, k, v, sinks=arguments[3], score_mod=score_mod)
+    chex.assert_trees_all_close(attend(*arguments), want, atol=1e-5)
+    check_grads(attend, arguments, order=1, modes=["rev"], eps=1e-2)
+
+
+def test_alibi_has_the_slopes_of_its_paper():
+    def slopes(heads):
+        return -np.log2(alibi_of(heads)(jnp.float32(0), jnp.arange(heads), jnp.int32(0), 1))
+
+    assert_close(slopes(8), np.arange(1, 9), atol=1e-6)
+    assert_close(slopes(12), [*range(1, 9), 0.5, 1.5, 2.5, 3.5], atol=1e-6)
+
+
+def test_recurrence_is_the_loop_over_tokens_and_has_the_right_gradients():
+    x, state, want = normal(2, 7, toy.DIM), np.zeros(toy.DIM), []
+    for x_t in x[1]:
+        state, y = toy.cell(state, x_t, np)
+        want.append(y)
+    run = jax.jit(functools.partial(recurrence, toy.STATE, toy.cell))
+    assert_close(run(x)[1], np.stack(want), atol=1e-5)
+    check_grads(run, (x,), order=1, modes=["rev"], eps=1e-2)
+    with pytest.raises(ValueError, match=r"one \[B, T, ...\], got \(7,\)"):
+        run(x[0, :, 0])

@@ -5,6 +5,7 @@ import collections
 import gzip
 import json
 import random
+import re
 import sys
 
 import pytest
@@ -142,6 +143,44 @@ def test_a_window_model_takes_smaller_chunks_where_the_pool_needs_that(run, tmp_
     # The full layers take 7 blocks, and the windows 3 at the least, but 7 if never trimmed.
     assert [pool["too_large"] for pool in report["pools"]] == [3, 0, 0]
     assert report["pools"][1]["hit_tokens"] == 2 * 6 * 512
+
+
+def test_recurrent_layers_hit_where_a_checkpoint_is_kept(run, tmp_path):
+    """Three questions about a document of 3 blocks, four other prompts, and the first again."""
+    requests = [[1, 2, 3, 10, 11], [1, 2, 3, 20, 21], [1, 2, 3, 30, 31]]
+    requests += [[n, n, n] for n in range(40, 44)] + requests[:1]
+    lines = [json.dumps({"hash_ids": ids, "input_length": 512 * len(ids) - 9}) for ids in requests]
+    (tmp_path / "trace").write_text("\n".join(lines))
+    words = tmp_path / "trace", "--layers", "latent, recurrent*3", "--blocks", "64"
+    report = run(*words, "--checkpoints", "2,1000", "--json", "--plot", tmp_path / "plot.svg")
+    hits = {pool["num_checkpoints"]: pool["hit_tokens"] // 512 for pool in report["pools"]}
+    assert hits == {2: 3, 1000: 3 + 4}
+    assert "1,000 checkpoints" in (tmp_path / "plot.svg").read_text()
+    assert run(*words, "--checkpoints", "1000").splitlines()[3].split()[:2] == ["64", "1,000"]
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ("mamba", "expected any of .*window:N"),
+        ("window", "expected any of"),
+        ("full:8", "expected any of"),
+        ("full,", "expected any of"),
+        ("window:1", "window must be at least 2"),
+        ("full*0", "count must be at least 1"),
+    ],
+)
+def test_bad_layers(run, layers, message, capsys):
+    with pytest.raises(SystemExit):
+        run("unread", "--layers", layers)
+    assert re.search(f"argument --layers: .*{message}", capsys.readouterr().err)
+
+
+def test_flags_that_would_be_ignored_are_refused(run):
+    with pytest.raises(ValueError, match="--checkpoints needs a recurrent layer"):
+        run("unread", "--checkpoints", "4")
+    with pytest.raises(ValueError, match="pass one of them"):
+        run("unread", "--layers", "full", "--model", "any")
 
 
 def test_a_thousands_separator_is_explained(run, trace, capsys):

@@ -22,7 +22,7 @@ from tests.saving.scene import CONFIG, OLD, RUNNING, SALT, SALTED, UNPUBLISHED, 
 def next_to_go(cache):
     """The tokens of the cached blocks, in the order of eviction."""
     order = np.asarray(jaxkv.eviction_order(cache, CONFIG.num_blocks))
-    return np.asarray(cache.books.pool.tokens)[order[order >= 0]].tolist()
+    return np.asarray(cache.block_state.tokens)[order[order >= 0]].tolist()
 
 
 def saved_bytes(cache, folder):
@@ -31,9 +31,9 @@ def saved_bytes(cache, folder):
 
 
 def with_pages(cache, **changes):
-    """The scene's books over pages of another dtype or width."""
+    """The scene's bookkeeping over pages of another dtype or width."""
     config = dataclasses.replace(CONFIG, **changes)
-    return jaxkv.init(config).replace(books=cache.books.replace(config=config))
+    return jaxkv.init(config).replace(block_state=cache.block_state.replace(config=config))
 
 
 def assert_holds_the_scene(cache):
@@ -87,7 +87,7 @@ def test_the_file_of_version_1_opens():
 
 
 def test_the_file_holds_content_and_nothing_stale(cache, path):
-    assert (np.asarray(cache.books.pool.tokens)[jaxkv.block_table(cache, 0)[3, 1]] >= 900).any()
+    assert (np.asarray(cache.block_state.tokens)[jaxkv.block_table(cache, 0)[3, 1]] >= 900).any()
     tensors, stats = load_file(path), jaxkv.stats(cache)
     tokens = tensors["block_tokens"]
     assert len(tokens) == stats.used_blocks + stats.cached_blocks < CONFIG.num_blocks
@@ -118,18 +118,18 @@ def test_an_empty_cache(tmp_path):
 def test_every_dtype_comes_back_bit_for_bit(cache, tmp_path, dtype):
     cache, random = with_pages(cache, dtype=dtype), np.random.default_rng(0)
     blocks, pages = np.arange(CONFIG.num_blocks, dtype=np.int32), cache.pages
-    kv, scales = export_blocks(pages, 0, blocks)
+    kv, scales = export_blocks(pages, CONFIG.layers[0], blocks)
     kv = np.frombuffer(random.bytes(kv.nbytes), kv.dtype).reshape(kv.shape).copy()
     kv[~np.isfinite(kv.astype(np.float32))] = 0
     kv[:, :, 0, 0, 0] = np.array([1, 2**7, 2**15, 2**31]).astype(f"u{kv.itemsize}").view(kv.dtype)
     scales = None if scales is None else random.random(scales.shape, np.float32)
-    cache = cache.replace(pages=import_blocks(pages, 0, blocks, kv, scales))
+    cache = cache.replace(pages=import_blocks(pages, CONFIG.layers[0], blocks, kv, scales))
 
     before = saved_bytes(cache, tmp_path)
     restored = jaxkv.restore(tmp_path / "again")
     assert saved_bytes(restored, tmp_path) == before
-    old, new = (np.asarray(c.books.seqs.tables)[1, 0, :2] for c in (cache, restored))
-    got = jax.device_get(export_blocks(restored.pages, 0, blocks))
+    old, new = (np.asarray(c.block_state.seqs.tables)[1, 0, :2] for c in (cache, restored))
+    got = jax.device_get(export_blocks(restored.pages, CONFIG.layers[0], blocks))
     assert (got[0].dtype, got[0][new].tobytes()) == (kv.dtype, kv[old].tobytes())
     assert scales is None or got[1][new].tobytes() == scales[old].tobytes()
 
@@ -198,7 +198,7 @@ def test_k_and_v_pass_through_the_host_a_little_at_a_time(cache, tmp_path, monke
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 5 * schema.run_length(cache.config) * cache.config.block_bytes < len(before) / 2
+    assert peak < 5 * 2 * cache.config.block_bytes < len(before) / 2
     assert (tmp_path / "copy").read_bytes() == before
 
 

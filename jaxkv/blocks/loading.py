@@ -1,0 +1,38 @@
+"""Filling an empty pool with what a saved cache held."""
+
+from typing import NamedTuple
+
+import jax
+
+from jaxkv.blocks.pool import Pool
+from jaxkv.loops import Items, for_items
+from jaxkv.masked import at, gather_clipped
+
+
+class Loaded(NamedTuple):
+    """Blocks to put in a pool, the idle ones in the order of eviction. Padded to its size."""
+
+    digest: jax.Array  # uint32[num_blocks, LANES]
+    findable: jax.Array  # bool[num_blocks]
+    spare: jax.Array  # bool[num_blocks]
+    holders: jax.Array  # int32[num_blocks]
+
+
+@jax.jit
+def load(pool: Pool, blocks: Loaded, count: jax.Array) -> tuple[Pool, jax.Array]:
+    """An empty `pool` with the first `count` of `blocks` in it, and the id that each has got.
+
+    Each goes the way that it went in use: it is taken, published, held by its sequences, and
+    dropped. So the index and the queues come out as the bookkeeping itself keeps them.
+    """
+    pool, taken = pool.take(count, pool.size)
+
+    def visit(pool: Pool, items: Items) -> Pool:
+        ids = gather_clipped(taken, items.nth)
+        saved = Loaded(*(gather_clipped(field, items.nth) for field in blocks))
+        pool, _ = pool.publish(ids, saved.digest, items.mask, items.mask & saved.findable)
+        pool = pool.replace(refcount=at(pool.refcount, ids, items.mask).add(saved.holders))
+        return pool.drop(ids, items.mask, saved.spare)
+
+    chunk = pool.chunk_size(pool.size)
+    return for_items(count[None], visit, pool, chunk=chunk, max_items=pool.size), taken

@@ -1,0 +1,180 @@
+"""The whole bookkeeping state: the pools, the sequences that use them, and the running totals."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.typing import ArrayLike
+
+from jaxkv.blocks import digest
+from jaxkv.blocks.checkpoints import Checkpoints
+from jaxkv.blocks.digest import LANES
+from jaxkv.blocks.pool import Pool
+from jaxkv.config import CacheConfig, checkpoint_count, groups_of, table_width
+from jaxkv.loops import iota
+from jaxkv.masked import NONE, at, gather_clipped
+
+TOTALS = ("prompt_tokens", "hit_tokens", "evictions", "refusals")
+
+# A sequence's resume points: the boundaries at which later requests are likely to start.
+HIT = 0  # Where its own hit ended.
+MATCH = 1  # Where it parts from earlier requests, even if a window or a state kept it from hitting.
+PROMPT = 2  # Before its prompt's last token, where the same prompt will hit.
+RESUME_POINTS = 3
+
+
+class Copies(NamedTuple):
+    """Blocks, or rows of recurrent state, that the storage must copy."""
+
+    sources: jax.Array  # int32[n]
+    targets: jax.Array  # int32[n] NONE where there is nothing to copy.
+
+    @classmethod
+    def where(cls, mask: jax.Array, sources: jax.Array, targets: jax.Array) -> Self:
+        return cls(sources.ravel(), jnp.where(mask, targets, NONE).ravel())
+
+
+class Sequences(struct.PyTreeNode):
+    """A part-filled block is always private and unfindable, so appending never has to copy."""
+
+    tables: jax.Array  # int32[max_seqs, G, table_width] NONE where trimmed or not yet reached.
+    first: jax.Array  # int32[max_seqs, G] The lowest logical block that has not been trimmed.
+    length: jax.Array  # int32[max_seqs] Committed tokens; NONE for an empty slot.
+    pending: jax.Array  # int32[max_seqs] Tokens of the open step; 0 if there is none.
+    stamp: jax.Array  # uint32[max_seqs, 2] A count of the slot's steps, and a hash of their tokens.
+    seed: jax.Array  # uint32[max_seqs, LANES] The digest of the empty prefix, under the salt.
+    digest: jax.Array  # uint32[max_seqs, LANES] The digest of the full blocks.
+    publishes: jax.Array  # bool[max_seqs] Whether blocks become findable as they fill.
+    resume: jax.Array  # int32[max_seqs, RESUME_POINTS]
+
+    @classmethod
+    def empty(cls, config: CacheConfig, key: jax.Array) -> Self:
+        slots, groups = config.max_seqs, len(groups_of(config))
+        # The hash starts from the key, so caches with different keys refuse each other's steps.
+        start = digest.scramble(key, iota(LANES)).sum(dtype=jnp.uint32)
+        return cls(
+            tables=jnp.full((slots, groups, table_width(config)), NONE, jnp.int32),
+            first=jnp.zeros((slots, groups), jnp.int32),
+            length=jnp.full(slots, NONE, jnp.int32),
+            pending=jnp.zeros(slots, jnp.int32),
+            stamp=jnp.zeros((slots, 2), jnp.uint32).at[:, 1].set(start),
+            seed=jnp.zeros((slots, LANES), jnp.uint32),
+            digest=jnp.zeros((slots, LANES), jnp.uint32),
+            publishes=jnp.zeros(slots, bool),
+            resume=jnp.zeros((slots, RESUME_POINTS), jnp.int32),
+        )
+
+
+class BlockState(struct.PyTreeNode):
+    pool: Pool
+    tokens: jax.Array  # int32[num_blocks, block_size]
+    group: jax.Array  # int32[num_blocks] The layer group of a full block.
+    checkpoints: Checkpoints | None  # None if the cache keeps none.
+    seqs: Sequences
+    totals: jax.Array  # uint32[len(TOTALS), 2] The low and high words of each.
+    key: jax.Array  # uint32[LANES] Of the digests.
+    config: CacheConfig = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, config: CacheConfig, platform: str, key: jax.Array) -> Self:
+        checkpoints = None
+        if count := checkpoint_count(config):
+            checkpoints = Checkpoints.empty(Pool.all_blank(count, platform), config.max_seqs)
+        return cls(
+            pool=Pool.all_blank(config.num_blocks, platform),
+            tokens=jnp.zeros((config.num_blocks, config.block_size), jnp.int32),
+            group=jnp.zeros(config.num_blocks, jnp.int32),
+            checkpoints=checkpoints,
+            seqs=Sequences.empty(config, key),
+            totals=jnp.zeros((len(TOTALS), 2), jnp.uint32),
+            key=key,
+            config=config,
+        )
+
+    @property
+    def groups(self) -> int:
+        return len(groups_of(self.config))
+
+    @property
+    def trims(self) -> np.ndarray:
+        """`bool[G]`: whether a group ever loses sight of a token, within `max_seq_len`."""
+        longest = self.config.max_seq_len
+        return np.array([spec.first_visible(longest) > 0 for spec in groups_of(self.config).specs])
+
+    def blocks_for(self, length: jax.Array) -> jax.Array:
+        """The logical blocks that `length` tokens touch. An empty slot's NONE gives 0."""
+        return (jnp.maximum(length, 0) + self.config.block_size - 1) // self.config.block_size
+
+    def first_needed(self, length: jax.Array) -> jax.Array:
+        """`int32[..., G]`: the first logical block that each group needs to go on from `length`."""
+        groups, size = groups_of(self.config), self.config.block_size
+        first = {spec: spec.first_visible(length) // size for spec in groups.distinct_specs}
+        return jnp.stack([first[spec] for spec in groups.specs], axis=-1)
+
+    def blocks_at(self, slots: jax.Array, logical_block: jax.Array) -> jax.Array:
+        """`int32[B, G]`: each slot's block at one logical block, in every group."""
+        return gather_clipped(self.seqs.tables, self.entries_at(slots, logical_block))
+
+    def entries_at(
+        self, slots: jax.Array, logical_block: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The `[B, G]` index into the tables that `blocks_at` reads."""
+        return slots[:, None], iota(self.groups)[None], logical_block[:, None]
+
+    def contains(self, blocks: jax.Array, tokens: jax.Array) -> jax.Array:
+        """Whether each block holds exactly its `tokens[..., block_size]`."""
+        return (gather_clipped(self.tokens, blocks) == tokens).all(axis=-1)
+
+    def digest_through(
+        self, blocks: jax.Array, logical_block: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The digests of the prefixes that end with full `blocks[B, G]`, and a block of each row.
+
+        Any one group's block will do, so the others may be NONE.
+        """
+        group, block = jax.lax.argmax(blocks, 1, jnp.int32), blocks.max(axis=1)
+        recorded = gather_clipped(self.pool.index.digest, block)
+        return recorded - digest.place(logical_block, group, self.groups), block
+
+    def checkpoint_rows(self, ids: jax.Array) -> jax.Array:
+        """The rows of recurrent state that hold checkpoints. The slots' own rows come first."""
+        return self.config.max_seqs + ids
+
+    def with_seqs(self, slots: jax.Array, mask: jax.Array, **fields: ArrayLike) -> Self:
+        """Sets fields of the distinct slots under the mask."""
+        updated = {
+            name: at(getattr(self.seqs, name), slots, mask).set(values)
+            for name, values in fields.items()
+        }
+        return self.replace(seqs=self.seqs.replace(**updated))
+
+    def with_entries(
+        self, index: tuple[jax.Array, jax.Array, jax.Array], mask: jax.Array, blocks: ArrayLike
+    ) -> Self:
+        """Sets the tables at each (slot, group, logical block) under the mask."""
+        tables = at(self.seqs.tables, index, mask).set(blocks)
+        return self.replace(seqs=self.seqs.replace(tables=tables))
+
+    def take(
+        self, wanted: jax.Array, most: int, usual: int | None = None
+    ) -> tuple[Self, jax.Array]:
+        """`Pool.take`, with the evictions counted."""
+        evicted = jnp.maximum(wanted - self.pool.blank, 0)
+        pool, blocks = self.pool.take(wanted, most, usual)
+        return self.replace(pool=pool).tally(evictions=evicted), blocks
+
+    def tally(self, **amounts: jax.Array) -> Self:
+        """Adds to the running totals, with a carry, as there is no int64."""
+        added = jnp.stack([jnp.uint32(amounts.get(name, 0)) for name in TOTALS])
+        low = self.totals[:, 0] + added
+        high = self.totals[:, 1] + (low < added).astype(jnp.uint32)
+        return self.replace(totals=jnp.stack([low, high], axis=1))
+
+
+def exact_total(totals: ArrayLike, name: str) -> Any:
+    """One of the running totals, on the host: an int, or int64 where they are stacked."""
+    words = np.asarray(totals)[..., TOTALS.index(name), :].astype(np.int64)
+    total = words[..., 1] << 32 | words[..., 0]
+    return total if total.ndim else int(total)

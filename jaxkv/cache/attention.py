@@ -1,0 +1,300 @@
+"""The calls that touch K and V: `attend`, and `write` and `read` for an attention of one's own."""
+
+import functools
+import math
+import numbers
+from typing import Any, Literal, NoReturn, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkv.attention import (
+    LayerView,
+    Options,
+    Pages,
+    attend_layer,
+    choose_backend,
+    pool_backend,
+    read_layer,
+    write_layer,
+)
+from jaxkv.attention.backends import Backend
+from jaxkv.attention.options import with_sinks
+from jaxkv.blocks.state import BlockState
+from jaxkv.cache.arguments import (
+    ScoreMod,
+    checked_layer,
+    checked_score_mod,
+    checked_sinks,
+    float_array,
+    int_array,
+)
+from jaxkv.cache.state import Cache, checked_cache
+from jaxkv.cache.step import Step, allocation_of, open_batch, plans_of
+from jaxkv.config import groups_of
+from jaxkv.layers import PagedLayer
+from jaxkv.masked import gather_clipped
+
+Specs = tuple[PagedLayer, ...]
+
+
+@overload
+def attend(
+    cache: Cache,
+    step: Step,
+    layer: int | jax.Array,
+    q: ArrayLike,
+    k: ArrayLike | None = None,
+    v: ArrayLike | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Any,
+) -> tuple[Cache, jax.Array]: ...
+
+
+@overload
+def attend(
+    cache: Cache,
+    step: Step,
+    layer: int | jax.Array,
+    q: ArrayLike,
+    k: ArrayLike | None = None,
+    v: ArrayLike | None = None,
+    *,
+    return_lse: Literal[True],
+    **options: Any,
+) -> tuple[Cache, jax.Array, jax.Array]: ...
+
+
+def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
+    cache: Cache,
+    step: Step,
+    layer: int | jax.Array,
+    q: ArrayLike,
+    k: ArrayLike | None = None,
+    v: ArrayLike | None = None,
+    *,
+    scale: float | jax.Array | None = None,
+    soft_cap: float | None = None,
+    backend: str = "auto",
+    sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    return_lse: bool = False,
+) -> tuple[Any, ...]:
+    """Writes the step's K and V, then runs causal attention over each sequence so far.
+
+    With neither k nor v it only reads what the layer holds, so that later layers of a model can
+    share an earlier one's K and V. That layer must have been written in this step.
+
+    Args:
+      layer: May be traced if all attention layers have one shape. If it then names no attention
+        layer, the call writes nothing and gives NaN.
+      q: `step.tokens.shape + (heads, head_dim)`. `heads` is a multiple of `num_kv_heads`, and
+        query head h uses KV head `h // (heads // num_kv_heads)`.
+      k, v: `step.tokens.shape + (num_kv_heads, head_dim)`. A latent layer takes no v. There, k has
+        one head, and q and k have `latent_dim + rope_dim` features.
+      scale: Multiplies the scores; `q.shape[-1] ** -0.5` by default.
+      soft_cap: If given, scores become `soft_cap * tanh(scores / soft_cap)`.
+      backend: "portable", "pallas" (a TPU kernel), or "auto" for the best that serves the call.
+      sinks: `float[heads]`: a logit that joins each softmax and has no value.
+      score_mod: `score_mod(score, head, q_position, k_position)` gives the score to use, after
+        scale and soft cap. It works element by element, and may close over arrays. `head` counts
+        over the whole model, also on a mesh. -inf hides a key.
+      return_lse: Whether to return the log-sum-exp too.
+
+    Returns:
+      The cache, and the output in the shape and dtype of `q`, but `latent_dim` wide in a latent
+      layer. Padding gives 0, as does a query whose keys are all hidden. The tokens of a refused row
+      give NaN, and so does a query that sees a K or a V which is not finite.
+
+      With `return_lse`, also the float32 log-sum-exp of each query's scores and sink, in the shape
+      `q.shape[:-1]`. It is -inf for padding.
+    """
+    pages, layer, specs = _paged_layer(cache, layer)
+    kv = None if k is None and v is None else _checked_kv(pages, step, specs[0], k, v)
+    q = _checked_heads("q", q, step, specs[0], grouped=True)
+    if not isinstance(return_lse, bool):
+        raise TypeError(f"return_lse must be a Python bool, got {type(return_lse).__name__}")
+    if isinstance(scale, jax.Array) and scale.shape == ():
+        factor, scale = scale, 1.0
+    else:
+        factor, scale = None, q.shape[-1] ** -0.5 if scale is None else scale
+    options = Options(
+        scale=_number("scale", scale),
+        soft_cap=None if soft_cap is None else _number("soft_cap", soft_cap, above=0),
+        needs_lse=return_lse or sinks is not None,
+        score_mod=None if score_mod is None else checked_score_mod(score_mod),
+    )
+    sinks = None if sinks is None else checked_sinks(sinks, q.shape[-2])
+    chosen, state = choose_backend(backend, pages, specs, options), cache.block_state
+    pages, y, lse = _attend(specs, chosen, pages, state, step, layer, q, kv, factor, sinks, options)
+    cache = cache.replace(pages=pages)
+    return (cache, y, lse) if return_lse else (cache, y)
+
+
+def attention_backend(cache: Cache) -> str:
+    """What `attend` runs by default on this cache: "pallas" or "portable".
+
+    A call that the kernel cannot serve, such as one with a `score_mod`, takes the portable path.
+    """
+    return pool_backend(checked_cache(cache).config, cache.placement).name
+
+
+def write(
+    cache: Cache, step: Step, layer: int | jax.Array, k: ArrayLike, v: ArrayLike | None = None
+) -> Cache:
+    """Stores the step's `k` and `v`, which are as for `attend`.
+
+    Padding and refused rows are not written. Values beyond the range of the pool's dtype saturate.
+    """
+    pages, layer, specs = _paged_layer(cache, layer)
+    kv = _checked_kv(pages, step, specs[0], k, v)
+    return cache.replace(pages=_write(specs, pages, cache.block_state, step, layer, kv))
+
+
+def read(
+    cache: Cache, seqs: ArrayLike, layer: int | jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A dense copy of one attention layer of `seqs[B]`, an open step included.
+
+    `write` that step first: until then, its places hold whatever the block's last owner left.
+
+    Returns:
+      K and V, `[B, max_seq_len, num_kv_heads, head_dim]` in the pool's dtype (float32 for an 8-bit
+      pool), and `valid`, `bool[B, max_seq_len]`. K and V are 0 where a token is not valid: past
+      the end, trimmed, or in an empty slot. Where either was not finite, both read as NaN. In a
+      latent layer K is the stored vector, as one head, and V is its first `latent_dim` features.
+    """
+    pages, layer, specs = _paged_layer(cache, layer)
+    return _read(specs, pages, cache.block_state, int_array("seqs", seqs, ("B",)), layer)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attend(
+    specs: Specs,
+    backend: Backend,
+    pages: Pages,
+    state: BlockState,
+    step: Step,
+    layer: Any,
+    q: jax.Array,
+    kv: tuple[jax.Array, jax.Array | None] | None,
+    factor: jax.Array | None,
+    sinks: jax.Array | None,
+    options: Options,
+) -> tuple[Pages, jax.Array, jax.Array | None]:
+    view = LayerView.of(pages.config, state.seqs.tables, layer, specs)
+    batch, refused = open_batch(state, step)
+    if kv is not None:
+        pages = write_layer(pages, view, batch, *jax.tree.map(_flat, kv))
+
+    # The plan may still list rows that are no longer open. They are only read, and end as NaN.
+    plan = plans_of(step, state).get(backend.name)
+    plan = backend.plan(pages.config, pages.placement, batch) if plan is None else plan
+    queries = q if factor is None else q.astype(jnp.float32) * factor.astype(jnp.float32)
+    pages, y, lse = attend_layer(backend, pages, view, batch, plan, _flat(queries), options)
+
+    failed = (refused | (batch.mask & ~view.exists))[:, None]
+    if lse is not None:
+        if sinks is not None:
+            y, lse = with_sinks(y, lse, sinks)
+        lse = jnp.where(failed, jnp.nan, jnp.where(batch.mask[:, None], lse, -jnp.inf))
+        lse = lse.reshape(q.shape[:-1])
+    y = jnp.where(failed[..., None], jnp.nan, y).astype(q.dtype)
+    return pages, y.reshape(*q.shape[:-1], y.shape[-1]), lse
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.jit, static_argnums=0)
+def _write(specs: Specs, pages: Pages, state: BlockState, step: Step, layer: Any, kv: Any) -> Pages:
+    view = LayerView.of(pages.config, state.seqs.tables, layer, specs)
+    return write_layer(pages, view, open_batch(state, step)[0], *jax.tree.map(_flat, kv))
+
+
+@_attend.defjvp
+def _refuse_to_differentiate(*_: Any) -> NoReturn:
+    raise TypeError(
+        "attend and write cannot be differentiated: the cache holds values, not their gradients. "
+        "Train with jaxkv.nnx.causal_attention, which is the same attention without a cache"
+    )
+
+
+_write.defjvp(_refuse_to_differentiate)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _read(
+    specs: Specs, pages: Pages, state: BlockState, seqs: jax.Array, layer: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    view = LayerView.of(pages.config, state.seqs.tables, layer, specs)
+    committed = gather_clipped(state.seqs.length, seqs)
+    live = (seqs >= 0) & (seqs < pages.config.max_seqs) & (committed >= 0)
+    lengths = jnp.where(live, committed + gather_clipped(state.seqs.pending, seqs), 0)
+    return read_layer(pages, view, seqs, lengths)
+
+
+def _flat(heads: jax.Array) -> jax.Array:
+    return jax.lax.collapse(heads, 0, heads.ndim - 2)
+
+
+def _paged_layer(cache: Cache, layer: Any) -> tuple[Pages, int | jax.Array, Specs]:
+    """The pages, the checked layer, and the specs that it may have."""
+    config = checked_cache(cache).config
+    layer = checked_layer(config, layer)
+    spec = config.layers[layer] if isinstance(layer, int) else groups_of(config).specs[0]
+    if cache.pages is None or not isinstance(spec, PagedLayer):
+        which = f"layer {layer} is" if isinstance(layer, int) else "every layer is"
+        raise ValueError(f"{which} recurrent, and has no K or V: use recur or read_state")
+    if isinstance(layer, int):
+        return cache.pages, layer, (spec,)
+    specs = groups_of(config).distinct_specs
+    if len({(spec.page_shape, spec.query_dim) for spec in specs}) > 1:
+        shapes = sorted({(spec.page_shape.heads, spec.query_dim) for spec in specs})
+        raise ValueError(
+            "layer may be traced only if all attention layers store one shape, got "
+            f"{shapes} as their (num_kv_heads, head_dim). Pass a Python int"
+        )
+    return cache.pages, layer, specs
+
+
+def _checked_kv(
+    pages: Pages, step: Step, spec: PagedLayer, k: Any, v: Any
+) -> tuple[jax.Array, jax.Array | None]:
+    k = _checked_heads("k", k, step, spec)
+    if pages.placement.mesh is None and any(split := jax.typeof(k).sharding.spec):
+        raise ValueError(f"k is sharded as {split}, but the cache is not: pass mesh= to jaxkv.init")
+    if spec.takes_values:
+        return k, _checked_heads("v", v, step, spec)
+    if v is not None:
+        raise TypeError(f"{spec} takes no v: its values are the first features of k")
+    return k, None
+
+
+def _checked_heads(
+    name: str, value: Any, step: Step, spec: PagedLayer, grouped: bool = False
+) -> jax.Array:
+    """`value` as floats with a token's heads in the last two axes."""
+    allocation_of(step)
+    array, kv_heads = float_array(name, value), spec.page_shape.heads
+    group = max(1, array.shape[-2] // kv_heads) if grouped and array.ndim >= 2 else 1
+    if array.shape != (*step.tokens.shape, group * kv_heads, spec.query_dim):
+        heads = f"a multiple of {kv_heads}" if grouped else kv_heads
+        expected = ", ".join(map(str, (*step.tokens.shape, heads, spec.query_dim)))
+        raise ValueError(
+            f"{name} must have shape ({expected}): the step's tokens, heads and head_dim, "
+            f"got {array.shape}"
+        )
+    return array
+
+
+def _number(name: str, value: Any, above: float = -math.inf) -> float:
+    if getattr(value, "shape", None) == () and not isinstance(value, jax.core.Tracer):
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not above < float(value) < math.inf:
+        bound = f" and above {above}" if above > -math.inf else ""
+        raise ValueError(f"{name} must be finite{bound}, got {value}")
+    return float(value)

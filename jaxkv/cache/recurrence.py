@@ -1,0 +1,193 @@
+"""The calls on recurrent layers: `recur`, and `read_state` and `write_state` for one's own scan."""
+
+import functools
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.batch import Batch
+from jaxkv.blocks.state import BlockState
+from jaxkv.cache.arguments import checked_layer
+from jaxkv.cache.state import Cache, checked_cache
+from jaxkv.cache.step import Step, allocation_of, open_batch
+from jaxkv.closures import Closure
+from jaxkv.config import recurrent_layers
+from jaxkv.layers import RecurrentState
+from jaxkv.loops import varying
+from jaxkv.masked import NONE, at, gather_clipped
+from jaxkv.placement import replicated
+from jaxkv.recurrent import Cell, StatePool, checked_cell, checked_state, scan_rows, select_rows
+from jaxkv.status import Status
+
+
+def recur(
+    cache: Cache, step: Step, layer: int | jax.Array, cell: Cell, x: Any
+) -> tuple[Cache, Any]:
+    """Runs a recurrent cell along each row of a step, from the state that its sequence has reached.
+
+    A layer keeps one state for each sequence, so it can be run only once in a step.
+
+    Args:
+      layer: A `RecurrentState` layer. It may be traced if all of those are equal. If it then names
+        none of them, the call writes nothing and gives NaN.
+      cell: `cell(state, x_t) -> (state, y_t)`, written for one token of one sequence. It may close
+        over weights. A new sequence's state is zeros. After each token, the state is rounded to the
+        dtypes of the layer's spec.
+      x: A pytree of `step.tokens.shape + features`.
+
+    Returns:
+      The cache, and y: a pytree of `step.tokens.shape + features`. Padding gives 0. In arrays of
+      floats, the tokens of a refused row give NaN.
+    """
+    pool, layer, spec = _recurrent_layer(cache, layer)
+    x = _flat_tokens(step, x)
+
+    def examples(x: Any) -> Any:
+        return varying((spec.zeros(), jax.tree.map(lambda leaf: leaf[0], x)))
+
+    closure, _ = Closure.of(checked_cell(cell, spec), *jax.eval_shape(examples, x))
+    pool, y = _recur(spec, pool, cache.block_state, step, layer, closure, x)
+    return cache.replace(states=pool), y
+
+
+def read_state(cache: Cache, step: Step, layer: int | jax.Array) -> Any:
+    """Each row's state before the step: the pytree of the layer's spec, with a leading axis of B.
+
+    Read it before `write_state`, which replaces it. A new sequence and a padding row give zeros.
+    In arrays of floats, NaN stands for a refused row and for a state that was already replaced.
+    """
+    pool, layer, spec = _recurrent_layer(cache, layer)
+    allocation_of(step)
+    return _read_state(spec, pool, cache.block_state, step, layer)[0]
+
+
+def write_state(cache: Cache, step: Step, layer: int | jax.Array, state: Any) -> Cache:
+    """Stores each row's state after its `step.counts` tokens. Rows that have none are skipped.
+
+    Args:
+      state: As `read_state` gives it. It is rounded to the dtypes of the layer's spec.
+    """
+    pool, layer, spec = _recurrent_layer(cache, layer)
+    state = checked_state("state", state, spec, rows=len(allocation_of(step).status))
+    return cache.replace(states=_write_state(spec, pool, cache.block_state, step, layer, state))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.jit, static_argnums=0)
+def _recur(
+    spec: RecurrentState,
+    pool: StatePool,
+    state: BlockState,
+    step: Step,
+    layer: Any,
+    closure: Closure,
+    x: Any,
+) -> tuple[StatePool, Any]:
+    def cell(*arguments: Any) -> Any:
+        return closure(*varying(arguments))
+
+    batch, refused = open_batch(state, step)
+    before, is_lost = _read_state(spec, pool, state, step, layer)
+    after, y = scan_rows(cell, batch, before, x, pool.placement.platform)
+    failed = refused | (batch.mask & gather_clipped(is_lost, batch.rows))
+    y = select_rows(failed, _nan_like(y), y)
+    y = jax.tree.map(lambda leaf: leaf.reshape(*step.tokens.shape, *leaf.shape[1:]), y)
+    return _stored(spec, pool, step, batch, layer, after, ~is_lost), y
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _read_state(
+    spec: RecurrentState, pool: StatePool, state: BlockState, step: Step, layer: Any
+) -> tuple[Any, jax.Array]:
+    """The states before the step, and `bool[B]`: the rows for which the pool does not have that."""
+    allocation = allocation_of(step)
+    batch, is_padding = allocation.batch, step.seqs == NONE
+    last_written = gather_clipped(pool.written, (layer, batch.seqs))
+    is_replaced = (batch.counts > 0) & (last_written == allocation.step_count)
+    is_accepted = (allocation.status == int(Status.OK)) & allocation.is_current(state)
+    is_lost = ~is_padding & (is_replaced | ~is_accepted | ~pool.has(spec, layer))
+    # A slot is not cleared for its next sequence, which costs nothing this way.
+    states = pool.read(spec, layer, batch.seqs)
+    states = select_rows(
+        is_padding | (batch.starts == 0), jax.tree.map(jnp.zeros_like, states), states
+    )
+    return select_rows(is_lost, _nan_like(states), states), is_lost
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.jit, static_argnums=0)
+def _write_state(
+    spec: RecurrentState, pool: StatePool, state: BlockState, step: Step, layer: Any, states: Any
+) -> StatePool:
+    return _stored(
+        spec, pool, step, open_batch(state, step)[0], layer, states, pool.has(spec, layer)
+    )
+
+
+@_recur.defjvp
+def _refuse_to_differentiate(*_: Any) -> NoReturn:
+    raise TypeError(
+        "recur and write_state cannot be differentiated: the cache holds values, not their "
+        "gradients. Train with jaxkv.nnx.recurrence, which runs the same cell without a cache"
+    )
+
+
+_write_state.defjvp(_refuse_to_differentiate)
+
+
+def _stored(
+    spec: RecurrentState,
+    pool: StatePool,
+    step: Step,
+    batch: Batch,
+    layer: Any,
+    states: Any,
+    mask: jax.Array,
+) -> StatePool:
+    """The pool with `states` in the open rows of `batch` that are under the mask."""
+    mask = mask & (batch.counts > 0)
+    index = jnp.broadcast_to(layer, mask.shape), batch.seqs
+    written = at(pool.written, index, mask).set(allocation_of(step).step_count)
+    return pool.write(spec, layer, batch.seqs, mask, states).replace(written=written)
+
+
+def _nan_like(tree: Any) -> Any:
+    """NaN in each array of floats, and 0 in the others."""
+    return jax.tree.map(
+        lambda x: jnp.full_like(x, jnp.nan if jnp.issubdtype(x.dtype, jnp.inexact) else 0), tree
+    )
+
+
+def _recurrent_layer(cache: Cache, layer: Any) -> tuple[StatePool, Any, RecurrentState]:
+    """The pool, the checked layer, and its spec."""
+    config = checked_cache(cache).config
+    layer, specs = checked_layer(config, layer), recurrent_layers(config)
+    if cache.states is None or (isinstance(layer, int) and layer not in specs):
+        which = f"layer {layer} is not" if isinstance(layer, int) else "no layer is"
+        raise ValueError(f"{which} a RecurrentState: use attend on an attention layer")
+    if isinstance(layer, int):
+        return cache.states, jnp.int32(layer), specs[layer]
+    first, *others = dict.fromkeys(specs.values())
+    if others:
+        raise ValueError(
+            f"layer may be traced only if all recurrent layers are equal, got {first} and "
+            f"{others[0]}. Pass a Python int"
+        )
+    return cache.states, layer, first
+
+
+def _flat_tokens(step: Step, x: Any) -> Any:
+    """`x` as a pytree of `[N, ...]`."""
+    allocation_of(step)
+
+    def flat(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
+        array, lead = replicated(jnp.asarray(leaf)), step.tokens.shape
+        if array.shape[: len(lead)] != lead:
+            raise ValueError(
+                f"x{jax.tree_util.keystr(path)} must start with the tokens' shape {lead}, "
+                f"got {array.shape}"
+            )
+        return jax.lax.collapse(array, 0, len(lead))
+
+    return jax.tree.map_with_path(flat, x)

@@ -1,0 +1,45 @@
+"""Checks of static arguments, whose errors name the argument."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """`value` as a Python int, or an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def set_whole_numbers(frozen: Any, **least: int) -> None:
+    """Checks the named fields of a frozen dataclass, and stores them as Python ints."""
+    for name, minimum in least.items():
+        object.__setattr__(frozen, name, whole_number(name, getattr(frozen, name), minimum))
+
+
+def checked_dtype(dtype: Any, names: Sequence[str]) -> np.dtype:
+    """`dtype` as a NumPy dtype, if it is one of `names`."""
+    expected = f"dtype must be one of {', '.join(names)}"
+    try:
+        checked = jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"{expected}, got {dtype!r}") from None
+    if checked.name not in names:
+        raise ValueError(f"{expected}, got {checked.name}")
+    return checked
+
+
+def positive_number(name: str, value: Any) -> float:
+    """`value` as a Python float, or an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return float(value)

@@ -1,0 +1,53 @@
+"""Passes a user's function into a jitted one, with the arrays that it closes over as arguments.
+
+As a static argument, a function would be compiled anew for each lambda, and would keep the arrays
+that it saw first. So it is traced at every call, which is cheap, and known by what it computes.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+from flax import struct
+from jax.extend.core import Jaxpr
+
+
+class Closure(struct.PyTreeNode):
+    """A callable pytree. Two that compute the same share a compiled program."""
+
+    captured: list[jax.Array]
+    program: "_Program" = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *examples: Any) -> tuple[Self, Any]:
+        """`function` for arguments shaped like `examples`, and the shapes of what it returns."""
+        # The new lambda keeps JAX from reusing an earlier trace of `function`.
+        traced, shapes = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*examples)
+        return cls(list(traced.consts), _Program(traced.jaxpr, jax.tree.structure(shapes))), shapes
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(self.program.results, leaves)
+
+
+class _Program:
+    def __init__(self, jaxpr: Jaxpr, results: Any) -> None:
+        self.jaxpr, self.results = jaxpr, results
+        self._key = str(jaxpr), results, *_hidden_parts(jaxpr)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def _hidden_parts(jaxpr: Any) -> Iterator[int]:
+    """The identities of what a program's text leaves out: inner constants and callbacks."""
+    for equation in jaxpr.eqns:
+        if "callback" in equation.params:
+            yield id(equation.params["callback"])
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from map(id, getattr(inner, "consts", ()))
+                yield from _hidden_parts(inner)

@@ -1,0 +1,122 @@
+"""What `attend` and `recur` compute, over whole sequences and with no cache. Differentiable."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkv.attention.options import Options, with_sinks
+from jaxkv.cache.arguments import ScoreMod, checked_score_mod, checked_sinks
+from jaxkv.checks import positive_number, whole_number
+from jaxkv.layers import FullAttention, MultiHeadLayer, RecurrentState, SlidingWindow
+from jaxkv.loops import iota, varying
+from jaxkv.placement import replicated
+from jaxkv.recurrent import Cell, checked_cell
+
+
+def causal_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """What `jaxkv.attend` computes, over whole sequences and with no cache. Differentiable.
+
+    Args:
+      q: `[..., T, heads, head_dim]`. Pad sequences on the right.
+      k: `[..., T, kv_heads, head_dim]`. Query head h uses KV head `h // (heads // kv_heads)`.
+      v: Like `k`, but of any width. For a latent layer it is `k[..., :latent_dim]`.
+      window: The query at position p sees p-window+1 .. p. None sees every earlier token.
+      scale: Multiplies the scores. The default is `head_dim ** -0.5`.
+      soft_cap: Bounds the scaled scores to `soft_cap * tanh(scores / soft_cap)`.
+      sinks, score_mod, return_lse: As for `jaxkv.attend`.
+
+    Returns:
+      An array of `q`'s shape and dtype, but as wide as `v`. The softmax and the sums are in
+      float32. With `return_lse`, a pair of that and the log-sum-exp.
+    """
+    if (
+        q.ndim < 3
+        or k.shape[:-1] != v.shape[:-1]
+        or k.shape[:-2] + k.shape[-1:] != q.shape[:-2] + q.shape[-1:]
+        or q.shape[-2] % k.shape[-2]
+    ):
+        raise ValueError(
+            "expected q [..., T, heads, head_dim] and k and v [..., T, kv_heads, head_dim], with "
+            f"heads a multiple of kv_heads, got q {q.shape}, k {k.shape} and v {v.shape}"
+        )
+    (*_, length, heads, head_dim), kv_heads = q.shape, k.shape[-2]
+    options = Options(
+        scale=head_dim**-0.5 if scale is None else scale,
+        soft_cap=None if soft_cap is None else positive_number("soft_cap", soft_cap),
+        score_mod=None if score_mod is None else checked_score_mod(score_mod),
+    )
+    groups = q.reshape(*k.shape[:-1], heads // kv_heads, head_dim)
+    products = jnp.einsum(
+        "...qhgd,...khd->...hgqk", groups, k.astype(q.dtype), preferred_element_type=jnp.float32
+    )
+    head, position = iota(heads).reshape(kv_heads, -1, 1, 1), iota(length)
+    head, query, key = (
+        jnp.expand_dims(x, range(products.ndim - x.ndim))
+        for x in (head, position[:, None], position)
+    )
+    # A window of 1 keeps nothing, so it is no layer of a cache, but it is a valid mask.
+    is_diagonal = window is not None and whole_number("window", window) == 1
+    first = query if is_diagonal else spec_of(kv_heads, head_dim, window).first_visible(query)
+    scores = options.scores(products, head, query, key)
+    weights, lse = _softmax(jnp.where((first <= key) & (key <= query), scores, -jnp.inf))
+
+    y = jnp.einsum(
+        "...hgqk,...khd->...qhgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32
+    )
+    y, lse = y.reshape(*q.shape[:-1], -1), jnp.moveaxis(lse, -1, -3).reshape(q.shape[:-1])
+    if sinks is not None:
+        y, lse = with_sinks(y, lse, checked_sinks(sinks, heads))
+    return (y.astype(q.dtype), lse) if return_lse else y.astype(q.dtype)
+
+
+def recurrence(spec: RecurrentState, cell: Cell, x: Any) -> Any:
+    """What `jaxkv.recur` computes, over whole sequences and with no cache. Differentiable.
+
+    Args:
+      spec: The layer. Each sequence starts from zeros, and its state is rounded to these dtypes.
+      cell: `cell(state, x_t) -> (state, y_t)`, written for one token of one sequence.
+      x: A pytree of `[B, T, ...]`. Pad sequences on the right.
+
+    Returns:
+      y, a pytree of `[B, T, ...]`.
+    """
+    if not isinstance(spec, RecurrentState):
+        raise TypeError(f"spec must be a jaxkv.RecurrentState, got {spec!r}")
+    x, cell = jax.tree.map(lambda leaf: replicated(jnp.asarray(leaf)), x), checked_cell(cell, spec)
+    leading = {leaf.shape[:2] for leaf in jax.tree.leaves(x)}
+    if len(leading) != 1 or len(min(leading)) != 2:
+        raise ValueError(f"x must hold arrays of one [B, T, ...], got {jax.tree.map(jnp.shape, x)}")
+
+    def run(row: Any) -> Any:
+        return jax.lax.scan(lambda *xs: varying(cell(*xs)), varying(spec.zeros()), row)[1]
+
+    return jax.vmap(run)(x)
+
+
+def spec_of(num_kv_heads: int, head_dim: int, window: int | None) -> MultiHeadLayer:
+    """The layer that these options of an attention describe."""
+    if window is None:
+        return FullAttention(num_kv_heads, head_dim)
+    return SlidingWindow(num_kv_heads, head_dim, window)
+
+
+def _softmax(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The weights along the last axis, and their log-sum-exp. All of -inf give 0 and -inf."""
+    row_max = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
+    is_hidden = row_max == -jnp.inf
+    weights = jnp.exp(scores - jnp.where(is_hidden, 0, row_max))
+    denominator = jnp.where(is_hidden, 1, weights.sum(axis=-1, keepdims=True))
+    return weights / denominator, (row_max + jnp.log(denominator))[..., 0]

@@ -1,0 +1,110 @@
+"""Where a cache lives. The platform is decided here, once, and everything else reads it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+
+def device_of(mesh: Mesh | None) -> Any:
+    """One of the mesh's devices, a local one if there is any, or else where new arrays go."""
+    if mesh is not None:
+        return min(mesh.devices.flat, key=lambda d: d.process_index != jax.process_index())
+    default = jax.default_device.value  # A device, the name of a platform, or None.
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The platform that a cache's layout and loops are chosen for, and its mesh."""
+
+    platform: str  # "cpu", "gpu" or "tpu".
+    mesh: Mesh | None = None
+    head_axis: str | None = None  # The axis of the mesh that heads are split along.
+
+    @classmethod
+    def of(cls, mesh: Mesh | None = None, head_axis: str | None = None) -> Self:
+        """The placement of a cache that is made now."""
+        if mesh is None:
+            return cls(device_of(None).platform)
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
+        if head_axis is not None and head_axis not in mesh.axis_names:
+            raise ValueError(
+                f"head_axis must be one of the mesh's axes {mesh.axis_names}, or None to give "
+                f"every device the whole pool, got {head_axis!r}"
+            )
+        return cls(device_of(mesh).platform, mesh, head_axis)
+
+    @property
+    def shards(self) -> int:
+        """The number of ways that heads are split."""
+        return 1 if self.mesh is None or self.head_axis is None else self.mesh.shape[self.head_axis]
+
+    def split_at(self, axis: int | None) -> PartitionSpec:
+        """Splits one axis of an array along `head_axis`. Replicates if either is None."""
+        if axis is None or self.head_axis is None:
+            return PartitionSpec()
+        return PartitionSpec(*[None] * axis, self.head_axis)
+
+    def sharding(self, axis: int | None = None) -> NamedSharding | None:
+        """`split_at(axis)` on the mesh, or None if there is no mesh."""
+        return None if self.mesh is None else NamedSharding(self.mesh, self.split_at(axis))
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, axis: int | None = None) -> jax.Array:
+        """Zeros that are split at `axis`, and never whole on one device."""
+        if self.mesh is None:
+            return jnp.zeros(shape, dtype)
+        make = jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=self.sharding(axis))
+        return make(shape, dtype)
+
+    def storage_dtype(self, dtype: DTypeLike) -> DTypeLike:
+        """The dtype of an array that holds `dtype` and is scattered into.
+
+        Off a TPU, XLA may widen a whole array of narrow floats to scatter into it. It leaves
+        unsigned integers alone, so such an array holds the floats' bits.
+        """
+        size = jnp.dtype(dtype).itemsize
+        is_narrow = size < 4 and jnp.issubdtype(dtype, jnp.floating)
+        return jnp.dtype(f"uint{8 * size}") if is_narrow and self.platform != "tpu" else dtype
+
+    def on_each_shard(self, work: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+        """`work`, made to see one device's heads. Heads never meet, so nothing is communicated.
+
+        As in `vmap`, `inputs` and `outputs` give the axis of the heads in each argument and
+        result, or None where each device has the whole array.
+        """
+        if self.mesh is None:
+            return work
+        in_specs, out_specs = jax.tree.map(
+            self.split_at, (inputs, outputs), is_leaf=lambda axis: axis is None
+        )
+        # Inside a caller's `shard_map`, over replicas say, only the other axes are left to map.
+        outer = jax.sharding.get_abstract_mesh()
+        over = outer if outer.manual_axes else self.mesh
+        mapped = jax.shard_map(
+            work,
+            mesh=over,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=set(over.axis_names) - set(over.manual_axes),
+            check_vma=False,
+        )
+        if not over.explicit_axes:
+            return mapped
+
+        def placed(spec: PartitionSpec, tree: Any) -> Any:
+            return jax.reshard(tree, NamedSharding(over, spec))
+
+        # Along explicit axes, `shard_map` moves nothing by itself.
+        return lambda *arguments: mapped(*jax.tree.map(placed, in_specs, arguments))
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """`array`, whole on every device if its type says that it is split over explicit axes."""
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array

@@ -1,0 +1,77 @@
+"""Runs a cell that is written for one token along the rows of a padded or packed step."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.batch import Batch
+from jaxkv.loops import fori_loop, iota, sum_i32
+from jaxkv.masked import at, gather_clipped
+from jaxkv.recurrent.cell import Cell
+
+
+def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> tuple[Any, Any]:
+    """The states after each row's tokens, and each token's output, which is 0 for padding.
+
+    Args:
+      states: A pytree of `[B, ...]`: those before the step.
+      x: A pytree of `[N, ...]`: each token's input.
+    """
+    _, outputs = jax.eval_shape(jax.vmap(cell), states, _take(x, batch.offsets))
+    y = jax.tree.map(
+        lambda leaf: jnp.zeros((len(batch.rows), *leaf.shape[1:]), leaf.dtype), outputs
+    )
+
+    def advance(nth: jax.Array, offsets: jax.Array, counts: jax.Array, carry: Any) -> Any:
+        """Feeds some rows their `nth` token, if they have one."""
+        (old, y), token, is_real = carry, offsets + nth, nth < counts
+        new, outputs = jax.vmap(cell)(old, _take(x, token))
+        return select_rows(is_real, new, old), _put(y, token, is_real, outputs)
+
+    def run(first: int, offsets: jax.Array, counts: jax.Array, carry: Any) -> Any:
+        """Feeds some rows side by side, from their `first` token to the end of the longest."""
+
+        def body(done: jax.Array, carry: Any) -> Any:
+            return advance(first + done, offsets, counts, carry)
+
+        return fori_loop(counts.max() - first, body, carry, max_steps=batch.width)
+
+    rows = len(batch.counts)
+    if batch.width == 1:
+        return advance(jnp.int32(0), batch.offsets, batch.counts, (states, y))
+    side_by_side = 1 if platform == "cpu" else 8  # A CPU pays in full for a row that has ended.
+    if not batch.packed or rows <= side_by_side:
+        return run(0, batch.offsets, batch.counts, (states, y))
+
+    # A packed step is often many rows of one token beside a long one. All take their first token
+    # together. The rest then go a few at a time, longest first, so that like lengths meet.
+    carry = advance(jnp.int32(0), batch.offsets, batch.counts, (states, y))
+    longest_first = jnp.argsort(-batch.counts).astype(jnp.int32)
+
+    def run_some(done: jax.Array, carry: Any) -> Any:
+        (states, y), place = carry, done * side_by_side + iota(side_by_side)
+        row, is_real = gather_clipped(longest_first, place), place < rows
+        offsets, counts = _take((batch.offsets, batch.counts), row)
+        some, y = run(1, offsets, jnp.where(is_real, counts, 0), (_take(states, row), y))
+        return _put(states, row, is_real, some), y
+
+    rounds = -(-sum_i32(batch.counts > 1) // side_by_side)
+    return fori_loop(rounds, run_some, carry, max_steps=-(-rows // side_by_side))
+
+
+def select_rows(mask: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    """`jnp.where` along the first axis of two pytrees, by `mask[n]`."""
+
+    def select(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(mask, range(1, a.ndim)), a, b)
+
+    return jax.tree.map(select, chosen, otherwise)
+
+
+def _take(tree: Any, index: jax.Array) -> Any:
+    return jax.tree.map(lambda leaf: gather_clipped(leaf, index), tree)
+
+
+def _put(tree: Any, index: jax.Array, mask: jax.Array, values: Any) -> Any:
+    return jax.tree.map(lambda leaf, new: at(leaf, index, mask).set(new), tree, values)

@@ -1,0 +1,144 @@
+"""Saving and restoring the kinds of layer that came with version 2 of the format."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import jaxkv
+from jaxkv.saving import configs
+from tests.saving import hybrid_scene as scene
+from tests.saving.hybrid_scene import CONFIG, OLD, RUNNING, STALE, STATE, UNPUBLISHED
+from tests.saving.scene import hit, rewrite
+from tests.saving.test_bad_files import assert_refused
+from tests.saving.test_round_trip import saved_bytes
+
+
+@pytest.fixture(scope="module")
+def cache():
+    return scene.build()
+
+
+def assert_holds(cache, slot, tokens):
+    for layer, state in zip((0, 2), scene.written(cache, slot, [1])[2], strict=False):
+        assert state["sum"].tolist() == [sum(tokens) + layer * len(tokens), len(tokens)]
+        assert state["last"][0] == (tokens[-1] + layer if tokens else 0)
+    for layer in set(range(len(cache.config.layers))) - {0, 2}:
+        k, _, valid = jax.device_get(jaxkv.read(cache, [slot], layer))
+        held = np.flatnonzero(valid[0])
+        assert held.tolist() == list(range(len(tokens) - len(held), len(tokens)))
+        assert len(held) == len(tokens) or layer > 3
+        np.testing.assert_array_equal(k[0, held], scene.heads(np.float32(tokens)[held], layer))
+
+
+def assert_holds_the_scene(cache):
+    """By what the scene was fed, so that this also pins the committed file."""
+    jaxkv.check(cache)
+    prompts = OLD, OLD[:9], OLD[:5], RUNNING, UNPUBLISHED, STALE
+    assert [hit(cache, tokens) for tokens in prompts] == [12, 8, 4, 12, 0, 0]
+    cache, _ = scene.start(cache, 0, OLD)
+    for slot, tokens in enumerate([OLD, RUNNING, [], UNPUBLISHED]):
+        assert_holds(cache, slot, tokens)
+    cache, status = jaxkv.rollback(cache, [1, 3], [12, 4])
+    assert not status.any()
+    assert_holds(cache, 1, RUNNING[:12])
+    assert_holds(cache, 3, UNPUBLISHED[:4])
+
+
+def test_a_restored_cache_is_the_saved_one(cache, path, tmp_path):
+    restored = jaxkv.restore(path)
+    assert restored.config == CONFIG
+    assert_holds_the_scene(restored)
+    assert saved_bytes(restored, tmp_path) == path.read_bytes()
+
+
+def test_a_slot_with_no_token_is_saved_without_its_last_owners_state(path):
+    sums = load_file(path)["states_0_1"].view(np.float32)
+    assert sums[:3, 0].tolist() == [[sum(RUNNING), 14], [0, 0], [sum(UNPUBLISHED), 6]]
+    assert len(sums) == 3 + 5
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "hits"), [(20, [12, 4, 12]), (4, [12, 0, 12]), (0, [0] * 3)]
+)
+def test_fewer_checkpoints_keep_those_that_would_be_evicted_last(path, checkpoints, hits):
+    restored = jaxkv.restore(path, dataclasses.replace(CONFIG, num_checkpoints=checkpoints))
+    assert [hit(restored, tokens) for tokens in (OLD, OLD[:5], RUNNING)] == hits
+    assert_holds(restored, 1, RUNNING)
+
+
+def test_running_sequences_may_hold_more_checkpoints_than_the_new_pool_has(path):
+    restored = jaxkv.restore(path, dataclasses.replace(CONFIG, num_checkpoints=1))
+    jaxkv.check(jaxkv.release(restored, [1, 2, 3]))
+    assert_holds(restored, 3, UNPUBLISHED)
+
+
+def test_a_model_that_is_recurrent_alone(tmp_path):
+    cache = scene.build(dataclasses.replace(CONFIG, layers=[STATE], num_blocks=1))
+    before = saved_bytes(cache, tmp_path)
+    restored = jaxkv.restore(tmp_path / "again")
+    assert_holds_the_scene(restored)
+    assert saved_bytes(restored, tmp_path) == before
+
+
+def test_a_mesh(path, tmp_path):
+    restored = jaxkv.restore(path, mesh=jax.make_mesh((2,), ("model",)))
+    assert saved_bytes(restored, tmp_path) == path.read_bytes()
+
+
+def test_an_open_step_is_left_out_unless_it_has_replaced_a_state(cache, path, tmp_path):
+    jaxkv.save(tmp_path / "open", jaxkv.allocate(cache, [1], [[7]], [1])[0])
+    assert_holds_the_scene(jaxkv.restore(tmp_path / "open"))
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=r"slot 1: its open step .* Commit the step"):
+        jaxkv.save(path, scene.written(cache, 1, [7])[0])
+    assert path.read_bytes() == before
+
+
+def test_a_state_of_the_users_own_class_needs_the_config(path):
+    class Memory(NamedTuple):
+        cell: object
+
+    spec = jaxkv.RecurrentState((Memory(jax.ShapeDtypeStruct((2,), jnp.complex64)),))
+    config = dataclasses.replace(CONFIG, layers=[spec])
+    jaxkv.save(path, jaxkv.init(config))
+    assert_refused(path, "is a Memory, which a file cannot rebuild. Pass a config")
+    assert jaxkv.restore(path, config).config == config
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("seq_checkpoints", lambda x: x + 5, "seq_checkpoints holds a value that is out of range"),
+        ("seq_boundaries", lambda x: x + 9, "corrupt"),
+        ("checkpoint_state", lambda x: x[::-1], "checkpoints are not in the order of eviction"),
+        ("states_0_1", lambda x: x[1:], "states_0_1 must be"),
+    ],
+)
+def test_sound_checksums_over_unsound_contents(path, name, change, cause):
+    tensors = load_file(path)
+    rewrite(path, tensors | {name: change(tensors[name])})
+    assert_refused(path, cause)
+
+
+def test_layers_that_this_release_or_this_config_lacks(path):
+    other = jaxkv.RecurrentState(jax.ShapeDtypeStruct((2,), jnp.float32))
+    layers = [other, *CONFIG.layers[1:]]
+    assert_refused(
+        path, "layer 0 was saved as Recurrent", dataclasses.replace(CONFIG, layers=layers)
+    )
+    rewrite(path, config=configs.config_text(CONFIG).replace('"latent"', '"sparse"'))
+    assert_refused(path, "kind 'sparse'.*upgrade")
+
+
+def test_the_docs_name_every_tensor_and_tag(path):
+    page = (Path(__file__).parents[2] / "docs" / "saved-caches.md").read_text()
+    tags = [layer["kind"] for layer in json.loads(configs.config_text(CONFIG))["layers"]]
+    names = [name.rstrip("_0123456789") for name in load_file(path)]
+    assert [name for name in names + tags if f"`{name}" not in page] == []
