@@ -5,25 +5,32 @@ that it saw first. So it is traced at every call, which is cheap, and known by w
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import jax
 from flax import struct
 from jax.extend.core import Jaxpr
+from jax.tree_util import Partial
 
 
-class Closure(struct.PyTreeNode):
+def as_pytree(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    """`function` as a callable pytree, for arguments that are shaped like `examples`."""
+
+    def fresh(*arguments: Any) -> Any:  # A new function, so that JAX reuses no earlier trace.
+        return function(*arguments)
+
+    if not jax.sharding.get_abstract_mesh().empty:
+        # A traced program is tied to the mesh that is set, and cannot move into a `shard_map`.
+        return Partial(fresh)
+    traced, shapes = jax.make_jaxpr(fresh, return_shape=True)(*examples)
+    return _Closure(list(traced.consts), _Program(traced.jaxpr, jax.tree.structure(shapes)))
+
+
+class _Closure(struct.PyTreeNode):
     """A callable pytree. Two that compute the same share a compiled program."""
 
     captured: list[jax.Array]
     program: "_Program" = struct.field(pytree_node=False)
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], *examples: Any) -> tuple[Self, Any]:
-        """`function` for arguments shaped like `examples`, and the shapes of what it returns."""
-        # The new lambda keeps JAX from reusing an earlier trace of `function`.
-        traced, shapes = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*examples)
-        return cls(list(traced.consts), _Program(traced.jaxpr, jax.tree.structure(shapes))), shapes
 
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(arguments))

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 NONE = -1  # No block, no slot, no entry.
 
 Index = ArrayLike | tuple[ArrayLike, ...]
-Pools = TypeVar("Pools")
+Tree = TypeVar("Tree")
 
 
 class _MaskedWrite:
@@ -46,6 +46,25 @@ def gather_clipped(array: jax.Array, index: Index) -> jax.Array:
     return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
+def select_rows(mask: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    """`jnp.where` along the first axis of two pytrees, by `mask[n]`."""
+
+    def select(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(mask, range(1, a.ndim)), a, b)
+
+    return jax.tree.map(select, chosen, otherwise)
+
+
+def at_least_two(mask: jax.Array, items: Tree) -> tuple[jax.Array, Tree]:
+    """`mask[n]` and a pytree of `[n, ...]`, with a masked-out second item if n is 1.
+
+    XLA turns a scatter of one item into a read and a write, and may then copy the whole array.
+    """
+    if len(mask) > 1:
+        return mask, items
+    return jnp.pad(mask, (0, 1)), jax.tree.map(lambda x: jnp.concatenate([x, x]), items)
+
+
 def after_reading(values: jax.Array, mask: jax.Array) -> jax.Array:
     """`mask` unchanged, for a write to the array that the integer `values` were read from.
 
@@ -55,7 +74,7 @@ def after_reading(values: jax.Array, mask: jax.Array) -> jax.Array:
     return mask & (values | 1 != 0)
 
 
-def wait_for(pools: Pools, result: jax.Array, platform: str) -> tuple[Pools, jax.Array]:
+def wait_for(pools: Tree, result: jax.Array, platform: str) -> tuple[Tree, jax.Array]:
     """`pools` and `result` unchanged, but later writes to the pools now wait for `result`.
 
     Where a write might overtake the reads that make `result`, XLA copies the pool.

@@ -1,18 +1,17 @@
 """What one attention call asks of a backend, besides its arrays."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
-
-from jaxkv.closures import Closure
-from jaxkv.loops import varying
 
 
 class Options(struct.PyTreeNode):
     scale: float = struct.field(pytree_node=False)
     soft_cap: float | None = struct.field(pytree_node=False, default=None)
     needs_lse: bool = struct.field(pytree_node=False, default=False)
-    score_mod: Closure | None = None  # Written for one score.
+    score_mod: Callable[..., jax.Array] | None = None  # A pytree, written for one score.
 
     def scores(
         self, products: jax.Array, head: jax.Array, q_position: jax.Array, k_position: jax.Array
@@ -24,9 +23,8 @@ class Options(struct.PyTreeNode):
             scores = self.soft_cap * jnp.tanh(products * (self.scale / self.soft_cap))
         if self.score_mod is None:
             return scores
-        return jnp.vectorize(self.score_mod.__call__)(
-            *varying((scores, head, q_position, k_position))
-        )
+        score_mod = self.score_mod
+        return jnp.vectorize(lambda *one: score_mod(*one))(scores, head, q_position, k_position)
 
 
 def with_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
@@ -12,6 +11,7 @@ from jaxkv.attention.codec import Encoded
 from jaxkv.attention.layouts import Layout, Scales
 from jaxkv.config import SCALE_DTYPE, CacheConfig, groups_of, is_quantized
 from jaxkv.layers import LayerSpec, PagedLayer, PageShape
+from jaxkv.masked import at_least_two
 from jaxkv.placement import Placement
 
 
@@ -69,10 +69,7 @@ class Pages(struct.PyTreeNode):
         self, page: jax.Array, offset: jax.Array, mask: jax.Array, k: Encoded, v: Encoded
     ) -> Self:
         """Writes the two parts, each `[N, H, D]`, at `page[N]` and `offset[N]`, under `mask[N]`."""
-        if len(page) == 1:
-            # XLA turns a scatter of one into a read and a write, and may then copy the pool.
-            twice = jax.tree.map(lambda x: jnp.concatenate([x, x]), (page, offset, k, v))
-            (page, offset, k, v), mask = twice, jnp.pad(mask, (0, 1))
+        mask, (page, offset, k, v) = at_least_two(mask, (page, offset, k, v))
         bits = (jax.lax.bitcast_convert_type(part.values, self.values.dtype) for part in (k, v))
         values = self.layout.put(self.values, page, offset, mask, *bits)
         if self.scales is None or k.scales is None or v.scales is None:

@@ -14,7 +14,7 @@ from jaxkv.blocks.prefixes import publish
 from jaxkv.blocks.state import MATCH, BlockState, Copies
 from jaxkv.config import CacheConfig
 from jaxkv.loops import iota, row_of, running_total, sum_i32, when
-from jaxkv.masked import NONE, at, gather_clipped
+from jaxkv.masked import NONE, at, at_least_two, gather_clipped
 from jaxkv.status import Status
 
 
@@ -159,6 +159,7 @@ def _checkpoint(
     """Takes a checkpoint of the sequences under the mask, which stand at `boundaries[B]`."""
     if (checkpoints := state.checkpoints) is None:
         return state, None
+    mask, (slots, boundaries) = at_least_two(mask, (slots, boundaries))
     resume, digests, public = (
         gather_clipped(field, slots)
         for field in (state.seqs.resume, state.seqs.digest, state.seqs.publishes)

@@ -11,9 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkv.blocks.digest import LANES
-from jaxkv.closures import Closure
+from jaxkv.closures import as_pytree
 from jaxkv.config import CacheConfig
-from jaxkv.loops import varying
 from jaxkv.placement import replicated
 
 ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
@@ -92,23 +91,23 @@ def checked_sinks(sinks: Any, heads: int) -> jax.Array:
     return sinks
 
 
-def checked_score_mod(score_mod: ScoreMod) -> Closure:
+def checked_score_mod(score_mod: ScoreMod) -> Callable[..., jax.Array]:
     """`score_mod` as a pytree that takes one score, with its head and positions, and gives one."""
     expected = "score_mod(score, head, q_position, k_position)"
     if not callable(score_mod):
         raise TypeError(f"score_mod must be callable as {expected}, got {score_mod!r}")
 
-    def in_float32(*arguments: jax.Array) -> jax.Array:
-        return jnp.asarray(score_mod(*arguments)).astype(jnp.float32)
+    def checked(*arguments: jax.Array) -> jax.Array:
+        score = jnp.asarray(score_mod(*arguments))
+        if score.shape != ():
+            raise ValueError(
+                f"{expected} must work element by element, but gave shape {score.shape} for one "
+                "score. Index the arrays that it closes over, as in slopes[head]"
+            )
+        return score.astype(jnp.float32)
 
-    examples = jax.eval_shape(lambda: varying((jnp.float32(0), *[jnp.int32(0)] * 3)))
-    closure, score = Closure.of(in_float32, *examples)
-    if score.shape != ():
-        raise ValueError(
-            f"{expected} must work element by element, but gave shape {score.shape} for one score. "
-            "Index the arrays that it closes over, as in slopes[head]"
-        )
-    return closure
+    dtypes = jnp.float32, jnp.int32, jnp.int32, jnp.int32
+    return as_pytree(checked, *(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
 
 
 def _as_array(name: str, value: Any) -> Any:

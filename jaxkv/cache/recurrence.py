@@ -11,13 +11,12 @@ from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import checked_layer
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.cache.step import Step, allocation_of, open_batch
-from jaxkv.closures import Closure
+from jaxkv.closures import as_pytree
 from jaxkv.config import recurrent_layers
 from jaxkv.layers import RecurrentState
-from jaxkv.loops import varying
-from jaxkv.masked import NONE, at, gather_clipped
+from jaxkv.masked import NONE, at, gather_clipped, select_rows
 from jaxkv.placement import replicated
-from jaxkv.recurrent import Cell, StatePool, checked_cell, checked_state, scan_rows, select_rows
+from jaxkv.recurrent import Cell, StatePool, checked_cell, checked_state, scan_rows
 from jaxkv.status import Status
 
 
@@ -42,12 +41,9 @@ def recur(
     """
     pool, layer, spec = _recurrent_layer(cache, layer)
     x = _flat_tokens(step, x)
-
-    def examples(x: Any) -> Any:
-        return varying((spec.zeros(), jax.tree.map(lambda leaf: leaf[0], x)))
-
-    closure, _ = Closure.of(checked_cell(cell, spec), *jax.eval_shape(examples, x))
-    pool, y = _recur(spec, pool, cache.block_state, step, layer, closure, x)
+    x_t = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), x)
+    cell = as_pytree(checked_cell(cell, spec), spec.state, x_t)
+    pool, y = _recur(spec, pool, cache.block_state, step, layer, cell, x)
     return cache.replace(states=pool), y
 
 
@@ -81,12 +77,9 @@ def _recur(
     state: BlockState,
     step: Step,
     layer: Any,
-    closure: Closure,
+    cell: Cell,
     x: Any,
 ) -> tuple[StatePool, Any]:
-    def cell(*arguments: Any) -> Any:
-        return closure(*varying(arguments))
-
     batch, refused = open_batch(state, step)
     before, is_lost = _read_state(spec, pool, state, step, layer)
     after, y = scan_rows(cell, batch, before, x, pool.placement.platform)
@@ -108,10 +101,7 @@ def _read_state(
     is_accepted = (allocation.status == int(Status.OK)) & allocation.is_current(state)
     is_lost = ~is_padding & (is_replaced | ~is_accepted | ~pool.has(spec, layer))
     # A slot is not cleared for its next sequence, which costs nothing this way.
-    states = pool.read(spec, layer, batch.seqs)
-    states = select_rows(
-        is_padding | (batch.starts == 0), jax.tree.map(jnp.zeros_like, states), states
-    )
+    states = pool.read(spec, layer, batch.seqs, mask=~is_padding & (batch.starts > 0))
     return select_rows(is_lost, _nan_like(states), states), is_lost
 
 
@@ -120,9 +110,8 @@ def _read_state(
 def _write_state(
     spec: RecurrentState, pool: StatePool, state: BlockState, step: Step, layer: Any, states: Any
 ) -> StatePool:
-    return _stored(
-        spec, pool, step, open_batch(state, step)[0], layer, states, pool.has(spec, layer)
-    )
+    batch, _ = open_batch(state, step)
+    return _stored(spec, pool, step, batch, layer, states, pool.has(spec, layer))
 
 
 @_recur.defjvp

@@ -2,7 +2,7 @@
 
 from jaxkv.recurrent.cell import Cell, checked_cell, checked_state
 from jaxkv.recurrent.pool import StatePool, copy_states
-from jaxkv.recurrent.scan import scan_rows, select_rows
+from jaxkv.recurrent.scan import scan_rows
 
 __all__ = [
     "Cell",
@@ -11,5 +11,4 @@ __all__ = [
     "checked_state",
     "copy_states",
     "scan_rows",
-    "select_rows",
 ]

@@ -9,8 +9,8 @@ from flax import struct
 
 from jaxkv.config import CacheConfig, checkpoint_count, recurrent_layers
 from jaxkv.layers import RecurrentState
-from jaxkv.loops import for_pairs, iota
-from jaxkv.masked import at, gather_clipped
+from jaxkv.loops import for_pairs, iota, when
+from jaxkv.masked import after_reading, at, at_least_two, gather_clipped, select_rows
 from jaxkv.placement import Placement
 
 
@@ -55,11 +55,23 @@ class StatePool(struct.PyTreeNode):
         """Whether a layer's number, which may be traced, is that of a layer with this spec."""
         return (layer == np.array(layers_by_spec(self.config)[spec], np.int32)).any()
 
-    def read(self, spec: RecurrentState, layer: jax.Array, rows: jax.Array) -> Any:
-        """One layer's states in `rows[B]`: the spec's pytree, with a leading axis of B."""
+    def read(self, spec: RecurrentState, layer: jax.Array, rows: jax.Array, mask: jax.Array) -> Any:
+        """One layer's states in `rows[B]`, as the spec's pytree, with zeros outside the mask."""
         kind, index = self._locate(spec, layer, rows)
-        leaves, treedef = jax.tree.flatten(spec.state)
-        stored = (gather_clipped(array, index) for array in self.arrays[kind])
+        arrays, (leaves, treedef) = self.arrays[kind], jax.tree.flatten(spec.state)
+
+        def gather(carry: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
+            index, zeros = carry
+            return index, select_rows(mask, [gather_clipped(x, index) for x in arrays], zeros)
+
+        # If the gather were fused into its users, some would read the pool after the step's write,
+        # and XLA would copy the pool for them. The CPU compiler of JAX 0.10 drops a barrier, but it
+        # fuses nothing out of a loop.
+        start = index, [jnp.zeros((len(rows), *x.shape[1:]), x.dtype) for x in arrays]
+        if self.placement.platform == "cpu":
+            _, stored = when(mask.any(), gather, start)
+        else:
+            _, stored = jax.lax.optimization_barrier(gather(start))
         states = [bits.view(leaf.dtype) for bits, leaf in zip(stored, leaves, strict=True)]
         return jax.tree.unflatten(treedef, states)
 
@@ -69,10 +81,11 @@ class StatePool(struct.PyTreeNode):
         """Sets one layer's states in the distinct `rows[B]` under the mask."""
         kind, index = self._locate(spec, layer, rows)
         leaves = jax.tree.leaves(state)
-        if len(rows) == 1:
-            # XLA turns a scatter of one into a read and a write, and may then copy the pool.
-            index, leaves = jax.tree.map(lambda x: jnp.concatenate([x, x]), (index, leaves))
-            mask = jnp.pad(mask, (0, 1))
+        # One leaf may owe nothing to the old state, as when it is the last token. Its write must
+        # still come after the read, so each write waits for all the leaves.
+        for leaf in leaves:
+            mask = after_reading((leaf.ravel()[0] == 0).astype(jnp.int32), mask)
+        mask, (index, leaves) = at_least_two(mask, (index, leaves))
         arrays = list(self.arrays)
         arrays[kind] = [
             at(array, index, mask).set(leaf.view(array.dtype))

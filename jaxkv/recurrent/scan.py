@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxkv.batch import Batch
 from jaxkv.loops import fori_loop, iota, sum_i32
-from jaxkv.masked import at, gather_clipped
+from jaxkv.masked import at, gather_clipped, select_rows
 from jaxkv.recurrent.cell import Cell
 
 
@@ -58,15 +58,6 @@ def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> t
 
     rounds = -(-sum_i32(batch.counts > 1) // side_by_side)
     return fori_loop(rounds, run_some, carry, max_steps=-(-rows // side_by_side))
-
-
-def select_rows(mask: jax.Array, chosen: Any, otherwise: Any) -> Any:
-    """`jnp.where` along the first axis of two pytrees, by `mask[n]`."""
-
-    def select(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.where(jnp.expand_dims(mask, range(1, a.ndim)), a, b)
-
-    return jax.tree.map(select, chosen, otherwise)
 
 
 def _take(tree: Any, index: jax.Array) -> Any:

@@ -72,7 +72,9 @@ def test_generate_on_a_mesh_gives_one_devices_tokens():
     cache, cold = serve(params, empty, prompts)
     cache, warm = serve(params, cache, prompts)
     jaxkv.check(cache)
-    assert shardings(cache) == shardings(empty) and warm.cached.tolist() == [8, 8]
+    assert warm.cached.tolist() == [8, 8]
+    for leaf, sharding in zip(jax.tree.leaves(cache), shardings(empty), strict=True):
+        assert leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
     for out in cold, warm:
         np.testing.assert_array_equal(out.tokens, want.tokens)
         np.testing.assert_allclose(out.logprobs, want.logprobs, atol=1e-5)

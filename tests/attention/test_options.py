@@ -122,7 +122,9 @@ def test_sinks_and_what_a_score_mod_closes_over_may_be_traced(session):
     assert_close(attend(SLOPES, SINKS)[1], want)
 
 
-@pytest.mark.parametrize(("dtype", "atol"), zip(DTYPES, [2e-5, 4e-3, 3e-2, 4e-2, 0.3], strict=True))
+@pytest.mark.parametrize(
+    ("dtype", "atol"), [*zip(DTYPES, [2e-5, 4e-3, 3e-2, 4e-2, 0.3], strict=True)]
+)
 def test_latent_pages_take_every_dtype_and_store_the_vector_once(dtype, atol):
     config = dataclasses.replace(CONFIG, layers=[LatentAttention(20, 4)] * 2, dtype=dtype)
     size = jnp.dtype(dtype).itemsize

@@ -152,7 +152,7 @@ def test_alibi_has_the_slopes_of_its_paper():
         return -np.log2(alibi_of(heads)(jnp.float32(0), jnp.arange(heads), jnp.int32(0), 1))
 
     assert_close(slopes(8), np.arange(1, 9), atol=1e-6)
-    assert_close(slopes(12), [*range(1, 9), 0.5, 1.5, 2.5, 3.5], atol=1e-6)
+    assert_close(slopes(12), np.array([*range(1, 9), 0.5, 1.5, 2.5, 3.5]), atol=1e-6)
 
 
 def test_recurrence_is_the_loop_over_tokens_and_has_the_right_gradients():

@@ -161,6 +161,7 @@ def test_a_full_bucket_costs_only_a_miss(cache, path, tmp_path):
         tensors[name] = np.concatenate([tensors[name][:1].repeat(8, axis=0), tensors[name]])
     group = f"kv_{tensors['block_group'][0]}"
     tensors[group] = np.concatenate([tensors[group][:1].repeat(8, axis=0), tensors[group]])
+    tensors["block_digest"][:8, 1] = np.arange(8)
     tensors["seq_blocks"] += 8
     scene.rewrite(path, tensors)
     restored = jaxkv.restore(path)
