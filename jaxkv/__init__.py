@@ -35,7 +35,13 @@ from jaxkv.generation.generate import generate
 from jaxkv.generation.order import batch_order
 from jaxkv.generation.run import Finish, Generation
 from jaxkv.generation.sampling import Sampling
-from jaxkv.layers import FullAttention, LatentAttention, RecurrentState, SlidingWindow
+from jaxkv.layers import (
+    ChunkedAttention,
+    FullAttention,
+    LatentAttention,
+    RecurrentState,
+    SlidingWindow,
+)
 from jaxkv.plots import plot_blocks
 from jaxkv.saving import restore, save
 from jaxkv.status import CacheError, Status, raise_for_status
@@ -49,6 +55,7 @@ __all__ = [
     "Cache",
     "CacheConfig",
     "CacheError",
+    "ChunkedAttention",
     "Finish",
     "FullAttention",
     "Generation",

@@ -7,7 +7,14 @@ import pytest
 from jax import ShapeDtypeStruct
 
 import jaxkv
-from jaxkv import CacheConfig, FullAttention, LatentAttention, RecurrentState, SlidingWindow
+from jaxkv import (
+    CacheConfig,
+    ChunkedAttention,
+    FullAttention,
+    LatentAttention,
+    RecurrentState,
+    SlidingWindow,
+)
 
 FULL, WINDOW = FullAttention(2, 8), SlidingWindow(2, 8, 6)
 STATE = RecurrentState(
@@ -97,6 +104,16 @@ def test_peak_blocks_is_the_worst_step(windows, chunk):
     assert [made.peak_blocks(int(n), chunk) for n in lengths] == worst
     assert made.peak_blocks(jnp.asarray(lengths), chunk).tolist() == worst
     assert made.blocks_needed(lengths).tolist() == [held(n, n) for n in lengths]
+
+
+@pytest.mark.parametrize("step", [1, 3, 9])
+@pytest.mark.parametrize("chunk", [1, 3, 4, 6, 8, 2**40])
+def test_peak_blocks_of_a_chunked_layer_is_enough_and_in_the_end_exact(chunk, step):
+    made, lengths = config([ChunkedAttention(1, 1, chunk)]), np.arange(60)
+    held = [-(-end // 4) - max(end - step, 0) // chunk * chunk // 4 for end in lengths]
+    worst, promised = np.maximum.accumulate(held), made.peak_blocks(lengths, step)
+    assert (promised >= worst).all() and promised[-1] == worst[-1]
+    assert made.blocks_needed(21) == 6 - 21 // chunk * chunk // 4
 
 
 @pytest.mark.parametrize(

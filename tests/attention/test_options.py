@@ -9,11 +9,16 @@ import numpy as np
 import pytest
 
 import jaxkv
-from jaxkv import CacheConfig, FullAttention, LatentAttention, SlidingWindow
+from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
 from tests.attention.oracle import DTYPES, Session, assert_close
 
-LAYERS = [FullAttention(2, 8), SlidingWindow(2, 8, 6), LatentAttention(20, 4)]
-CONFIG = CacheConfig(LAYERS, 160, 3, 160, block_size=4)
+LAYERS = [
+    FullAttention(2, 8),
+    SlidingWindow(2, 8, 6),
+    LatentAttention(20, 4),
+    ChunkedAttention(2, 8, 10),
+]
+CONFIG = CacheConfig(LAYERS, 200, 3, 160, block_size=4)
 PACKED, DECODE = (48,), (3, 1)
 SLOPES, SINKS = np.float32([0.5, 0.25, 0.125, 0.0625]), np.float32([1, -np.inf, 3, -2])
 

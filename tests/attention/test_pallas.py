@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as upstream
 
-from jaxkv import CacheConfig, FullAttention, LatentAttention, SlidingWindow
+from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
 from jaxkv.attention import Options, choose_backend, pallas_tpu
 from tests.attention.oracle import Bare, pages_for
 
@@ -98,3 +98,14 @@ def test_a_call_that_the_kernel_cannot_serve_takes_the_portable_path(options, re
     assert chosen("auto", pages, **options) == "portable"
     with pytest.raises(ValueError, match=f"cannot serve this call: .*{reason}"):
         chosen("pallas", pages, **options)
+
+
+def test_a_chunked_layer_takes_the_portable_path_over_the_kernels_pages():
+    config = dataclasses.replace(
+        CONFIG, layers=[FullAttention(2, 128), ChunkedAttention(2, 128, 6)]
+    )
+    bare = Bare(config, "tpu")
+    assert choose_backend("auto", bare.pages, config.layers[:1], Options(1.0)).name == "pallas"
+    assert chosen("auto", bare.pages) == "portable"
+    for counts in [9, 0, 3], [1, 5, 4]:
+        bare.feed(counts, (12,), backend="auto")

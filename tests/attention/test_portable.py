@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxkv import CacheConfig, FullAttention, SlidingWindow
+from jaxkv import CacheConfig, ChunkedAttention, FullAttention, SlidingWindow
 from jaxkv.attention.schedule import Schedule
 from jaxkv.attention.tiling import Tiling
 from tests.attention.oracle import Bare
@@ -21,6 +21,15 @@ def test_long_rows_span_tiles_chunks_and_iterations(platform):
     bare = Bare(LONG, platform)
     bare.poison()
     for counts in [299, 0, 1], [290, 2, 8], [1, 1, 298], [300, 0, 0], [270, 29, 1]:
+        bare.feed(counts, (300,))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_chunks_that_are_longer_and_shorter_than_a_tile_in_one_traced_layer(platform):
+    layers = [ChunkedAttention(2, 8, 203), SlidingWindow(2, 8, 9), ChunkedAttention(2, 8, 1)]
+    bare = Bare(dataclasses.replace(LONG, layers=layers, num_blocks=2400), platform)
+    bare.poison()
+    for counts in [202, 0, 1], [1, 290, 8], [1, 1, 298], [299, 1, 0]:
         bare.feed(counts, (300,))
 
 
@@ -65,7 +74,8 @@ def test_narrow_pools(dtype, platform, atol):
     def narrow_on_accelerators(q, k, v):
         return q if platform == "cpu" else q.astype(jnp.bfloat16), k, v
 
-    bare = Bare(dataclasses.replace(SHORT, dtype=dtype), platform)
+    layers = [*SHORT.layers, ChunkedAttention(2, 8, 6)]
+    bare = Bare(dataclasses.replace(SHORT, layers=layers, num_blocks=90, dtype=dtype), platform)
     bare.poison()
     for counts in [7, 2, 0], [7, 1, 6]:
         bare.feed(counts, (3, 7), narrow_on_accelerators, atol)

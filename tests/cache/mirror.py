@@ -19,9 +19,10 @@ ROWS, WIDTH = 3, 14
 _FULL, _WINDOW = jaxkv.FullAttention(1, 1), jaxkv.SlidingWindow(1, 1, window=4)
 FULL = jaxkv.CacheConfig([_FULL], num_blocks=7, max_seqs=4, max_seq_len=13, block_size=3)
 MIXED = jaxkv.CacheConfig([_WINDOW, _FULL, _WINDOW], 24, max_seqs=4, max_seq_len=13, block_size=2)
-_LATENT = jaxkv.LatentAttention(1, 1)
+_LATENT, _CHUNKED = jaxkv.LatentAttention(1, 1), jaxkv.ChunkedAttention(1, 1, chunk=4)
 _STATE = jaxkv.RecurrentState({"h": jax.ShapeDtypeStruct((), np.float32)})
-HYBRID = jaxkv.CacheConfig([_STATE, _LATENT, _STATE, _WINDOW], 14, 4, 13, 2, num_checkpoints=5)
+HYBRID = jaxkv.CacheConfig([_CHUNKED, _STATE, _LATENT, _STATE], 14, 4, 13, 2, num_checkpoints=5)
+CHUNKED = jaxkv.CacheConfig([_CHUNKED, jaxkv.ChunkedAttention(1, 1, chunk=3)], 12, 4, 13, 2)
 RECURRENT = jaxkv.CacheConfig([_STATE], 1, 4, 13, block_size=2, num_checkpoints=3)
 
 

@@ -6,10 +6,16 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
-from tests.cache.mirror import FULL, HYBRID, MIXED, RECURRENT, ROWS, WIDTH, Mirror, rows
+from tests.cache.mirror import CHUNKED, FULL, HYBRID, MIXED, RECURRENT, ROWS, WIDTH, Mirror, rows
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
-CONFIGS = {"full": FULL, "mixed": MIXED, "hybrid": HYBRID, "recurrent": RECURRENT}
+CONFIGS = {
+    "full": FULL,
+    "mixed": MIXED,
+    "chunked": CHUNKED,
+    "hybrid": HYBRID,
+    "recurrent": RECURRENT,
+}
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 

@@ -27,6 +27,7 @@ KINDS = {
     "full": [toy.FULL],
     "mixed": [toy.FULL, toy.WINDOW],
     "hybrid": [toy.STATE, toy.LATENT, toy.STATE, toy.WINDOW],
+    "chunked": [toy.CHUNKED],
     "recurrent": [toy.STATE],
 }
 

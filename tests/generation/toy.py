@@ -9,7 +9,7 @@ from tests.kinds import first_seen
 
 VOCAB, DIM = 12, 8
 FULL, WINDOW = jaxkv.FullAttention(1, DIM), jaxkv.SlidingWindow(1, DIM, 6)
-LATENT = jaxkv.LatentAttention(DIM, DIM)
+LATENT, CHUNKED = jaxkv.LatentAttention(DIM, DIM), jaxkv.ChunkedAttention(1, DIM, 8)
 STATE = jaxkv.RecurrentState(jax.ShapeDtypeStruct((DIM,), jnp.float32))
 
 

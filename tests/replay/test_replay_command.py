@@ -159,6 +159,13 @@ def test_recurrent_layers_hit_where_a_checkpoint_is_kept(run, tmp_path):
     assert run(*words, "--checkpoints", "1000").splitlines()[3].split()[:2] == ["64", "1,000"]
 
 
+def test_a_chunk_is_counted_in_real_tokens_where_hashes_stand_for_them(run, tmp_path):
+    line = json.dumps({"hash_ids": list(range(9)), "input_length": 512 * 9})
+    (tmp_path / "trace").write_text(f"{line}\n" * 2)
+    report = run(tmp_path / "trace", "--layers", "chunked:1536", "--blocks", "2,3", "--json")
+    assert [(p["hit_tokens"] // 512, p["too_large"]) for p in report["pools"]] == [(0, 2), (8, 0)]
+
+
 @pytest.mark.parametrize(
     ("layers", "message"),
     [

@@ -12,8 +12,14 @@ STATE = jaxkv.RecurrentState(
     {"sum": ShapeDtypeStruct((2,), jnp.float32), "last": [ShapeDtypeStruct((), jnp.bfloat16), None]}
 )
 CONFIG = jaxkv.CacheConfig(
-    layers=[STATE, jaxkv.LatentAttention(3, 1), STATE, jaxkv.FullAttention(2, 2)],
-    num_blocks=32,
+    layers=[
+        STATE,
+        jaxkv.LatentAttention(3, 1),
+        STATE,
+        jaxkv.FullAttention(2, 2),
+        jaxkv.ChunkedAttention(2, 2, 8),
+    ],
+    num_blocks=48,
     max_seqs=4,
     max_seq_len=32,
     block_size=4,

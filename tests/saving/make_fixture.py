@@ -1,4 +1,6 @@
-"""Made version1.safetensors, which every later release must open. Never make that file again.
+"""Made version2.safetensors from the hybrid scene, as version1.safetensors was from the first.
+
+Every later release must open them, so never make them again.
 
 For a new version of the format: `python -m tests.saving.make_fixture`, and keep the old files.
 """
@@ -7,10 +9,10 @@ from pathlib import Path
 
 import jaxkv
 from jaxkv.saving.container import VERSION
-from tests.saving import scene
+from tests.saving import hybrid_scene, scene
 
 if __name__ == "__main__":
     path = Path(__file__).with_name(f"version{VERSION}.safetensors")
     if path.exists():
         raise SystemExit(f"{path} exists, and must stay as it was released")
-    jaxkv.save(path, scene.build(), fingerprint=scene.FINGERPRINT)
+    jaxkv.save(path, hybrid_scene.build(), fingerprint=scene.FINGERPRINT)

@@ -33,7 +33,7 @@ def assert_holds(cache, slot, tokens):
         k, _, valid = jax.device_get(jaxkv.read(cache, [slot], layer))
         held = np.flatnonzero(valid[0])
         assert held.tolist() == list(range(len(tokens) - len(held), len(tokens)))
-        assert len(held) == len(tokens) or layer > 3
+        assert len(held) == (len(tokens) % 8 if layer == 4 else len(tokens))
         np.testing.assert_array_equal(k[0, held], scene.heads(np.float32(tokens)[held], layer))
 
 
@@ -56,6 +56,11 @@ def test_a_restored_cache_is_the_saved_one(cache, path, tmp_path):
     assert restored.config == CONFIG
     assert_holds_the_scene(restored)
     assert saved_bytes(restored, tmp_path) == path.read_bytes()
+
+
+def test_the_file_of_version_2_opens():
+    path = Path(__file__).with_name("version2.safetensors")
+    assert_holds_the_scene(jaxkv.restore(path, fingerprint=FINGERPRINT))
 
 
 def test_a_slot_with_no_token_is_saved_without_its_last_owners_state(path):
