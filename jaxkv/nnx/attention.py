@@ -27,6 +27,7 @@ class Attention(TokenMixer):
       num_kv_heads: A divisor of `num_heads`, which is the default.
       head_dim: The default is `features // num_heads`.
       window: The query at position p sees p-window+1 .. p. None sees every earlier token.
+      chunk: In place of a window: the query at position p sees `p // chunk * chunk` .. p.
       rope: The rotary embedding, or None for none.
       qk_norm: Whether each head of q and k is RMS-normalised, with `norm_eps`, before rotating.
       scale: Multiplies the scores. The default is `head_dim ** -0.5`.
@@ -49,6 +50,7 @@ class Attention(TokenMixer):
         head_dim: int | None = None,
         *,
         window: int | None = None,
+        chunk: int | None = None,
         rope: Rope | None = Rope(),  # noqa: B008 (frozen)
         qk_norm: bool = False,
         norm_eps: float = 1e-6,
@@ -65,7 +67,7 @@ class Attention(TokenMixer):
         self.num_heads = whole_number("num_heads", num_heads)
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         head_dim = features // num_heads if head_dim is None else head_dim
-        self.spec: MultiHeadLayer = spec_of(num_kv_heads, head_dim, window)
+        self.spec: MultiHeadLayer = spec_of(num_kv_heads, head_dim, window, chunk)
         check_heads(num_heads, self.spec, rope)
         self.rope = rope
         self.dtype = jnp.dtype(dtype)

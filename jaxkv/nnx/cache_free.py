@@ -9,7 +9,13 @@ from jax.typing import ArrayLike
 from jaxkv.attention.options import Options, with_sinks
 from jaxkv.cache.arguments import ScoreMod, checked_score_mod, checked_sinks
 from jaxkv.checks import positive_number, whole_number
-from jaxkv.layers import FullAttention, MultiHeadLayer, RecurrentState, SlidingWindow
+from jaxkv.layers import (
+    ChunkedAttention,
+    FullAttention,
+    MultiHeadLayer,
+    RecurrentState,
+    SlidingWindow,
+)
 from jaxkv.loops import iota, varying
 from jaxkv.placement import replicated
 from jaxkv.recurrent import Cell, checked_cell
@@ -21,6 +27,7 @@ def causal_attention(
     v: jax.Array,
     *,
     window: int | None = None,
+    chunk: int | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -34,6 +41,7 @@ def causal_attention(
       k: `[..., T, kv_heads, head_dim]`. Query head h uses KV head `h // (heads // kv_heads)`.
       v: Like `k`, but of any width. For a latent layer it is `k[..., :latent_dim]`.
       window: The query at position p sees p-window+1 .. p. None sees every earlier token.
+      chunk: In place of a window: the query at position p sees `p // chunk * chunk` .. p.
       scale: Multiplies the scores. The default is `head_dim ** -0.5`.
       soft_cap: Bounds the scaled scores to `soft_cap * tanh(scores / soft_cap)`.
       sinks, score_mod, return_lse: As for `jaxkv.attend`.
@@ -68,8 +76,10 @@ def causal_attention(
         for x in (head, position[:, None], position)
     )
     # A window of 1 keeps nothing, so it is no layer of a cache, but it is a valid mask.
-    is_diagonal = window is not None and whole_number("window", window) == 1
-    first = query if is_diagonal else spec_of(kv_heads, head_dim, window).first_visible(query)
+    is_diagonal = window is not None and chunk is None and whole_number("window", window) == 1
+    first = (
+        query if is_diagonal else spec_of(kv_heads, head_dim, window, chunk).first_visible(query)
+    )
     scores = options.scores(products, head, query, key)
     weights, lse = _softmax(jnp.where((first <= key) & (key <= query), scores, -jnp.inf))
 
@@ -106,8 +116,14 @@ def recurrence(spec: RecurrentState, cell: Cell, x: Any) -> Any:
     return jax.vmap(run)(x)
 
 
-def spec_of(num_kv_heads: int, head_dim: int, window: int | None) -> MultiHeadLayer:
+def spec_of(
+    num_kv_heads: int, head_dim: int, window: int | None, chunk: int | None
+) -> MultiHeadLayer:
     """The layer that these options of an attention describe."""
+    if window is not None and chunk is not None:
+        raise ValueError(f"expected a window or a chunk, not both, got {window} and {chunk}")
+    if chunk is not None:
+        return ChunkedAttention(num_kv_heads, head_dim, chunk)
     if window is None:
         return FullAttention(num_kv_heads, head_dim)
     return SlidingWindow(num_kv_heads, head_dim, window)

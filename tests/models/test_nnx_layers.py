@@ -95,6 +95,8 @@ def test_mistakes_are_named():
         Attention(6, 2, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"got q \(4, 3, 2\), k \(4, 2, 2\)"):
         causal_attention(normal(4, 3, 2), normal(4, 2, 2), normal(4, 2, 2))
+    with pytest.raises(ValueError, match="a window or a chunk, not both"):
+        Attention(8, 2, window=4, chunk=4, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="short < long"):
         Rope(ramp=(8, 2))
 
@@ -104,6 +106,7 @@ MODULES = {
         12, 6, 2, rope=None, sinks=True, alibi=True, rngs=rngs
     ),
     "window_and_sinks": lambda rngs: Attention(12, 6, 2, window=3, sinks=True, rngs=rngs),
+    "chunked": lambda rngs: Attention(12, 6, 2, chunk=5, rngs=rngs),
     "latent": lambda rngs: LatentAttention(12, 3, 8, 4, value_dim=5, query_rank=6, rngs=rngs),
     "latent_without_rope": lambda rngs: LatentAttention(12, 3, 8, 0, rngs=rngs),
 }
