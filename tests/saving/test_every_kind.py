@@ -15,7 +15,7 @@ import jaxkv
 from jaxkv.saving import configs
 from tests.saving import hybrid_scene as scene
 from tests.saving.hybrid_scene import CONFIG, OLD, RUNNING, STALE, STATE, UNPUBLISHED
-from tests.saving.scene import hit, rewrite
+from tests.saving.scene import FINGERPRINT, hit, rewrite
 from tests.saving.test_bad_files import assert_refused
 from tests.saving.test_round_trip import saved_bytes
 
