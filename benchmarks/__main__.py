@@ -2,11 +2,11 @@
 
 import sys
 
-from benchmarks import attention, bookkeeping, generation, quantization, replay, windows
+from benchmarks import attention, bookkeeping, generation, quantization, recurrent, replay, windows
 
 PARTS = {
     f"{module.__name__.removeprefix('benchmarks.')}.{part.__name__}": part
-    for module in (bookkeeping, attention, windows, quantization, generation, replay)
+    for module in (bookkeeping, attention, windows, quantization, generation, replay, recurrent)
     for part in module.PARTS
 }
 

@@ -31,10 +31,10 @@ _ODD = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], np.uint32)
 def threefry(key: jax.Array, words: Words) -> Words:
     """Encrypts four uint32 arrays of one shape under `key: uint32[4]`."""
 
-    def mix(x: jax.Array, y: jax.Array, turn: int) -> tuple[jax.Array, jax.Array]:
+    def mix(x: jax.Array, y: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
         x = lax.add(x, y)
-        left = lax.shift_left(y, np.uint32(turn))
-        right = lax.shift_right_logical(y, np.uint32(32 - turn))
+        left = lax.shift_left(y, np.uint32(bits))
+        right = lax.shift_right_logical(y, np.uint32(32 - bits))
         return x, lax.bitwise_xor(lax.bitwise_or(left, right), x)
 
     keys = [key[lane] for lane in range(LANES)]

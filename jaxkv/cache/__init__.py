@@ -1,1 +1,1 @@
-"""The public functions: they check their arguments, then join the books and the pages."""
+"""The public functions: they check their arguments, then join bookkeeping and storage."""

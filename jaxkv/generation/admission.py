@@ -69,7 +69,7 @@ def _can_be_parent(cache: Cache, requests: Requests, run: Run) -> jax.Array:
     A recurrent state cannot be rewound, so there the parent must stand at the fork point. A sample
     that comes later starts through the prefix cache, from the checkpoint at the prompt's end.
     """
-    past = run.fed(cache) - fork_point(requests, run)
+    past = run.num_computed_tokens(cache) - fork_point(requests, run)
     return next_siblings(requests, run) & (
         past == 0 if recurrent_layers(cache.config) else past >= 0
     )
@@ -77,7 +77,7 @@ def _can_be_parent(cache: Cache, requests: Requests, run: Run) -> jax.Array:
 
 def _is_due(cache: Cache, requests: Requests, run: Run) -> jax.Array:
     """Whether the waiting job has room, and would compute nothing that a running one will."""
-    config, fed, running = cache.config, run.fed(cache), run.running
+    config, computed, running = cache.config, run.num_computed_tokens(cache), run.running
     shared = _shared_tokens(requests, run)
     whole_blocks = shared // config.block_size * config.block_size
     awaited = jnp.where(next_siblings(requests, run), shared, whole_blocks)
@@ -86,13 +86,13 @@ def _is_due(cache: Cache, requests: Requests, run: Run) -> jax.Array:
         """The blocks to add for the known tokens and one more block's worth."""
         request = run.locate(jobs)[0]
         end = gather_clipped(requests.lengths + run.limits - 1, request)
-        soon = jnp.minimum(run.known(requests, jobs) + config.block_size, end)
+        soon = jnp.minimum(run.num_tokens(requests, jobs) + config.block_size, end)
         return jnp.maximum(config.peak_blocks(soon) - config.blocks_needed(held), 0)
 
-    promised = sum_i32(jnp.where(running, demand(run.jobs, fed), 0))
+    promised = sum_i32(jnp.where(running, demand(run.jobs, computed), 0))
     wanted = demand(run.cursor, jnp.where(running, whole_blocks, 0).max())
     has_room = promised + wanted <= idle_blocks(cache)
-    return ~running.any() | (has_room & ~(running & (fed < awaited)).any())
+    return ~running.any() | (has_room & ~(running & (computed < awaited)).any())
 
 
 def _shared_tokens(requests: Requests, run: Run) -> jax.Array:
@@ -114,7 +114,8 @@ def _admit(cache: Cache, run: Run, requests: Requests, row: jax.Array) -> tuple[
     """Starts or resumes the waiting job through the prefix cache."""
     job, request = run.cursor, run.locate(run.cursor)[0]
     longest = min(requests.prompts.shape[1] + requests.max_new_tokens, cache.config.max_seq_len)
-    tokens, length = run.tokens_at(requests, job[None], iota(longest)), run.known(requests, job)
+    tokens = run.tokens_at(requests, job[None], iota(longest))
+    length = run.num_tokens(requests, job)
     cache, admitted = admit(
         cache, run.slots[row][None], tokens[None], length[None], salt=requests.salt[request]
     )

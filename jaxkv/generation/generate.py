@@ -46,7 +46,7 @@ def generate(
       n: Samples of each prompt, which share one prefill. Static.
       sampling: How tokens are picked. Greedy by default.
       key: A PRNG key, needed unless greedy.
-      stop_tokens: `int32[K]`: tokens that end a sample, and are included in it.
+      stop_tokens: A list of tokens that end a sample, and are included in it.
       salt: `uint32[4]` or `uint32[R, 4]`, from `make_salt`.
       token_limits: `int32[R]`: a lower limit than `max_new_tokens` for each request.
       order: In which requests start: "prefix", where those that share a prefix run together, or

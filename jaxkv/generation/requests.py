@@ -23,7 +23,7 @@ class Requests(struct.PyTreeNode):
     limits: jax.Array  # int32[R] The most new tokens.
     salt: jax.Array  # uint32[R, 4]
     sampling: Sampling  # Each field [R].
-    stop_tokens: jax.Array  # int32[K]
+    stop_tokens: jax.Array  # int32[stops]
     key: jax.Array
     max_new_tokens: int = struct.field(pytree_node=False)
     n: int = struct.field(pytree_node=False)

@@ -127,7 +127,7 @@ class Run(struct.PyTreeNode):
         place, sample = jnp.divmod(jobs, self.out.finish.shape[1])
         return gather_clipped(self.queue, place), sample
 
-    def known(self, requests: Requests, jobs: jax.Array) -> jax.Array:
+    def num_tokens(self, requests: Requests, jobs: jax.Array) -> jax.Array:
         """How many tokens jobs have: their prompts, and what they have generated."""
         request, sample = self.locate(jobs)
         return gather_clipped(requests.lengths, request) + gather_clipped(
@@ -135,7 +135,11 @@ class Run(struct.PyTreeNode):
         )
 
     def tokens_at(self, requests: Requests, jobs: jax.Array, positions: jax.Array) -> jax.Array:
-        """Those tokens. So prefill, decoding and resuming after preemption are all one thing."""
+        """The jobs' tokens at `positions`, from their prompts or from what they have generated.
+
+        So prefill, decoding and resuming after preemption are all one thing: feeding a sequence
+        the tokens that it has but has not computed.
+        """
         request, sample = self.locate(jobs)
         generated = positions - gather_clipped(requests.lengths, request)
         return jnp.where(
@@ -144,7 +148,7 @@ class Run(struct.PyTreeNode):
             gather_clipped(self.out.tokens, (request, sample, generated)),
         )
 
-    def fed(self, cache: Cache) -> jax.Array:
+    def num_computed_tokens(self, cache: Cache) -> jax.Array:
         """`int32[B]`: the tokens in each row's sequence."""
         return jnp.where(self.jobs != NONE, gather_clipped(seq_lengths(cache), self.slots), 0)
 

@@ -1,4 +1,4 @@
-"""The loop. Each turn retires what has ended, then starts a job, preempts one, or runs a step."""
+"""The loop. An iteration retires what has ended, then starts a job, preempts one or runs a step."""
 
 import operator
 import warnings
@@ -32,7 +32,7 @@ def advance(
         run = state[1]
         return ~run.done if last_step is None else ~run.done & (run.steps < last_step)
 
-    def turn(state: tuple[Cache, Run]) -> tuple[Cache, Run]:
+    def iteration(state: tuple[Cache, Run]) -> tuple[Cache, Run]:
         cache, run = retire(state[0], requests, state[1])
         cache, run, started = start_next(cache, requests, run)
         counts, starved = _plan(cache, requests, run)
@@ -51,7 +51,8 @@ def advance(
     # Each step feeds the oldest job a token or more. Between two steps, each row can be started,
     # fail to fork and be preempted only once.
     tokens = run.out.finish.size * (requests.prompts.shape[1] + requests.max_new_tokens)
-    return while_loop(goes_on, turn, (cache, run), max_steps=(tokens + 1) * 4 * (requests.rows + 1))
+    most = (tokens + 1) * 4 * (requests.rows + 1)
+    return while_loop(goes_on, iteration, (cache, run), max_steps=most)
 
 
 def _plan(cache: Cache, requests: Requests, run: Run) -> tuple[jax.Array, jax.Array]:
@@ -59,20 +60,22 @@ def _plan(cache: Cache, requests: Requests, run: Run) -> tuple[jax.Array, jax.Ar
 
     Returns each row's tokens for the next step, and which rows got none for want of a block.
     """
-    size, fed = cache.config.block_size, run.fed(cache)
+    size, computed = cache.config.block_size, run.num_computed_tokens(cache)
     is_older = run.jobs[None] < run.jobs[:, None]
 
     def share(wanted: jax.Array, supply: jax.Array | int) -> jax.Array:
         return jnp.clip(supply - sum_i32(jnp.where(is_older, wanted[None], 0), axis=1), 0, wanted)
 
     # A prefill pauses where waiting siblings will fork from it, and where a checkpoint is wanted.
-    pauses = next_siblings(requests, run) & (fed < fork_point(requests, run))
-    goal = jnp.where(pauses, fork_point(requests, run), run.known(requests, run.jobs))
+    pauses = next_siblings(requests, run) & (computed < fork_point(requests, run))
+    goal = jnp.where(pauses, fork_point(requests, run), run.num_tokens(requests, run.jobs))
     goal = jnp.minimum(goal, gather_clipped(next_checkpoint(cache.block_state), run.slots))
-    wanted = share(jnp.where(run.running, goal - fed, 0), requests.token_budget)
-    room = -fed % size
-    stretches = idle_blocks(cache) // cache.config.blocks_needed(1)  # Of `size` tokens each.
-    counts = jnp.minimum(wanted, room + size * share((wanted - room + size - 1) // size, stretches))
+    wanted = share(jnp.where(run.running, goal - computed, 0), requests.token_budget)
+    room = -computed % size
+    logical_blocks = idle_blocks(cache) // cache.block_state.groups
+    counts = jnp.minimum(
+        wanted, room + size * share((wanted - room + size - 1) // size, logical_blocks)
+    )
     return counts, (wanted > 0) & (counts == 0)
 
 
@@ -80,16 +83,16 @@ def _step(
     model: Model, cache: Cache, requests: Requests, run: Run, counts: jax.Array
 ) -> tuple[Cache, Run]:
     """Feeds each row `counts` tokens, if any, and samples for the rows that have fed all theirs."""
-    fed, seqs = run.fed(cache), jnp.where(counts > 0, run.slots, NONE)
-    is_ready = (counts > 0) & (fed + counts == run.known(requests, run.jobs))
+    computed, seqs = run.num_computed_tokens(cache), jnp.where(counts > 0, run.slots, NONE)
+    is_ready = (counts > 0) & (computed + counts == run.num_tokens(requests, run.jobs))
 
     def one_each(run: Run) -> jax.Array:
-        return jnp.where(counts > 0, run.tokens_at(requests, run.jobs, fed), 0)[:, None]
+        return jnp.where(counts > 0, run.tokens_at(requests, run.jobs, computed), 0)[:, None]
 
     def packed(run: Run) -> jax.Array:
         index, ends = iota(requests.token_budget), running_total(counts)
         row = row_of(index, ends)
-        positions = index + gather_clipped(fed + counts - ends, row)
+        positions = index + gather_clipped(computed + counts - ends, row)
         return jnp.where(
             index < ends[-1], run.tokens_at(requests, gather_clipped(run.jobs, row), positions), 0
         )
@@ -101,7 +104,7 @@ def _step(
             cache, logits = _checked_output(model(cache, step), cache, len(seqs))
             cache = commit(cache, step)
             # A model that returns some other cache would otherwise be fed the same tokens for ever.
-            is_stuck = (counts > 0) & (run.fed(cache) != fed + counts)
+            is_stuck = (counts > 0) & (run.num_computed_tokens(cache) != computed + counts)
             run = _record(requests, run, logits[:, 0], is_ready & ~is_stuck)
             return cache, _rejected(run, is_stuck)
 
@@ -109,9 +112,8 @@ def _step(
 
     state = when(counts.max() > 1, feeding(packed), (cache, run))
     cache, run = when(counts.max() == 1, feeding(one_each), state)
-    computed = run.out.computed_tokens + sum_i32(counts)
     return cache, run.replace(
-        out=run.out._replace(computed_tokens=computed),
+        out=run.out._replace(computed_tokens=run.out.computed_tokens + sum_i32(counts)),
         steps=run.steps + counts.any().astype(jnp.int32),
         crowded=run.crowded & ~counts.any(),
     )

@@ -21,7 +21,7 @@ _STAND_INS = 16  # The tokens that stand in for a hashed block, whose real ones 
 class Prompts(NamedTuple):
     """A batch of R requests."""
 
-    tokens: np.ndarray  # int32[T]
+    tokens: np.ndarray  # int32[tokens] The prompts, back to back.
     starts: np.ndarray  # int32[R] Where in `tokens` each prompt begins.
     lengths: np.ndarray  # int32[R]
 

@@ -20,7 +20,7 @@ import jaxkv
 from jaxkv import FullAttention, SlidingWindow
 from jaxkv.models import DecoderConfig
 from jaxkv.models.sharding import weight_shardings
-from tests.accelerators.programs import PROGRAMS, abstract_model
+from tests.accelerators.programs import PROGRAMS, abstract_model, ints
 from tests.platforms import pretend_to_be_on
 
 MODE = os.environ.get("JAXKV_TPU")
@@ -78,7 +78,7 @@ def abstract_cache(layers, mesh, dtype=jnp.bfloat16, **sizes):
     """A pool of 1 GiB: the compiler copies small ones without reporting it."""
     sizes = {"max_seqs": 8, "max_seq_len": 4096} | sizes
     config = jaxkv.CacheConfig.for_memory(2**30, layers, dtype=dtype, **sizes)
-    axis = None if layers[0].num_kv_heads % mesh.size else "model"
+    axis = None if layers[0].page_shape.heads % mesh.size else "model"
     options = {"mesh": mesh, "head_axis": axis} if mesh.size > 1 else {}
     cache = jax.eval_shape(lambda: jaxkv.init(config, **options))
     pages = jax.tree.map(
@@ -86,7 +86,7 @@ def abstract_cache(layers, mesh, dtype=jnp.bfloat16, **sizes):
         cache.pages.head_axes,
         cache.pages,
     )
-    return cache.replace(block_state=whole(cache.block_state, mesh), pages=pages)
+    return whole(cache, mesh).replace(pages=pages)
 
 
 def compile_in_place(function, mesh, cache, *arguments):
@@ -97,7 +97,7 @@ def compile_in_place(function, mesh, cache, *arguments):
     share = cache.config.pool_bytes // cache.placement.shards
     assert memory.alias_size_in_bytes >= share
     assert memory.temp_size_in_bytes < share
-    for pool in jax.tree.leaves(cache.pages):
+    for pool in jax.tree.leaves((cache.pages, cache.states and cache.states.arrays)):
         shape = pool.sharding.shard_shape(pool.shape)
         for sizes in re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose|reshape)\(", text):
             assert math.prod(map(int, sizes.split(","))) != math.prod(shape)
@@ -146,3 +146,38 @@ def test_attend_alone_is_in_place_and_adds_no_collective(heads, spec, dtype, chi
 
     text = compile_in_place(attend, mesh, cache, whole(step, mesh), q, k)
     assert not re.findall(r"all-(?:gather|reduce|to-all)|collective-permute", text)
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype", "chips"),
+    [
+        (jaxkv.LatentAttention(512, 64), jnp.bfloat16, 1),
+        (jaxkv.ChunkedAttention(4, 128, 512), jnp.bfloat16, 4),
+    ],
+)
+def test_latent_chunked_and_recurrent_layers_are_in_place(spec, dtype, chips):
+    shapes = {"delta": ((16, 128, 128), jnp.float32), "conv": ((3, 6144), jnp.bfloat16)}
+    state = jaxkv.RecurrentState({name: jax.ShapeDtypeStruct(*x) for name, x in shapes.items()})
+    mesh = mesh_of("v5e", chips)
+    cache = abstract_cache([spec, state, state], mesh, dtype, num_checkpoints=200)
+
+    def cell(state, x):
+        window = jnp.concatenate([state["conv"], jnp.resize(x, (1, 6144))])
+        delta = 0.9 * state["delta"] + jnp.resize(window.sum(0), (16, 128, 1)).astype(jnp.float32)
+        return {"delta": delta, "conv": window[1:]}, jnp.resize(delta.sum(1), x.shape).astype(
+            x.dtype
+        )
+
+    def life(cache, seqs, prompts, q):
+        cache, _ = jaxkv.admit(cache, seqs, prompts, seqs)
+        cache, step = jaxkv.allocate(cache, seqs, prompts[:, :1], seqs)
+        for layer in 1, 2:
+            cache, q = jaxkv.recur(cache, step, layer, cell, q)
+        k = q[:, :, : spec.page_shape.heads]
+        cache, y = jaxkv.attend(
+            cache, step, 0, q, k, k if spec.takes_values else None, sinks=q[0, 0, :, 0]
+        )
+        return jaxkv.fork(jaxkv.commit(cache, step), seqs, seqs + 1)[0], y
+
+    q = jax.ShapeDtypeStruct((4, 1, 16, spec.query_dim), jnp.bfloat16)
+    compile_in_place(life, mesh, cache, *whole((ints(4), ints(4, 64), q), mesh))

@@ -252,6 +252,14 @@ def test_too_few_checkpoints_cost_hits_and_nothing_else(checkpoints):
     e.assert_from_the_model(prompts, out)
 
 
+def test_layers_that_hold_no_block_between_steps():
+    e, prompts = Engine([jaxkv.ChunkedAttention(1, toy.DIM, 1)], 1), [[1, 2, 3]]
+    config = dataclasses.replace(e.config, num_blocks=1, max_seqs=1, block_size=1)
+    _, out = jaxkv.generate(toy.model(e.params), jaxkv.init(config), prompts, [3], NEW)
+    assert (out.lengths == NEW).all()
+    e.assert_from_the_model(prompts, jax.device_get(out))
+
+
 def test_a_model_that_returns_another_cache_cannot_make_it_hang():
     config = jaxkv.CacheConfig([toy.FULL], num_blocks=4, max_seqs=2, max_seq_len=8)
 
