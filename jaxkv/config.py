@@ -37,7 +37,7 @@ class CacheConfig:
       block_size: Tokens in a block.
       dtype: Of K and V: float32, float16, bfloat16, int8 or float8_e4m3fn.
       num_checkpoints: How many snapshots of the recurrent layers' states are kept for prefix hits,
-        beside one live state a slot. By default `2 * max_seqs`. Other layers ignore it.
+        beside one live state a slot. None becomes `2 * max_seqs`. Other layers ignore it.
     """
 
     layers: Sequence[LayerSpec]
@@ -87,7 +87,7 @@ class CacheConfig:
             raise ValueError(f"bytes must be finite and hold {' and '.join(parts)}, got {bytes}")
         if one.block_bytes:
             num_blocks = (int(bytes) - states) // one.block_bytes
-        else:  # More would be of no use: this remembers the tokens behind every checkpoint.
+        else:  # Blocks hold token ids alone. This many keep those of every slot and checkpoint.
             num_blocks = (one.max_seqs + checkpoint_count(one)) * table_width(one)
         return dataclasses.replace(one, num_blocks=min(num_blocks, _most_blocks(one)))
 

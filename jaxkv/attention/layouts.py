@@ -6,7 +6,8 @@ which may be NaN, as a value.
 """
 
 import dataclasses
-from typing import ClassVar
+import math
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -119,10 +120,18 @@ class TokenMajor(Layout):
 
     key_width: int
     value_width: int
+    tokens_per_row: int = 1  # Several lie side by side where one would not fill a TPU's lanes.
+
+    @classmethod
+    def filling_lanes(cls, block_size: int, key_width: int, value_width: int) -> Self:
+        """With rows that are a multiple of 128 wide, if any can be. A TPU writes those in place."""
+        tokens = 128 // math.gcd(key_width + value_width, 128)
+        return cls(block_size, key_width, value_width, 1 if block_size % tokens else tokens)
 
     @property
     def page_shape(self) -> tuple[int, ...]:
-        return self.block_size, self.key_width + self.value_width
+        width = self.key_width + self.value_width
+        return self.block_size // self.tokens_per_row, self.tokens_per_row * width
 
     def put(
         self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
@@ -130,14 +139,22 @@ class TokenMajor(Layout):
         def region(part: Array, width: int) -> Array:
             return jnp.pad(jax.lax.collapse(part, 1), ((0, 0), (0, width - part[0].size)))
 
-        rows = jnp.concatenate([region(k, self.key_width), region(v, self.value_width)], axis=1)
-        return at(pool, (page, offset), mask).set(rows)
+        tokens = jnp.concatenate([region(k, self.key_width), region(v, self.value_width)], axis=1)
+        if self.tokens_per_row == 1:
+            return at(pool, (page, offset), mask).set(tokens)
+        row, nth = jnp.divmod(offset, self.tokens_per_row)
+        starts = jnp.stack([jnp.where(mask, page, len(pool)), row, nth * tokens.shape[1]], axis=1)
+        windows = jax.lax.ScatterDimensionNumbers((1,), (0, 1), (0, 1, 2))
+        return jax.lax.scatter(pool, starts.astype(jnp.int32), tokens, windows, mode="drop")
 
     def take(self, pool: Array, page: Array, shape: PageShape) -> tuple[Array, Array]:
         def heads(region: Array, dim: int) -> Array:
             return region[..., : shape.heads * dim].reshape(*region.shape[:3], shape.heads, dim)
 
-        k, v = jnp.split(gather_clipped(pool, page), [self.key_width], axis=-1)
+        tokens = gather_clipped(pool, page)
+        if self.tokens_per_row > 1:  # The barrier keeps this reshape from moving to the whole pool.
+            tokens = jax.lax.optimization_barrier(tokens).reshape(*page.shape, self.block_size, -1)
+        k, v = jnp.split(tokens, [self.key_width], axis=-1)
         return _for_products(heads(k, shape.key_dim), heads(v, shape.value_dim))
 
 

@@ -176,7 +176,7 @@ def _through_kernel(
             vmem_limit_bytes=_VMEM_BYTES,
         )
 
-    out = jax.lax.switch(view.kind, [call_for(spec) for spec in view.specs])
+    out = jax.lax.switch(view.spec_index, [call_for(spec) for spec in view.specs])
     return gather_clipped(out[:, ::copies], plan.from_packed)
 
 

@@ -47,7 +47,8 @@ class Portable:
             return HeadMajor(config.block_size, heads, key_dim)
         key_width = max(shape.heads * shape.key_dim for shape in shapes)
         value_width = max(shape.heads * shape.value_dim for shape in shapes)
-        return TokenMajor(config.block_size, key_width, value_width)
+        make = TokenMajor.filling_lanes if placement.platform == "tpu" else TokenMajor
+        return make(config.block_size, key_width, value_width)
 
     def plan(self, config: CacheConfig, placement: Placement, batch: Batch) -> list[Schedule]:
         *for_decodes, for_the_rest = tilings(config, placement.platform, batch)
@@ -77,7 +78,7 @@ class Portable:
             lse=jnp.full(q.shape[:3], -jnp.inf, jnp.float32) if options.needs_lse else None,
         )
         for schedule in plan:
-            result = _run(layer, schedule.for_kind(view.kind), result)
+            result = _run(layer, schedule.for_spec(view.spec_index), result)
         return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
 
 

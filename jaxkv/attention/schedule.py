@@ -35,7 +35,7 @@ class Schedule(struct.PyTreeNode):
     """
 
     ends: jax.Array  # int32[specs, tiles] The KV chunks up to and including each tile's.
-    facts: jax.Array  # int32[specs, tiles, 6] All that a chunk needs of its tile, for one gather.
+    tile_info: jax.Array  # int32[specs, tiles, 6] What a chunk needs of its tile.
     tiling: Tiling = struct.field(pytree_node=False)
     block_size: int = struct.field(pytree_node=False)
 
@@ -54,19 +54,19 @@ class Schedule(struct.PyTreeNode):
         )
         seq, last = gather_clipped(batch.seqs, row), (start + queries - 1) // size
 
-        ends, facts = [], []
+        ends, tile_info = [], []
         for spec in groups_of(config).distinct_specs:
             first = spec.first_visible(start) // size
             chunks = jnp.where(queries > 0, (last - first) // pages_per_chunk + 1, 0)
             ends.append(running_total(chunks))
             # Chunk c of the whole list starts at logical block `base + c * pages_per_chunk`.
             base = first - (ends[-1] - chunks) * pages_per_chunk
-            facts.append(jnp.stack([seq, offset, start, queries, base, last], axis=1))
-        return cls(jnp.stack(ends), jnp.stack(facts), tiling, size)
+            tile_info.append(jnp.stack([seq, offset, start, queries, base, last], axis=1))
+        return cls(jnp.stack(ends), jnp.stack(tile_info), tiling, size)
 
-    def for_kind(self, kind: jax.Array) -> Self:
+    def for_spec(self, spec_index: jax.Array) -> Self:
         """The part for the layers of one distinct spec, on which `total` and `chunks` work."""
-        index = kind if len(self.ends) > 1 else 0
+        index = spec_index if len(self.ends) > 1 else 0
         return jax.tree.map(lambda x: gather_clipped(x, index), self)
 
     @property
@@ -80,8 +80,8 @@ class Schedule(struct.PyTreeNode):
         wanted = iteration * count + iota(count)
         chunk = jnp.minimum(wanted, self.total - 1)
         tiles = row_of(chunk, self.ends)
-        facts = jnp.split(gather_clipped(self.facts, tiles), 6, axis=1)
-        seq, offset, start, queries, base, last = facts
+        tile_info = jnp.split(gather_clipped(self.tile_info, tiles), 6, axis=1)
+        seq, offset, start, queries, base, last = tile_info
         first, nth = base + chunk[:, None] * pages_per_chunk, iota(block_q)[None, :]
         ends_now = gather_clipped(self.ends, tiles) <= (iteration + 1) * count
         return Chunks(

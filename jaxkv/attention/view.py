@@ -17,7 +17,7 @@ class LayerView(struct.PyTreeNode):
     tables: jax.Array  # int32[max_seqs, G, table_width]
     group: jax.Array  # int32[]
     first_page: jax.Array  # int32[] The page of block 0.
-    kind: jax.Array  # int32[] The index of the layer's spec among the config's distinct specs.
+    spec_index: jax.Array  # int32[] Among the config's distinct specs.
     exists: jax.Array  # bool[] False for a traced layer that is out of range, or recurrent.
     # The layer's own spec, or all the distinct ones if the layer is traced. They store one shape.
     specs: tuple[PagedLayer, ...] = struct.field(pytree_node=False)
@@ -28,7 +28,7 @@ class LayerView(struct.PyTreeNode):
     ) -> Self:
         """The view of `layer`, which has one of `specs`."""
         groups, missing = groups_of(config), (0, 0, 0, 0)
-        facts = [
+        by_layer = [
             missing
             if group is None or rank is None
             else (
@@ -39,11 +39,11 @@ class LayerView(struct.PyTreeNode):
             )
             for group, rank in zip(groups.group_of, groups.rank_of, strict=True)
         ]
-        row = jnp.where(layer < 0, len(facts), layer)
-        own = gather_clipped(jnp.array([*facts, missing], jnp.int32), row)
+        row = jnp.where(layer < 0, len(by_layer), layer)
+        own = gather_clipped(jnp.array([*by_layer, missing], jnp.int32), row)
         # XLA compiles equal kernels once. Folded into them, these would make each layer's unique.
-        group, first_page, kind, exists = jax.lax.optimization_barrier(own)
-        return cls(tables, group, first_page, kind, exists > 0, specs)
+        group, first_page, spec_index, exists = jax.lax.optimization_barrier(own)
+        return cls(tables, group, first_page, spec_index, exists > 0, specs)
 
     @property
     def spec(self) -> PagedLayer:
@@ -53,7 +53,7 @@ class LayerView(struct.PyTreeNode):
     def first_visible(self, position: jax.Array) -> jax.Array:
         """The earliest position that the layer's query at `position` sees."""
         first = [spec.first_visible(position) for spec in self.specs]
-        return first[0] if len(first) == 1 else jax.lax.select_n(self.kind, *first)
+        return first[0] if len(first) == 1 else jax.lax.select_n(self.spec_index, *first)
 
     def blocks(self, seqs: jax.Array, logical_block: jax.Array) -> jax.Array:
         """The physical blocks at these places in the tables, -1 for none."""

@@ -1,8 +1,13 @@
 """Checkpoints: who holds each snapshot of the recurrent layers' states, and under which digest.
 
 A state is as large as a thousand tokens of K and V, so there are few checkpoints, in a pool of
-their own. One is taken whenever a step ends on a block boundary. A sequence holds two, and lets
-go of the others, which stay findable until they are evicted.
+their own. One is taken whenever a step ends on a block boundary. A sequence holds up to three,
+and those that it lets go stay findable until they are evicted.
+
+For example, a prompt ends in logical block 10, and parts from earlier prompts at boundary 6. Its
+prefill stops at boundaries 4, 6 and 10, and it then decodes past 11 and 12. It now holds 6 as its
+junction, 10 as its prompt's end and 12 as its latest. Those at 4 and 11 were only passed, so they
+are the first to be evicted. On release, 12 becomes a point where the next turn may resume.
 """
 
 from typing import NamedTuple, Self
@@ -12,13 +17,17 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxkv.blocks.pool import Pool
-from jaxkv.loops import iota, running_total, sum_i32
-from jaxkv.masked import NONE, at, gather_clipped
+from jaxkv.loops import iota, running_total, sum_i32, when
+from jaxkv.masked import NONE, at, at_least_two, gather_clipped
 
-# The two checkpoints that a sequence holds.
-SHARED = 0  # At the end of the prefix that it has in common with earlier requests.
-LATEST = 1  # At the last boundary on which one of its steps has ended since.
-HOLDS = 2
+# The places in which a sequence holds checkpoints, in the order in which it releases them.
+AT_PROMPT_END, AT_LATEST, AT_JUNCTION = range(3)
+HOLDS = 3
+
+# What is known of a checkpoint's use. It only ever rises.
+PASSED = 0  # A sequence went by. Once nobody holds it, it is spare.
+RESUME_POINT = 1  # A prompt or a sequence has ended there, or a request has hit it.
+JUNCTION = 2  # Prompts part there, so every request that starts from it keeps it held.
 
 
 class Holds(NamedTuple):
@@ -31,81 +40,137 @@ class Holds(NamedTuple):
     def nothing(cls, rows: int) -> Self:
         return cls(jnp.full((rows, HOLDS), NONE, jnp.int32), jnp.zeros((rows, HOLDS), jnp.int32))
 
-    @classmethod
-    def of(cls, ids: jax.Array, boundaries: jax.Array) -> Self:
-        """The same checkpoint in both places, for a mask to pick from."""
-        return cls(jnp.stack([ids] * HOLDS, axis=1), jnp.stack([boundaries] * HOLDS, axis=1))
+    def placing(self, ids: jax.Array, boundaries: jax.Array, place: jax.Array | int) -> "Holds":
+        """These holds, with one checkpoint of each row, `ids[B]`, put in its `place`."""
+        here = is_place(jnp.broadcast_to(place, ids.shape))
+        return Holds(
+            jnp.where(here, ids[:, None], self.ids),
+            jnp.where(here, boundaries[:, None], self.boundaries),
+        )
 
 
-def only(which: jax.Array | int, mask: jax.Array) -> jax.Array:
-    """`bool[B, HOLDS]`: SHARED or LATEST alone, in the rows under `mask[B]`."""
-    return mask[:, None] & (iota(HOLDS)[None] == jnp.broadcast_to(which, mask.shape)[:, None])
+def is_place(place: jax.Array) -> jax.Array:
+    """`bool[B, HOLDS]`: true at each row's `place[B]`."""
+    return iota(HOLDS)[None] == place[:, None]
 
 
 class Checkpoints(struct.PyTreeNode):
     pool: Pool
+    role: jax.Array  # int32[num_checkpoints] PASSED, RESUME_POINT or JUNCTION.
     holds: Holds  # By slot.
 
     @classmethod
     def empty(cls, pool: Pool, max_seqs: int) -> Self:
-        return cls(pool, Holds.nothing(max_seqs))
+        return cls(pool, jnp.zeros(pool.size, jnp.int32), Holds.nothing(max_seqs))
 
     def held_by(self, slots: jax.Array) -> Holds:
         return Holds(*(gather_clipped(field, slots) for field in self.holds))
 
-    def exchange(
-        self, slots: jax.Array, new: Holds, mask: jax.Array, spare: jax.Array | bool = False
-    ) -> Self:
-        """Under `mask[B, HOLDS]`, distinct slots hold `new` in place of what they held.
+    def start(
+        self, slots: jax.Array, found: jax.Array, hit: jax.Array, prompt_end: jax.Array
+    ) -> tuple[Self, jax.Array]:
+        """Gives new sequences the checkpoints that they hit. Also returns those, or NONE.
 
-        A checkpoint that is let go is evicted before the others if it is `spare[B, HOLDS]`.
+        Args:
+          slots: `int32[B]`, distinct where there is a hit.
+          found: `int32[B, logical blocks]`: the checkpoint at the end of each block of the prompt.
+          hit, prompt_end: `int32[B]` boundaries.
         """
-        old = self.held_by(slots).ids
-        mask, spare = (jnp.broadcast_to(flags, old.shape) for flags in (mask, spare))
-        pool = self.pool.hold(new.ids.ravel(), (mask & (new.ids != NONE)).ravel())
-        pool = pool.with_room().drop(old.ravel(), (mask & (old != NONE)).ravel(), spare.ravel())
-        return self.replace(pool=pool)._with_holds(slots, new, mask)
+
+        def ending_at(boundary: jax.Array) -> jax.Array:
+            ids = gather_clipped(found, (iota(len(found)), boundary - 1))
+            return jnp.where(boundary > 0, ids, NONE)
+
+        ids, boundary = ending_at(hit), iota(found.shape[1])[None] + 1
+        promoted = self._promoted(ids, RESUME_POINT)
+        is_junction = (found != NONE) & (gather_clipped(promoted.role, found) == JUNCTION)
+        junction = jnp.where(is_junction & (boundary <= hit[:, None]), boundary, 0).max(axis=1)
+        # A repeated prompt, such as a sample that waited for a slot, keeps its junction held as the
+        # first did. A conversation's next turn has moved on from it.
+        junction = jnp.where((junction == hit) | (hit == prompt_end), junction, 0)
+        new = Holds.nothing(len(slots)).placing(ending_at(junction), junction, AT_JUNCTION)
+        new = new.placing(ids, hit, jnp.where(hit == prompt_end, AT_PROMPT_END, AT_LATEST))
+        return promoted.exchange(slots, new, hit[:, None] > 0), ids
 
     def record(
         self,
         slots: jax.Array,
         mask: jax.Array,
         boundaries: jax.Array,
+        place: jax.Array,
         digests: jax.Array,
         public: jax.Array,
-        spare: jax.Array,
     ) -> tuple[Self, jax.Array]:
         """Gives sequences a checkpoint where they stand now, as far as the pool has any.
 
         Args:
-          slots: `int32[B]`, distinct under the mask.
-          mask: `bool[B, HOLDS]`: the one hold that a row replaces, or none.
+          slots: `int32[B]`, distinct under `mask[B]`.
           boundaries: `int32[B]`: where the sequences stand.
+          place: `int32[B]`: where each holds the new checkpoint. Its latest is let go in any case.
           digests: `uint32[B, LANES]` of their tokens.
           public: `bool[B]`: whether a row may find other checkpoints, and let others find its own.
-          spare: `bool[B, HOLDS]`: whether the checkpoint that is replaced is of little use.
 
         Returns:
           The checkpoints, and `int32[B]`: the one that each row's state must be copied to, or NONE.
         """
-        wanted, rows = mask.any(axis=1), iota(len(slots))
-        public &= wanted
+        rows, nothing, public = iota(len(slots)), Holds.nothing(len(slots)), public & mask
         found = jnp.where(public, self.pool.index.find(digests), NONE)
         # Letting go comes first, so that a sequence can reuse its previous checkpoint.
-        pool = (exchanged := self.exchange(slots, Holds.of(found, boundaries), mask, spare)).pool
+        replaced = mask[:, None] & (is_place(place) | is_place(jnp.full_like(place, AT_LATEST)))
+        exchanged = self.exchange(slots, nothing.placing(found, boundaries, place), replaced)
 
         # Rows with equal tokens, such as greedy samples, share what the first of them takes.
         equal = (digests[:, None] == digests[None]).all(axis=2) & public[:, None] & public[None]
         leader = jnp.where(equal, rows[None], rows[:, None]).min(axis=1)
-        is_new = wanted & (found == NONE)
+        is_new, pool = mask & (found == NONE), exchanged.pool
         takes = is_new & (leader == rows)
         pool, taken = pool.take(jnp.minimum(sum_i32(takes), pool.idle), len(slots))
         targets = jnp.where(takes, gather_clipped(taken, running_total(takes) - 1), NONE)
         pool, _ = pool.publish(targets, digests, targets != NONE, public & (targets != NONE))
-        ids = jnp.where(is_new, gather_clipped(targets, leader), NONE)
-        pool = pool.hold(ids, (ids != NONE) & ~takes)
-        holds = Holds.of(ids, boundaries), mask & is_new[:, None]
-        return exchanged.replace(pool=pool)._with_holds(slots, *holds), targets
+        ids = jnp.where(is_new, gather_clipped(targets, leader), found)
+        pool = pool.hold(ids, is_new & ~takes & (ids != NONE))
+
+        role = at(exchanged.role, targets, targets != NONE).set(PASSED)
+        earned = jnp.select(
+            [place == AT_JUNCTION, place == AT_PROMPT_END], [JUNCTION, RESUME_POINT]
+        )
+        recorded = exchanged.replace(pool=pool, role=role)._promoted(ids, earned.astype(jnp.int32))
+        return recorded._with_holds(
+            slots, nothing.placing(ids, boundaries, place), replaced
+        ), targets
+
+    def rewind(
+        self, slots: jax.Array, mask: jax.Array, ids: jax.Array, boundaries: jax.Array
+    ) -> Self:
+        """Makes `ids[B]` the sequences' latest checkpoints, and lets go of any past them."""
+        is_past = self.held_by(slots).boundaries > boundaries[:, None]
+        replaced = mask[:, None] & (is_past | is_place(jnp.full_like(ids, AT_LATEST)))
+        new = Holds.nothing(len(slots)).placing(ids, boundaries, AT_LATEST)
+        return self.exchange(slots, new, replaced)
+
+    def release(self, slots: jax.Array, mask: jax.Array) -> Self:
+        """Lets go of all that ending sequences hold. Their next turns resume at their latest."""
+        held = jnp.where(mask[:, None], self.held_by(slots).ids, NONE).ravel()
+        promoted = self._promoted(held, RESUME_POINT)
+        return promoted.exchange(slots, Holds.nothing(len(slots)), mask[:, None])
+
+    def exchange(self, slots: jax.Array, new: Holds, mask: jax.Array) -> Self:
+        """Under `mask[B, HOLDS]`, distinct slots hold `new` in place of what they held."""
+        mask = jnp.broadcast_to(mask, new.ids.shape)
+
+        def swap(before: Self) -> Self:
+            old, ids = before.held_by(slots).ids.ravel(), new.ids.ravel()
+            pool = before.pool.hold(ids, mask.ravel() & (ids != NONE)).with_room()
+            is_spare = gather_clipped(before.role, old) == PASSED
+            pool = pool.drop(old, mask.ravel() & (old != NONE), is_spare)
+            return before.replace(pool=pool)._with_holds(slots, new, mask)
+
+        # The loop also keeps XLA from moving these reads past a later call's writes.
+        return when(mask.any(), swap, self)
+
+    def _promoted(self, ids: jax.Array, role: jax.Array | int) -> Self:
+        mask, (ids, role) = at_least_two(ids != NONE, (ids, jnp.full_like(ids, role)))
+        return self.replace(role=at(self.role, ids, mask).max(role))
 
     def _with_holds(self, slots: jax.Array, new: Holds, mask: jax.Array) -> Self:
         index = slots[:, None], iota(HOLDS)[None]

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.blocks import rows
-from jaxkv.blocks.checkpoints import Holds
 from jaxkv.blocks.ranges import Ranges, TableEntries, free_ranges
 from jaxkv.blocks.state import RESUME_POINTS, BlockState
 from jaxkv.loops import iota
@@ -18,8 +17,7 @@ def release(state: BlockState, slots: jax.Array) -> BlockState:
     everything = Ranges(gather_clipped(seqs.first, slots), held[:, None], live)
     state = free_ranges(state, slots, everything)
     if state.checkpoints is not None:
-        nothing = Holds.nothing(len(slots))
-        state = state.replace(checkpoints=state.checkpoints.exchange(slots, nothing, live[:, None]))
+        state = state.replace(checkpoints=state.checkpoints.release(slots, live))
     return state.with_seqs(slots, live, length=NONE, pending=0)
 
 

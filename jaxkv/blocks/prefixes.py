@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.blocks import digest, rows
-from jaxkv.blocks.checkpoints import SHARED, Holds, only
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.config import recurrent_layers, table_width
@@ -16,8 +15,8 @@ from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.status import Status
 
 
-class Found(NamedTuple):
-    """What the cache has for each logical block of each prompt."""
+class Lookups(NamedTuple):
+    """The result of looking up each logical block of each prompt."""
 
     blocks: jax.Array  # int32[B, logical blocks, G] NONE for a miss.
     checkpoints: jax.Array | None  # int32[B, logical blocks] The one at the block's end, or NONE.
@@ -34,8 +33,8 @@ def lookup(state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.A
 @jax.jit
 def admit(
     state: BlockState, slots: jax.Array, tokens: jax.Array, lengths: jax.Array, salt: jax.Array
-) -> tuple[BlockState, jax.Array, jax.Array, Copies | None]:
-    """Returns the state, the cached tokens, the status, and the checkpoints to load."""
+) -> tuple[BlockState, jax.Array, jax.Array, Copies]:
+    """Returns the state, the cached tokens, the status, and the recurrent states to load."""
     usable = rows.is_empty(state, slots) & rows.is_first_mention(state, slots)
     errors = (~usable, Status.BAD_SEQ), *_prompt_errors(state, tokens, lengths)
     status = rows.first_error(slots, *errors)
@@ -61,12 +60,11 @@ def admit(
         publishes=True,
         resume=jnp.stack([hit, match, reusable], axis=1),
     )
-    loads = None
+    checkpoint = jnp.full_like(slots, NONE)
     if state.checkpoints is not None and found.checkpoints is not None:
-        ids = gather_clipped(found.checkpoints, last)
-        held = state.checkpoints.exchange(slots, Holds.of(ids, hit), only(SHARED, hit > 0))
+        held, checkpoint = state.checkpoints.start(slots, found.checkpoints, hit, reusable)
         state = state.replace(checkpoints=held)
-        loads = Copies.where(hit > 0, state.checkpoint_rows(ids), slots)
+    loads = Copies.where(ok, state.checkpoint_rows(checkpoint), slots)
     prompt_tokens = sum_i32(jnp.where(ok, lengths, 0))
     state = state.tally(prompt_tokens=prompt_tokens, hit_tokens=sum_i32(cached))
     return rows.tally_refusals(state, status), cached, status, loads
@@ -131,13 +129,13 @@ def _reusable(state: BlockState, lengths: jax.Array, mask: jax.Array) -> jax.Arr
     return jnp.where(mask, (lengths - 1) // state.config.block_size, 0)
 
 
-def _find(state: BlockState, tokens: jax.Array, reusable: jax.Array, seed: jax.Array) -> Found:
+def _find(state: BlockState, tokens: jax.Array, reusable: jax.Array, seed: jax.Array) -> Lookups:
     """Looks up the first `reusable[B]` blocks of `tokens[B, T]`. The rest count as misses."""
     size, groups = state.config.block_size, state.groups
     shape = len(tokens), min(-(-tokens.shape[1] // size), table_width(state.config))
     tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % size))).reshape(len(tokens), -1, size)
 
-    def visit(carry: tuple[jax.Array, Found], items: Items) -> tuple[jax.Array, Found]:
+    def visit(carry: tuple[jax.Array, Lookups], items: Items) -> tuple[jax.Array, Lookups]:
         running, (blocks, checkpoints) = carry
         index = items.row, items.nth
         here = gather_clipped(tokens, index)
@@ -149,9 +147,9 @@ def _find(state: BlockState, tokens: jax.Array, reusable: jax.Array, seed: jax.A
         if state.checkpoints is not None and checkpoints is not None:
             ids = state.checkpoints.pool.index.find(prefixes)
             checkpoints = at(checkpoints, index, items.mask).set(ids)
-        return running, Found(blocks, checkpoints)
+        return running, Lookups(blocks, checkpoints)
 
-    nothing = Found(
+    nothing = Lookups(
         blocks=jnp.full((*shape, groups), NONE, jnp.int32),
         checkpoints=None if state.checkpoints is None else jnp.full(shape, NONE, jnp.int32),
     )
@@ -160,7 +158,7 @@ def _find(state: BlockState, tokens: jax.Array, reusable: jax.Array, seed: jax.A
     return for_items(reusable, visit, (seed, nothing), chunk=chunk, max_items=most)[1]
 
 
-def _hit_and_match(state: BlockState, found: Found) -> tuple[jax.Array, jax.Array]:
+def _hit_and_match(state: BlockState, found: Lookups) -> tuple[jax.Array, jax.Array]:
     """Two boundaries of each prompt, as `int32[B]`.
 
     The hit is the last boundary from which every layer can resume. The match is how far the

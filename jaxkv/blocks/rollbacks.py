@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.blocks import digest, rows
-from jaxkv.blocks.checkpoints import LATEST, Checkpoints, Holds, only
 from jaxkv.blocks.forks import copy_blocks
 from jaxkv.blocks.ranges import Ranges, TableEntries, free_ranges
 from jaxkv.blocks.state import BlockState, Copies
@@ -35,8 +34,8 @@ class _Cuts(NamedTuple):
 @jax.jit
 def rollback(
     state: BlockState, slots: jax.Array, lengths: jax.Array
-) -> tuple[BlockState, jax.Array, Copies, Copies | None]:
-    """Returns the state, the status, the blocks to copy, and the checkpoints to load."""
+) -> tuple[BlockState, jax.Array, Copies, Copies]:
+    """Returns the state, the status, the blocks to copy, and the recurrent states to load."""
     size = state.config.block_size
     old, first = (gather_clipped(field, slots) for field in (state.seqs.length, state.seqs.first))
     logical_block, offset = jnp.divmod(lengths, size)
@@ -66,12 +65,11 @@ def rollback(
     state = free_ranges(state, slots, tail._replace(mask=ok))
     # A copy overwrites the pool's tokens, which the digests were computed from.
     state, copies = _make_private(state, cuts, after_reading(running[:, 0], ok & cuts.reopens))
-    loads = None
+    moves = ok & (lengths < old)
     if state.checkpoints is not None:
-        moves = ok & (lengths < old)
-        held = _rewind(state.checkpoints, slots, moves, checkpoint, logical_block)
-        loads = Copies.where(moves & (lengths > 0), state.checkpoint_rows(checkpoint), slots)
+        held = state.checkpoints.rewind(slots, moves, checkpoint, logical_block)
         state = state.replace(checkpoints=held)
+    loads = Copies.where(moves, state.checkpoint_rows(checkpoint), slots)
     first = jnp.minimum(first, needed)
     state = state.with_seqs(slots, ok, length=lengths, digest=running, first=first)
     return rows.tally_refusals(state, status), status, copies, loads
@@ -104,21 +102,6 @@ def _checkpoint_at(
     may_search = (own == NONE) & gather_clipped(state.seqs.publishes, slots)
     found = jnp.where(may_search, state.checkpoints.pool.index.find(digests), own)
     return jnp.where((offset == 0) & (boundary > 0), found, NONE)
-
-
-def _rewind(
-    checkpoints: Checkpoints,
-    slots: jax.Array,
-    mask: jax.Array,
-    ids: jax.Array,
-    boundaries: jax.Array,
-) -> Checkpoints:
-    """Makes `ids[B]` the sequences' latest checkpoints, and lets go of any that lie past them."""
-    latest = only(LATEST, mask)
-    is_past = mask[:, None] & (checkpoints.held_by(slots).boundaries > boundaries[:, None])
-    new = Holds.of(ids, boundaries)
-    new = new._replace(ids=jnp.where(latest, new.ids, NONE))
-    return checkpoints.exchange(slots, new, latest | is_past)
 
 
 def _fits(state: BlockState, cuts: _Cuts) -> jax.Array:

@@ -139,8 +139,11 @@ class BlockState(struct.PyTreeNode):
         return recorded - digest.place(logical_block, group, self.groups), block
 
     def checkpoint_rows(self, ids: jax.Array) -> jax.Array:
-        """The rows of recurrent state that hold checkpoints. The slots' own rows come first."""
-        return self.config.max_seqs + ids
+        """The rows of recurrent state that hold checkpoints. The slots' own rows come first.
+
+        NONE stays NONE, which as the source of a copy stands for the zeros of a new sequence.
+        """
+        return jnp.where(ids == NONE, NONE, self.config.max_seqs + ids)
 
     def with_seqs(self, slots: jax.Array, mask: jax.Array, **fields: ArrayLike) -> Self:
         """Sets fields of the distinct slots under the mask."""

@@ -8,10 +8,10 @@ from flax import struct
 
 from jaxkv.batch import Batch
 from jaxkv.blocks import digest, rows
-from jaxkv.blocks.checkpoints import LATEST, SHARED, Checkpoints, only
+from jaxkv.blocks.checkpoints import AT_JUNCTION, AT_LATEST, AT_PROMPT_END, Checkpoints
 from jaxkv.blocks.endings import trim_live
 from jaxkv.blocks.prefixes import publish
-from jaxkv.blocks.state import MATCH, BlockState, Copies
+from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
 from jaxkv.config import CacheConfig
 from jaxkv.loops import iota, row_of, running_total, sum_i32, when
 from jaxkv.masked import NONE, at, at_least_two, gather_clipped
@@ -107,10 +107,10 @@ def commit(state: BlockState, step: Allocation, trim: bool) -> tuple[BlockState,
     return trim_live(state, batch.seqs, is_open, usual * state.groups) if trim else state, saves
 
 
-def next_checkpoint(state: BlockState) -> jax.Array:
-    """`int32[max_seqs]`: the length that each sequence's next step had better not pass.
+def next_checkpoint_length(state: BlockState) -> jax.Array:
+    """`int32[max_seqs]`: the length at which each sequence's prefill should next end a step.
 
-    Only the end of a step leaves a checkpoint, so a prefill should stop at each resume point.
+    Only the end of a step leaves a checkpoint, and one is wanted at each resume point.
     """
     seqs, longest = state.seqs, state.config.max_seq_len
     if state.checkpoints is None:
@@ -164,12 +164,12 @@ def _checkpoint(
         gather_clipped(field, slots)
         for field in (state.seqs.resume, state.seqs.digest, state.seqs.publishes)
     )
-    replaced = only(jnp.where(boundaries == resume[:, MATCH], SHARED, LATEST), mask)
+    # A match that reaches the prompt's end is a repeated prompt, and no junction.
+    place = jnp.where(boundaries == resume[:, MATCH], AT_JUNCTION, AT_LATEST)
+    place = jnp.where(boundaries == resume[:, PROMPT], AT_PROMPT_END, place).astype(jnp.int32)
 
     def record(carry: tuple[Checkpoints, jax.Array]) -> tuple[Checkpoints, jax.Array]:
-        previous = carry[0].held_by(slots).boundaries
-        spare = (previous[:, :, None] != resume[:, None]).all(axis=2)
-        return carry[0].record(slots, replaced, boundaries, digests, public, spare)
+        return carry[0].record(slots, mask, boundaries, place, digests, public)
 
     checkpoints, ids = when(mask.any(), record, (checkpoints, jnp.full_like(slots, NONE)))
     saves = Copies.where(ids != NONE, slots, state.checkpoint_rows(ids))

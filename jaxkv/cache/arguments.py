@@ -98,7 +98,18 @@ def checked_score_mod(score_mod: ScoreMod) -> Callable[..., jax.Array]:
         raise TypeError(f"score_mod must be callable as {expected}, got {score_mod!r}")
 
     def checked(*arguments: jax.Array) -> jax.Array:
-        score = jnp.asarray(score_mod(*arguments))
+        try:
+            score = jnp.asarray(score_mod(*arguments))
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError(
+                "score_mod gets traced arguments, which cannot index a NumPy array or enter a "
+                "NumPy function: use jnp, as in jnp.asarray(slopes)[head]"
+            ) from error
+        if score.dtype == bool:
+            raise TypeError(
+                "score_mod must return a score, got a bool. To mask, return "
+                "jnp.where(visible, score, -jnp.inf)"
+            )
         if score.shape != ():
             raise ValueError(
                 f"{expected} must work element by element, but gave shape {score.shape} for one "

@@ -103,8 +103,8 @@ def commit(cache: Cache, step: Step, *, trim: bool = True) -> Cache:
 
     Lengths advance, full blocks become findable, and a block whose duplicate is cached is merged
     with it. With recurrent layers, a row that ends on a block boundary leaves a checkpoint. A
-    second commit of a step does nothing. Blocks and states are never erased, so a layer that was
-    not written holds whatever their last owner left.
+    second commit of a step does nothing. Blocks are never erased, so an attention layer that was
+    not written holds whatever their last owner left. A recurrent one keeps the state that it had.
 
     Args:
       cache: The cache.

@@ -40,9 +40,9 @@ def recur(
       floats, the tokens of a refused row give NaN.
     """
     pool, layer, spec = _recurrent_layer(cache, layer)
-    x = _flat_tokens(step, x)
+    cell, x = checked_cell(cell, spec), _flat_tokens(step, x)
     x_t = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), x)
-    cell = as_pytree(checked_cell(cell, spec), spec.state, x_t)
+    cell = as_pytree(cell, spec.state, x_t)
     pool, y = _recur(spec, pool, cache.block_state, step, layer, cell, x)
     return cache.replace(states=pool), y
 
@@ -100,8 +100,7 @@ def _read_state(
     is_replaced = (batch.counts > 0) & (last_written == allocation.step_count)
     is_accepted = (allocation.status == int(Status.OK)) & allocation.is_current(state)
     is_lost = ~is_padding & (is_replaced | ~is_accepted | ~pool.has(spec, layer))
-    # A slot is not cleared for its next sequence, which costs nothing this way.
-    states = pool.read(spec, layer, batch.seqs, mask=~is_padding & (batch.starts > 0))
+    states = pool.read(spec, layer, batch.seqs, mask=~is_padding)
     return select_rows(is_lost, _nan_like(states), states), is_lost
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.blocks.steps import next_checkpoint
+from jaxkv.blocks.steps import next_checkpoint_length
 from jaxkv.cache.lifecycle import allocate, commit
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step
@@ -69,7 +69,7 @@ def _plan(cache: Cache, requests: Requests, run: Run) -> tuple[jax.Array, jax.Ar
     # A prefill pauses where waiting siblings will fork from it, and where a checkpoint is wanted.
     pauses = next_siblings(requests, run) & (computed < fork_point(requests, run))
     goal = jnp.where(pauses, fork_point(requests, run), run.num_tokens(requests, run.jobs))
-    goal = jnp.minimum(goal, gather_clipped(next_checkpoint(cache.block_state), run.slots))
+    goal = jnp.minimum(goal, gather_clipped(next_checkpoint_length(cache.block_state), run.slots))
     wanted = share(jnp.where(run.running, goal - computed, 0), requests.token_budget)
     room = -computed % size
     logical_blocks = idle_blocks(cache) // cache.block_state.groups

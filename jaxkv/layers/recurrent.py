@@ -87,9 +87,10 @@ def _tree_to_json(tree: Any) -> Any:
         return {type(tree).__name__: [_tree_to_json(child) for child in tree]}
     if type(tree) is dict and all(isinstance(key, str) for key in tree):
         return {"dict": {key: _tree_to_json(child) for key, child in tree.items()}}
+    name = "dict with keys that are not strings" if type(tree) is dict else type(tree).__name__
     leaves = jax.tree.leaves_with_path(tree)
     named = {jax.tree_util.keystr(path): _tree_to_json(leaf) for path, leaf in leaves}
-    return {"class": type(tree).__name__, "leaves": [list(item) for item in named.items()]}
+    return {"class": name, "leaves": [list(item) for item in named.items()]}
 
 
 def _tree_from_json(node: Any) -> Any:

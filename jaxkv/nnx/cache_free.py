@@ -80,7 +80,8 @@ def causal_attention(
     first = (
         query if is_diagonal else spec_of(kv_heads, head_dim, window, chunk).first_visible(query)
     )
-    scores = options.scores(products, head, query, key)
+    # A score_mod need not be defined on hidden keys, where its NaN would reach the gradients.
+    scores = options.scores(products, head, query, jnp.clip(key, first, query))
     weights, lse = _softmax(jnp.where((first <= key) & (key <= query), scores, -jnp.inf))
 
     y = jnp.einsum(

@@ -16,7 +16,7 @@ def checked_cell(cell: Cell, spec: RecurrentState) -> Cell:
     """`cell`, with each new state checked and rounded. Where steps end then changes nothing."""
     expected = "cell(state, x_t) -> (state, y_t)"
     if not callable(cell):
-        raise TypeError(f"cell must be callable as {expected}, got {cell!r}")
+        raise TypeError(f"cell must be callable as {expected}, got {cell!r:.60}")
 
     def checked(state: Any, x: Any) -> tuple[Any, Any]:
         result = cell(state, x)

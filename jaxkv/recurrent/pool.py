@@ -36,9 +36,9 @@ class StatePool(struct.PyTreeNode):
         def zeros(leaf: jax.ShapeDtypeStruct, layers: int) -> jax.Array:
             if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
                 raise ValueError(f"a state of {leaf.dtype} needs jax_enable_x64, which is off")
-            return placement.zeros(
-                (layers * rows, *leaf.shape), placement.storage_dtype(leaf.dtype)
-            )
+            # A TPU lays a pool out anew unless its rows fill 128 lanes.
+            row = (leaf.size,) if leaf.size % 128 else (leaf.size // 128, 128)
+            return placement.zeros((layers * rows, *row), placement.storage_dtype(leaf.dtype))
 
         arrays = [
             [zeros(leaf, len(layers)) for leaf in jax.tree.leaves(spec.state)]
@@ -57,8 +57,8 @@ class StatePool(struct.PyTreeNode):
 
     def read(self, spec: RecurrentState, layer: jax.Array, rows: jax.Array, mask: jax.Array) -> Any:
         """One layer's states in `rows[B]`, as the spec's pytree, with zeros outside the mask."""
-        kind, index = self._locate(spec, layer, rows)
-        arrays, (leaves, treedef) = self.arrays[kind], jax.tree.flatten(spec.state)
+        spec_index, index = self._locate(spec, layer, rows)
+        arrays, (leaves, treedef) = self.arrays[spec_index], jax.tree.flatten(spec.state)
 
         def gather(carry: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
             index, zeros = carry
@@ -72,30 +72,44 @@ class StatePool(struct.PyTreeNode):
             _, stored = when(mask.any(), gather, start)
         else:
             _, stored = jax.lax.optimization_barrier(gather(start))
-        states = [bits.view(leaf.dtype) for bits, leaf in zip(stored, leaves, strict=True)]
+        states = [
+            bits.view(leaf.dtype).reshape(-1, *leaf.shape)
+            for bits, leaf in zip(stored, leaves, strict=True)
+        ]
         return jax.tree.unflatten(treedef, states)
 
     def write(
         self, spec: RecurrentState, layer: jax.Array, rows: jax.Array, mask: jax.Array, state: Any
     ) -> Self:
         """Sets one layer's states in the distinct `rows[B]` under the mask."""
-        kind, index = self._locate(spec, layer, rows)
+        spec_index, index = self._locate(spec, layer, rows)
         leaves = jax.tree.leaves(state)
-        # One leaf may owe nothing to the old state, as when it is the last token. Its write must
-        # still come after the read, so each write waits for all the leaves.
+        # XLA copies the pool for a write that does not depend on the read. A leaf that is only the
+        # last token would be such a write, so each write is made to depend on all the leaves.
         for leaf in leaves:
-            mask = after_reading((leaf.ravel()[0] == 0).astype(jnp.int32), mask)
+            mask = after_reading(leaf.ravel()[0].astype(bool).astype(jnp.int32), mask)
         mask, (index, leaves) = at_least_two(mask, (index, leaves))
+
+        def put(arrays: list[jax.Array], index: Any, mask: Any, leaves: Any) -> list[jax.Array]:
+            return [
+                at(array, index, mask).set(leaf.view(array.dtype).reshape(-1, *array.shape[1:]))
+                for array, leaf in zip(arrays, leaves, strict=True)
+            ]
+
+        # Left to itself, the compiler would split the pool as the model's heads are, and copy it.
+        put_everywhere = self.placement.on_each_shard(put, (None,) * 4, None)
         arrays = list(self.arrays)
-        arrays[kind] = [
-            at(array, index, mask).set(leaf.view(array.dtype))
-            for array, leaf in zip(arrays[kind], leaves, strict=True)
-        ]
+        arrays[spec_index] = put_everywhere(arrays[spec_index], index, mask, leaves)
         return self.replace(arrays=arrays)
 
     def take_rows(self, rows: jax.Array) -> list[list[jax.Array]]:
-        """Like `arrays`, with each as `[n, layers, ...]`: all layers of `rows[n]`, as stored."""
-        return jax.tree.map(lambda x: gather_clipped(x, self._in_all_layers(x, rows)), self.arrays)
+        """Like `arrays`, with each as `[n, layers, ...]`: `rows[n]`, or zeros for a row of -1."""
+
+        def take(array: jax.Array) -> jax.Array:
+            taken = gather_clipped(array, self._in_all_layers(array, rows))
+            return select_rows(rows >= 0, taken, jnp.zeros_like(taken))
+
+        return jax.tree.map(take, self.arrays)
 
     def put_rows(self, rows: jax.Array, mask: jax.Array, values: list[list[jax.Array]]) -> Self:
         """Puts what `take_rows` gave into the distinct `rows[n]` under the mask."""
@@ -127,7 +141,10 @@ def layers_by_spec(config: CacheConfig) -> dict[RecurrentState, list[int]]:
 
 @jax.jit
 def copy_states(pool: StatePool, sources: jax.Array, targets: jax.Array) -> StatePool:
-    """Copies all layers of `sources[n]` to `targets[n]`, which are other rows, or -1 to skip."""
+    """Copies all layers of `sources[n]` to `targets[n]`, which are other rows, or -1 to skip.
+
+    A source of -1 gives zeros. So a slot's row never holds anything of the slot's last owner.
+    """
 
     def copy(pool: StatePool, source: jax.Array, target: jax.Array, mask: jax.Array) -> StatePool:
         return pool.put_rows(target, mask, pool.take_rows(source))

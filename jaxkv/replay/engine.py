@@ -111,7 +111,9 @@ def _serve_all(state: BlockState, prompts: Prompts, chunks: jax.Array) -> BlockS
         def feed(carry: tuple[jax.Array, BlockState]) -> tuple[jax.Array, BlockState]:
             done, state = carry
             left = jnp.minimum(length - done, chunk - (done - cached[0]) % chunk)
-            counts = jnp.minimum(jnp.minimum(left, step), steps.next_checkpoint(state) - done)
+            counts = jnp.minimum(
+                jnp.minimum(left, step), steps.next_checkpoint_length(state) - done
+            )
             state, allocation = steps.allocate(state, slot, tokens_from(done, step), counts)
             state, _ = steps.commit(state, allocation, trim=False)
             return done + counts[0], endings.trim_live(state, slot, counts == left)

@@ -169,10 +169,11 @@ def _with_checkpoints(
     pool, ids = _loaded(
         state.checkpoints.pool, saved.checkpoint_state, saved.checkpoint_digest, mentions
     )
+    state.checkpoints.role[ids[ids != NONE]] = saved.checkpoint_role[ids != NONE]
     row, which = np.nonzero(is_held)
     holds.ids[slots[row], which], holds.boundaries[slots] = ids[mentions], saved.seq_boundaries
     state = state.replace(checkpoints=state.checkpoints.replace(pool=pool))
-    return state, np.where(ids == NONE, NONE, state.checkpoint_rows(ids))
+    return state, np.asarray(state.checkpoint_rows(ids))
 
 
 def _with_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) -> Pages:

@@ -47,6 +47,7 @@ class CheckpointContents(NamedTuple):
     """The bookkeeping of checkpoints. A file has it if a layer is recurrent."""
 
     checkpoint_state: np.ndarray
+    checkpoint_role: np.ndarray
     checkpoint_digest: np.ndarray
     seq_checkpoints: np.ndarray
     seq_boundaries: np.ndarray
@@ -78,9 +79,10 @@ def checkpoints_layout(checkpoints: int, seqs: int) -> dict[str, Tensor]:
     """The type of each field of `CheckpointContents`."""
     return _tensors(
         checkpoint_state=("uint8", checkpoints),
+        checkpoint_role=("uint8", checkpoints),
         checkpoint_digest=("uint32", checkpoints, 4),
-        seq_checkpoints=("int32", seqs, 2),
-        seq_boundaries=("int32", seqs, 2),
+        seq_checkpoints=("int32", seqs, 3),
+        seq_boundaries=("int32", seqs, 3),
     )
 
 
@@ -162,7 +164,12 @@ def saved_checkpoints(reader: Reader, config: CacheConfig) -> CheckpointContents
         reader, checkpoints_layout(checkpoints, seqs) | states_layout(config, seqs + checkpoints)
     )
     saved = CheckpointContents(*map(reader.whole, CheckpointContents._fields))
-    _check_ranges(saved, checkpoint_state=(SPARE, PRIVATE), seq_checkpoints=(NONE, checkpoints - 1))
+    _check_ranges(
+        saved,
+        checkpoint_state=(SPARE, PRIVATE),
+        checkpoint_role=(0, 2),
+        seq_checkpoints=(NONE, checkpoints - 1),
+    )
     _check_order(saved.checkpoint_state, "checkpoints")
     return saved
 

@@ -101,17 +101,19 @@ def _blocks(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensors:
 def _states(state: Any, states: StatePool, slots: np.ndarray) -> Tensors:
     """The tensors of the checkpoints, and of the live states in `slots`."""
     _check_unwritten(state, states)
-    ids, statuses, digests = np.zeros(0, np.int32), np.zeros(0), np.zeros((0, 4))
+    ids = statuses = roles = np.zeros(0, np.int32)
+    digests = np.zeros((0, 4))
     holds: Any = jax.device_get(Holds.nothing(len(slots)))
     if state.checkpoints is not None:
         pool, holds = state.checkpoints.pool, Holds(*(x[slots] for x in state.checkpoints.holds))
         ids, statuses = _in_file_order(pool, np.flatnonzero(pool.refcount))
-        digests, place = pool.index.digest[ids], np.empty(pool.size, np.int32)
+        roles, digests = state.checkpoints.role[ids], pool.index.digest[ids]
+        place = np.empty(pool.size, np.int32)
         place[ids] = np.arange(len(ids))
         holds = holds._replace(ids=np.where(holds.ids == NONE, NONE, place[holds.ids]))
-    contents = CheckpointContents(statuses, digests, *holds)
+    contents = CheckpointContents(statuses, roles, digests, *holds)
     tensors = _whole(contents, schema.checkpoints_layout(len(ids), len(slots)))
-    # Until a sequence has a token, its row holds the state of the slot's last owner.
+    # An open first step may have replaced a new sequence's zeros.
     live = np.where(state.seqs.length[slots] > 0, slots, NONE)
     rows = np.concatenate([live, state.checkpoint_rows(ids)]).astype(np.int32)
     for nth, (name, tensor) in enumerate(schema.states_layout(state.config, len(rows)).items()):
@@ -174,9 +176,7 @@ def _state_runs(states: StatePool, nth: int, rows: np.ndarray) -> Iterator[np.nd
     export = _to_every_device(_export_leaf, states.placement)
     for start in range(0, len(rows), most):
         run = rows[start : start + most]
-        values = np.array(export(states, np.resize(run, most), nth))[: len(run)]
-        values[run == NONE] = 0
-        yield values
+        yield np.asarray(export(states, np.resize(run, most), nth))[: len(run)]
 
 
 def _export_part(pages: Pages, blocks: jax.Array, which: tuple[PagedLayer, int]) -> Any:

@@ -94,10 +94,11 @@ def compile_in_place(function, mesh, cache, *arguments):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         compiled = jax.jit(function, donate_argnums=0).lower(cache, *arguments).compile()
     memory, text = compiled.memory_analysis(), compiled.as_text()
-    share = cache.config.pool_bytes // cache.placement.shards
+    pools = jax.tree.leaves((cache.pages, cache.states and cache.states.arrays))
+    share = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in pools)
     assert memory.alias_size_in_bytes >= share
     assert memory.temp_size_in_bytes < share
-    for pool in jax.tree.leaves((cache.pages, cache.states and cache.states.arrays)):
+    for pool in pools:
         shape = pool.sharding.shard_shape(pool.shape)
         for sizes in re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose|reshape)\(", text):
             assert math.prod(map(int, sizes.split(","))) != math.prod(shape)

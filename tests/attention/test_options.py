@@ -165,6 +165,8 @@ def test_a_latent_that_is_not_finite_reaches_exactly_the_queries_that_see_it(spe
         (0, {"sinks": np.ones(2)}, ValueError, r"sinks must have shape \(4,\).*got \(2,\)"),
         (0, {"score_mod": 3}, TypeError, "score_mod must be callable"),
         (0, {"score_mod": lambda score, *_: jnp.ones(4)}, ValueError, "element by element"),
+        (0, {"score_mod": lambda _, __, q, k: q > k}, TypeError, "got a bool. To mask"),
+        (0, {"score_mod": lambda s, head, *_: s + SLOPES[head]}, TypeError, "use jnp"),
         (0, {"return_lse": 1}, TypeError, "return_lse must be a Python bool"),
     ],
 )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxkv import CacheConfig, ChunkedAttention, FullAttention, SlidingWindow
+from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
 from jaxkv.attention.schedule import Schedule
 from jaxkv.attention.tiling import Tiling
 from tests.attention.oracle import Bare
@@ -90,11 +90,19 @@ def test_layers_of_different_shapes_share_the_pool(dtype, atol):
         bare.feed(counts, (3, 7), atol=atol)
 
 
+def test_tokens_that_share_a_row_of_a_tpus_lanes():
+    bare = Bare(dataclasses.replace(SHORT, layers=[LatentAttention(24, 8)]), "tpu")
+    assert bare.pages.values.shape[1:] == (1, 128)
+    bare.poison()
+    for counts in [7, 2, 0], [7, 1, 6]:
+        bare.feed(counts, (3, 7))
+
+
 def test_a_window_reads_no_block_outside_it():
     bare = Bare(LONG, "cpu")
     bare.lengths[:] = 1000, 0, 152
     batch = jax.device_put(bare.batch([1, 0, 1], (3, 1)))
-    schedule = Schedule.of(LONG, Tiling(1, 12), batch, batch.counts).for_kind(1)
+    schedule = Schedule.of(LONG, Tiling(1, 12), batch, batch.counts).for_spec(1)
     iterations = [schedule.chunks(jnp.int32(n), 4) for n in range(-(-schedule.total // 4))]
     read = {
         (int(seq), int(block))

@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxkv
 from jaxkv.config import groups_of
-from tests.cache.reference import Reference
+from tests.cache.reference import HOLDS, Reference
 
 ROWS, WIDTH = 3, 14
 _FULL, _WINDOW = jaxkv.FullAttention(1, 1), jaxkv.SlidingWindow(1, 1, window=4)
@@ -173,7 +173,7 @@ class Mirror:
         pool = self.reference.checkpoints
         for slot, (ids, boundaries) in enumerate(zip(*holds, strict=True)):
             seq = self.reference.seqs.get(slot)
-            for id, boundary, hold in zip(ids, boundaries, ("shared", "latest"), strict=True):
+            for id, boundary, hold in zip(ids, boundaries, HOLDS, strict=True):
                 assert (id >= 0) == bool(seq and hold in seq.holds)
                 if id >= 0:
                     length, self.checkpoints[id] = seq.holds[hold]

@@ -7,6 +7,8 @@ from jaxkv import RecurrentState, Status
 from jaxkv.config import groups_of
 from tests.kinds import first_seen
 
+HOLDS = "prompt end", "latest", "junction"
+
 
 @dataclasses.dataclass(eq=False)
 class Block:
@@ -14,6 +16,8 @@ class Block:
 
     holders: int = 1
     name: tuple | None = None  # Set while it is findable.
+    is_passed: bool = True  # Of a checkpoint: nothing has ended or resumed there.
+    is_junction: bool = False
 
 
 class Pool:
@@ -69,7 +73,7 @@ class Sequence:
     tokens: list
     tables: list  # For each group, from logical block to Block.
     resume: tuple
-    holds: dict  # From "shared" and "latest" to a length and its checkpoint.
+    holds: dict  # From each of HOLDS to a length and its checkpoint.
     pending: list = dataclasses.field(default_factory=list)
     step: object = None
 
@@ -95,9 +99,10 @@ class Reference:
             self.pool.drop(seq.tables[group].pop(logical_block))
 
     def let_go(self, seq, *holds):
-        for hold in holds:
-            if hold in seq.holds:
-                self.checkpoints.drop(seq.holds.pop(hold)[1])
+        for hold in HOLDS:
+            if hold in holds and hold in seq.holds:
+                _, checkpoint = seq.holds.pop(hold)
+                self.checkpoints.drop(checkpoint, spare=checkpoint.is_passed)
 
     # Rows
 
@@ -167,15 +172,22 @@ class Reference:
                 }
                 for g in groups
             ]
-            holds = {}
-            if hit and self.is_recurrent:
-                checkpoint = self.checkpoints.index[(world, *prompt[:length])]
-                holds["shared"] = length, self.checkpoints.hold(checkpoint)
+            holds = self.start_from(world, prompt, length) if hit and self.is_recurrent else {}
             resume = hit, self.hit(world, prompt, full or groups), (len(prompt) - 1) // self.size
             self.seqs[slots[row]] = Sequence(world, prompt[:length], tables, resume, holds)
             self.totals["prompt_tokens"] += len(prompt)
             self.totals["hit_tokens"] += length
         return cached, statuses
+
+    def start_from(self, world, prompt, length):
+        pool, is_repeat = self.checkpoints, length >= len(prompt) - self.size
+        found = {n: c for n in range(length + 1) if (c := pool.index.get((world, *prompt[:n])))}
+        holds = {"prompt end" if is_repeat else "latest": length}
+        junction = max((n for n, c in found.items() if c.is_junction), default=None)
+        if junction and (is_repeat or junction == length):
+            holds["junction"] = junction
+        found[length].is_passed = False
+        return {hold: (n, pool.hold(found[n])) for hold, n in holds.items()}
 
     def allocate(self, slots, tokens, counts, step):
         def error(row):
@@ -223,11 +235,12 @@ class Reference:
         """Those that find one hold it. Then all let go of their last, and the rest take one."""
         pool, names = self.checkpoints, [(seq.world, *seq.tokens) for seq in seqs]
         found = [name in pool.index and pool.hold(pool.index[name]) for name in names]
-        holds = ["shared" if len(s.tokens) == s.resume[1] * self.size else "latest" for s in seqs]
+        places = [{s.resume[1]: "junction", s.resume[2]: "prompt end"} for s in seqs]
+        holds = [
+            at.get(len(s.tokens) // self.size, "latest") for s, at in zip(seqs, places, strict=True)
+        ]
         for seq, hold in zip(seqs, holds, strict=True):
-            if hold in seq.holds:
-                length, previous = seq.holds.pop(hold)
-                pool.drop(previous, spare=length // self.size not in seq.resume)
+            self.let_go(seq, hold, "latest")
         for seq, hold, name, checkpoint in zip(seqs, holds, names, found, strict=True):
             if not checkpoint and name in pool.index:  # An earlier row has just taken it.
                 checkpoint = pool.hold(pool.index[name])
@@ -237,6 +250,8 @@ class Reference:
                     pool.list(checkpoint, name)
             if checkpoint:
                 seq.holds[hold] = len(seq.tokens), checkpoint
+                checkpoint.is_passed &= hold == "latest"
+                checkpoint.is_junction |= hold == "junction"
 
     def trim(self, slots):
         for seq in (self.seqs[slot] for slot in slots if slot in self.seqs):
@@ -269,7 +284,7 @@ class Reference:
         return statuses
 
     def checkpoint_at(self, seq, length):
-        own = [seq.holds[hold] for hold in ("shared", "latest") if hold in seq.holds]
+        own = [seq.holds[hold] for hold in HOLDS if hold in seq.holds]
         return dict(own).get(length) or self.checkpoints.index.get(
             (seq.world, *seq.tokens[:length])
         )
@@ -326,16 +341,18 @@ class Reference:
         for checkpoint in filter(None, found):
             self.checkpoints.hold(checkpoint)
         for (seq, length), checkpoint in zip(moves, found, strict=True):
-            is_past = seq.holds.get("shared", [0])[0] > length
-            self.let_go(seq, *["shared"] * is_past, "latest")
+            self.let_go(seq, "latest", *(hold for hold, (n, _) in seq.holds.items() if n > length))
             if checkpoint:
                 seq.holds["latest"] = length, checkpoint
 
     def release(self, slots):
+        for seq in filter(None, map(self.seqs.get, slots)):
+            for _, checkpoint in seq.holds.values():
+                checkpoint.is_passed = False
         for slot in slots:
             if seq := self.seqs.pop(slot, None):
                 self.drop_from(seq, 0)
-                self.let_go(seq, "shared", "latest")
+                self.let_go(seq, *HOLDS)
 
     def evict(self, count):
         self.pool.evict(count)

@@ -15,6 +15,7 @@ from flax import struct
 
 import jaxkv
 from jaxkv import Finish
+from jaxkv.blocks.pool import Pool
 from jaxkv.generation.generate import _as_pytree
 from jaxkv.generation.requests import checked_requests
 from jaxkv.generation.run import Run
@@ -38,6 +39,19 @@ def run_bounded(model, cache, requests):
     return cache, run.result(), run.done, run.steps
 
 
+def padded(prompts):
+    return np.array([list(p) + [0] * (T - len(p)) for p in prompts])
+
+
+def whole_pools_of(cache):
+    """The audit would miss the checkpoints that `Engine.cache` leaves out of a smaller pool."""
+    state = cache.block_state
+    pool = state.checkpoints and state.checkpoints.pool
+    is_whole = not pool or pool.idle == pool.size
+    assert not pool or not pool.refcount.any()
+    return cache if is_whole else cache.replace(block_state=state.replace(checkpoints=None))
+
+
 class Engine:
     def __init__(self, layers, n):
         self.layers, self.n, self.params = layers, n, toy.weights(0, len(layers))
@@ -46,27 +60,37 @@ class Engine:
         )
         self.groups = self.config.blocks_needed(1)
 
-    def cache(self, blocks=120, slots=SLOTS):
-        """A cache with `blocks` and `slots` left by its bystanders."""
+    def cache(self, blocks=120, slots=SLOTS, usable_checkpoints=None):
+        """A cache with `blocks` and `slots` left by its bystanders, and two checkpoints a slot."""
         seqs = np.arange(self.config.max_seqs)
         seqs = np.where(seqs < slots, -1, seqs)
         tokens, ones = np.zeros((len(seqs), 1), np.int32), np.ones_like(seqs)
         cache, _ = jaxkv.admit(jaxkv.init(self.config), seqs, tokens, ones)
+        if checkpoints := cache.block_state.checkpoints:
+            pool = Pool.all_blank(checkpoints.pool.size, "cpu", usable_checkpoints or 2 * slots)
+            state = cache.block_state.replace(checkpoints=checkpoints.replace(pool=pool))
+            cache = cache.replace(block_state=state)
         hold = (120 - blocks) // self.groups
         return jaxkv.allocate(cache, seqs, tokens, (np.arange(len(seqs))[::-1] < hold) * 1)[0]
 
     def run(self, cache, prompts, limits=None, lengths=None, **options):
         prompts = prompts + [[]] * (R - len(prompts))
-        padded = np.array([list(p) + [0] * (T - len(p)) for p in prompts])
         lengths = lengths or [len(p) for p in prompts]
         options = {"stop_tokens": [-1], "key": jax.random.key(0), "token_budget": BUDGET} | options
         requests = checked_requests(
-            self.config, "cpu", padded, lengths, NEW, self.n, token_limits=limits, **options
+            self.config,
+            "cpu",
+            padded(prompts),
+            lengths,
+            NEW,
+            self.n,
+            token_limits=limits,
+            **options,
         ).replace(rows=SLOTS)
         before = jaxkv.seq_lengths(cache), jaxkv.stats(cache).used_blocks
         cache, out, done, self.steps = run_bounded(toy.model(self.params), cache, requests)
         assert done
-        jaxkv.check(cache)
+        jaxkv.check(whole_pools_of(cache))
         after = jaxkv.seq_lengths(cache), jaxkv.stats(cache).used_blocks
         chex.assert_trees_all_equal(before, after)
         return cache, jax.device_get(out)
@@ -84,8 +108,8 @@ class Engine:
 
 
 @functools.cache
-def engine(kind):
-    return Engine(KINDS[kind], 3)
+def engine(kind, n=3):
+    return Engine(KINDS[kind], n)
 
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -195,30 +219,34 @@ def test_with_a_state_a_repeated_prompt_hits_up_to_its_last_whole_block(kind, le
     assert e.run(jaxkv.invalidate(cache), prompts)[1].cached[0] == 0
 
 
-@recurrent
-def test_with_a_state_the_next_turn_hits_the_last_whole_block_that_was_computed(kind):
-    e, prompts = engine(kind), [[slot, 1, 2][: slot % 3 + 1] for slot in range(SLOTS)]
+def test_with_a_state_a_turn_hits_all_that_the_last_computed_and_its_repeat_all_of_it():
+    """Every slot has a conversation, and there are only the default two checkpoints for each."""
+    e, prompts = engine("hybrid", n=1), [[slot, 1, 2][: slot % 3 + 1] for slot in range(SLOTS)]
     cache, computed = e.cache(), [0] * SLOTS
     for turn in range(4):
         cache, out = e.run(cache, prompts, [7 + turn] * R)
         assert out.cached[:SLOTS].tolist() == [n // SIZE * SIZE for n in computed]
         e.assert_from_the_model(prompts, out)
+        repeated = jaxkv.lookup(cache, padded(prompts), [len(p) for p in prompts])
+        assert repeated.tolist() == [(len(p) - 1) // SIZE * SIZE for p in prompts]
         replies = out.tokens[:SLOTS, 0, : 7 + turn]
         prompts = [[*prompt, *reply, 3, 4] for prompt, reply in zip(prompts, replies, strict=True)]
         computed = [len(prompt) - 3 for prompt in prompts]
 
 
 @recurrent
-@pytest.mark.parametrize("calls", [1, R])
-def test_with_a_state_a_shared_prefix_is_computed_at_most_twice(kind, calls):
-    e, stem = engine(kind), np.random.default_rng(0).integers(toy.VOCAB, size=34)
-    cache, cached = e.cache(), []
+@pytest.mark.parametrize(("calls", "slots"), [(1, SLOTS), (R, SLOTS), (1, 1), (1, 2)])
+def test_with_a_state_a_shared_prefix_is_computed_at_most_twice(kind, calls, slots):
+    """Samples wait for slots, and there are only the default two checkpoints for each slot."""
+    e, stem = engine(kind), np.random.default_rng(0).integers(toy.VOCAB, size=38)
+    cache, cached, computed = e.cache(slots=slots), [], 0
     for some in np.split(np.arange(R), calls):
-        prompts = [[*stem, *[request] * 7] for request in some]
+        prompts = [[*stem, *[request] * 5] for request in some]
         cache, out = e.run(cache, prompts, sampling=jaxkv.Sampling())
         e.assert_from_the_model(prompts, out, greedy=False)
-        cached += out.cached[: len(some)].tolist()
-    assert cached == [0, 0] + [32] * (R - 2)
+        cached, computed = cached + out.cached[: len(some)].tolist(), computed + out.computed_tokens
+    assert cached[2:] == [36] * (R - 2)
+    assert computed <= 2 * 36 + R * (4 + e.n * (2 + NEW))
 
 
 @recurrent
@@ -243,11 +271,20 @@ def test_checkpoints_are_evicted_in_lru_order(kind):
     assert jaxkv.lookup(cache, prompts, [6] * len(prompts)).tolist() == [4, 0, 0] + [4] * 7
 
 
+def test_a_checkpoint_that_a_longer_reply_passes_is_not_evicted_early():
+    e, prompt = engine("hybrid", n=1), [1, 2, 3]
+    cache, out = e.run(e.cache(usable_checkpoints=3), [prompt], np.full(R, 3))
+    cache, _ = e.run(e.run(cache, [prompt])[0], [[7] * 3], np.full(R, 3))
+    assert jaxkv.lookup(cache, [[*prompt, *out.tokens[0, 0, :3]]], [6]) == 4
+
+
 @pytest.mark.parametrize("checkpoints", [0, 1])
 def test_too_few_checkpoints_cost_hits_and_nothing_else(checkpoints):
-    e, prompts = Engine([toy.STATE], 1), random_prompts(np.random.default_rng(0))
-    e.config = dataclasses.replace(e.config, num_checkpoints=checkpoints)
-    cache, out = e.run(e.cache(), prompts)
+    e, prompts = engine("recurrent"), random_prompts(np.random.default_rng(0))
+    if not checkpoints:
+        e = Engine([toy.STATE], 1)
+        e.config = dataclasses.replace(e.config, num_checkpoints=0)
+    cache, out = e.run(e.cache(usable_checkpoints=checkpoints), prompts)
     assert (out.lengths == NEW).all() and jaxkv.stats(cache).refusals == 0
     e.assert_from_the_model(prompts, out)
 

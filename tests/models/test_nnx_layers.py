@@ -150,6 +150,16 @@ def test_causal_attention_takes_every_option_and_has_the_right_gradients(spec, s
     check_grads(attend, arguments, order=1, modes=["rev"], eps=1e-2)
 
 
+def test_a_score_mod_that_is_undefined_on_hidden_keys_has_a_gradient():
+    def loss(rate, q):
+        def kerple(score, _, q_position, k_position):
+            return score - rate * jnp.log1p((q_position - k_position).astype(score.dtype))
+
+        return causal_attention(q, q, q, score_mod=kerple).sum()
+
+    assert np.isfinite(jax.jit(jax.grad(loss))(0.5, normal(5, 1, 4)))
+
+
 def test_alibi_has_the_slopes_of_its_paper():
     def slopes(heads):
         return -np.log2(alibi_of(heads)(jnp.float32(0), jnp.arange(heads), jnp.int32(0), 1))

@@ -147,6 +147,14 @@ def test_a_refused_row_gives_nan_and_a_nan_stays_in_its_row(session):
     assert np.isnan(y[:5]).all() and np.isfinite(y[5:]).all() and not y[7:].any()
 
 
+def test_a_step_that_skips_a_layer_never_shows_the_slots_last_owner(session):
+    session.cache, _ = jaxkv.admit(jaxkv.release(session.cache, [2]), [2], [[1]], [1])
+    session.open([0, 0, 4], (24,))
+    session.cache = jaxkv.commit(session.cache, session.step)
+    session.open([0, 0, 1], (24,))
+    assert not jaxkv.read_state(session.cache, session.step, 0)["h"][2].any()
+
+
 def test_forks_and_rollbacks_carry_the_state(session):
     kept = {
         layer: session.states[2, layer] for layer in (0, 2)

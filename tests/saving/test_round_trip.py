@@ -165,7 +165,8 @@ def test_a_full_bucket_costs_only_a_miss(cache, path, tmp_path):
     tensors["seq_blocks"] += 8
     scene.rewrite(path, tensors)
     restored = jaxkv.restore(path)
-    assert jaxkv.stats(restored).cached_blocks == 16
+    jaxkv.check(restored)
+    assert (restored.block_state.pool.index.entry >= 0).sum() == 16
     chex.assert_trees_all_equal(read_all(restored), read_all(cache))
 
 
