@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from flax import struct
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Literal
 from jax.tree_util import Partial
 
 
@@ -49,12 +50,14 @@ class _Program:
         return hash(self._key)
 
 
-def _hidden_parts(jaxpr: Any) -> Iterator[int]:
-    """The identities of what a program's text leaves out: inner constants and callbacks."""
+def _hidden_parts(jaxpr: Any) -> Iterator[int | bytes]:
+    """What a program's text rounds or leaves out: literals, inner constants and callbacks."""
+    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+    yield from (np.asarray(atom.val).tobytes() for atom in atoms if isinstance(atom, Literal))
     for equation in jaxpr.eqns:
         if "callback" in equation.params:
             yield id(equation.params["callback"])
         for inner in jax.tree.leaves(equation.params):
             if hasattr(inner, "eqns"):
                 yield from map(id, getattr(inner, "consts", ()))
-                yield from _hidden_parts(inner)
+                yield from _hidden_parts(getattr(inner, "jaxpr", inner))

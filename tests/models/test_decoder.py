@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 import jaxkv
 from jaxkv import models
 from tests.models.checkpoints import FIXTURES, assert_close, expected, fixture_model
+from tests.platforms import pretend_to_be_on
 
 
 def new_cache(model, **options):
@@ -66,7 +67,21 @@ def test_looped_blocks_with_a_remainder_match_the_cache_free_path():
     assert_close(prefill_packed(model, new_cache(model), tokens), desired)
 
 
-def test_a_step_copies_no_weight_and_branches_only_on_a_cpu():
+def test_chunked_layers_match_the_cache_free_path_and_other_kinds_are_refused():
+    model, (tokens, logits) = fixture_model("qwen3"), expected("qwen3")
+    layers = [jaxkv.ChunkedAttention(s.num_kv_heads, s.head_dim, 5) for s in model.config.layers]
+    config = dataclasses.replace(model.config, layers=layers)
+    shapes = jax.eval_shape(lambda: models.Decoder(config, rngs=nnx.Rngs(0)))
+    model = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(model))
+    cache_free = np.asarray(model.forward(tokens))
+    assert_close(cache_free[:, :5], logits[:, :5])
+    assert np.abs(cache_free[:, 5] - logits[:, 5]).max() > 1e-2
+    assert_close(prefill_packed(model, new_cache(model), tokens), cache_free[[0, 1], [12, 6]])
+    with pytest.raises(TypeError, match="must have K and V, got LatentAttention"):
+        dataclasses.replace(config, layers=[jaxkv.LatentAttention(8, 2)])
+
+
+def test_a_step_copies_no_weight_and_branches_only_on_a_cpu(monkeypatch):
     layers = [jaxkv.FullAttention(2, 8)] * 4
     config = models.DecoderConfig(
         vocab_size=2**14, hidden_size=512, mlp_size=2**14, num_heads=2, layers=layers
@@ -78,12 +93,14 @@ def test_a_step_copies_no_weight_and_branches_only_on_a_cpu():
         assert traced.lower().compile().memory_analysis().temp_size_in_bytes < 4 * 512 * 2**14 / 4
 
     def choices_of_a_layer(platform):
-        hlo = traced.lower(lowering_platforms=(platform,)).as_text("hlo")
+        pretend_to_be_on(platform, monkeypatch)
+        cache = jax.eval_shape(lambda: new_cache(model))
+        hlo = prefill_packed.lower(model, cache, expected("llama3")[0]).as_text("hlo")
         branches = re.findall(r"branch_computations=\{(.*?)\}", hlo)
         return sum(len(names.split(",")) == len(layers) for names in branches)
 
     assert choices_of_a_layer("cpu") == 7  # One for each product.
-    assert choices_of_a_layer("cuda") == 0
+    assert choices_of_a_layer("gpu") == 0
 
 
 def test_loaded_and_random_models_share_one_trace():
