@@ -20,8 +20,9 @@ def as_pytree(function: Callable[..., Any], *examples: Any) -> Callable[..., Any
     def fresh(*arguments: Any) -> Any:  # A new function, so that JAX reuses no earlier trace.
         return function(*arguments)
 
-    if not jax.sharding.get_abstract_mesh().empty:
-        # A traced program is tied to the mesh that is set, and cannot move into a `shard_map`.
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # In a `shard_map`, a program is typed by the axes that its arguments vary over, and the
+        # examples do not tell those.
         return Partial(fresh)
     traced, shapes = jax.make_jaxpr(fresh, return_shape=True)(*examples)
     return _Closure(list(traced.consts), _Program(traced.jaxpr, jax.tree.structure(shapes)))

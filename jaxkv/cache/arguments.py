@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
 from jaxkv.blocks.digest import LANES
@@ -118,7 +119,10 @@ def checked_score_mod(score_mod: ScoreMod) -> Callable[..., jax.Array]:
         return score.astype(jnp.float32)
 
     dtypes = jnp.float32, jnp.int32, jnp.int32, jnp.int32
-    return as_pytree(checked, *(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
+    # A program that is traced under a mesh is tied to it, and this one runs in a `shard_map`.
+    mesh = jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(mesh if mesh.manual_axes else AbstractMesh((), ())):
+        return as_pytree(checked, *(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
 
 
 def _as_array(name: str, value: Any) -> Any:

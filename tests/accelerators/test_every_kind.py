@@ -81,7 +81,20 @@ def test_generate_on_a_mesh_gives_one_devices_tokens():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_traces_under_a_mesh_that_is_set(kind):
+def test_a_step_under_a_mesh_that_is_set_gives_one_devices_logits(kind):
+    def logits(cache):
+        cache, _ = jaxkv.admit(cache, [0], [[1, 2, 3]], [3])
+        cache, step = jaxkv.allocate(cache, [0], [[1, 2, 3]], [3])
+        return jax.jit(model)(jax.tree.map(jnp.asarray, PARAMS), cache, step)[1]
+
+    want = logits(jaxkv.init(CONFIG))
+    with jax.set_mesh(mesh := mesh_of((2,), kind=kind)):
+        got = logits(jaxkv.init(CONFIG, mesh=mesh))
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_generate_traces_under_a_mesh_that_is_set(kind):
     with jax.set_mesh(mesh := mesh_of((2,), kind=kind)):
         cache, params = jaxkv.init(CONFIG, mesh=mesh), jax.tree.map(jnp.asarray, PARAMS)
         lowered = jax.jit(serve).lower(params, cache, np.ones((2, 9), np.int32))
