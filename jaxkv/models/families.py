@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxkv.checks import whole_number
+from jaxkv.checks import positive_number, whole_number
 from jaxkv.layers import FullAttention, SlidingWindow
 from jaxkv.models.config import DecoderConfig
-from jaxkv.nnx.rope import Rope, positive_number
+from jaxkv.nnx.rope import Rope
 
 Fields = Mapping[str, Any]
 
@@ -137,24 +137,24 @@ def parse(stated: Fields) -> tuple[DecoderConfig, Family]:
     family = FAMILIES[stated["model_type"]]
     fields = {**family.defaults, **stated}
 
-    def sum_i32(name: str, fallback: int | None = None) -> int:
+    def count(name: str, fallback: int | None = None) -> int:
         return whole_number(name, fallback if fields.get(name) is None else fields[name])
 
     def cap(name: str) -> float | None:
         return None if fields[name] is None else positive_number(name, fields[name])
 
-    hidden_size, num_heads = sum_i32("hidden_size"), sum_i32("num_attention_heads")
-    heads = sum_i32("num_key_value_heads", num_heads), sum_i32("head_dim", hidden_size // num_heads)
-    windows = _windows(fields, family, sum_i32("num_hidden_layers"))
+    hidden_size, num_heads = count("hidden_size"), count("num_attention_heads")
+    heads = count("num_key_value_heads", num_heads), count("head_dim", hidden_size // num_heads)
+    windows = _windows(fields, family, count("num_hidden_layers"))
     rope = _rope(fields, family, SLIDING if all(windows) else FULL)
     window_rope = _rope(fields, family, SLIDING) if any(windows) else rope
     options: dict[str, Any] = {
-        "vocab_size": sum_i32("vocab_size"),
+        "vocab_size": count("vocab_size"),
         "hidden_size": hidden_size,
-        "mlp_size": sum_i32("intermediate_size"),
+        "mlp_size": count("intermediate_size"),
         "num_heads": num_heads,
         "layers": [SlidingWindow(*heads, w) if w else FullAttention(*heads) for w in windows],
-        "max_positions": sum_i32("max_position_embeddings"),
+        "max_positions": count("max_position_embeddings"),
         "rope": rope,
         "window_rope": None if window_rope == rope else window_rope,
         "activation": _activation(fields, "hidden_activation" if family.gemma else "hidden_act"),
