@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from jaxkv.blocks.pool import Pool
@@ -103,7 +102,7 @@ def plot_hit_rates(
 def _block_colors(pool: Pool) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
     """Each block's colour, `[num_blocks, 3]`, and the legend."""
     holders = np.asarray(pool.refcount)
-    cached = np.asarray(jax.jit(Pool.eviction_order, static_argnums=1)(pool, pool.size))
+    cached = np.asarray(pool.eviction_order(pool.size))
     cached = cached[cached != NONE]
     colors = np.full((len(holders), 3), _BLANK, np.float32)
     colors[cached] = np.linspace(_NEWEST, _OLDEST, len(cached))[::-1]

@@ -5,6 +5,7 @@ A block is *held* while its reference count is positive, and otherwise waits in 
 blocks contain: one pool hands out the blocks of K and V, and another the checkpoints.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Self
 
@@ -143,6 +144,7 @@ class Pool(struct.PyTreeNode):
         pool = self.evict(self.cached)
         return pool.replace(index=pool.index.cleared())
 
+    @functools.partial(jax.jit, static_argnames="most")
     def eviction_order(self, most: int) -> jax.Array:
         """`int32[most]`: the cached blocks that are next in line, then NONE."""
 

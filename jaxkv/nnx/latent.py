@@ -97,10 +97,8 @@ class LatentAttention(TokenMixer):
         q, q_rotary, latent, k_rotary = self._project(x, positions)
         kv = self.kv_up_proj(latent).reshape(*positions.shape, self.num_heads, -1)
         k, v = jnp.split(kv, [self.head_dim], axis=-1)
-        q, k = (
-            self._joined(q, q_rotary),
-            self._joined(k, jnp.broadcast_to(k_rotary, q_rotary.shape)),
-        )
+        q = self._joined(q, q_rotary)
+        k = self._joined(k, jnp.broadcast_to(k_rotary, q_rotary.shape))
         return self._merge(causal_attention(q, k, v.astype(self.dtype), scale=self.scale))
 
     def _project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:

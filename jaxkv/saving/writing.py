@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxkv.attention import Pages, export_blocks
 from jaxkv.blocks.checkpoints import Holds
-from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.state import BlockState, exact_total
 from jaxkv.cache.audit import check
 from jaxkv.cache.state import Cache, host_block_state
@@ -133,15 +132,10 @@ def _check_unwritten(state: BlockState, states: StatePool) -> None:
 
 def _in_file_order(pool: Any, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A pool's cached blocks in the order of eviction and then `held`, and the state of each."""
-    idle = np.asarray(_eviction_order(pool))[: int(pool.cached)]
+    idle = np.asarray(pool.eviction_order(pool.size))[: int(pool.cached)]
     idle_states = np.where(np.arange(len(idle)) < pool.spare, schema.SPARE, schema.CACHED)
     held_states = np.where(pool.index.entry[held] != NONE, schema.HELD, schema.PRIVATE)
     return np.concatenate([idle, held]).astype(np.int32), np.concatenate([idle_states, held_states])
-
-
-@jax.jit
-def _eviction_order(pool: Pool) -> jax.Array:
-    return pool.eviction_order(pool.size)
 
 
 def _whole(contents: Any, layout: dict[str, Tensor]) -> Tensors:
@@ -156,10 +150,8 @@ def _page_runs(
 ) -> Iterator[np.ndarray]:
     """The values (`part` 0) or scales (1) of blocks, with zeros past their `filled` tokens."""
     config, export = pages.config, _to_every_device(_export_part, pages.placement)
-    most, spec = (
-        schema.run_length(config.block_bytes, config.num_blocks),
-        schema.first_alike(config, group),
-    )
+    most = schema.run_length(config.block_bytes, config.num_blocks)
+    spec = schema.first_alike(config, group)
     for start in range(0, len(blocks), most):
         run, tokens = blocks[start : start + most], filled[start : start + most]
         rows = np.asarray(export(pages, np.resize(run, most), (spec, part)))[: len(run)]
