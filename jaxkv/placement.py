@@ -1,8 +1,9 @@
 """Where a cache lives. The platform is decided here, once, and everything else reads it."""
 
 import dataclasses
+import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,24 @@ def device_of(mesh: Mesh | None) -> Any:
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
 
 
+class Chip(NamedTuple):
+    """What kernels need to know of an accelerator. All CPUs are the empty one."""
+
+    kind: str = ""  # JAX's `device_kind`, such as "NVIDIA L4" or "TPU v6 lite".
+    capability: tuple[int, ...] = ()  # CUDA's compute capability, such as (8, 9).
+    multiprocessors: int = 0  # Of a CUDA device.
+
+    @classmethod
+    def of(cls, device: Any) -> Self:
+        if device.platform == "cpu":
+            return cls()
+        # AMD's GPUs give a name such as "gfx942" here.
+        version = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+        if version is None:
+            return cls(device.device_kind)
+        return cls(device.device_kind, tuple(map(int, version.groups())), device.core_count)
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """The platform that a cache's layout and loops are chosen for, and its mesh."""
@@ -25,20 +44,27 @@ class Placement:
     platform: str  # "cpu", "gpu" or "tpu".
     mesh: Mesh | None = None
     head_axis: str | None = None  # The axis of the mesh that heads are split along.
+    chip: Chip = Chip()  # noqa: RUF009  # A tuple is immutable.
 
     @classmethod
     def of(cls, mesh: Mesh | None = None, head_axis: str | None = None) -> Self:
         """The placement of a cache that is made now."""
         if mesh is None:
-            return cls(device_of(None).platform)
-        if not isinstance(mesh, Mesh):
+            head_axis = None
+        elif not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
-        if head_axis is not None and head_axis not in mesh.axis_names:
+        elif head_axis is not None and head_axis not in mesh.axis_names:
             raise ValueError(
                 f"head_axis must be one of the mesh's axes {mesh.axis_names}, or None to give "
                 f"every device the whole pool, got {head_axis!r}"
             )
-        return cls(device_of(mesh).platform, mesh, head_axis)
+        device = device_of(mesh)
+        return cls(device.platform, mesh, head_axis, Chip.of(device))
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """Whether the hardware has fast products of bfloat16. NVIDIA's has from Ampere on."""
+        return self.platform != "cpu" and (self.chip.capability or (8, 0)) >= (8, 0)
 
     @property
     def shards(self) -> int:

@@ -18,8 +18,8 @@ from jaxkv.attention import (
 from jaxkv.attention.codec import encode
 from jaxkv.batch import Batch
 from jaxkv.config import groups_of, table_width
-from jaxkv.placement import Placement
 from tests.kinds import first_seen
+from tests.platforms import placement_on
 
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8, jnp.float8_e4m3fn]
 
@@ -59,7 +59,7 @@ def assert_close(got, want, atol=2e-5):
 
 def pages_for(platform, config):
     """A pool laid out and tiled as on `platform`, but held by the default device."""
-    return empty_pages(config, Placement(platform))
+    return empty_pages(config, placement_on(platform))
 
 
 def is_latent(spec):
