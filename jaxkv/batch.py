@@ -19,3 +19,8 @@ class Batch(struct.PyTreeNode):
     mask: jax.Array  # bool[N] Whether the token is accepted.
     width: int = struct.field(pytree_node=False)  # T: no row has more tokens.
     packed: bool = struct.field(pytree_node=False)  # If not, row b starts at b * width.
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether rows of one token may lie beside longer ones, with no padding to hide it."""
+        return self.packed and len(self.counts) > 1 and self.width > 1

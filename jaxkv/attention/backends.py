@@ -8,6 +8,7 @@ import jax
 from jaxkv.attention.layouts import Layout
 from jaxkv.attention.options import Options
 from jaxkv.attention.pages import Pages, check_heads_split
+from jaxkv.attention.pallas_gpu import PallasGpu
 from jaxkv.attention.pallas_tpu import PallasTpu
 from jaxkv.attention.portable import Portable
 from jaxkv.attention.view import LayerView
@@ -53,7 +54,7 @@ class Backend(Protocol):
         """
 
 
-_BACKENDS: tuple[Backend, ...] = (PallasTpu(), Portable())  # "auto" takes the first that serves.
+_PALLAS_TPU, _PALLAS_GPU, _PORTABLE = PallasTpu(), PallasGpu(), Portable()
 _NAMES = ("auto", "portable", "pallas")
 
 
@@ -82,7 +83,7 @@ def choose_backend(
     """The backend for one call, or an error that says why the one that is wanted cannot serve."""
     if wanted not in _NAMES:
         raise ValueError(f"backend must be one of {', '.join(_NAMES)}, got {wanted!r}")
-    for backend in (backend for backend in _BACKENDS if wanted in ("auto", backend.name)):
+    for backend in (each for each in _backends(pages.placement) if wanted in ("auto", each.name)):
         subject, reasons = "cache", backend.pool_obstacles(pages.config, pages.placement)
         if not reasons:
             subject, reasons = "call", backend.call_obstacles(specs, options)
@@ -92,4 +93,9 @@ def choose_backend(
 
 
 def _serving(config: CacheConfig, placement: Placement) -> list[Backend]:
-    return [backend for backend in _BACKENDS if not backend.pool_obstacles(config, placement)]
+    return [each for each in _backends(placement) if not each.pool_obstacles(config, placement)]
+
+
+def _backends(placement: Placement) -> tuple[Backend, Backend]:
+    """The platform's kernel, and then the portable path. "auto" takes the first that serves."""
+    return _PALLAS_TPU if placement.platform == "tpu" else _PALLAS_GPU, _PORTABLE

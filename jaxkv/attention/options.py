@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+# The highest score so far, before there is any. It is not -inf, whose distance from itself is NaN.
+LOWEST = float(jnp.finfo(jnp.float32).min)
+
 
 class Options(struct.PyTreeNode):
     scale: float = struct.field(pytree_node=False)
@@ -13,17 +16,19 @@ class Options(struct.PyTreeNode):
     needs_lse: bool = struct.field(pytree_node=False, default=False)
     score_mod: Callable[..., jax.Array] | None = None  # A pytree, written for one score.
 
+    def scaled(self, products: jax.Array) -> jax.Array:
+        """Products of queries and keys, after the scale and the soft cap."""
+        if self.soft_cap is None:
+            return products * self.scale
+        return self.soft_cap * jnp.tanh(products * (self.scale / self.soft_cap))
+
     def scores(
         self, products: jax.Array, head: jax.Array, q_position: jax.Array, k_position: jax.Array
     ) -> jax.Array:
         """What the softmax sees, from products of queries and keys. The arrays broadcast."""
-        if self.soft_cap is None:
-            scores = products * self.scale
-        else:
-            scores = self.soft_cap * jnp.tanh(products * (self.scale / self.soft_cap))
-        if self.score_mod is None:
+        scores, score_mod = self.scaled(products), self.score_mod
+        if score_mod is None:
             return scores
-        score_mod = self.score_mod
         return jnp.vectorize(lambda *one: score_mod(*one))(scores, head, q_position, k_position)
 
 

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 
 from jaxkv.attention.codec import Encoded
 from jaxkv.attention.layouts import HeadMajor, Layout, TokenMajor
-from jaxkv.attention.options import Options
+from jaxkv.attention.options import LOWEST, Options
 from jaxkv.attention.pages import Pages, shard_shape
-from jaxkv.attention.schedule import Chunks, Schedule
-from jaxkv.attention.tiling import chunks_per_iteration, max_pages_seen, tilings
+from jaxkv.attention.schedule import Chunks, Schedule, schedules
+from jaxkv.attention.tiling import chunks_per_iteration, max_pages_seen, sum_shrink, tilings
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of
@@ -25,8 +25,6 @@ from jaxkv.layers import PagedLayer
 from jaxkv.loops import fori_loop, iota
 from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.placement import Placement
-
-_LOWEST = float(jnp.finfo(jnp.float32).min)  # Not -inf, whose difference from itself is NaN.
 
 
 class Portable:
@@ -51,14 +49,7 @@ class Portable:
         return make(config.block_size, key_width, value_width)
 
     def plan(self, config: CacheConfig, placement: Placement, batch: Batch) -> list[Schedule]:
-        *for_decodes, for_the_rest = tilings(config, placement.platform, batch)
-        if not for_decodes:
-            return [Schedule.of(config, for_the_rest, batch, batch.counts)]
-        decodes = jnp.where(batch.counts == 1, batch.counts, 0)
-        return [
-            Schedule.of(config, for_decodes[0], batch, decodes),
-            Schedule.of(config, for_the_rest, batch, batch.counts - decodes),
-        ]
+        return schedules(config, tilings(config, placement.platform, batch), batch)
 
     def attend(
         self,
@@ -148,15 +139,13 @@ def _absorb(
     # A tile's chunks share one maximum and one denominator, with each other and with `carried`.
     same_tile = _per_chunk(chunks.tiles[:, None] == chunks.tiles[None, :])
     resumed = _per_chunk(chunks.tiles == carried.tile)
-    row_max = jnp.where(same_tile, scores.max(-1, keepdims=True)[None], _LOWEST).max(1)
-    row_max = jnp.maximum(row_max, jnp.where(resumed, carried.row_max[None], _LOWEST))
+    row_max = jnp.where(same_tile, scores.max(-1, keepdims=True)[None], LOWEST).max(1)
+    row_max = jnp.maximum(row_max, jnp.where(resumed, carried.row_max[None], LOWEST))
     weights, correction = jnp.exp(scores - row_max), jnp.exp(carried.row_max[None] - row_max)
     denominator = jnp.where(same_tile, weights.sum(-1, keepdims=True)[None], 0).sum(1)
     denominator += jnp.where(resumed, correction * carried.denominator[None], 0)
 
-    # Values are scaled down so that no sum of finite ones overflows. A power of two is exact.
-    shrink = 0.5 ** pages.config.max_seq_len.bit_length()
-    values = v.values.astype(layer.q_for_keys.dtype)
+    values, shrink = v.values.astype(layer.q_for_keys.dtype), sum_shrink(pages.config)
     if v.scales is None:
         acc = _product(weights, values * shrink)
     else:
@@ -206,4 +195,4 @@ def _product(rows: jax.Array, matrix: jax.Array) -> jax.Array:
 def _operand_dtype(pages: Pages, q: jax.Array) -> jax.typing.DTypeLike:
     """bfloat16 where it is fast and holds q, K and V exactly."""
     exact = q.dtype == jnp.bfloat16 and pages.config.dtype not in (jnp.float32, jnp.float16)
-    return jnp.bfloat16 if exact and pages.placement.platform != "cpu" else jnp.float32
+    return jnp.bfloat16 if exact and pages.placement.multiplies_bfloat16 else jnp.float32

@@ -1,4 +1,4 @@
-"""The portable backend's plan: a list of KV chunks, so that work follows the live tokens."""
+"""A step's plan: a list of KV chunks, so that work follows the live tokens."""
 
 from typing import NamedTuple, Self
 
@@ -94,3 +94,14 @@ class Schedule(struct.PyTreeNode):
             is_real=chunk == wanted,
             is_final=(nth < queries) & ends_now[:, None],
         )
+
+
+def schedules(config: CacheConfig, tilings: list[Tiling], batch: Batch) -> list[Schedule]:
+    """One for each tiling. Where there are two, the first takes the rows of one token."""
+    if len(tilings) == 1:
+        return [Schedule.of(config, tilings[0], batch, batch.counts)]
+    decodes = jnp.where(batch.counts == 1, batch.counts, 0)
+    return [
+        Schedule.of(config, tilings[0], batch, decodes),
+        Schedule.of(config, tilings[1], batch, batch.counts - decodes),
+    ]

@@ -53,7 +53,7 @@ def tilings(config: CacheConfig, platform: str, batch: Batch) -> list[Tiling]:
         seen = max_pages_seen(config, groups_of(config).specs, block_q)
         return Tiling(block_q, min(max(keys // config.block_size, 1), seen))
 
-    if not batch.packed or len(batch.counts) == 1 or batch.width == 1:
+    if not batch.is_mixed:
         # The smallest tiles that cover a row with as few of them as the largest would.
         return [tiling(-(-batch.width // -(-batch.width // budget.block_q)))]
     # Packed rows are of any length, so their tiles are smaller.
@@ -93,6 +93,11 @@ def max_pages_seen(config: CacheConfig, specs: Sequence[PagedLayer], queries: in
     """A static bound on the pages that so many consecutive queries see, in any of these layers."""
     seen = max(spec.max_blocks_seen(queries, config.block_size) for spec in specs)
     return min(seen, table_width(config))
+
+
+def sum_shrink(config: CacheConfig) -> float:
+    """A factor under which no weighted sum of finite values overflows. A power of two is exact."""
+    return 0.5 ** config.max_seq_len.bit_length()
 
 
 def _budget(platform: str) -> _Budget:

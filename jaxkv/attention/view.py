@@ -52,8 +52,10 @@ class LayerView(struct.PyTreeNode):
 
     def first_visible(self, position: jax.Array) -> jax.Array:
         """The earliest position that the layer's query at `position` sees."""
-        first = [spec.first_visible(position) for spec in self.specs]
-        return first[0] if len(first) == 1 else jax.lax.select_n(self.spec_index, *first)
+        first = self.specs[0].first_visible(position)
+        for index, spec in enumerate(self.specs[1:], start=1):
+            first = jnp.where(self.spec_index == index, spec.first_visible(position), first)
+        return first
 
     def blocks(self, seqs: jax.Array, logical_block: jax.Array) -> jax.Array:
         """The physical blocks at these places in the tables, -1 for none."""
