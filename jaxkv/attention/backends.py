@@ -50,7 +50,7 @@ class Backend(Protocol):
         """Causal attention of `q[N, heads, D]` over what is written, on one device.
 
         `heads` has each query head's index in the whole model. Returns the output and, if the
-        options need it, the float32 log-sum-exp `[N, heads]`. Tokens of no row give 0 and -inf.
+        options need it, the float32 log-sum-exp `[N, heads]`. Tokens of no row give any value.
         """
 
 

@@ -63,7 +63,10 @@ def attend_layer(
     q: jax.Array,
     options: Options,
 ) -> tuple[Pages, jax.Array, jax.Array | None]:
-    """`Backend.attend` on each device. The pages come back, for later writes to wait on."""
+    """`Backend.attend` on each device, with 0 and -inf for the tokens of no row.
+
+    The pages come back, for later writes to wait on.
+    """
 
     def attend(pages: Pages, *arguments: Any) -> tuple[Pages, jax.Array, jax.Array | None]:
         out, lse = backend.attend(pages, *arguments)
@@ -74,4 +77,7 @@ def attend_layer(
     axis = None if q.shape[1] % pages.placement.shards else 1
     arguments = view, batch, plan, q, iota(q.shape[1]), options
     heads = None, None, None, axis, None if axis is None else 0, None
-    return pages.compute(attend, *arguments, heads=heads, result=(pages.head_axes, axis, axis))
+    result = pages.head_axes, axis, axis
+    pages, out, lse = pages.compute(attend, *arguments, heads=heads, result=result)
+    out = jnp.where(batch.mask[:, None, None], out, jnp.zeros((), out.dtype))
+    return pages, out, None if lse is None else jnp.where(batch.mask[:, None], lse, -jnp.inf)

@@ -86,12 +86,7 @@ class PallasGpu:
         for schedule in plan:
             blocking = Blocking.of(pages, view.spec, schedule.tiling, q.shape[1], q.dtype)
             result = attend_tiles(blocking, options, pages, view, schedule, parts, result)
-
-        # Nothing has been written for the tokens of no row.
-        out = jnp.where(batch.mask[:, None, None], result.out, 0)
-        if result.lse is None:
-            return out, None
-        return out, jnp.where(batch.mask[:, None], result.lse, -jnp.inf)
+        return result.out, result.lse
 
     def _as_the_kernel_reads(self, pages: Pages) -> jax.Array:
         """The pool's array under another type, which costs nothing."""

@@ -98,14 +98,14 @@ def attend_tiles(
         functools.partial(_attend_piece, blocking, options),
         grid=(tiles + blocking.extra_pieces, shape.heads, pl.cdiv(rows, blocking.block_m)),
         updated=(result, partials),
-        read=(schedule, view.replace(exists=None), pages, q),
+        read=(schedule, view, pages, q),
         settings=triton.CompilerParams(num_warps=blocking.warps, num_stages=blocking.stages),
     )
     return _launch(
         functools.partial(_merge_pieces, blocking),
         grid=(blocking.extra_pieces, shape.heads, pl.cdiv(rows, blocking.merged_rows)),
         updated=result,
-        read=(schedule, view.spec_index, partials),
+        read=(schedule, view, partials),
         settings=triton.CompilerParams(num_warps=4, num_stages=1),
     )
 
@@ -146,9 +146,7 @@ def _attend_piece(
     q: tuple[Ref, Ref | None],
 ) -> None:
     (result, partials), block_m, block_k = outputs, blocking.block_m, blocking.block_k
-    view = view.replace(
-        group=view.group[...], first_page=view.first_page[...], spec_index=view.spec_index[...]
-    )
+    view = view.replace(numbers=[view.numbers[n] for n in range(4)])  # Read once, not each turn.
     piece = _find_piece(schedule, view.spec_index, item, blocking.extra_pieces)
     first_query = lax.div(row_block * block_m, jnp.int32(blocking.group))
     last_query = lax.div(row_block * block_m + block_m - 1, jnp.int32(blocking.group))
@@ -206,11 +204,11 @@ def _merge_pieces(
     row_block: jax.Array,
     result: Result,
     schedule: Schedule,
-    spec_index: Ref,
+    view: LayerView,
     partials: _Softmax,
 ) -> None:
     item, size = schedule.ends.shape[1] + extra, blocking.merged_rows
-    piece = _find_piece(schedule, spec_index[...], item, blocking.extra_pieces)
+    piece = _find_piece(schedule, view.spec_index, item, blocking.extra_pieces)
 
     # Each tile that was split has exactly one second piece.
     @pl.when((piece.nth == 1) & (piece.count > 1))

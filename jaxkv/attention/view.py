@@ -15,10 +15,8 @@ class LayerView(struct.PyTreeNode):
     """A layer's tables and rules. Layers of one spec differ in data alone, so share a trace."""
 
     tables: jax.Array  # int32[max_seqs, G, table_width]
-    group: jax.Array  # int32[]
-    first_page: jax.Array  # int32[] The page of block 0.
-    spec_index: jax.Array  # int32[] Among the config's distinct specs.
-    exists: jax.Array  # bool[] False for a traced layer that is out of range, or recurrent.
+    # The four properties below. They are one array, since a GPU takes a launch to split one off.
+    numbers: jax.Array  # int32[4]
     # The layer's own spec, or all the distinct ones if the layer is traced. They store one shape.
     specs: tuple[PagedLayer, ...] = struct.field(pytree_node=False)
 
@@ -42,8 +40,26 @@ class LayerView(struct.PyTreeNode):
         row = jnp.where(layer < 0, len(by_layer), layer)
         own = gather_clipped(jnp.array([*by_layer, missing], jnp.int32), row)
         # XLA compiles equal kernels once. Folded into them, these would make each layer's unique.
-        group, first_page, spec_index, exists = jax.lax.optimization_barrier(own)
-        return cls(tables, group, first_page, spec_index, exists > 0, specs)
+        return cls(tables, jax.lax.optimization_barrier(own), specs)
+
+    @property
+    def group(self) -> jax.Array:
+        return self.numbers[0]
+
+    @property
+    def first_page(self) -> jax.Array:
+        """The page of block 0."""
+        return self.numbers[1]
+
+    @property
+    def spec_index(self) -> jax.Array:
+        """Among the config's distinct specs."""
+        return self.numbers[2]
+
+    @property
+    def exists(self) -> jax.Array:
+        """False for a traced layer that is out of range, or recurrent."""
+        return self.numbers[3] > 0
 
     @property
     def spec(self) -> PagedLayer:
