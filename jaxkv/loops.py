@@ -1,9 +1,14 @@
 """Loops whose cost follows the work at hand, and whose length is bounded by static shapes.
 
 Every data-dependent loop in the package is one of these, so no input can make a call hang.
+
+A CPU or a TPU tests a loop's condition by itself. A GPU stops while the host reads it. So whatever
+takes a `platform` makes no loop of unknown count for a GPU: it branches between masked passes of a
+few static sizes, which a CUDA graph can do with no help from the host.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -17,7 +22,15 @@ Carry = TypeVar("Carry")
 # A CPU pays for every masked-out item, an accelerator for every iteration.
 CPU_CHUNK, ACCELERATOR_CHUNK = 128, 2048
 
+# A GPU launches a loop's iterations even where they have no work. It launches this many unasked.
+UNGUARDED_PASSES = 8
+
 _MAX_COUNT = 2**31 - 1 - ACCELERATOR_CHUNK  # Leaves room for an int32 counter's last increment.
+
+
+def loops_freely(platform: str) -> bool:
+    """Whether a loop of unknown count runs without waiting for the host."""
+    return platform in ("cpu", "tpu")
 
 
 def chunk_size(platform: str, most: int, usual: int | None = None) -> int:
@@ -25,6 +38,14 @@ def chunk_size(platform: str, most: int, usual: int | None = None) -> int:
     size = min(usual or most, CPU_CHUNK) if platform == "cpu" else ACCELERATOR_CHUNK
     # XLA compiles a scatter of one item as a read and a write, and then copies the array.
     return max(min(size, most), 2)
+
+
+def graded_sizes(largest: int, smallest: int, ratio: int) -> list[int]:
+    """Ascending sizes up to `largest`, `ratio` apart. No other is below `smallest`."""
+    sizes = [largest]
+    while sizes[0] // ratio >= smallest:
+        sizes.insert(0, sizes[0] // ratio)
+    return sizes
 
 
 def while_loop(
@@ -67,11 +88,62 @@ def when(condition: jax.Array, update: Callable[[Carry], Carry], carry: Carry) -
     )[1]
 
 
+def branch(
+    condition: jax.Array, update: Callable[[Carry], Carry], carry: Carry, platform: str
+) -> Carry:
+    """`when`, for an `update` that has no loops on a GPU. There, it spares the wait for the host."""
+    if loops_freely(platform):
+        return when(condition, update, carry)
+    return _switch(condition.astype(jnp.int32), [update], carry)
+
+
+def in_passes(
+    total: jax.Array,
+    visit: Callable[[jax.Array, int, Carry], Carry],
+    carry: Carry,
+    *,
+    sizes: Sequence[int],
+    most: int,
+    platform: str,
+) -> Carry:
+    """Covers `total` items, but no more than `most`, in order, by `visit(start, size, carry)`.
+
+    The last pass may reach past the end. A GPU takes for it the first of the ascending `sizes`
+    that is enough. Every other pass has the last size.
+    """
+    total, largest = _at_most(total, most), sizes[-1]
+    if loops_freely(platform):
+        return _loop(
+            lambda counted: counted[0] < total,
+            lambda counted: (counted[0] + largest, visit(counted[0], largest, counted[1])),
+            (jnp.int32(0), carry),
+        )[1]
+
+    def one_pass(nth: jax.Array, carry: Carry) -> Carry:
+        start, too_small = nth * largest, jnp.array([0, *sizes[:-1]], jnp.int32)
+        visits = [functools.partial(visit, start, size) for size in sizes]
+        return _switch(sum_i32(total - start > too_small), visits, carry)
+
+    def passes(first: int, count: int, carry: Carry) -> Carry:
+        return fori_loop(count, lambda n, carry: one_pass(first + n, carry), carry, max_steps=count)
+
+    count = -(-min(most, _MAX_COUNT) // largest)
+    if count == 1:
+        return one_pass(jnp.int32(0), carry)
+    carry = passes(0, min(count, UNGUARDED_PASSES), carry)
+    if count <= UNGUARDED_PASSES:
+        return carry
+    # A branch that holds a loop does wait for the host, but only once.
+    rest = functools.partial(passes, UNGUARDED_PASSES, count - UNGUARDED_PASSES)
+    return branch(total > UNGUARDED_PASSES * largest, rest, carry, platform)
+
+
 class Items(NamedTuple):
     """One chunk of a ragged list."""
 
     row: jax.Array  # int32[C], always in range.
     nth: jax.Array  # int32[C] The item's place in its row.
+    later: jax.Array  # int32[C] How many items follow it in its row, in this chunk or not.
     mask: jax.Array  # bool[C] False past the end of the list.
 
 
@@ -80,21 +152,19 @@ def for_items(
     visit: Callable[[Carry, Items], Carry],
     carry: Carry,
     *,
-    chunk: int,
-    max_items: int,
+    platform: str,
+    most: int,
+    usual: int | None = None,
 ) -> Carry:
-    """Visits `counts[b]` items of each row b, in order, `chunk` at a time."""
-    ends = running_total(counts)
-    starts, total = ends - counts, _at_most(ends[-1], max_items)
+    """Visits `counts[b]` items of each row b, in order, a chunk at a time. A GPU takes one chunk.
 
-    def body(counted: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
-        done, carry = counted
-        index = done + iota(chunk)
-        row = row_of(index, ends)
-        items = Items(row, index - gather_clipped(starts, row), index < total)
-        return done + chunk, visit(carry, items)
-
-    return _loop(lambda counted: counted[0] < total, body, (jnp.int32(0), carry))[1]
+    `most` bounds the sum of `counts`, and `usual` is a sum that is seldom passed.
+    """
+    if loops_freely(platform):
+        sizes = [chunk_size(platform, most, usual)]
+    else:  # Up to thousands of items, a pass costs a GPU only its launches.
+        sizes = graded_sizes(max(most, 2), ACCELERATOR_CHUNK // 4, ratio=16)
+    return _in_chunks(counts, visit, carry, sizes, most, platform)
 
 
 def for_pairs(
@@ -116,7 +186,7 @@ def for_pairs(
 
     chunk = 2 if platform == "cpu" else 8  # A scatter of one item may copy the pool.
     wanted = (targets >= 0).astype(jnp.int32)
-    return for_items(wanted, visit, carry, chunk=chunk, max_items=len(targets))
+    return _in_chunks(wanted, visit, carry, [chunk], len(targets), platform)
 
 
 def varying(carry: Carry) -> Carry:
@@ -157,11 +227,41 @@ def locate(sizes: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
     return row, index - gather_clipped(ends - sizes, row)
 
 
+def _in_chunks(
+    counts: jax.Array,
+    visit: Callable[[Carry, Items], Carry],
+    carry: Carry,
+    sizes: Sequence[int],
+    most: int,
+    platform: str,
+) -> Carry:
+    ends = running_total(counts)
+    starts, total = ends - counts, _at_most(ends[-1], most)
+
+    def visit_chunk(start: jax.Array, size: int, carry: Carry) -> Carry:
+        index = start + iota(size)
+        row = row_of(index, ends)
+        nth, later = index - gather_clipped(starts, row), gather_clipped(ends, row) - 1 - index
+        return visit(carry, Items(row, nth, later, index < total))
+
+    return in_passes(total, visit_chunk, carry, sizes=sizes, most=most, platform=platform)
+
+
 def _loop(
     goes_on: Callable[[Carry], jax.Array], body: Callable[[Carry], Carry], carry: Carry
 ) -> Carry:
     """`lax.while_loop`, also inside a caller's `shard_map`."""
     return lax.while_loop(goes_on, lambda carry: varying(body(carry)), varying(carry))
+
+
+def _switch(index: jax.Array, updates: Sequence[Callable[[Carry], Carry]], carry: Carry) -> Carry:
+    """`carry` as it is for an index of 0, and else after the update of that number, from 1."""
+
+    def run(update: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        return varying(update(carry))
+
+    branches = [functools.partial(run, update) for update in (lambda carry: carry, *updates)]
+    return lax.switch(index, branches, varying(carry))
 
 
 def _at_most(count: jax.Array, most: int) -> jax.Array:

@@ -64,7 +64,7 @@ class Blocking(NamedTuple):
 
 def padded(size: int) -> int:
     """A size that a block can have: a power of two, and at least the 16 that a product needs."""
-    return max(1 << (size - 1).bit_length(), 16)
+    return 1 << (max(size, 16) - 1).bit_length()
 
 
 def _block(fitting: int, most: int) -> int:

@@ -82,10 +82,9 @@ class PallasGpu:
             result = Result(lax.empty(shape, jnp.float32), lax.empty(shape[:2], jnp.float32))
         else:
             result = Result(lax.empty(shape, q.dtype), None)
-        parts = view.spec.to_page(q, None)
         for schedule in plan:
             blocking = Blocking.of(pages, view.spec, schedule.tiling, q.shape[1], q.dtype)
-            result = attend_tiles(blocking, options, pages, view, schedule, parts, result)
+            result = attend_tiles(blocking, options, pages, view, schedule, q, result)
         return result.out, result.lse
 
     def _as_the_kernel_reads(self, pages: Pages) -> jax.Array:

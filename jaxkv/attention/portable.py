@@ -1,7 +1,7 @@
 """Paged attention in plain JAX, for every platform: an online softmax over KV chunks.
 
-Each iteration takes C chunks, with Q queries and K keys each. Chunks of different rows meet only
-in a `where` or a scatter, never in a product, so one row's NaN cannot reach another. In shapes,
+Each pass takes C chunks, with Q queries and K keys each. Chunks of different rows meet only in a
+`where`, or in a product of finite numbers, so one row's NaN cannot reach another. In shapes,
 `group` is the query heads of one KV head.
 """
 
@@ -17,12 +17,12 @@ from jaxkv.attention.layouts import HeadMajor, Layout, TokenMajor
 from jaxkv.attention.options import LOWEST, Options
 from jaxkv.attention.pages import Pages, shard_shape
 from jaxkv.attention.schedule import Chunks, Schedule, schedules
-from jaxkv.attention.tiling import chunks_per_iteration, max_pages_seen, sum_shrink, tilings
+from jaxkv.attention.tiling import chunks_per_pass, max_pages_seen, sum_shrink, tilings
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of
 from jaxkv.layers import PagedLayer
-from jaxkv.loops import fori_loop, iota
+from jaxkv.loops import in_passes, iota
 from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.placement import Placement
 
@@ -74,7 +74,7 @@ class Portable:
 
 
 class _Layer(NamedTuple):
-    """What stays the same from one iteration to the next."""
+    """What stays the same from one pass to the next."""
 
     pages: Pages
     view: LayerView
@@ -90,7 +90,7 @@ class _Result(NamedTuple):
 
 
 class _Partial(NamedTuple):
-    """The softmax of the one tile that an iteration may leave unfinished."""
+    """The softmax of the one tile that a pass may leave unfinished."""
 
     tile: jax.Array  # int32[]
     row_max: jax.Array  # float32[H, Q, group, 1] The highest score, which weights are relative to.
@@ -98,13 +98,17 @@ class _Partial(NamedTuple):
     acc: jax.Array  # float32[H, Q, group, D] The sum of the weighted values.
 
 
+_Carry = tuple[_Result, _Partial]
+
+
 def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
     """Adds to `result` the queries of one schedule."""
     pages, tiling, tiles = layer.pages, schedule.tiling, len(schedule.ends)
     seen = max_pages_seen(pages.config, layer.view.specs, tiling.block_q)
     max_chunks = tiles * -(-seen // tiling.pages_per_chunk)
-    count = chunks_per_iteration(
-        pages.placement.platform,
+    platform = pages.placement.platform
+    sizes = chunks_per_pass(
+        platform,
         tiling,
         keys=tiling.pages_per_chunk * schedule.block_size,
         tiles=tiles,
@@ -113,23 +117,21 @@ def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
         heads=len(layer.heads),
     )
 
-    def body(iteration: jax.Array, carry: tuple[_Result, _Partial]) -> tuple[_Result, _Partial]:
-        return _absorb(layer, schedule.chunks(iteration, count), *carry)
+    def visit(first_chunk: jax.Array, count: int, carry: _Carry) -> _Carry:
+        return _absorb(layer, schedule.chunks(first_chunk, count), *carry)
 
     _, kv_heads, group, dim = result.out.shape
     zeros = (jnp.zeros((kv_heads, tiling.block_q, group, n), jnp.float32) for n in (1, 1, dim))
     start = result, _Partial(jnp.int32(NONE), *zeros)
-    if count == max_chunks and pages.placement.platform == "gpu":
-        return body(jnp.int32(0), start)[0]  # Even a loop of one iteration waits for the host.
-    return fori_loop(-(-schedule.total // count), body, start, max_steps=-(-max_chunks // count))[0]
+    return in_passes(schedule.total, visit, start, sizes=sizes, most=max_chunks, platform=platform)[
+        0
+    ]
 
 
-def _absorb(
-    layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial
-) -> tuple[_Result, _Partial]:
-    """One iteration: adds some KV chunks to their tiles, and writes out the tiles that end.
+def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -> _Carry:
+    """One pass: adds some KV chunks to their tiles, and writes out the tiles that end.
 
-    Chunks are in order of tile. So only the first tile can have begun in an earlier iteration, and
+    Chunks are in order of tile. So only the first tile can have begun in an earlier pass, and
     only the last can go on in a later one, and one `_Partial` carries all that is needed.
     """
     pages, view = layer.pages, layer.view
@@ -137,7 +139,8 @@ def _absorb(
     scores = _scores(layer, chunks, k, v)
 
     # A tile's chunks share one maximum and one denominator, with each other and with `carried`.
-    same_tile = _per_chunk(chunks.tiles[:, None] == chunks.tiles[None, :])
+    pairs = chunks.tiles[:, None] == chunks.tiles[None, :]
+    same_tile = _per_chunk(pairs)
     resumed = _per_chunk(chunks.tiles == carried.tile)
     row_max = jnp.where(same_tile, scores.max(-1, keepdims=True)[None], LOWEST).max(1)
     row_max = jnp.maximum(row_max, jnp.where(resumed, carried.row_max[None], LOWEST))
@@ -152,16 +155,28 @@ def _absorb(
         acc = _product(weights * (v.scales * shrink).swapaxes(2, 3)[:, :, None], values)
     is_first = _per_chunk(iota(len(acc)) == 0)
     acc += jnp.where(is_first & resumed, correction * carried.acc[None], 0)
+    acc = _sum_by_tile(pairs, acc)
 
     # The denominator is at least 1, from the highest score, unless `score_mod` hid every key.
     shares = acc / (jnp.maximum(denominator, 1) * shrink)
     finished = functools.partial(at, index=chunks.tokens, mask=chunks.is_final)
-    result = result._replace(out=finished(result.out).add(shares.swapaxes(1, 2)))
+    result = result._replace(out=finished(result.out).set(shares.swapaxes(1, 2)))
     if result.lse is not None:
         lse = (row_max + jnp.log(denominator))[..., 0].swapaxes(1, 2)
         result = result._replace(lse=finished(result.lse).set(lse))
-    unfinished = jnp.where(same_tile[-1], acc, 0).sum(0)
-    return result, _Partial(chunks.tiles[-1], row_max[-1], denominator[-1], unfinished)
+    return result, _Partial(chunks.tiles[-1], row_max[-1], denominator[-1], acc[-1])
+
+
+def _sum_by_tile(same_tile: jax.Array, acc: jax.Array) -> jax.Array:
+    """For each chunk, the sum of `acc[C, ...]` over its tile, given `same_tile[C, C]`.
+
+    A scatter would add in an order that changes from run to run on a GPU, and so would the bits.
+    """
+    if len(acc) == 1:
+        return acc
+    # A NaN would spread to other tiles. Its query still ends as NaN, through its denominator.
+    finite = jnp.where(jnp.isnan(acc), 0, acc)
+    return jnp.tensordot(same_tile.astype(acc.dtype), finite, 1, precision="highest")
 
 
 def _scores(layer: _Layer, chunks: Chunks, k: Encoded, v: Encoded) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxkv.masked import gather_clipped
 
 
 class Chunks(NamedTuple):
-    """One iteration's work: C KV chunks, each with the Q queries of its tile and K keys."""
+    """One pass's work: C KV chunks, each with the Q queries of its tile and K keys."""
 
     tiles: jax.Array  # int32[C] In ascending order.
     seqs: jax.Array  # int32[C]
@@ -23,7 +23,7 @@ class Chunks(NamedTuple):
     k_positions: jax.Array  # int32[C, K]
     logical_blocks: jax.Array  # int32[C, pages_per_chunk] All lie within what the tile sees.
     is_real: jax.Array  # bool[C] False past the end of the list.
-    is_final: jax.Array  # bool[C, Q] A real query, of a tile that ends in this iteration.
+    is_final: jax.Array  # bool[C, Q] A real query, in the last chunk of its tile.
 
 
 class Schedule(struct.PyTreeNode):
@@ -74,16 +74,16 @@ class Schedule(struct.PyTreeNode):
         """The KV chunks of all tiles."""
         return self.ends[-1]
 
-    def chunks(self, iteration: jax.Array, count: int) -> Chunks:
-        """The `count` KV chunks of one iteration. Those past the end repeat the last real one."""
+    def chunks(self, first_chunk: jax.Array, count: int) -> Chunks:
+        """The `count` KV chunks of one pass. Those past the end repeat the last real one."""
         block_q, pages_per_chunk = self.tiling
-        wanted = iteration * count + iota(count)
+        wanted = first_chunk + iota(count)
         chunk = jnp.minimum(wanted, self.total - 1)
         tiles = row_of(chunk, self.ends)
         tile_info = jnp.split(gather_clipped(self.tile_info, tiles), 6, axis=1)
         seq, offset, start, queries, base, last = tile_info
         first, nth = base + chunk[:, None] * pages_per_chunk, iota(block_q)[None, :]
-        ends_now = gather_clipped(self.ends, tiles) <= (iteration + 1) * count
+        ends_tile = gather_clipped(self.ends, tiles) == wanted + 1
         return Chunks(
             tiles=tiles,
             seqs=seq[:, 0],
@@ -92,7 +92,7 @@ class Schedule(struct.PyTreeNode):
             k_positions=first * self.block_size + iota(pages_per_chunk * self.block_size)[None, :],
             logical_blocks=jnp.minimum(first + iota(pages_per_chunk)[None, :], last),
             is_real=chunk == wanted,
-            is_final=(nth < queries) & ends_now[:, None],
+            is_final=(nth < queries) & ends_tile[:, None],
         )
 
 

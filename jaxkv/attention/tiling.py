@@ -1,8 +1,8 @@
 """How large the pieces of the portable attention are on each platform.
 
 A *tile* is up to `block_q` consecutive queries of one row. A *KV chunk* is `pages_per_chunk` of
-the pages that a tile sees. One iteration of the loop takes `chunks_per_iteration` KV chunks,
-whichever rows they belong to.
+the pages that a tile sees. One *pass* takes `chunks_per_pass` KV chunks, whichever rows they belong
+to.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,9 @@ from typing import NamedTuple
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
 from jaxkv.layers import PagedLayer, PageShape
+from jaxkv.loops import graded_sizes, loops_freely
+
+_MOST_CHUNKS = 512  # In a pass, which compares each of its chunks with each other.
 
 
 class Tiling(NamedTuple):
@@ -26,18 +29,17 @@ class _Budget(NamedTuple):
     block_q: int
     decode_keys: int  # In a KV chunk. More waste work on short rows; fewer make small products.
     prefill_keys: int
-    least_keys: int  # In an iteration, so that its fixed cost is worth paying.
-    features: int  # The most numbers of K and V in an iteration.
-    scores: int  # The most scores in an iteration.
-    unlooped_keys: int  # Up to this many, it is cheaper to read every key than to loop.
+    least_keys: int  # In a pass, so that its fixed cost is worth paying.
+    features: int  # The most numbers of K and V in a pass.
+    scores: int  # The most scores in a pass.
 
 
-# A CPU's iteration stays in its caches, and a TPU's in its vector memory. A GPU's is large, since
-# each one waits for the host. Only the CPU's figures come from measurements.
+# A CPU's pass stays in its caches, and a TPU's in its vector memory. A GPU's is large, so that a
+# few cover the longest step. Only the CPU's figures come from measurements.
 _BUDGETS = {
-    "cpu": _Budget(128, 64, 128, 128, features=2**20, scores=2**16, unlooped_keys=0),
-    "tpu": _Budget(256, 256, 512, 1024, features=2**22, scores=2**21, unlooped_keys=0),
-    "gpu": _Budget(256, 256, 512, 8192, features=2**26, scores=2**25, unlooped_keys=2**14),
+    "cpu": _Budget(128, 64, 128, 128, features=2**20, scores=2**16),
+    "tpu": _Budget(256, 256, 512, 1024, features=2**22, scores=2**21),
+    "gpu": _Budget(256, 256, 512, 1024, features=2**26, scores=2**25),
 }
 
 
@@ -60,10 +62,10 @@ def tilings(config: CacheConfig, platform: str, batch: Batch) -> list[Tiling]:
     return [tiling(1), tiling(min(batch.width, budget.block_q // (4 if batch.width <= 256 else 2)))]
 
 
-def chunks_per_iteration(
+def chunks_per_pass(
     platform: str, tiling: Tiling, keys: int, tiles: int, chunks: int, shape: PageShape, heads: int
-) -> int:
-    """How many KV chunks one layer takes at a time.
+) -> list[int]:
+    """How many KV chunks one layer takes at a time. A GPU picks from several sizes as it runs.
 
     Args:
       keys: In one KV chunk.
@@ -72,11 +74,11 @@ def chunks_per_iteration(
     """
     budget, features = _budget(platform), shape.heads * (shape.key_dim + shape.value_dim)
     most = min(budget.features // features, budget.scores // (tiling.block_q * heads))
-    most = max(most // keys, 1)
-    if chunks <= most and chunks * keys <= budget.unlooped_keys:
-        return chunks
-    # An iteration costs the same however few of its chunks are real, and many rows may be idle.
-    return min(max(tiles // 2, budget.least_keys // keys, 1), most, chunks)
+    most, least = min(max(most // keys, 1), chunks), max(budget.least_keys // keys, 1)
+    if not loops_freely(platform):
+        return graded_sizes(min(most, _MOST_CHUNKS), least, ratio=4)
+    # A pass costs the same however few of its chunks are real, and many rows may be idle.
+    return [min(max(tiles // 2, least), most)]
 
 
 def max_tiles(batch: Batch, block_q: int) -> int:

@@ -23,6 +23,7 @@ from jaxkv.attention.options import LOWEST, Options
 from jaxkv.attention.pages import Pages, shard_shape
 from jaxkv.attention.schedule import Schedule
 from jaxkv.attention.view import LayerView
+from jaxkv.layers import LatentAttention, PagedLayer
 from jaxkv.loops import iota, varying
 
 # What a kernel is given is a reference, in the pytree where its caller had an array.
@@ -80,14 +81,12 @@ def attend_tiles(
     pages: Pages,
     view: LayerView,
     schedule: Schedule,
-    q: tuple[jax.Array, jax.Array | None],
+    q: jax.Array,
     result: Result,
 ) -> Result:
     """Writes the queries of one schedule into `result`, and leaves the others as they are.
 
-    Args:
-      pages: With `values` in the pool's dtype, or as words if it has 8 bits.
-      q: What multiplies the key part of a token, and in a latent layer its value part.
+    `pages.values` must be in the pool's dtype, or be signed words if that has 8 bits.
     """
     shape, tiles = shard_shape(view.spec, pages.placement), schedule.ends.shape[1]
     rows = schedule.tiling.block_q * blocking.group
@@ -143,7 +142,7 @@ def _attend_piece(
     schedule: Schedule,
     view: LayerView,
     pages: Pages,
-    q: tuple[Ref, Ref | None],
+    q: Ref,
 ) -> None:
     (result, partials), block_m, block_k = outputs, blocking.block_m, blocking.block_k
     view = view.replace(numbers=[view.numbers[n] for n in range(4)])  # Read once, not each turn.
@@ -154,10 +153,7 @@ def _attend_piece(
     @pl.when((piece.nth < piece.count) & (first_query < piece.queries))
     def _() -> None:
         rows = _Rows.of(row_block * block_m + iota(block_m), piece, kv_head, blocking.group)
-        q_for_keys, q_for_values = jax.tree.map(
-            lambda part: _load(part, (rows.token, rows.head), rows.is_real).astype(blocking.dtype),
-            q,
-        )
+        q_for_keys, q_for_values = _read_queries(q, view.spec, rows, blocking.dtype)
         position = (piece.start + rows.query)[:, None]
         first_visible = view.first_visible(position)
         low = jnp.maximum(piece.low, view.first_visible(piece.start + first_query))
@@ -266,6 +262,21 @@ def _find_piece(schedule: Schedule, spec_index: jax.Array, item: jax.Array, extr
     )
     # A tile that is split has a mark, and no more pieces than twice its marks.
     return _Piece(seq, offset, start, queries, low, high, nth, count, 2 * earlier_marks + nth)
+
+
+def _read_queries(
+    q: Ref, spec: PagedLayer, rows: _Rows, dtype: Any
+) -> tuple[jax.Array, jax.Array | None]:
+    """What multiplies the key part of a token, and in a latent layer its value part."""
+
+    def read(first: int, dim: int) -> jax.Array:
+        column = iota(padded(dim))[None, :]
+        index = rows.token[:, None], rows.head[:, None], first + column
+        return _load(q, index, rows.is_real[:, None] & (column < dim)).astype(dtype)
+
+    if isinstance(spec, LatentAttention):
+        return read(spec.latent_dim, spec.rope_dim), read(0, spec.latent_dim)
+    return read(0, spec.query_dim), None
 
 
 def _read_tokens(

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxkv.blocks.pool import Pool
-from jaxkv.loops import iota, running_total, sum_i32, when
+from jaxkv.loops import branch, iota, running_total, sum_i32
 from jaxkv.masked import NONE, at, at_least_two, gather_clipped
 
 # The places in which a sequence holds checkpoints, in the order in which it releases them.
@@ -165,8 +165,8 @@ class Checkpoints(struct.PyTreeNode):
             pool = pool.drop(old, mask.ravel() & (old != NONE), is_spare)
             return before.replace(pool=pool)._with_holds(slots, new, mask)
 
-        # The loop also keeps XLA from moving these reads past a later call's writes.
-        return when(mask.any(), swap, self)
+        # The branch also keeps XLA from moving these reads past a later call's writes.
+        return branch(mask.any(), swap, self, self.pool.platform)
 
     def _promoted(self, ids: jax.Array, role: jax.Array | int) -> Self:
         mask, (ids, role) = at_least_two(ids != NONE, (ids, jnp.full_like(ids, role)))

@@ -12,7 +12,7 @@ from flax import struct
 
 from jaxkv.blocks.digest import LANES
 from jaxkv.config import INDEX_WAYS as WAYS
-from jaxkv.loops import iota, while_loop
+from jaxkv.loops import iota, loops_freely, running_total, sum_i32, while_loop
 from jaxkv.masked import NONE, at, gather_clipped
 
 # What each lane of a digest is used for.
@@ -41,13 +41,40 @@ class Index(struct.PyTreeNode):
         return self.replace(digest=at(self.digest, blocks, mask).set(digests))
 
     def insert(
-        self, blocks: jax.Array, digests: jax.Array, mask: jax.Array
+        self, blocks: jax.Array, digests: jax.Array, mask: jax.Array, platform: str
     ) -> tuple[Self, jax.Array]:
         """Lists distinct, recorded blocks. Returns the block now found for each, or NONE.
 
-        That is another block where one had the digest already, or won it in this call. All blocks
-        write to a free way of their bucket at once, and read back who won. The losers try again,
-        and as each round fills a way of their bucket, there are no more rounds than ways.
+        That is another block where one had the digest already, or won it in this call. Of
+        duplicates in one call, the highest block wins.
+        """
+        if loops_freely(platform):
+            return self._insert_by_racing(blocks, digests, mask)
+        index = self._insert_by_sorting(blocks, digests, mask)
+        return index, jnp.where(mask, index.find(digests), NONE)
+
+    def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:
+        """Makes blocks unfindable, if they are not already."""
+        entry = gather_clipped(self.entry, blocks)
+        listed = mask & (entry != NONE)
+        buckets = at(self.buckets, (entry // WAYS, entry % WAYS), listed).set(NONE)
+        return self.replace(buckets=buckets, entry=at(self.entry, blocks, listed).set(NONE))
+
+    def cleared(self) -> Self:
+        """Makes every block unfindable."""
+        return self.replace(
+            buckets=jnp.full_like(self.buckets, NONE), entry=jnp.full_like(self.entry, NONE)
+        )
+
+    def bucket_of(self, digests: jax.Array) -> jax.Array:
+        return (digests[:, _BUCKET] % len(self.buckets)).astype(jnp.int32)
+
+    def _insert_by_racing(
+        self, blocks: jax.Array, digests: jax.Array, mask: jax.Array
+    ) -> tuple[Self, jax.Array]:
+        """All blocks write to a free way of their bucket at once, and read back who won.
+
+        The losers try again. Each round fills a way of their bucket, so the rounds are few.
         """
         bucket = self.bucket_of(digests)
         # The digest picks the first way to try. Duplicates then race for the same way, so that the
@@ -73,21 +100,24 @@ class Index(struct.PyTreeNode):
         index, owner, _ = while_loop(lambda carry: carry[2].any(), race, start, max_steps=WAYS + 1)
         return index, index._confirmed(owner, digests)
 
-    def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:
-        """Makes blocks unfindable, if they are not already."""
-        entry = gather_clipped(self.entry, blocks)
-        listed = mask & (entry != NONE)
-        buckets = at(self.buckets, (entry // WAYS, entry % WAYS), listed).set(NONE)
-        return self.replace(buckets=buckets, entry=at(self.entry, blocks, listed).set(NONE))
+    def _insert_by_sorting(self, blocks: jax.Array, digests: jax.Array, mask: jax.Array) -> Self:
+        """One pass: the nth new tag of a bucket takes the nth of its free ways."""
+        is_new = mask & (self._tagged(self._ways(digests), digests) == NONE)
+        bucket = jnp.where(is_new, self.bucket_of(digests), NONE)
+        bucket, tag, blocks = jax.lax.sort((bucket, digests[:, _TAG], ~blocks), num_keys=3)
+        blocks = ~blocks  # Inverted, the highest block of a tag has sorted first.
 
-    def cleared(self) -> Self:
-        """Makes every block unfindable."""
+        opens_bucket = (bucket != jnp.roll(bucket, 1)) | (iota(len(bucket)) == 0)
+        opens_tag = opens_bucket | (tag != jnp.roll(tag, 1))
+        tags = running_total(opens_tag)
+        nth = tags - jax.lax.cummax(jnp.where(opens_bucket, tags, 0))
+        free_so_far = running_total((gather_clipped(self.buckets, bucket) == NONE).T)
+        way = sum_i32(free_so_far <= nth[None], axis=0)
+        wins = opens_tag & (bucket != NONE) & (way < WAYS)
         return self.replace(
-            buckets=jnp.full_like(self.buckets, NONE), entry=jnp.full_like(self.entry, NONE)
+            buckets=at(self.buckets, (bucket, way), wins).set(blocks),
+            entry=at(self.entry, blocks, wins).set(bucket * WAYS + way),
         )
-
-    def bucket_of(self, digests: jax.Array) -> jax.Array:
-        return (digests[:, _BUCKET] % len(self.buckets)).astype(jnp.int32)
 
     def _ways(self, digests: jax.Array) -> jax.Array:
         return gather_clipped(self.buckets, self.bucket_of(digests))

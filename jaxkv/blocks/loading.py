@@ -34,5 +34,4 @@ def load(pool: Pool, blocks: Loaded, count: jax.Array) -> tuple[Pool, jax.Array]
         pool = pool.replace(refcount=at(pool.refcount, ids, items.mask).add(saved.holders))
         return pool.drop(ids, items.mask, saved.spare)
 
-    chunk = pool.chunk_size(pool.size)
-    return for_items(count[None], visit, pool, chunk=chunk, max_items=pool.size), taken
+    return for_items(count[None], visit, pool, platform=pool.platform, most=pool.size), taken

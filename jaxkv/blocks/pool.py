@@ -15,7 +15,7 @@ from flax import struct
 
 from jaxkv.blocks.index import Index
 from jaxkv.blocks.queues import BLANK, CACHED, SPARE, Popped, Queues
-from jaxkv.loops import Carry, chunk_size, iota, sum_i32, while_loop
+from jaxkv.loops import Carry, chunk_size, iota, loops_freely, sum_i32, while_loop
 from jaxkv.masked import NONE, at, gather_clipped
 
 
@@ -66,9 +66,6 @@ class Pool(struct.PyTreeNode):
     def is_findable(self, blocks: jax.Array) -> jax.Array:
         return gather_clipped(self.index.entry, blocks) != NONE
 
-    def chunk_size(self, most: int, usual: int | None = None) -> int:
-        return chunk_size(self.platform, most, usual)
-
     def take(
         self, wanted: jax.Array, most: int, usual: int | None = None
     ) -> tuple[Self, jax.Array]:
@@ -85,7 +82,7 @@ class Pool(struct.PyTreeNode):
             return pool._touched(blocks, mask), at(taken, rank, mask).set(blocks)
 
         nothing = jnp.full(most, NONE, jnp.int32)
-        return self._drain(BLANK, wanted, self.chunk_size(most, usual), claim, nothing)
+        return self._drain(BLANK, wanted, claim, nothing, most, usual)
 
     def hold(self, blocks: jax.Array, mask: jax.Array) -> Self:
         """Adds a reference to blocks, held or idle. They may repeat."""
@@ -112,7 +109,7 @@ class Pool(struct.PyTreeNode):
 
     def with_room(self) -> Self:
         """The pool, ready for any number of calls of `drop`."""
-        return self.replace(queues=self.queues.with_room(self.chunk_size(self.queues.capacity)))
+        return self.replace(queues=self.queues.with_room(self.platform))
 
     def publish(
         self, blocks: jax.Array, digests: jax.Array, filled: jax.Array, public: jax.Array
@@ -122,7 +119,8 @@ class Pool(struct.PyTreeNode):
         Returns the block now found under each public digest. That is another block where the
         pool had a duplicate already, and NONE where the index had no room.
         """
-        index, owner = self.index.record(blocks, digests, filled).insert(blocks, digests, public)
+        recorded = self.index.record(blocks, digests, filled)
+        index, owner = recorded.insert(blocks, digests, public, self.platform)
         return self.replace(index=index), owner
 
     def unpublish(self, blocks: jax.Array, mask: jax.Array) -> Self:
@@ -137,7 +135,7 @@ class Pool(struct.PyTreeNode):
             index, queues = pool.index.remove(blocks, mask), pool.queues.push(blocks, BLANK, mask)
             return pool.replace(index=index, queues=queues), None
 
-        return self._drain(SPARE, wanted, self.chunk_size(self.size), forget, None)[0]
+        return self._drain(SPARE, wanted, forget, None, self.size)[0]
 
     def invalidate(self) -> Self:
         """Blanks every cached block, and makes the held ones unfindable."""
@@ -152,25 +150,30 @@ class Pool(struct.PyTreeNode):
             return carry[0], at(carry[1], popped.rank, popped.mask).set(popped.blocks)
 
         wanted, order = jnp.minimum(self.cached, most), jnp.full(most, NONE, jnp.int32)
-        return self._drain(SPARE, wanted, self.chunk_size(self.size), note, order)[1]
+        return self._drain(SPARE, wanted, note, order, self.size)[1]
 
     def _drain(
         self,
         lowest_tier: int,
         wanted: jax.Array,
-        chunk: int,
         visit: Callable[[tuple[Self, Carry], Popped], tuple[Self, Carry]],
         result: Carry,
+        most: int,
+        usual: int | None = None,
     ) -> tuple[Self, Carry]:
         """Pops `wanted` blocks, a chunk of the rings at a time, and hands each chunk to `visit`.
 
         Args:
           lowest_tier: The tier to start from. It and the later ones must have enough blocks.
           wanted: `int32[]`.
-          chunk: The places of a ring, holes included, that one iteration passes over.
           visit: Updates the pool and `result`. A block's `rank` counts from the very first one.
           result: What the caller collects.
+          most, usual: A bound on `wanted`, and a number that it seldom passes.
         """
+        if not loops_freely(self.platform):
+            queues, popped = self.queues.pop_at_once(lowest_tier, wanted, max(most, 2))
+            return visit((self.replace(queues=queues), result), popped)
+        chunk = chunk_size(self.platform, most, usual)
 
         def body(carry: tuple[jax.Array, Self, Carry]) -> tuple[jax.Array, Self, Carry]:
             got, pool, result = carry
@@ -179,8 +182,8 @@ class Pool(struct.PyTreeNode):
             popped = popped._replace(rank=got + popped.rank)
             return got + sum_i32(popped.mask), *visit((pool.replace(queues=queues), result), popped)
 
-        start, most = (jnp.int32(0), self, result), self.queues.max_pops(chunk)
-        return while_loop(lambda carry: carry[0] < wanted, body, start, max_steps=most)[1:]
+        start, pops = (jnp.int32(0), self, result), self.queues.max_pops(chunk)
+        return while_loop(lambda carry: carry[0] < wanted, body, start, max_steps=pops)[1:]
 
     def _touched(self, blocks: jax.Array, mask: jax.Array) -> Self:
         clock = self.clock + 1

@@ -10,7 +10,7 @@ from jaxkv.blocks import digest, rows
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.config import recurrent_layers, table_width
-from jaxkv.loops import Items, for_items, iota, sum_i32, when
+from jaxkv.loops import Items, branch, for_items, iota, sum_i32
 from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.status import Status
 
@@ -112,9 +112,9 @@ def publish(
             state = state.with_seqs(slot, withdrawn, publishes=False)
             return state.with_entries((slot, group, logical_block), merged, owner)
 
-        return when(duplicate.any(), merge, state)
+        return branch(duplicate.any(), merge, state, pool.platform)
 
-    return for_items(counts, visit, state, chunk=state.pool.chunk_size(most, usual), max_items=most)
+    return for_items(counts, visit, state, platform=state.pool.platform, most=most, usual=usual)
 
 
 def _prompt_errors(state: BlockState, tokens: jax.Array, lengths: jax.Array) -> list[rows.Error]:
@@ -154,8 +154,7 @@ def _find(state: BlockState, tokens: jax.Array, reusable: jax.Array, seed: jax.A
         checkpoints=None if state.checkpoints is None else jnp.full(shape, NONE, jnp.int32),
     )
     most = shape[0] * shape[1]
-    chunk = state.pool.chunk_size(most)
-    return for_items(reusable, visit, (seed, nothing), chunk=chunk, max_items=most)[1]
+    return for_items(reusable, visit, (seed, nothing), platform=state.pool.platform, most=most)[1]
 
 
 def _hit_and_match(state: BlockState, found: Lookups) -> tuple[jax.Array, jax.Array]:
@@ -202,7 +201,7 @@ def _extend(
     # To read the old totals would make XLA copy them. So a block's digest is its row's new total,
     # less the terms that follow it in the row.
     sums = jnp.cumsum(terms, axis=0, dtype=jnp.uint32)
-    last_of_row = sum_i32(items.row[None] <= items.row[:, None], axis=1) - 1
+    last_of_row = iota(len(terms)) + items.later
     return running, gather_clipped(running, owner) - (gather_clipped(sums, last_of_row) - sums)
 
 

@@ -4,13 +4,14 @@ Each tier is a ring. Release appends to it, allocation pops from its head, and a
 where its block stood. Order is place in the ring, so no counter can overflow and upset it.
 """
 
+import functools
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxkv.loops import iota, running_total, sum_i32, when, while_loop
+from jaxkv.loops import branch, chunk_size, iota, loops_freely, running_total, sum_i32, while_loop
 from jaxkv.masked import NONE, at, gather_clipped
 
 # The tiers, in the order that they are served.
@@ -75,21 +76,32 @@ class Queues(struct.PyTreeNode):
 
         Their `place` is left for the caller to set.
         """
-        ahead = iota(chunk)
-        blocks = gather_clipped(
-            self.rings, tier * self.capacity + (self.head[tier] + ahead) % self.capacity
-        )
-        inside = ahead < self.span[tier]
-        live = inside & (blocks >= 0)
-        rank = running_total(live) - live.astype(jnp.int32)
-        passed = _only(tier, sum_i32(inside & (rank < most)))
-        taken = live & (rank < most)
-        queues = self.replace(
-            head=(self.head + passed) % self.capacity,
-            span=self.span - passed,
-            live=self.live - _only(tier, sum_i32(taken)),
-        )
-        return queues, Popped(blocks, rank, taken)
+        popped, passed = self._front(tier, most, chunk)
+        return self._advanced(_only(tier, passed), _only(tier, sum_i32(popped.mask))), popped
+
+    def pop_at_once(self, lowest: int, wanted: jax.Array, most: int) -> tuple[Self, Popped]:
+        """`pop` with no loop: `wanted` blocks of the tiers from `lowest` on, in a chunk of `most`.
+
+        It looks at the front of each ring, and at whole rings only if holes leave too few there.
+        """
+        available = jnp.where(iota(TIERS) >= lowest, self.live, 0)
+        earlier = running_total(available) - available
+        quota = jnp.clip(wanted - earlier, 0, available)
+
+        def collect(chunk: int, _: object = None) -> tuple[jax.Array, jax.Array]:
+            found, passed = jax.vmap(self._front, (0, 0, None))(iota(TIERS), quota, chunk)
+            rank, nothing = earlier[:, None] + found.rank, jnp.full(most, NONE, jnp.int32)
+            return at(nothing, rank, found.mask).set(found.blocks), passed
+
+        near = min(chunk_size("gpu", self.capacity) + most, self.capacity)
+        blocks, passed = collect(near)
+        if near < self.capacity:
+            is_short, again = (
+                sum_i32(blocks != NONE) < wanted,
+                functools.partial(collect, self.capacity),
+            )
+            blocks, passed = branch(is_short, again, (blocks, passed), "gpu")
+        return self._advanced(passed, quota), Popped(blocks, iota(most), blocks != NONE)
 
     def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:
         """Takes blocks out of the middle. They may repeat, or be in no queue."""
@@ -107,22 +119,40 @@ class Queues(struct.PyTreeNode):
             live=self.live - sum_i32(leaves, 0),
         )
 
-    def with_room(self, chunk: int) -> "Queues":
+    def with_room(self, platform: str) -> "Queues":
         """Queues in which any ring can take every block.
 
         Rings are compacted once they hold more holes than the pool has blocks. Each hole comes
         from a hit, so the cost of compacting is a constant for each hit.
         """
         has_many_holes = self.span - self.live > len(self.place)
-        return when(has_many_holes.any(), lambda queues: _compacted(queues, chunk), self)
+        compact = functools.partial(_compacted, platform=platform)
+        return branch(has_many_holes.any(), compact, self, platform)
 
     def max_pops(self, chunk: int) -> int:
         """The most calls of `pop` that it takes to pass over all the rings."""
         return TIERS * -(-self.capacity // chunk)
 
+    def _front(self, tier: jax.Array, most: jax.Array, chunk: int) -> tuple[Popped, jax.Array]:
+        """Up to `most` blocks in a tier's first `chunk` places, and the places that they reach."""
+        ahead = iota(chunk)
+        blocks = gather_clipped(
+            self.rings, tier * self.capacity + (self.head[tier] + ahead) % self.capacity
+        )
+        inside = ahead < self.span[tier]
+        live = inside & (blocks >= 0)
+        rank = running_total(live) - live.astype(jnp.int32)
+        return Popped(blocks, rank, live & (rank < most)), sum_i32(inside & (rank < most))
 
-def _compacted(queues: Queues, chunk: int) -> Queues:
+    def _advanced(self, places: jax.Array, blocks: jax.Array) -> Self:
+        """The queues once each tier has lost its first `places`, with so many `blocks` in them."""
+        head = (self.head + places) % self.capacity
+        return self.replace(head=head, span=self.span - places, live=self.live - blocks)
+
+
+def _compacted(queues: Queues, platform: str) -> Queues:
     """Pops each findable tier once from end to end, and pushes its blocks straight back."""
+    chunk = chunk_size(platform, queues.capacity) if loops_freely(platform) else queues.capacity
 
     def requeue(carry: tuple[Queues, jax.Array]) -> tuple[Queues, jax.Array]:
         queues, unvisited = carry
@@ -136,6 +166,8 @@ def _compacted(queues: Queues, chunk: int) -> Queues:
         return carry[1][SPARE:].any()
 
     start = queues, queues.span
+    if not loops_freely(platform):
+        return requeue(requeue(start))[0]  # A chunk is a whole tier.
     return while_loop(is_unfinished, requeue, start, max_steps=queues.max_pops(chunk))[0]
 
 

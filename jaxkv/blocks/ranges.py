@@ -53,8 +53,8 @@ class Ranges(NamedTuple):
             mask = items.mask & (logical_block >= gather_clipped(self.low, (items.row, group)))
             return visit(carry, TableEntries(items.row, group, logical_block, mask))
 
-        chunk = state.pool.chunk_size(most, usual)
-        return for_items(longest * groups, visit_items, carry, chunk=chunk, max_items=most)
+        counts, platform = longest * groups, state.pool.platform
+        return for_items(counts, visit_items, carry, platform=platform, most=most, usual=usual)
 
 
 def share_ranges(

@@ -13,7 +13,7 @@ from jaxkv.blocks.endings import trim_live
 from jaxkv.blocks.prefixes import publish
 from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
 from jaxkv.config import CacheConfig
-from jaxkv.loops import iota, row_of, running_total, sum_i32, when
+from jaxkv.loops import branch, iota, row_of, running_total, sum_i32
 from jaxkv.masked import NONE, at, at_least_two, gather_clipped
 from jaxkv.status import Status
 
@@ -41,8 +41,10 @@ class Allocation(struct.PyTreeNode):
         batch, seqs = self.batch, state.seqs
         if self.config != state.config:
             return jnp.zeros(len(batch.seqs), bool)
+        # A GPU would give `all` a launch of its own.
+        same_count, same_hash = (gather_clipped(seqs.stamp, batch.seqs) == self.stamp).T
         return (
-            (gather_clipped(seqs.stamp, batch.seqs) == self.stamp).all(axis=1)
+            (same_count & same_hash)
             & (gather_clipped(seqs.length, batch.seqs) == batch.starts)
             & (gather_clipped(seqs.pending, batch.seqs) == batch.counts)
         )
@@ -171,7 +173,8 @@ def _checkpoint(
     def record(carry: tuple[Checkpoints, jax.Array]) -> tuple[Checkpoints, jax.Array]:
         return carry[0].record(slots, mask, boundaries, place, digests, public)
 
-    checkpoints, ids = when(mask.any(), record, (checkpoints, jnp.full_like(slots, NONE)))
+    unchanged = checkpoints, jnp.full_like(slots, NONE)
+    checkpoints, ids = branch(mask.any(), record, unchanged, state.pool.platform)
     saves = Copies.where(ids != NONE, slots, state.checkpoint_rows(ids))
     return state.replace(checkpoints=checkpoints), saves
 

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jaxkv.loops import fori_loop, iota, varying
+from jaxkv.loops import fori_loop, iota, varying, when
 
 
 class Sampling(struct.PyTreeNode):
@@ -102,8 +102,11 @@ def _highest_cut(wanted: jax.Array, keeps_enough: Callable[[jax.Array], jax.Arra
         higher = bits | jnp.int32(1 << 29) >> done
         return jnp.where(wanted & keeps_enough(higher.view(jnp.float32)), higher, bits)
 
-    passes = jnp.where(wanted.any(), jnp.int32(30), 0)
-    bits = fori_loop(passes, try_bit, jnp.zeros_like(wanted, jnp.int32), max_steps=30)
+    def bisect(bits: jax.Array) -> jax.Array:
+        return fori_loop(30, try_bit, bits, max_steps=30)
+
+    # With the count known, a GPU does not wait for the host at each pass.
+    bits = when(wanted.any(), bisect, jnp.zeros_like(wanted, jnp.int32))
     return jnp.minimum(bits.view(jnp.float32), 1)
 
 

@@ -17,7 +17,7 @@ SHORT = CacheConfig([FullAttention(2, 8), SlidingWindow(2, 8, 3)], 60, 3, 40, bl
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
-def test_long_rows_span_tiles_chunks_and_iterations(platform):
+def test_long_rows_span_tiles_chunks_and_passes(platform):
     bare = Bare(LONG, platform)
     bare.poison()
     for counts in [299, 0, 1], [290, 2, 8], [1, 1, 298], [300, 0, 0], [270, 29, 1]:
@@ -103,12 +103,12 @@ def test_a_window_reads_no_block_outside_it():
     bare.lengths[:] = 1000, 0, 152
     batch = jax.device_put(bare.batch([1, 0, 1], (3, 1)))
     schedule = Schedule.of(LONG, Tiling(1, 12), batch, batch.counts).for_spec(1)
-    iterations = [schedule.chunks(jnp.int32(n), 4) for n in range(-(-schedule.total // 4))]
+    passes = [schedule.chunks(jnp.int32(first), 4) for first in range(0, schedule.total, 4)]
     read = {
         (int(seq), int(block))
-        for chunks in iterations
+        for chunks in passes
         for seq, blocks in zip(chunks.seqs, chunks.logical_blocks, strict=True)
         for block in blocks
     }
     assert read == {(0, b) for b in range(170, 201)} | {(2, b) for b in range(31)}
-    assert len(iterations) == 2
+    assert len(passes) == 2

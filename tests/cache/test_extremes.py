@@ -127,7 +127,8 @@ def test_colliding_digests_cost_hits_but_return_nothing_wrong(monkeypatch):
     assert not set(table[1, :3]) & set(first[0, :3])
 
 
-def test_a_full_bucket_leaves_blocks_unfindable_and_finds_the_rest():
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_full_bucket_leaves_blocks_unfindable_and_finds_the_rest(platform):
     blocks = jnp.arange(WAYS + 4)
     digests = np.random.default_rng(0).integers(2**32, size=(len(blocks), 4), dtype=np.uint32)
     digests[:, 0] = 5
@@ -135,7 +136,7 @@ def test_a_full_bucket_leaves_blocks_unfindable_and_finds_the_rest():
 
     @jax.jit
     def insert(index, mask):
-        index, owner = index.record(blocks, digests, mask).insert(blocks, digests, mask)
+        index, owner = index.record(blocks, digests, mask).insert(blocks, digests, mask, platform)
         return index, owner, index.find(digests)
 
     index, owner, found = insert(Index.empty(len(blocks)), everything)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from tests.cache.mirror import CHUNKED, FULL, HYBRID, MIXED, RECURRENT, ROWS, WIDTH, Mirror, rows
+from tests.platforms import pretend_to_be_on
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 CONFIGS = {
@@ -119,8 +120,12 @@ class Lives(RuleBasedStateMachine):
         self.mirror.call(*(("invalidate",) if count == 6 else ("evict", count)))
 
 
-@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
-def test_the_cache_does_what_the_reference_does(config):
+@pytest.mark.parametrize(
+    ("name", "platform"), [*((name, None) for name in CONFIGS), ("hybrid", "gpu")]
+)
+def test_the_cache_does_what_the_reference_does(name, platform, monkeypatch):
+    if platform:
+        pretend_to_be_on(platform, monkeypatch)
     settings = hypothesis.settings(
         max_examples=40,
         stateful_step_count=50,
@@ -129,4 +134,4 @@ def test_the_cache_does_what_the_reference_does(config):
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    run_state_machine_as_test(lambda: Lives(config), settings=settings)
+    run_state_machine_as_test(lambda: Lives(CONFIGS[name]), settings=settings)
