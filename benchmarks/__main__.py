@@ -2,11 +2,29 @@
 
 import sys
 
-from benchmarks import attention, bookkeeping, generation, quantization, recurrent, replay, windows
+from benchmarks import (
+    attention,
+    bookkeeping,
+    generation,
+    gpu_program,
+    quantization,
+    recurrent,
+    replay,
+    windows,
+)
 
 PARTS = {
     f"{module.__name__.removeprefix('benchmarks.')}.{part.__name__}": part
-    for module in (bookkeeping, attention, windows, quantization, generation, replay, recurrent)
+    for module in (
+        bookkeeping,
+        attention,
+        windows,
+        quantization,
+        generation,
+        replay,
+        recurrent,
+        gpu_program,
+    )
     for part in module.PARTS
 }
 

@@ -8,7 +8,7 @@ import dataclasses
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
+
+_CONTROL_FLOW = ("kCommandBuffer", "kConditional", "kSequential", "kWhile")
 
 
 class Card(NamedTuple):
@@ -80,11 +82,11 @@ def mesh_of(card: Card, devices: int = 1) -> Mesh:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A compiled program."""
+    """A compiled program, as one device runs it."""
 
     hlo: str
-    thunks: str  # What XLA's runtime does, a step to a line.
-    temporary_bytes: int
+    thunks: str  # What XLA's runtime does, a step to a line. CUDA graphs are "command buffers".
+    fresh_bytes: int  # Of temporaries, and of results that are not written over an argument.
 
     @property
     def open_loops(self) -> list[str]:
@@ -93,23 +95,34 @@ class Program:
         return [_origin(line) for line in loops if "known_trip_count" not in line]
 
     @property
-    def launches(self) -> list[str]:
+    def branches_on_host(self) -> int:
+        """The conditionals outside any CUDA graph. The host waits once for each."""
+        count, graph_indent = 0, math.inf
+        for indent, kind in self._steps():
+            if indent <= graph_indent:
+                graph_indent = indent if kind == "kCommandBuffer" else math.inf
+                count += kind == "kConditional"
+        return count
+
+    @property
+    def launches(self) -> int:
         """Every kernel and copy, once, in whichever branch or loop it is."""
-        steps = re.findall(r"^\s*\d+: (k\w+)(.*)", self.thunks, re.MULTILINE)
-        return [kind + rest for kind, rest in steps if kind not in _CONTROL_FLOW]
+        return sum(kind not in _CONTROL_FLOW for _, kind in self._steps())
 
     @property
     def shared_bytes(self) -> int:
-        """The most shared memory that any kernel asks for."""
+        """The most shared memory that any kernel asks for. JAX 0.10 does not tell."""
         return max(map(int, re.findall(r"shmem_bytes=(\d+)", self.thunks)), default=0)
 
-    def results_of(self, operation: str) -> Iterator[int]:
-        """How many numbers each instruction of that name gives, in a fusion or not."""
-        for shape in re.findall(rf"= \w+\[([\d,]+)\]\S* {operation}\(", self.hlo):
-            yield math.prod(map(int, shape.split(",")))
+    def most_gathered(self, page_shape: tuple[int, ...]) -> int:
+        """The most numbers that any one gather takes from an array of such pages."""
+        sizes = ",".join(map(str, page_shape))
+        shapes = re.findall(rf"\[([\d,]+)\]\S* gather\(.*slice_sizes={{1,{sizes}}}", self.hlo)
+        return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
 
-
-_CONTROL_FLOW = ("kConditional", "kSequential", "kWhile")
+    def _steps(self) -> list[tuple[int, str]]:
+        steps = re.findall(r"^( *)\d+: (k\w+)", self.thunks, re.MULTILINE)
+        return [(len(indent), kind) for indent, kind in steps]
 
 
 def compile_for(mesh: Mesh, function: Callable[..., Any], *arguments: Any) -> Program:
@@ -122,9 +135,11 @@ def compile_for(mesh: Mesh, function: Callable[..., Any], *arguments: Any) -> Pr
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), tempfile.TemporaryDirectory() as dump:
         lowered = jax.jit(function, donate_argnums=0).lower(*jax.tree.map(placed, arguments))
         compiled = lowered.compile({"xla_dump_to": dump})
-        (thunks,) = (path.read_text() for path in Path(dump).glob("*.thunk_sequence.txt"))
+        # The second file, "..._after_thunk_passes.txt", is written only if there is a CUDA graph.
+        thunks = max(Path(dump).glob("*.thunk_sequence*.txt")).read_text()
     memory: Any = compiled.memory_analysis()
-    return Program(compiled.as_text() or "", thunks, memory.temp_size_in_bytes)
+    fresh = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Program(compiled.as_text() or "", thunks, fresh)
 
 
 def _origin(instruction: str) -> str:

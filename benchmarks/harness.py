@@ -61,9 +61,11 @@ def hardware() -> str:
     return f"{name}, JAX {jax.__version__}"
 
 
-def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Prints a Markdown table, a row at a time as they are measured."""
-    print(f"\n{title} ({hardware()})\n")
+def table(
+    title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], note: str | None = None
+) -> None:
+    """Prints a Markdown table, a row at a time. By default, `note` names the hardware."""
+    print(f"\n{title} ({note or hardware()})\n")
     print("| " + " | ".join(header) + " |\n|" + "---|" * len(header))
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

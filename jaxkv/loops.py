@@ -91,7 +91,7 @@ def when(condition: jax.Array, update: Callable[[Carry], Carry], carry: Carry) -
 def branch(
     condition: jax.Array, update: Callable[[Carry], Carry], carry: Carry, platform: str
 ) -> Carry:
-    """`when`, for an `update` that has no loops on a GPU. There, it spares the wait for the host."""
+    """`when`, as a conditional on a GPU. The host is not asked unless `update` has a loop."""
     if loops_freely(platform):
         return when(condition, update, carry)
     return _switch(condition.astype(jnp.int32), [update], carry)

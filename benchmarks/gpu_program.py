@@ -1,0 +1,150 @@
+"""What XLA compiles for a decode step on four NVIDIA cards. It needs no GPU, and times nothing."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+import jaxkv
+from benchmarks.gpu_compiler import CARDS, Program, compile_for, mesh_of
+from benchmarks.harness import table
+from jaxkv.placement import Placement
+
+ROWS, MAX_SEQ_LEN, POOL_BYTES = 64, 8192, 8 << 30
+LLAMA_LAYER, LLAMA_HEADS = jaxkv.FullAttention(8, 128), 32  # Of Llama 3 8B.
+
+
+def usual_dtype(mesh: Mesh) -> Any:
+    return jnp.bfloat16 if Placement.of(mesh).multiplies_bfloat16 else jnp.float16
+
+
+def abstract_cache(
+    mesh: Mesh, layers: Sequence[Any], dtype: Any = None, pool_bytes: int = POOL_BYTES, **sizes: Any
+) -> jaxkv.Cache:
+    """A cache of shapes alone, with its pages split as `init` splits them."""
+    sizes = {
+        "max_seqs": ROWS,
+        "max_seq_len": MAX_SEQ_LEN,
+        "dtype": dtype or usual_dtype(mesh),
+    } | sizes
+    config = jaxkv.CacheConfig.for_memory(pool_bytes, layers, **sizes)
+    cache = jax.eval_shape(lambda: jaxkv.init(config, mesh=mesh))
+
+    def split(axis: int, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return x.update(sharding=cache.placement.sharding(axis))
+
+    return cache.replace(pages=jax.tree.map(split, cache.pages.head_axes, cache.pages))
+
+
+def compile_decode_step(cache: jaxkv.Cache) -> Program:
+    """`allocate`, Llama 3 8B cut to the cache's layers, and `commit`, for one token of each row."""
+    mesh, layers = cache.placement.mesh, cache.config.layers
+    sizes = jaxkv.models.DecoderConfig(
+        vocab_size=128_256, hidden_size=4096, mlp_size=14_336, num_heads=LLAMA_HEADS, layers=layers
+    )
+    model = jax.eval_shape(
+        lambda: jaxkv.models.Decoder(sizes, rngs=nnx.Rngs(0), dtype=usual_dtype(mesh))
+    )
+
+    def decode(cache: jaxkv.Cache, model: Any, seqs: Any, tokens: Any, counts: Any) -> Any:
+        cache, step = jaxkv.allocate(cache, seqs, tokens, counts)
+        cache, logits = model(cache, step)
+        return jaxkv.commit(cache, step), logits
+
+    return compile_for(mesh, decode, cache, model, _ints(ROWS), _ints(ROWS, 1), _ints(ROWS))
+
+
+def compile_attend(
+    cache: jaxkv.Cache,
+    heads: int = LLAMA_HEADS,
+    tokens: tuple[int, ...] = (ROWS, 1),
+    dtype: Any = None,
+    **options: Any,
+) -> Program:
+    """One `attend`, its write included, of a step whose tokens have the shape `tokens`."""
+    mesh, spec = cache.placement.mesh, cache.config.layers[0]
+    rows = _ints(tokens[0] if len(tokens) == 2 else ROWS)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        _, step = jax.eval_shape(jaxkv.allocate, cache, rows, _ints(*tokens), rows)
+
+    def by_head(count: int) -> jax.ShapeDtypeStruct:
+        split = jax.P(*[None] * len(tokens), None if count % mesh.size else "model")
+        shape = *tokens, count, spec.query_dim
+        return jax.ShapeDtypeStruct(
+            shape, dtype or usual_dtype(mesh), sharding=NamedSharding(mesh, split)
+        )
+
+    def attend(cache: jaxkv.Cache, step: jaxkv.Step, *qkv: jax.Array) -> Any:
+        return jaxkv.attend(cache, step, 0, *qkv, **options)
+
+    kv = [by_head(spec.page_shape.heads)] * (2 if spec.takes_values else 1)
+    return compile_for(mesh, attend, cache, step, by_head(heads), *kv)
+
+
+def gathered_bytes(program: Program, cache: jaxkv.Cache) -> int:
+    """The largest copy of K and V that is gathered from the pool."""
+    return program.most_gathered(cache.pages.layout.page_shape) * cache.pages.values.dtype.itemsize
+
+
+def decode() -> None:
+    def rows() -> Iterator[list[Any]]:
+        for name, card in CARDS.items():
+            cache = abstract_cache(mesh_of(card), [LLAMA_LAYER] * 2)
+            step, attend = compile_decode_step(cache), compile_attend(cache)
+            backend = jaxkv.attention_backend(cache)
+            yield [
+                name,
+                backend,
+                len(step.open_loops),
+                step.branches_on_host,
+                attend.launches if backend == "pallas" else "-",
+                gathered_bytes(step, cache) >> 20,
+                step.fresh_bytes // cache.config.pool_bytes,
+                step.fresh_bytes >> 20,
+            ]
+
+    header = [
+        *("Card", "Backend", "Loops of unknown count", "Branches on the host"),
+        *("Launches in `attend`", "Gathered K and V, MiB", "Pool copies", "Other memory, MiB"),
+    ]
+    _table(f"A decode step of {ROWS} rows through 2 layers of Llama 3 8B", header, rows())
+
+
+def launches() -> None:
+    kinds = {
+        "Llama 3 8B": (LLAMA_LAYER, None, {}),
+        "With a window and a soft cap": (
+            jaxkv.SlidingWindow(8, 128, 512),
+            None,
+            {"soft_cap": 50.0},
+        ),
+        "With sinks": (LLAMA_LAYER, None, {"sinks": [0.0] * LLAMA_HEADS}),
+        "With an int8 pool": (LLAMA_LAYER, jnp.int8, {}),
+        "Latent, as in DeepSeek V3": (jaxkv.LatentAttention(512, 64), None, {"heads": 128}),
+    }
+    cards = {name: card for name, card in CARDS.items() if card.capability >= (8, 0)}
+
+    def rows() -> Iterator[list[Any]]:
+        for name, (spec, dtype, options) in kinds.items():
+            caches = (abstract_cache(mesh_of(card), [spec], dtype) for card in cards.values())
+            yield [name, *(compile_attend(cache, **options).launches for cache in caches)]
+
+    _table("Launches of one `attend` in decode, its write included", ["Layer", *cards], rows())
+
+
+def _table(title: str, header: Sequence[str], rows: Iterator[list[Any]]) -> None:
+    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        print(f'SKIPPED "{title}": it needs the GPU compiler. pip install "jax[cuda13]"')
+        return
+    table(title, header, rows, note=f"compiled by JAX {jax.__version__}, and not run")
+
+
+def _ints(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+PARTS = decode, launches

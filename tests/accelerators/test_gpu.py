@@ -1,0 +1,142 @@
+"""Compiles for NVIDIA cards with the real compiler, and no GPU. `.ci/gpu` provides the environment.
+
+JAXKV_GPU=all adds the cases that take minutes.
+"""
+
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxkv
+from benchmarks.gpu_compiler import CARDS, compile_for, mesh_of
+from benchmarks.gpu_program import (
+    LLAMA_LAYER,
+    abstract_cache,
+    compile_attend,
+    compile_decode_step,
+    gathered_bytes,
+)
+from jaxkv import ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
+from tests.accelerators.programs import PROGRAMS, abstract_model, ints
+
+MODE = os.environ.get("JAXKV_GPU")
+pytestmark = [
+    pytest.mark.skipif(MODE is None, reason="needs the GPU compiler: run .ci/gpu"),
+    pytest.mark.usefixtures("optimized"),
+]
+slow = pytest.mark.skipif(MODE != "all", reason="slow: set JAXKV_GPU=all")
+
+
+def assert_in_place(program, cache):
+    """Fresh memory is too small for a copy of any device's share of any large array."""
+    pools = jax.tree.leaves((cache.pages.values, cache.states and cache.states.arrays))
+    smallest = min(pool.size * pool.dtype.itemsize for pool in pools) // cache.placement.shards
+    assert program.fresh_bytes < smallest
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_a_decode_step_has_no_open_loop_and_no_copy_of_the_pool(card):
+    cache = abstract_cache(mesh_of(CARDS[card]), [LLAMA_LAYER] * 2)
+    step = compile_decode_step(cache)
+    assert step.open_loops == []
+    assert_in_place(step, cache)
+    if card == "T4":
+        assert jaxkv.attention_backend(cache) == "portable"
+        assert step.branches_on_host <= len(cache.config.layers)
+        assert 0 < gathered_bytes(step, cache) <= 2**27
+    else:
+        assert jaxkv.attention_backend(cache) == "pallas"
+        assert step.branches_on_host == gathered_bytes(step, cache) == 0
+        assert step.fresh_bytes < 2**26
+
+
+@pytest.mark.parametrize("card", ["H100", "A100", "L4"])
+@pytest.mark.parametrize(("rows", "max_seq_len"), [(64, 8192), (1, 2**17)])
+def test_a_layer_decodes_in_five_launches(card, rows, max_seq_len):
+    cache = abstract_cache(mesh_of(CARDS[card]), [LLAMA_LAYER], max_seq_len=max_seq_len)
+    assert 3 <= compile_attend(cache, tokens=(rows, 1)).launches <= 5
+
+
+# The L4 has the least shared memory, and the A100 no float8.
+@pytest.mark.parametrize(
+    ("card", "spec", "pool", "call"),
+    [
+        ("L4", FullAttention(8, 128), {}, {"tokens": (1, 2048)}),
+        ("L4", FullAttention(1, 512), {"dtype": jnp.float32}, {"heads": 8, "dtype": jnp.float32}),
+        ("L4", FullAttention(4, 256), {}, {"heads": 8, "tokens": (512,), "soft_cap": 30.0}),
+        ("L4", LatentAttention(512, 64), {"dtype": jnp.int8}, {"heads": 128}),
+        ("A100", FullAttention(8, 128), {"dtype": jnp.float8_e4m3fn, "pool_bytes": 3 << 30}, {}),
+        ("A100", ChunkedAttention(8, 64, 512), {"block_size": 5}, {"sinks": [0.0] * 32}),
+        ("H100", FullAttention(8, 128), {"pool_bytes": 60 << 30}, {"tokens": (2048,)}),
+        (
+            "H100",
+            SlidingWindow(3, 80, 512),
+            {"dtype": jnp.float16},
+            {"heads": 9, "dtype": jnp.float16, "return_lse": True},
+        ),
+    ],
+)
+def test_the_kernel_compiles_and_fits_the_card(card, spec, pool, call):
+    cache = abstract_cache(mesh_of(CARDS[card]), [spec], **pool)
+    program = compile_attend(cache, backend="pallas", **call)
+    assert program.shared_bytes <= CARDS[card].most_shared_bytes
+    assert program.open_loops == []
+    assert gathered_bytes(program, cache) == 0
+    assert program.fresh_bytes < 2**26
+
+
+@pytest.mark.parametrize("precision", ["high", "highest"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_the_kernel_compiles_at_every_precision(precision, dtype):
+    cache = abstract_cache(mesh_of(CARDS["A100"]), [LLAMA_LAYER], dtype)
+    with jax.default_matmul_precision(precision):
+        assert "jaxkv_attend_piece" in compile_attend(cache, dtype=dtype).thunks
+
+
+def test_a_mesh_adds_no_collective():
+    cache = abstract_cache(mesh_of(CARDS["H100"], devices=4), [LLAMA_LAYER])
+    program = compile_attend(cache)
+    assert not re.findall(r"all-(?:gather|reduce|to-all)|collective-permute", program.hlo)
+    assert program.launches <= 5
+    assert_in_place(program, cache)
+
+
+def test_a_hybrid_decodes_with_no_wait_and_its_states_in_place():
+    state = jaxkv.RecurrentState({"h": jax.ShapeDtypeStruct((16, 128, 128), jnp.float32)})
+    layers = [SlidingWindow(2, 64, 512), state, FullAttention(2, 64), state]
+    mesh = mesh_of(CARDS["H100"])
+    cache = abstract_cache(mesh, layers, num_checkpoints=1000)
+
+    def cell(state, x):
+        h = 0.9 * state["h"] + x.astype(jnp.float32).sum()
+        return {"h": h}, h[:2, 0, :64].astype(x.dtype)
+
+    def decode(cache, seqs, tokens, x):
+        cache, step = jaxkv.allocate(cache, seqs, tokens, seqs)
+        for layer in 0, 2:
+            cache, x = jaxkv.attend(cache, step, layer, x, x, x)
+            cache, x = jaxkv.recur(cache, step, layer + 1, cell, x)
+        return jaxkv.commit(cache, step), x
+
+    x = jax.ShapeDtypeStruct((64, 1, 2, 64), jnp.bfloat16)
+    program = compile_for(mesh, decode, cache, ints(64), ints(64, 1), x)
+    assert (program.open_loops, program.branches_on_host) == ([], 0)
+    assert_in_place(program, cache)
+
+
+@slow
+@pytest.mark.parametrize("card", ["H100", "T4"])
+@pytest.mark.parametrize("name", ["functions", "prefill", "generate"])
+def test_every_program_keeps_its_pool_in_place(card, name):
+    mesh, (function, arguments) = mesh_of(CARDS[card]), PROGRAMS[name]
+    layers = [SlidingWindow(4, 128, 512), FullAttention(4, 128)]
+    sizes = {"vocab_size": 32_000, "hidden_size": 1024, "mlp_size": 2048, "num_heads": 8}
+    model = abstract_model(jaxkv.models.DecoderConfig(layers=layers, **sizes), jnp.float16)
+    cache = abstract_cache(mesh, layers, jnp.float16, max_seqs=8)
+    program = compile_for(mesh, function, cache, model, *arguments)
+    assert_in_place(program, cache)
+    if name != "generate":  # Only a rollback has to settle, round by round, which rows fit.
+        assert [loop for loop in program.open_loops if "rollback" not in loop] == []
