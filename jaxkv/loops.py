@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkv.masked import gather_clipped
 
@@ -210,9 +211,11 @@ def iota(size: int) -> jax.Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
-def running_total(values: jax.Array) -> jax.Array:
-    """The inclusive int32 sum along the first axis."""
-    return jnp.cumsum(values, axis=0, dtype=jnp.int32)
+def running_total(values: jax.Array, axis: int = 0, dtype: DTypeLike = jnp.int32) -> jax.Array:
+    """The inclusive sum along an axis."""
+    # The GPU compiler of JAX 0.12 fails when it fuses a cumulative sum with certain reshapes.
+    sums = jnp.cumsum(lax.optimization_barrier(values), axis=axis, dtype=dtype)
+    return lax.optimization_barrier(sums)
 
 
 def row_of(index: jax.Array, ends: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from jaxkv.blocks import digest, rows
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.config import recurrent_layers, table_width
-from jaxkv.loops import Items, branch, for_items, iota, sum_i32
+from jaxkv.loops import Items, branch, for_items, iota, running_total, sum_i32
 from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.status import Status
 
@@ -200,7 +200,7 @@ def _extend(
     running = at(running, owner, items.mask).add(terms)
     # To read the old totals would make XLA copy them. So a block's digest is its row's new total,
     # less the terms that follow it in the row.
-    sums = jnp.cumsum(terms, axis=0, dtype=jnp.uint32)
+    sums = running_total(terms, dtype=jnp.uint32)
     last_of_row = iota(len(terms)) + items.later
     return running, gather_clipped(running, owner) - (gather_clipped(sums, last_of_row) - sums)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxkv.blocks.digest import scramble
 from jaxkv.checks import whole_number
-from jaxkv.loops import fori_loop, iota
+from jaxkv.loops import fori_loop, iota, running_total
 
 FIXED_ORDERS = ("sequential", "reversed", "interleaved")
 ORDERS = (*FIXED_ORDERS, "prefix")
@@ -39,7 +39,7 @@ def prefix_order(
     tokens = jnp.where(position < lengths[:, None], prompts, -1)
     salts = scramble(salt, iota(salt.shape[1])[None]).sum(1, jnp.uint32, keepdims=True)
     # A weak hash will do: a collision only seats two requests together.
-    hashes = salts + jnp.cumsum(scramble(tokens, position), axis=1, dtype=jnp.uint32)
+    hashes = salts + running_total(scramble(tokens, position), axis=1, dtype=jnp.uint32)
     depths = jnp.clip(lengths.max(), 0, prompts.shape[1]) // block_size
 
     def sort_by_block(done: jax.Array, order: jax.Array) -> jax.Array:
