@@ -16,10 +16,13 @@ import numpy as np
 import jaxkv
 from benchmarks.harness import ratio, seconds, table
 from benchmarks.sequences import Work, attend, filled, ms, next_step, race, random_heads
+from jaxkv.doctor.scene import narrow_dtype
+from jaxkv.doctor.speed import dense_implementation
+from jaxkv.placement import Placement
 
 ON_CPU = jax.default_backend() == "cpu"
-DTYPE = jnp.float32 if ON_CPU else jnp.bfloat16
-IMPLEMENTATION: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+DTYPE: Any = jnp.float32 if ON_CPU else narrow_dtype(Placement.of())
+IMPLEMENTATION = dense_implementation(Placement.of())
 
 
 class Shape(NamedTuple):

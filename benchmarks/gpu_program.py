@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 import jaxkv
 from benchmarks.gpu_compiler import CARDS, Program, compile_for, mesh_of
 from benchmarks.harness import table
+from jaxkv.doctor.scene import narrow_dtype
 from jaxkv.placement import Placement
 
 ROWS, MAX_SEQ_LEN, POOL_BYTES = 64, 8192, 8 << 30
@@ -19,7 +20,7 @@ LLAMA_LAYER, LLAMA_HEADS = jaxkv.FullAttention(8, 128), 32  # Of Llama 3 8B.
 
 
 def usual_dtype(mesh: Mesh) -> Any:
-    return jnp.bfloat16 if Placement.of(mesh).multiplies_bfloat16 else jnp.float16
+    return narrow_dtype(Placement.of(mesh))
 
 
 def abstract_cache(

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxkv.blocks.digest import make_salt
-from jaxkv.cache.attention import attend, attention_backend, read, write
+from jaxkv.cache.attention import attend, attention_backend, explain_backend, read, write
 from jaxkv.cache.audit import check
 from jaxkv.cache.inspection import (
     block_table,
@@ -75,6 +75,7 @@ __all__ = [
     "commit",
     "evict",
     "eviction_order",
+    "explain_backend",
     "fork",
     "free_tokens",
     "generate",

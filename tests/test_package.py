@@ -32,7 +32,7 @@ LAYERS = [
     "",
     "nnx",
     "models",
-    "llm replay",
+    "doctor llm replay",
     "cli",
     "__main__",
 ]

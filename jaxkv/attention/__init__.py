@@ -4,7 +4,14 @@ A step's attention has three parts: a plan, which `allocate` makes once for all 
 and a backend, which turns the pages, the plan and q into the output and its log-sum-exp.
 """
 
-from jaxkv.attention.backends import Plans, choose_backend, empty_pages, make_plans, pool_backend
+from jaxkv.attention.backends import (
+    Plans,
+    choose_backend,
+    empty_pages,
+    explain,
+    make_plans,
+    pool_backend,
+)
 from jaxkv.attention.layer import attend_layer, read_layer, write_layer
 from jaxkv.attention.options import Options
 from jaxkv.attention.pages import Pages, check_heads_split
@@ -22,6 +29,7 @@ __all__ = [
     "choose_backend",
     "copy_blocks",
     "empty_pages",
+    "explain",
     "export_blocks",
     "import_blocks",
     "make_plans",

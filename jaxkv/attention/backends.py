@@ -63,6 +63,20 @@ def pool_backend(config: CacheConfig, placement: Placement) -> Backend:
     return _serving(config, placement)[0]
 
 
+def explain(config: CacheConfig, placement: Placement) -> str:
+    """Which backend serves a cache, and all that keeps the kernel from it or from some calls."""
+    kernel, portable = _backends(placement)
+    if reasons := kernel.pool_obstacles(config, placement):
+        return f"{portable.name}. The kernel cannot serve this cache: {'; '.join(reasons)}."
+    every_option = Options(1.0, soft_cap=1.0, needs_lse=True, score_mod=lambda score, *_: score)
+    specs = groups_of(config).distinct_specs
+    limits = [why for spec in specs for why in kernel.call_obstacles([spec], every_option)]
+    return (
+        f"{kernel.name}, the kernel for the {placement.chip.kind}. A call that it cannot serve "
+        f"takes the portable path: {'; '.join(dict.fromkeys(limits))}."
+    )
+
+
 def empty_pages(config: CacheConfig, placement: Placement) -> Pages | None:
     """A pool of zeros, or None if no layer has pages."""
     check_heads_split(config.layers, placement)

@@ -43,17 +43,14 @@ class PallasGpu:
         if not _has_triton():
             return [f"it needs Pallas's Triton backend, which JAX {jax.__version__} lacks"]
         dims = {dim for spec in groups_of(config).specs for dim in spec.page_shape[1:]}
+        if max(dims) > MAX_DIM:
+            return [f"it serves heads of at most {MAX_DIM} features, got {max(dims)}"]
         if self._reads_pairs(config, placement) and any(dim % 2 for dim in dims):
             return [f"it needs even head sizes in an 8-bit pool of 2 to 4 GiB, got {sorted(dims)}"]
         return []
 
     def call_obstacles(self, specs: Sequence[PagedLayer], options: Options) -> list[str]:
-        dim = max(specs[0].page_shape[1:])
-        needs = {
-            f"it serves heads of at most {MAX_DIM} features, got {dim}": dim <= MAX_DIM,
-            "it takes no score_mod": options.score_mod is None,
-        }
-        return [reason for reason, is_met in needs.items() if not is_met]
+        return [] if options.score_mod is None else ["it takes no score_mod"]
 
     def layout(self, config: CacheConfig, placement: Placement) -> Layout:
         return Portable().layout(config, placement)

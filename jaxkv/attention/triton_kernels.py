@@ -54,8 +54,8 @@ class _Piece(NamedTuple):
     queries: jax.Array
     low: jax.Array  # The position of the piece's first key.
     high: jax.Array  # That after its last.
-    nth: jax.Array  # Its place among the tile's pieces. There is no such piece from `count` on.
-    count: jax.Array
+    nth: jax.Array  # Its place among the tile's pieces. There is no such piece from `pieces` on.
+    pieces: jax.Array
     slot: jax.Array  # Where it leaves its softmax. Those of a tile are consecutive.
 
 
@@ -116,7 +116,7 @@ def _launch(kernel: Any, grid: tuple[int, int, int], updated: Any, read: Any, se
     def program(_: Any, read: Any, *outputs: Ref) -> None:
         # Programs that read the same pages get consecutive numbers, and so meet in the L2 cache.
         rest, row_block = _divmod(pl.program_id(0), grid[2])
-        kernel(*_divmod(rest, grid[1]), row_block, tree.unflatten(outputs), *read)
+        kernel(*_divmod(rest, grid[1]), row_block, jax.tree.unflatten(tree, outputs), *read)
 
     call = pl.pallas_call(
         program,
@@ -129,7 +129,7 @@ def _launch(kernel: Any, grid: tuple[int, int, int], updated: Any, read: Any, se
         compiler_params=settings,
         name=f"jaxkv{kernel.func.__name__}",
     )
-    return tree.unflatten(call(arrays, varying(read)))
+    return jax.tree.unflatten(tree, call(arrays, varying(read)))
 
 
 def _attend_piece(
@@ -150,7 +150,7 @@ def _attend_piece(
     first_query = lax.div(row_block * block_m, jnp.int32(blocking.group))
     last_query = lax.div(row_block * block_m + block_m - 1, jnp.int32(blocking.group))
 
-    @pl.when((piece.nth < piece.count) & (first_query < piece.queries))
+    @pl.when((piece.nth < piece.pieces) & (first_query < piece.queries))
     def _() -> None:
         rows = _Rows.of(row_block * block_m + iota(block_m), piece, kv_head, blocking.group)
         q_for_keys, q_for_values = _read_queries(q, view.spec, rows, blocking.dtype)
@@ -183,11 +183,11 @@ def _attend_piece(
         turns = _ceil_div(jnp.maximum(high - low, 0), block_k)
         softmax = lax.fori_loop(jnp.int32(0), turns, absorb, _no_keys(block_m, result))
 
-        @pl.when(piece.count == 1)
+        @pl.when(piece.pieces == 1)
         def _() -> None:
             _finish(result, rows, softmax, blocking.shrink)
 
-        @pl.when(piece.count > 1)
+        @pl.when(piece.pieces > 1)
         def _() -> None:
             for ref, value in zip(partials, softmax, strict=True):
                 _store(ref, (piece.slot, kv_head, rows.row), rows.is_real, value)
@@ -207,14 +207,14 @@ def _merge_pieces(
     piece = _find_piece(schedule, view.spec_index, item, blocking.extra_pieces)
 
     # Each tile that was split has exactly one second piece.
-    @pl.when((piece.nth == 1) & (piece.count > 1))
+    @pl.when((piece.nth == 1) & (piece.pieces > 1))
     def _() -> None:
         rows = _Rows.of(row_block * size + iota(size), piece, kv_head, blocking.group)
 
         def absorb(turn: jax.Array, softmax: _Softmax) -> _Softmax:
             nth = (turn * blocking.merged_pieces + iota(blocking.merged_pieces))[:, None]
             index = piece.slot - 1 + nth, kv_head, rows.row[None, :]
-            exists = (nth < piece.count) & rows.is_real[None, :]
+            exists = (nth < piece.pieces) & rows.is_real[None, :]
             maxima, denominators, accs = (_load(ref, index, exists) for ref in partials)
             maxima = jnp.where(exists, maxima, LOWEST)
             row_max = jnp.maximum(softmax.row_max, maxima.max(axis=0))
@@ -225,7 +225,7 @@ def _merge_pieces(
                 correction[:, None] * softmax.acc + (weights[:, :, None] * accs).sum(axis=0),
             )
 
-        turns = _ceil_div(piece.count, blocking.merged_pieces)
+        turns = _ceil_div(piece.pieces, blocking.merged_pieces)
         softmax = lax.fori_loop(jnp.int32(0), turns, absorb, _no_keys(size, result))
         _finish(result, rows, softmax, blocking.shrink)
 

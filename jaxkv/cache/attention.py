@@ -15,6 +15,7 @@ from jaxkv.attention import (
     Pages,
     attend_layer,
     choose_backend,
+    explain,
     pool_backend,
     read_layer,
     write_layer,
@@ -96,7 +97,7 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
         one head, and q and k have `latent_dim + rope_dim` features.
       scale: Multiplies the scores; `q.shape[-1] ** -0.5` by default.
       soft_cap: If given, scores become `soft_cap * tanh(scores / soft_cap)`.
-      backend: "portable", "pallas" (a TPU kernel), or "auto" for the best that serves the call.
+      backend: "portable", "pallas" (the GPU or TPU kernel), or "auto" for the best that serves.
       sinks: `float[heads]`: a logit that joins each softmax and has no value.
       score_mod: `score_mod(score, head, q_position, k_position)` gives the score to use, after
         scale and soft cap. It works element by element, and may close over arrays. `head` counts
@@ -139,6 +140,11 @@ def attention_backend(cache: Cache) -> str:
     A call that the kernel cannot serve, such as one with a `score_mod`, takes the portable path.
     """
     return pool_backend(checked_cache(cache).config, cache.placement).name
+
+
+def explain_backend(cache: Cache) -> str:
+    """`attention_backend` with its reasons, and the calls that miss the kernel, for a person."""
+    return explain(checked_cache(cache).config, cache.placement)
 
 
 def write(

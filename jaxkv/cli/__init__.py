@@ -12,9 +12,9 @@ from typing import NoReturn
 import jax
 
 from jaxkv import CacheError
-from jaxkv.cli import chat, demo, generate, replay
+from jaxkv.cli import chat, demo, doctor, generate, replay
 
-_COMMANDS = (demo, generate, chat, replay)
+_COMMANDS = (demo, generate, chat, replay, doctor)
 _USER_ERRORS = (ValueError, OSError, ImportError, CacheError)
 
 

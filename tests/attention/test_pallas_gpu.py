@@ -1,25 +1,148 @@
-import functools
+"""The GPU kernel against the oracle, over poisoned pools. Off a GPU, the interpreter runs it."""
 
+import dataclasses
+import re
+import sys
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from jax.experimental import pallas as pl
 
 import jaxkv
-from tests.attention.oracle import Bare
+from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
+from jaxkv.attention import pallas_gpu
+from tests import platforms
+from tests.accelerators import tiny
+from tests.attention.oracle import Bare, Session
+
+LONG = CacheConfig([FullAttention(2, 24), SlidingWindow(2, 24, 200)], 1300, 3, 1050, block_size=5)
+SHORT = CacheConfig([FullAttention(2, 8)], 30, 3, 40, block_size=4)
 
 
 @pytest.fixture(autouse=True)
-def interp(monkeypatch):
-    monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))
+def on_a_small_card(monkeypatch):
+    """The interpreter runs a kernel's programs one by one, and a large card gets many."""
+    monkeypatch.setitem(platforms.DEVICES, "h100", platforms.gpu("NVIDIA small", "9.0", 2))
+    platforms.pretend_to_be_on("h100", monkeypatch)
+    strays = platforms.interpret_gpu_kernels(monkeypatch)
+    yield
+    jax.effects_barrier()
+    assert strays == []
+
+
+def kernel_over(config, group=2):
+    bare = Bare(config, "h100", group)
+    bare.poison()
+    return bare
+
+
+def test_mixed_steps_of_long_rows_that_are_split_and_merged():
+    bare = kernel_over(LONG, group=3)
+    for counts in [299, 0, 1], [290, 2, 8], [1, 1, 298], [0, 0, 0], [300, 0, 0], [1, 1, 1]:
+        bare.feed(counts, (300,), backend="pallas")
+
+
+def test_chunks_in_one_traced_layer_with_a_soft_cap():
+    layers = [ChunkedAttention(1, 16, 203), ChunkedAttention(1, 16, 1)]
+    bare = kernel_over(dataclasses.replace(LONG, layers=layers), group=1)
+    for counts in [140, 0, 1], [62, 140, 8], [1, 64, 140], [140, 1, 0]:
+        bare.feed(counts, (3, 140), backend="pallas", soft_cap=2.0)
+
+
+def test_a_nan_reaches_exactly_the_queries_that_see_it():
+    def spoil(q, k, v):
+        q[0, 1, 0, 0], v[0, 4, 1, 2], k[1, 5, 0, 7] = np.nan, np.inf, -np.inf
+        return q, k, v
+
+    def huge(q, k, v):
+        return q * 0, k, np.full_like(v, 3e38)
+
+    bare = kernel_over(SHORT)
+    bare.feed([7, 6, 0], (3, 7), spoil, backend="pallas")
+    bare.feed([7, 0, 5], (3, 7), backend="pallas")
+    kernel_over(SHORT).feed([7, 7, 7], (3, 7), huge, atol=3e33, backend="pallas")
 
 
 @pytest.mark.parametrize(
-    "dtype,atol", [(jnp.float32, 2e-5), (jnp.int8, 0.05), (jnp.float8_e4m3fn, 0.25)]
+    ("dtype", "q_dtype", "atol", "in_pairs"),
+    [
+        (jnp.bfloat16, jnp.bfloat16, 4e-2, False),
+        (jnp.float16, jnp.float16, 5e-3, False),
+        (jnp.int8, jnp.bfloat16, 5e-2, True),
+        (jnp.float8_e4m3fn, jnp.float32, 0.2, False),
+    ],
 )
-def test_a(dtype, atol):
-    layers = [jaxkv.FullAttention(2, 24), jaxkv.SlidingWindow(2, 24, window=200)]
-    b = Bare(jaxkv.CacheConfig(layers, 400, 3, 1024, dtype=dtype), "h100", group=3)
-    b.poison()
-    b.feed([300, 1, 20], (330,), backend="pallas", atol=atol)
-    b.feed([200, 100, 1], (330,), backend="pallas", atol=atol)
-    b.feed([1, 0, 1], (3, 1), backend="pallas", atol=atol)
+def test_narrow_pools_of_layers_that_differ_in_shape(dtype, q_dtype, atol, in_pairs, monkeypatch):
+    if in_pairs:  # As in a pool of 2 to 4 GiB.
+        monkeypatch.setattr(pallas_gpu, "_READ_IN_PAIRS", range(2**31))
+    layers = [SlidingWindow(3, 6, 5), LatentAttention(20, 4)]
+    bare = kernel_over(dataclasses.replace(SHORT, layers=layers, num_blocks=60, dtype=dtype))
+    for counts in [7, 2, 0], [7, 1, 6]:
+        bare.feed(counts, (3, 7), lambda q, *kv: (q.astype(q_dtype), *kv), atol, "pallas")
+
+
+def test_every_float8_is_read_exactly():
+    from jaxkv.attention.triton_kernels import _from_8_bits
+
+    bits = np.arange(256, dtype=np.uint8)[None]
+    want = bits.view(jnp.float8_e4m3fn).astype(np.float32)
+    for words in bits.view(np.int8), bits.view(np.int16):
+        got = np.asarray(_from_8_bits(jnp.asarray(words), jnp.float8_e4m3fn))
+        np.testing.assert_array_equal(got[np.isfinite(want)], want[np.isfinite(want)])
+
+
+def test_sinks_lse_and_reading_alone_on_a_mesh():
+    mesh = jax.make_mesh((min(jax.device_count(), 2),), ("model",))
+    session = Session(dataclasses.replace(SHORT, max_seqs=2), mesh=mesh)
+    assert jaxkv.attention_backend(session.cache) == "pallas"
+    session.open([5, 2], (2, 5))
+    q, k, v = session.draw(0, (2, 5))
+    session.attend(0, q, k, v, sinks=np.float32([0, 1, -2, -np.inf]), return_lse=True)
+    session.attend(0, -q)
+
+    # A row that is released with its step open has no blocks left to read.
+    cache = jaxkv.release(session.cache, [0])
+    y, before = (jaxkv.attend(x, session.step, 0, -q)[1] for x in (cache, session.cache))
+    assert np.isnan(np.asarray(y)[0]).all()
+    np.testing.assert_array_equal(np.asarray(y)[1], np.asarray(before)[1])
+
+
+def test_generate_gives_the_greedy_tokens():
+    model, cache = tiny.decoder(), jaxkv.init(tiny.CONFIG)
+    assert jaxkv.attention_backend(cache) == "pallas"
+    cache, out = tiny.generate(model, cache)
+    tiny.assert_greedy(model, tiny.PROMPTS, out.tokens)
+    jaxkv.check(cache)
+
+
+@pytest.mark.parametrize(
+    ("device", "spec", "why"),
+    [
+        ("h100", FullAttention(2, 8), r"^pallas, .*NVIDIA small.* no score_mod\.$"),
+        ("h100", FullAttention(1, 1024), "^portable.* at most 512 features, got 1024"),
+        ("gpu", FullAttention(2, 8), r"^portable.* 8\.0 or later, got Tesla T4 \(7\.5\)"),
+        ("cpu", FullAttention(2, 8), "^portable.* made for a CPU"),
+    ],
+)
+def test_a_user_can_ask_why(device, spec, why, monkeypatch):
+    platforms.pretend_to_be_on(device, monkeypatch)
+    cache = jax.eval_shape(lambda: jaxkv.init(dataclasses.replace(SHORT, layers=[spec])))
+    explanation = jaxkv.explain_backend(cache)
+    assert re.search(why, explanation) and explanation.startswith(jaxkv.attention_backend(cache))
+
+
+def test_a_jax_without_triton_takes_the_portable_path(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    cache = jax.eval_shape(lambda: jaxkv.init(SHORT))
+    assert re.match("portable.* Triton backend, which JAX .* lacks", jaxkv.explain_backend(cache))
+
+
+@pytest.mark.parametrize("backend", ["pallas", "portable"])
+def test_no_float_is_added_in_an_order_that_a_gpu_could_vary(backend):
+    cache, rows = jax.eval_shape(lambda: jaxkv.init(LONG)), np.arange(3)
+    _, step = jax.eval_shape(jaxkv.allocate, cache, rows, np.zeros(300, int), rows)
+    x = np.zeros((300, 2, 24), np.float32)
+    attend = jax.make_jaxpr(lambda *both: jaxkv.attend(*both, 0, x, x, x, backend=backend))
+    program = str(attend(cache, step))
+    assert "scatter[" in program and not re.search("scatter.add|atomic", program)
