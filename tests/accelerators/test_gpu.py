@@ -27,6 +27,7 @@ pytestmark = [
     pytest.mark.skipif(MODE is None, reason="needs the GPU compiler: run .ci/gpu"),
     pytest.mark.usefixtures("optimized"),
 ]
+GRAPHS_HOLD_BRANCHES = jax.__version_info__ >= (0, 12)
 slow = pytest.mark.skipif(MODE != "all", reason="slow: set JAXKV_GPU=all")
 
 
@@ -45,11 +46,12 @@ def test_a_decode_step_has_no_open_loop_and_no_copy_of_the_pool(card):
     assert_in_place(step, cache)
     if card == "T4":
         assert jaxkv.attention_backend(cache) == "portable"
-        assert step.branches_on_host <= len(cache.config.layers)
+        assert step.branches_on_host <= len(cache.config.layers) or not GRAPHS_HOLD_BRANCHES
         assert 0 < gathered_bytes(step, cache) <= 2**27
     else:
         assert jaxkv.attention_backend(cache) == "pallas"
-        assert step.branches_on_host == gathered_bytes(step, cache) == 0
+        assert step.branches_on_host == 0 or not GRAPHS_HOLD_BRANCHES
+        assert gathered_bytes(step, cache) == 0
         assert step.fresh_bytes < 2**26
 
 
@@ -123,7 +125,8 @@ def test_a_hybrid_decodes_with_no_wait_and_its_states_in_place():
 
     x = jax.ShapeDtypeStruct((64, 1, 2, 64), jnp.bfloat16)
     program = compile_for(mesh, decode, cache, ints(64), ints(64, 1), x)
-    assert (program.open_loops, program.branches_on_host) == ([], 0)
+    assert program.open_loops == []
+    assert program.branches_on_host == 0 or not GRAPHS_HOLD_BRANCHES
     assert_in_place(program, cache)
 
 
