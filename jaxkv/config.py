@@ -14,8 +14,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxkv.checks import checked_dtype, set_whole_numbers, whole_number
-from jaxkv.layers import KINDS, FullAttention, LayerSpec, PagedLayer, RecurrentState
+from jaxkv.layers import KINDS, FullAttention, LayerSpec, MultiHeadLayer, PagedLayer, RecurrentState
 from jaxkv.layers.base import MAX_POSITION, Position
+from jaxkv.layers.lanes import KERNEL_DTYPES, MOST_PADDING, Lanes, most_head_dim
+from jaxkv.placement import Placement
 
 MAX_INDEX = 2**31 - 1
 INDEX_WAYS = 16  # Entries of the prefix index for each block of the pool.
@@ -74,34 +76,15 @@ class CacheConfig:
     ) -> Self:
         """The config with the largest pool whose `pool_bytes` is at most `bytes`."""
         one = cls(layers, 1, max_seqs, max_seq_len, block_size, dtype, num_checkpoints)
-        if not isinstance(bytes, numbers.Real):
-            raise TypeError(f"bytes must be a number, got {bytes!r}")
-        states = _state_pool_bytes(one)
-        if not one.pool_bytes <= bytes < math.inf:
-            parts = [f"one block of {one.block_bytes} bytes"] if one.block_bytes else []
-            if states:
-                parts.append(
-                    f"the {states} bytes of {max_seqs} live states and {one.num_checkpoints} "
-                    "checkpoints"
-                )
-            raise ValueError(f"bytes must be finite and hold {' and '.join(parts)}, got {bytes}")
-        if one.block_bytes:
-            num_blocks = (int(bytes) - states) // one.block_bytes
-        else:  # Blocks hold token ids alone. This many keep those of every slot and checkpoint.
-            num_blocks = (one.max_seqs + checkpoint_count(one)) * table_width(one)
-        return dataclasses.replace(one, num_blocks=min(num_blocks, _most_blocks(one)))
+        return largest_within(bytes, one)
 
     @property
     def block_bytes(self) -> int:
-        """The bytes of K and V in one block, scales included. The widest layer sets the size."""
-        groups = groups_of(self)
-        shapes = [spec.page_shape for spec in groups.specs]
-        features = max(s.heads * s.key_dim for s in shapes)
-        features += max(s.heads * s.value_dim for s in shapes)
-        token = features * jnp.dtype(self.dtype).itemsize
-        if is_quantized(self):
-            token += 2 * max(s.heads for s in shapes) * SCALE_DTYPE.itemsize
-        return token * self.block_size * groups.size
+        """The bytes of K and V in one block, scales included. The widest layer sets the size.
+
+        If the default device is a TPU, this includes the zeros that its kernel pads heads with.
+        """
+        return block_bytes(self)
 
     @property
     def pool_bytes(self) -> int:
@@ -177,6 +160,44 @@ def _groups(layers: tuple[LayerSpec, ...]) -> Groups:
     return Groups(size, specs, *zip(*places, strict=True))
 
 
+def block_bytes(config: CacheConfig, platform: str | None = None) -> int:
+    """`config.block_bytes` on a platform, which by default is that of the default device."""
+    groups = groups_of(config)
+    shapes = [spec.page_shape for spec in groups.specs]
+    features = max(s.heads * s.key_dim for s in shapes)
+    features += max(s.heads * s.value_dim for s in shapes)
+    # Most shapes need no padding, and for those no device is asked, which would start a backend.
+    lanes = _padded_lanes(config)
+    if lanes is not None and (platform or Placement.of().platform) == "tpu":
+        features = 2 * lanes.rows * lanes.width
+    token = features * jnp.dtype(config.dtype).itemsize
+    if is_quantized(config):
+        token += 2 * max(s.heads for s in shapes) * SCALE_DTYPE.itemsize
+    return token * config.block_size * groups.size
+
+
+def largest_within(
+    bytes: int | float, one: CacheConfig, platform: str | None = None
+) -> CacheConfig:
+    """`one`, a config of one block, with as many blocks as `bytes` hold on the platform."""
+    if not isinstance(bytes, numbers.Real):
+        raise TypeError(f"bytes must be a number, got {bytes!r}")
+    block, states = block_bytes(one, platform), _state_pool_bytes(one)
+    if not block + states <= bytes < math.inf:
+        parts = [f"one block of {block} bytes"] if block else []
+        if states:
+            parts.append(
+                f"the {states} bytes of {one.max_seqs} live states and {one.num_checkpoints} "
+                "checkpoints"
+            )
+        raise ValueError(f"bytes must be finite and hold {' and '.join(parts)}, got {bytes}")
+    if block:
+        num_blocks = (int(bytes) - states) // block
+    else:  # Blocks hold token ids alone. This many keep those of every slot and checkpoint.
+        num_blocks = (one.max_seqs + checkpoint_count(one)) * table_width(one)
+    return dataclasses.replace(one, num_blocks=min(num_blocks, _most_blocks(one)))
+
+
 def recurrent_layers(config: CacheConfig) -> dict[int, RecurrentState]:
     """The recurrent layers' specs, by layer."""
     return {n: spec for n, spec in enumerate(config.layers) if isinstance(spec, RecurrentState)}
@@ -216,6 +237,18 @@ def checked_layers(layers: Any) -> tuple[LayerSpec, ...]:
         if not isinstance(spec, LayerSpec):
             raise TypeError(f"{expected}, got {spec!r} at index {index}")
     return layers
+
+
+def _padded_lanes(config: CacheConfig) -> Lanes | None:
+    """The rows that a TPU's kernel may store a token in, if they hold any padding."""
+    specs = groups_of(config).specs
+    lanes = Lanes(*specs[0].page_shape[:2])
+    is_served = (
+        jnp.dtype(config.dtype).name in KERNEL_DTYPES
+        and lanes.head_dim <= most_head_dim(config.dtype)
+        and all(isinstance(spec, MultiHeadLayer) and spec.page_shape[:2] == lanes for spec in specs)
+    )
+    return lanes if is_served and 0 < lanes.padding <= MOST_PADDING else None
 
 
 def _state_pool_bytes(config: CacheConfig) -> int:

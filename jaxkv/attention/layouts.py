@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkv.layers import PageShape
+from jaxkv.layers.lanes import Lanes
 from jaxkv.loops import iota
 from jaxkv.masked import at, gather_clipped
 
@@ -79,36 +80,79 @@ class HeadMajor(Layout):
 
 @dataclasses.dataclass(frozen=True)
 class Interleaved(Layout):
-    """For each token, the heads of K and V by turns: what the TPU kernel reads."""
+    """For each token, rows of K and of V by turns: what the TPU kernel reads.
 
-    heads: int
-    head_dim: int
+    Where the kernel cannot take all of a token's rows at once, a page is several *slabs*, each with
+    some of the rows of all its tokens. The kernel sees a slab as a page, and a row as a head.
+    """
+
+    lanes: Lanes
+    rows_per_slab: int
+
+    @property
+    def slabs(self) -> int:
+        return self.lanes.rows // self.rows_per_slab
 
     @property
     def page_shape(self) -> tuple[int, ...]:
-        return self.block_size, 2 * self.heads, self.head_dim
+        return self.slabs * self.block_size, 2 * self.rows_per_slab, self.lanes.width
 
     def put(
         self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
     ) -> Array:
-        kv = jnp.stack([k, v], axis=2).reshape(-1, *pool.shape[2:])
-        return at(pool, (page, offset), mask).set(kv)
+        kv = jnp.stack([jax.lax.collapse(self._by_row(part), 2) for part in (k, v)], axis=2)
+        kv = _padded(kv, 3, self.lanes.width).reshape(-1, *pool.shape[2:])
+        place = offset[:, None] + iota(self.slabs)[None, :] * self.block_size
+        index = jnp.repeat(page, self.slabs), place.ravel()
+        return at(pool, index, jnp.repeat(mask, self.slabs)).set(kv)
 
     def take(self, pool: Array, page: Array, shape: PageShape) -> tuple[Array, Array]:
         # Unless the pages are flattened here, a TPU lays the whole pool out anew for the product.
-        rows = gather_clipped(pool, self._by_token(page)).reshape(-1, self.head_dim)
-        both = jax.lax.optimization_barrier(rows)
-        both = both.reshape(*page.shape, self.block_size, self.heads, 2, self.head_dim)
-        return _for_products(*jnp.unstack(both, axis=4))
+        lanes, tokens = self.lanes, (*page.shape, self.block_size)
+        rows = gather_clipped(pool, self._by_token(page)).reshape(-1, lanes.width)
+        both = jax.lax.optimization_barrier(rows)[:, : lanes.heads_per_row * lanes.head_dim]
+        both = both.reshape(*page.shape, self.slabs, self.block_size, self.rows_per_slab, 2, -1)
+        k, v = (
+            x.reshape(*tokens, -1, lanes.head_dim) for x in jnp.unstack(both.swapaxes(2, 3), axis=5)
+        )
+        return _for_products(k[..., : lanes.heads, :], v[..., : lanes.heads, :])
 
     def copy(self, pool: Array, source: Array, target: Array, mask: Array) -> Array:
         tokens = gather_clipped(pool, self._by_token(source))
         return at(pool, self._by_token(target), mask[..., None]).set(tokens)
 
+    def fold_queries(self, q: Array) -> Array:
+        """`q[N, heads, D]` as `[N, rows, query heads of a row, width]`.
+
+        Each query stands in the lanes of its KV head, with zeros in those of the row's other heads.
+        """
+        dim, width = self.lanes.head_dim, self.lanes.width
+        by_place = jnp.unstack(self._by_row(q.reshape(len(q), self.lanes.heads, -1, dim)), axis=2)
+        spread = [
+            jnp.pad(x, [(0, 0)] * 3 + [(nth * dim, width - (nth + 1) * dim)])
+            for nth, x in enumerate(by_place)
+        ]
+        return jnp.stack(spread, axis=2).reshape(len(q), self.lanes.rows, -1, width)
+
+    def unfold_outputs(self, out: Array) -> Array:
+        """The inverse of `fold_queries`: each query head's own lanes."""
+        lanes, dim = self.lanes, self.lanes.head_dim
+        out = out.reshape(len(out), lanes.rows, lanes.heads_per_row, -1, lanes.width)
+        own = [
+            x[..., nth * dim : (nth + 1) * dim] for nth, x in enumerate(jnp.unstack(out, axis=2))
+        ]
+        by_head = jax.lax.collapse(jnp.stack(own, axis=2), 1, 3)
+        return jax.lax.collapse(by_head[:, : lanes.heads], 1, 3)
+
+    def _by_row(self, heads: Array) -> Array:
+        """`[N, H, ...]` as `[N, rows, heads_per_row, ...]`, with heads of zeros to fill them."""
+        shape = self.lanes.rows, self.lanes.heads_per_row
+        return _padded(heads, 1, math.prod(shape)).reshape(len(heads), *shape, *heads.shape[2:])
+
     def _by_token(self, page: Array) -> tuple[Array, Array]:
         """An index of whole pages, under which a TPU keeps the pool in this order."""
-        offsets = jnp.broadcast_to(iota(self.block_size), (*page.shape, self.block_size))
-        return page[..., None], offsets
+        places = self.page_shape[0]
+        return page[..., None], jnp.broadcast_to(iota(places), (*page.shape, places))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,6 +226,10 @@ class Scales(Layout):
         both = gather_clipped(pool, page).reshape(*page.shape, 2, self.heads, self.block_size)
         k, v = jnp.unstack(both[:, :, :, : shape.heads].transpose(2, 0, 3, 1, 4))
         return k[:, :, None], v[..., None]
+
+
+def _padded(array: Array, axis: int, size: int) -> Array:
+    return jnp.pad(array, [(0, size - n if i == axis else 0) for i, n in enumerate(array.shape)])
 
 
 def _for_products(k: Array, v: Array) -> tuple[Array, Array]:

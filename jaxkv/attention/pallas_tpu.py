@@ -1,8 +1,7 @@
-"""Feeds JAX's ragged paged attention kernel for TPU."""
+"""The TPU backend: what JAX's ragged paged attention kernel serves, and the plan that it reads."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,57 +11,48 @@ from jaxkv.attention.options import Options
 from jaxkv.attention.pages import Pages, shard_shape
 from jaxkv.attention.portable import Portable
 from jaxkv.attention.schedule import Schedule
-from jaxkv.attention.tiling import max_pages_seen, tilings
+from jaxkv.attention.tiling import tilings
+from jaxkv.attention.tpu_kernel import TABLE_ENTRIES, Budget, Packing, run_kernel
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
 from jaxkv.layers import FullAttention, MultiHeadLayer, PagedLayer, SlidingWindow
+from jaxkv.layers.lanes import KERNEL_DTYPES, LANES, MOST_PADDING, Lanes, most_head_dim
 from jaxkv.loops import iota, locate, running_total, sum_i32
 from jaxkv.masked import at, gather_clipped
 from jaxkv.placement import Placement
 
-_TABLE_ENTRIES = 3 * 2**16  # The kernel keeps its table in 1 MiB of scalar memory.
-_BUFFER_BYTES = 2**21  # Of K and V that the kernel fetches at a time; it keeps two such buffers.
-_MOST_PAGES = 32  # The kernel unrolls a copy for each.
-_QUERY_HEADS = 1024  # Over all queries of a block of them.
-_VMEM_BYTES = 2**26
-
-
-class Packing(NamedTuple):
-    """A step as the kernel wants it: rows back to back, none of them empty, and at least one."""
-
-    num_rows: jax.Array  # int32[]
-    seqs: jax.Array  # int32[B]
-    starts: jax.Array  # int32[B]
-    counts: jax.Array  # int32[B] 0 from `num_rows` on.
-    to_packed: jax.Array  # int32[N] The step's token that stands at each packed place.
-    from_packed: jax.Array  # int32[N] The packed place of each of the step's tokens.
-
 
 class PallasTpu:
-    """The backend for full and window layers of `head_dim` 128 on a TPU."""
+    """The backend for full and window layers on a TPU."""
 
     name = "pallas"
 
     def pool_obstacles(self, config: CacheConfig, placement: Placement) -> list[str]:
-        specs, platform = groups_of(config).specs, placement.platform
+        specs, platform, chip = groups_of(config).specs, placement.platform, placement.chip
         shapes = sorted({spec.page_shape[:2] for spec in specs})
-        heads, dim, _ = shard_shape(specs[0], placement)
-        dtype = jnp.dtype(config.dtype)
-        entries = -(-config.max_seqs // 8) * 8 * -(-table_width(config) // 128) * 128
+        whole, share = Lanes(*shapes[0]), Lanes(*shard_shape(specs[0], placement)[:2])
+        dtype, size = jnp.dtype(config.dtype), config.block_size
+        # `pool_bytes` knows no mesh, so splitting the heads must add no padding to what it counts.
+        most_padding = whole.padding if whole.padding <= MOST_PADDING else 0
+        most_dim, most_size = most_head_dim(dtype), Budget.of(chip).most_block_size
+        blocks = table_width(config)
         needs = {
             f"it runs on a TPU, and the cache was made for a {platform.upper()}": platform == "tpu",
+            f"it needs a TPU v4 or later, got a {chip.kind}": chip.kind not in ("TPU v2", "TPU v3"),
             "it needs separate K and V in all layers": all(
                 isinstance(spec, MultiHeadLayer) for spec in specs
             ),
             f"it needs one (num_kv_heads, head_dim) in all layers, got {shapes}": len(shapes) == 1,
-            f"it needs float32 or bfloat16, got {dtype}": dtype.name in ("float32", "bfloat16"),
-            f"it needs a head_dim of 128, got {dim}": dim == 128,
-            f"it needs 1, 2, 4 or a multiple of 8 KV heads on each device, got {heads}": (
-                heads in (1, 2, 4) or heads % 8 == 0
+            f"it needs float32 or bfloat16, got {dtype}": dtype.name in KERNEL_DTYPES,
+            f"it needs a head_dim of at most {most_dim} in {dtype}, got {share.head_dim}": (
+                share.head_dim <= most_dim
             ),
-            f"it holds tables of at most {_TABLE_ENTRIES} entries, got {entries}: raise "
-            f"block_size, or lower max_seqs or max_seq_len": entries <= _TABLE_ENTRIES,
+            f"it would pad {share.heads} KV heads of {share.head_dim} on each device by "
+            f"{share.padding:.0%} to fill rows of {LANES} lanes": share.padding <= most_padding,
+            f"it needs a block_size of at most {most_size}, got {size}": size <= most_size,
+            f"it holds at most {TABLE_ENTRIES} blocks of a sequence, got {blocks}: raise "
+            "block_size, or lower max_seq_len": blocks <= TABLE_ENTRIES,
         }
         return [reason for reason, is_met in needs.items() if not is_met]
 
@@ -76,8 +66,10 @@ class PallasTpu:
         return [reason for reason, is_met in needs.items() if not is_met]
 
     def layout(self, config: CacheConfig, placement: Placement) -> Layout:
-        heads, head_dim, _ = shard_shape(groups_of(config).specs[0], placement)
-        return Interleaved(config.block_size, heads, head_dim)
+        lanes = Lanes(*shard_shape(groups_of(config).specs[0], placement)[:2])
+        # The kernel takes 1, 2, 4 or a multiple of 8 rows at once, and wide rows one by one.
+        at_once = lanes.rows if lanes.rows % 8 == 0 else math.gcd(lanes.rows, 4)
+        return Interleaved(config.block_size, lanes, 1 if lanes.width > LANES else at_once)
 
     def plan(self, config: CacheConfig, placement: Placement, batch: Batch) -> Packing:
         live = jnp.minimum(batch.counts, 1)
@@ -108,7 +100,7 @@ class PallasTpu:
         heads: jax.Array,
         options: Options,
     ) -> tuple[jax.Array, None]:
-        out = _through_kernel(pages, view, plan, q, batch.width, options)
+        out = run_kernel(pages, view, plan, q, batch.width, options)
         out = jnp.where(batch.mask[:, None, None], out, jnp.zeros((), out.dtype))
         return _mended(pages, view, batch, q, heads, options, out), None
 
@@ -124,7 +116,8 @@ def _mended(
 ) -> jax.Array:
     """`out`, with the rows that are not finite done again on the portable path.
 
-    The kernel masks by adding, so a NaN spreads to queries of its row that must not see it.
+    The kernel masks by adding, so a NaN spreads to queries of its row that must not see it. It
+    also spreads to the heads that share its lanes, whose queries hide it with zeros.
     """
     nonfinite_tokens = ~jnp.isfinite(out).all(axis=(1, 2))
     nonfinite_rows = at(jnp.zeros_like(batch.counts), batch.rows, nonfinite_tokens).max(1) > 0
@@ -139,50 +132,3 @@ def _mended(
         return jnp.where(is_redone, exact.astype(out.dtype), out)
 
     return jax.lax.cond(nonfinite_rows.any(), again, lambda: out)
-
-
-def _through_kernel(
-    pages: Pages, view: LayerView, plan: Packing, q: jax.Array, width: int, options: Options
-) -> jax.Array:
-    # The kernel reads every page in its table, so the table starts where the window does.
-    size, seen = pages.config.block_size, max_pages_seen(pages.config, view.specs, width)
-    first = view.first_visible(plan.starts) // size
-    last = jnp.maximum(plan.starts + plan.counts - 1, 0) // size
-    logical_blocks = jnp.minimum(first[:, None] + iota(seen)[None, :], last[:, None])
-    table = jnp.maximum(view.pages(plan.seqs[:, None], logical_blocks), 0)
-
-    block_q = -(-min(max(_QUERY_HEADS // q.shape[1], 1), 128, width) // 8) * 8
-    packed = gather_clipped(q, jnp.pad(plan.to_packed, (0, -len(q) % block_q)))
-    packed = packed if q.dtype == jnp.bfloat16 else packed.astype(jnp.float32)
-    # The kernel takes float32 KV heads four at a time, and needs eight query heads to go with them.
-    is_narrow = pages.values.dtype == jnp.float32 and 2 * q.shape[1] == pages.values.shape[2]
-    copies = 2 if is_narrow else 1
-    page_bytes = math.prod(pages.values.shape[1:]) * pages.values.dtype.itemsize
-
-    def call_for(spec: Any) -> Any:
-        has_window = spec.first_visible(pages.config.max_seq_len) > 0
-        return lambda: _kernel(
-            jnp.repeat(packed, copies, axis=1),
-            pages.values,
-            plan.starts + plan.counts - first * size,
-            table,
-            jnp.pad(running_total(plan.counts), (1, 0)),
-            plan.num_rows[None],
-            sm_scale=options.scale,
-            soft_cap=options.soft_cap,
-            sliding_window=spec.window if has_window else None,
-            num_kv_pages_per_block=min(max(_BUFFER_BYTES // page_bytes, 1), _MOST_PAGES, seen),
-            num_queries_per_block=block_q,
-            vmem_limit_bytes=_VMEM_BYTES,
-        )
-
-    out = jax.lax.switch(view.spec_index, [call_for(spec) for spec in view.specs])
-    return gather_clipped(out[:, ::copies], plan.from_packed)
-
-
-def _kernel(*arrays: jax.Array, **options: Any) -> jax.Array:
-    # Imported here because Pallas takes a second to load.
-    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
-
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return ragged_paged_attention(*arrays, **options)
