@@ -51,7 +51,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--memory", metavar="SIZE", help="for K and V, such as 2GiB")
     add("--max-seqs", type=positive, metavar="N", help="the most samples that run at once")
     add("--max-seq-len", type=positive, metavar="N", help="the most tokens of prompt and output")
-    add("--dtype", choices=FLOAT_DTYPES, help="default: float32 on a CPU, or else bfloat16")
+    add("--block-size", type=positive, default=16, metavar="N", help="in tokens; default: 16")
+    add(
+        "--dtype",
+        choices=FLOAT_DTYPES,
+        help="default: float32 on a CPU, float16 on a GPU below compute capability 8.0 (float32 "
+        "for Gemma), or else bfloat16",
+    )
     add("--kv-dtype", choices=KV_DTYPES, help="default: --dtype")
     add("--revision", help="a branch, tag or commit on the hub")
 
@@ -89,6 +95,7 @@ def loaded(arguments: argparse.Namespace) -> Iterator["LLM"]:
         memory=arguments.memory,
         max_seqs=arguments.max_seqs,
         max_seq_len=arguments.max_seq_len,
+        block_size=arguments.block_size,
         kv_dtype=arguments.kv_dtype,
         revision=arguments.revision,
     )

@@ -35,12 +35,15 @@ class LLM:
 
     Args:
       name_or_folder: A Hugging Face hub name, or a folder with a checkpoint and tokenizer.json.
-      dtype: Of the weights. By default float32 on a CPU and bfloat16 elsewhere.
+      dtype: Of the weights. By default float32 on a CPU and bfloat16 elsewhere, but float16 on a
+        GPU below compute capability 8.0, where Gemma takes float32.
       memory: The budget for K and V, in bytes or as text such as "2GiB". By default 1 GiB or half
-        the weights' size on a CPU, and 45% of the free memory elsewhere.
+        the weights' size on a CPU, and 45% of the free memory elsewhere, or 1 GiB if that is
+        not reported.
       max_seqs: The most samples that run at once. By default 16 on a CPU and 64 elsewhere.
       max_seq_len: The most tokens of a prompt and its output. By default the model's limit, or
         what the pool holds if that is less.
+      block_size: Tokens in a block. Prefixes are reused in whole blocks.
       kv_dtype: Of K and V. By default that of the weights.
       revision: A branch, tag or commit on the hub.
       mesh: Splits the weights and the pool over `head_axis`. `memory` is that of all shards.
@@ -62,6 +65,7 @@ class LLM:
         memory: int | float | str | None = None,
         max_seqs: int | None = None,
         max_seq_len: int | None = None,
+        block_size: int = 16,
         kv_dtype: DTypeLike | None = None,
         revision: str | None = None,
         mesh: Mesh | None = None,
@@ -70,9 +74,11 @@ class LLM:
     ) -> None:
         budget = None if memory is None else sizing.parse_bytes(memory)
         placement = Placement.of(mesh, head_axis)
-        check_heads_split(models.load_config(name_or_folder, revision).layers, placement)
+        block_size = whole_number("block_size", block_size, least=1)
+        architecture = models.load_config(name_or_folder, revision)
+        check_heads_split(architecture.layers, placement)
         if dtype is None:
-            dtype = jnp.float32 if placement.platform == "cpu" else jnp.bfloat16
+            dtype = sizing.default_dtype(architecture, placement)
         self._tokenizer = Tokenizer(name_or_folder, revision)
         model = models.load(
             name_or_folder,
@@ -83,10 +89,12 @@ class LLM:
             head_axis=head_axis,
         )
         kv_dtype = dtype if kv_dtype is None else kv_dtype
-        config = sizing.pool_config(model, budget, max_seqs, max_seq_len, kv_dtype, placement)
+        config = sizing.pool_config(
+            model, budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
+        )
         self._engine = Engine(model, config, placement)
         self._name, self._vocab_size = os.fspath(name_or_folder), model.config.vocab_size
-        self._progress = progress
+        self._progress, self._dtype = progress, jnp.dtype(dtype)
         self.usage = Usage()
 
     def __repr__(self) -> str:
@@ -137,7 +145,9 @@ class LLM:
         with self._engine.lock:
             out = self._finish(batch)
         if np.isnan(out.logprobs).any():
-            warnings.warn("the model gave NaN logits, so its output is nonsense", stacklevel=2)
+            message = "the model gave NaN logits, so its output is nonsense"
+            hint = ". It may overflow float16: try float32" if self._dtype == jnp.float16 else ""
+            warnings.warn(message + hint, stacklevel=2)
         samples = self._completions(batch, out)
         results = [each[0] for each in samples] if n is None else samples
         return results[0] if isinstance(prompts, str) else results

@@ -1,23 +1,26 @@
-"""How large the pool is, and the few shapes that all calls are padded to."""
+"""How large the weights and the pool are, and the few shapes that all calls are padded to."""
 
 import bisect
 import os
 import re
+import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxkv.config import CacheConfig
-from jaxkv.models import Decoder
+from jaxkv.config import CacheConfig, block_bytes, largest_within
+from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.placement import Placement, device_of
 
 _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _FREE_PADDING = 2**18  # Entries of an array that cost next to nothing beside a step.
 _SHARE_OF_DEVICE = 0.45  # Leaves room for activations, or for a second pool during a restore.
+_BLIND_BUDGET = 2**30  # For each accelerator that does not say how much memory it has.
 
 
 def parse_bytes(size: int | float | str) -> int | float:
@@ -31,6 +34,14 @@ def parse_bytes(size: int | float | str) -> int | float:
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 
+def default_dtype(architecture: DecoderConfig, placement: Placement) -> DTypeLike:
+    """The narrowest dtype that the hardware multiplies fast, and that holds the model's values."""
+    if placement.multiplies_bfloat16:
+        return jnp.bfloat16
+    # Where each branch ends in a norm, as in Gemma, nothing keeps it within float16's range.
+    return jnp.float32 if placement.platform == "cpu" or architecture.post_norms else jnp.float16
+
+
 def pool_config(
     model: Decoder,
     memory: int | float | None,
@@ -38,6 +49,7 @@ def pool_config(
     max_seq_len: int | None,
     dtype: DTypeLike,
     placement: Placement,
+    block_size: int = 16,
 ) -> CacheConfig:
     """The largest pool within the budget. Any one sequence up to its `max_seq_len` fits in it."""
     on_cpu = placement.platform == "cpu"
@@ -47,21 +59,29 @@ def pool_config(
     free = _free_memory(placement)
     if memory is not None:
         budget = memory
+    elif free is None:
+        budget = _BLIND_BUDGET * placement.shards
+        warnings.warn(
+            f"this {placement.platform.upper()} does not report its free memory, so K and V get at "
+            f"most {budget >> 30} GiB. Set memory to choose their size",
+            stacklevel=3,
+        )
     elif on_cpu:
         weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
         budget = min(max(2**30, weight_bytes // 2), free // 2)
     else:  # Rounded, so that the next run has the same shapes and finds its programs compiled.
         budget = max(int(free * _SHARE_OF_DEVICE) >> 28 << 28, free // 8)
 
-    if budget < (least := model.cache_config(1, 1, 1, dtype=dtype).block_bytes):
+    one = CacheConfig(model.config.layers, 1, max_seqs, longest, block_size, dtype)
+    if budget < (block := block_bytes(one, placement.platform)):
         raise ValueError(
-            f"memory must hold a block of {least:,} bytes, got {budget:,}. Give a unit, as in 2GiB"
+            f"memory must hold a block of {block:,} bytes, got {budget:,}. Give a unit, as in 2GiB"
         )
-    config = CacheConfig.for_memory(budget, model.config.layers, max_seqs, longest, dtype=dtype)
+    config = largest_within(budget, one, placement.platform)
     blocks = config.num_blocks
     if memory is None:  # A small model has no use for all of it.
         blocks = min(blocks, 4 * max_seqs * config.peak_blocks(longest))
-    elif config.pool_bytes > free:
+    elif free is not None and blocks * block > free:
         raise ValueError(f"memory must be at most the {free:,} bytes at hand, got {memory:,}")
     blocks = int(agreed(np.int32(blocks), placement.mesh))
 
@@ -70,9 +90,9 @@ def pool_config(
         wanted = config.block_size if max_seq_len is None else longest
         raise ValueError(
             f"a sequence of {wanted:,} tokens needs a memory of "
-            f"{config.peak_blocks(wanted) * config.block_bytes:,} bytes, got {int(budget):,}"
+            f"{config.peak_blocks(wanted) * block:,} bytes, got {int(budget):,}"
         )
-    return model.cache_config(blocks, max_seqs, fitting, dtype=dtype)
+    return model.cache_config(blocks, max_seqs, fitting, block_size, dtype)
 
 
 def bucket(count: int) -> int:
@@ -91,11 +111,13 @@ def agreed(value: Any, mesh: Mesh | None) -> Any:
     return np.asarray(multihost_utils.broadcast_one_to_all(value) if spans else value)
 
 
-def _free_memory(placement: Placement) -> int:
-    """What the devices that share the pool have left; on a CPU, the machine's memory."""
-    stats = device_of(placement.mesh).memory_stats() or {}
-    if "bytes_limit" in stats and placement.platform != "cpu":
-        return (stats["bytes_limit"] - stats["bytes_in_use"]) * placement.shards
+def _free_memory(placement: Placement) -> int | None:
+    """What the devices that share the pool have left, if they say; on a CPU, the machine's RAM."""
+    if placement.platform != "cpu":
+        stats = device_of(placement.mesh).memory_stats() or {}
+        if not stats.get("bytes_limit"):
+            return None
+        return (stats["bytes_limit"] - stats.get("bytes_in_use", 0)) * placement.shards
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError):  # Windows does not say.

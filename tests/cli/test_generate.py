@@ -131,6 +131,7 @@ def test_a_bad_line_is_named(on_tiny, tmp_path, before, line, message):
         (["hi", "--top-k", "9" * 30], "top_k must be"),
         (["hi", "--memory", "lots"], "a size such as 512MiB"),
         (["hi", "--memory", "2"], "Give a unit"),
+        (["hi", "--block-size", "4096"], "memory must hold a block of 2,097,152 bytes"),
         (["hi", "--cache", "missing/cache"], "a folder that can be written"),
     ],
 )

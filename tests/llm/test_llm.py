@@ -18,6 +18,7 @@ from jaxkv.placement import Placement
 from tests.llm import tiny
 from tests.llm.tiny import user
 from tests.models.checkpoints import FIXTURES
+from tests.platforms import pretend_to_be_on
 
 LONG = "the quick brown fox jumps over the lazy dog and "  # 50 tokens: three blocks.
 PROMPTS = [LONG + "runs", "hi", LONG + "sleeps"]
@@ -252,6 +253,14 @@ def test_a_file_that_llm_saved_in_version_1_of_the_format_keeps_hitting(llm, che
 def test_the_fingerprint_that_users_files_hold_never_changes():
     engine = Engine(jaxkv.models.load(FIXTURES / "gemma3"), None, Placement.of())
     assert engine._fingerprint == "0f0cd00a3929c145a3b37ba15bfaf23f399081e030ef3ae84269884efe83622f"
+
+
+def test_a_t4_gets_float16_and_the_block_size_that_is_asked_for(checkpoint, monkeypatch):
+    pretend_to_be_on("gpu", monkeypatch)
+    config = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, block_size=32)._engine.config
+    assert (config.dtype, config.block_size) == (np.float16, 32)
+    with pytest.raises(ValueError, match="block_size must be at least 1, got 0"):
+        jaxkv.LLM("not/fetched", block_size=0)
 
 
 def test_too_few_kv_heads_are_refused_at_once_unless_nothing_is_split(checkpoint):
