@@ -6,7 +6,7 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ INDEX_WAYS = 16  # Entries of the prefix index for each block of the pool.
 SCALE_DTYPE = np.dtype(np.float32)
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 KV_DTYPES = (*FLOAT_DTYPES, "int8", "float8_e4m3fn")
+
+Config = TypeVar("Config", bound="CacheConfig")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,9 +178,7 @@ def block_bytes(config: CacheConfig, platform: str | None = None) -> int:
     return token * config.block_size * groups.size
 
 
-def largest_within(
-    bytes: int | float, one: CacheConfig, platform: str | None = None
-) -> CacheConfig:
+def largest_within(bytes: int | float, one: Config, platform: str | None = None) -> Config:
     """`one`, a config of one block, with as many blocks as `bytes` hold on the platform."""
     if not isinstance(bytes, numbers.Real):
         raise TypeError(f"bytes must be a number, got {bytes!r}")

@@ -1,15 +1,18 @@
 """Lowers a program for a TPU without libtpu. Pallas checks a kernel, but nothing compiles it."""
 
-import dataclasses
+import inspect
+from unittest import mock
 
-import jax
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.experimental.pallas import tpu as pltpu
 
 
-def lowered_for_tpu(kind, jitted, *arguments, mesh=None):
+def lowered_for_tpu(kind, jitted, *arguments):
     """The program's text. `kind` is JAX's name for the chip, such as "TPU v6 lite"."""
-    known = {"device_kind": kind, "num_cores": 1, "platform": "tpu"}  # JAX 0.10 has no platform.
-    chip = AbstractDevice(*(known[field.name] for field in dataclasses.fields(AbstractDevice)))
-    axes = ((), ()) if mesh is None else (mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
-    with jax.sharding.use_abstract_mesh(AbstractMesh(*axes, abstract_device=chip)):
-        return jitted.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+    # Pallas asks which chip it lowers for. An abstract mesh could say, but `shard_map` would then
+    # refuse a mesh of CPUs.
+    chip = {"get_device_kind": lambda: kind, "get_num_device_cores": lambda: 1}
+    try:
+        with mock.patch.multiple(inspect.getmodule(pltpu.TpuInfo), **chip):
+            return jitted.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+    finally:
+        pltpu.get_tpu_info.cache_clear()

@@ -1,13 +1,15 @@
 """Compiles for TPU with the real compiler, and no TPU. `.ci/tpu` provides the environment.
 
 By default, a selection of cases runs on the first layers of each model. JAXKV_TPU=all takes every
-combination, and JAXKV_TPU=deep the whole models.
+combination, and JAXKV_TPU=deep the whole models. JAXKV_TPU=lower needs no libtpu: it only lowers
+every combination, so it shows neither the compiler's refusals nor its copies.
 """
 
 import itertools
 import math
 import os
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +22,38 @@ import jaxkv
 from jaxkv import FullAttention, SlidingWindow
 from jaxkv.models import DecoderConfig
 from jaxkv.models.sharding import weight_shardings
+from tests.accelerators.lowering import lowered_for_tpu
 from tests.accelerators.programs import PROGRAMS, abstract_model, ints
-from tests.platforms import pretend_to_be_on
 
 MODE = os.environ.get("JAXKV_TPU")
+TAKES_ALL = MODE in ("all", "lower")
 pytestmark = pytest.mark.skipif(MODE is None, reason="needs the TPU compiler: run .ci/tpu")
+
+# JAX's name for each chip, and the topology of four of them.
+CHIPS = {
+    "v4": ("TPU v4", "v4:2x2x1"),
+    "v5e": ("TPU v5 lite", "v5e:2x2"),
+    "v6e": ("TPU v6 lite", "v6e:2x2"),
+}
+
+
+def in_all(*cases):
+    """Cases that the default selection leaves out."""
+    return cases if TAKES_ALL else ()
+
 
 # vocab_size, hidden_size, mlp_size, num_heads, layers, backend
 MODELS = {
-    "smollm2": (49_152, 576, 1536, 9, [FullAttention(3, 64)] * 30, "portable"),
+    "smollm2": (49_152, 576, 1536, 9, [FullAttention(3, 64)] * 30, "pallas"),
+    "llama3_1b": (128_256, 2048, 8192, 32, [FullAttention(8, 64)] * 16, "pallas"),
+    "gemma2_2b": (
+        256_000,
+        2304,
+        9216,
+        8,
+        [SlidingWindow(4, 256, 4096), FullAttention(4, 256)] * 13,
+        "pallas",
+    ),
     "llama3_8b": (128_256, 4096, 14_336, 32, [FullAttention(8, 128)] * 32, "pallas"),
     "mixed": (
         32_000,
@@ -42,7 +67,7 @@ MODELS = {
 CASES = {
     "all": list(itertools.product(MODELS, PROGRAMS, ["v5e", "v6e"], [1, 4])),
     "deep": list(itertools.product(MODELS, ["decode", "generate"], ["v5e"], [4])),
-}.get(MODE) or [
+}.get("all" if TAKES_ALL else MODE) or [
     ("smollm2", "decode", "v5e", 4),
     ("smollm2", "prefill", "v6e", 1),
     ("llama3_8b", "decode", "v6e", 1),
@@ -51,14 +76,21 @@ CASES = {
 ]
 
 
-@pytest.fixture(autouse=True)
-def as_on_a_tpu(monkeypatch, optimized):
-    pretend_to_be_on("tpu", monkeypatch)
+@pytest.fixture
+def mesh_of(monkeypatch, optimized):
+    """Gives a mesh of so many chips. New caches are then made for that chip."""
 
+    def mesh_of(chip, chips):
+        kind, topology = CHIPS[chip]
+        device = SimpleNamespace(platform="tpu", device_kind=kind)
+        monkeypatch.setattr("jaxkv.placement.device_of", lambda _: device)
+        if MODE == "lower":
+            devices = jax.devices("cpu")
+        else:
+            devices = topologies.get_topology_desc(topology, "tpu").devices
+        return Mesh(np.array(devices[:chips]), ("model",))
 
-def mesh_of(chip, chips):
-    devices = topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices
-    return Mesh(np.array(devices[:chips]), ("model",))
+    return mesh_of
 
 
 def placed(tree, shardings):
@@ -91,8 +123,11 @@ def abstract_cache(layers, mesh, dtype=jnp.bfloat16, **sizes):
 
 def compile_in_place(function, mesh, cache, *arguments):
     """The program's text, after checking that no chip copies its pages or lays them out anew."""
+    jitted = jax.jit(function, donate_argnums=0)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        compiled = jax.jit(function, donate_argnums=0).lower(cache, *arguments).compile()
+        if MODE == "lower":
+            return lowered_for_tpu(cache.placement.chip.kind, jitted, cache, *arguments)
+        compiled = jitted.lower(cache, *arguments).compile()
     memory, text = compiled.memory_analysis(), compiled.as_text()
     pools = jax.tree.leaves((cache.pages, cache.states and cache.states.arrays))
     share = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in pools)
@@ -110,7 +145,7 @@ def compile_in_place(function, mesh, cache, *arguments):
 
 
 @pytest.mark.parametrize(("name", "program", "chip", "chips"), CASES)
-def test_a_model_compiles_with_its_pool_in_place(name, program, chip, chips):
+def test_a_model_compiles_with_its_pool_in_place(name, program, chip, chips, mesh_of):
     *sizes, layers, backend = MODELS[name]
     layers = layers if MODE == "deep" else layers[:2]
     fields = dict(zip(["vocab_size", "hidden_size", "mlp_size", "num_heads"], sizes, strict=True))
@@ -129,9 +164,14 @@ def test_a_model_compiles_with_its_pool_in_place(name, program, chip, chips):
         (32, FullAttention(8, 128), jnp.int8, 1, {}),
         (28, FullAttention(4, 128), jnp.bfloat16, 4, {"max_seqs": 24, "max_seq_len": 2**17}),
         (32, FullAttention(32, 128), jnp.float32, 1, {"block_size": 128}),
+        *in_all(
+            (32, FullAttention(8, 128), jnp.float8_e4m3fn, 4, {}),
+            (32, FullAttention(8, 128), jnp.bfloat16, 1, {"max_seqs": 64, "max_seq_len": 2**17}),
+            (32, FullAttention(8, 128), jnp.bfloat16, 1, {"block_size": 2048}),
+        ),
     ],
 )
-def test_attend_alone_is_in_place_and_adds_no_collective(heads, spec, dtype, chips, sizes):
+def test_attend_alone_is_in_place_and_adds_no_collective(heads, spec, dtype, chips, sizes, mesh_of):
     mesh = mesh_of("v5e", chips)
     cache = abstract_cache([spec], mesh, dtype, **sizes)
     rows = np.arange(cache.config.max_seqs)
@@ -149,17 +189,64 @@ def test_attend_alone_is_in_place_and_adds_no_collective(heads, spec, dtype, chi
     assert not re.findall(r"all-(?:gather|reduce|to-all)|collective-permute", text)
 
 
+@pytest.mark.skipif(not TAKES_ALL, reason="needs JAXKV_TPU=all")
+@pytest.mark.parametrize("shape", [(8, 1), (1, 512)], ids=["decode", "prefill"])
+@pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
-    ("spec", "dtype", "chips"),
+    ("heads", "spec", "dtype", "q_dtype", "precision"),
     [
-        (jaxkv.LatentAttention(512, 64), jnp.bfloat16, 1),
-        (jaxkv.ChunkedAttention(4, 128, 512), jnp.bfloat16, 4),
+        (9, FullAttention(3, 64), jnp.float32, jnp.float32, None),
+        (15, FullAttention(5, 64), jnp.bfloat16, jnp.bfloat16, None),
+        (14, FullAttention(2, 64), jnp.bfloat16, jnp.bfloat16, None),
+        (32, FullAttention(32, 96), jnp.bfloat16, jnp.bfloat16, None),
+        (12, FullAttention(2, 128), jnp.bfloat16, jnp.bfloat16, None),
+        (40, FullAttention(10, 128), jnp.bfloat16, jnp.bfloat16, None),
+        (4, SlidingWindow(1, 256, 512), jnp.bfloat16, jnp.bfloat16, None),
+        (8, FullAttention(2, 256), jnp.bfloat16, jnp.float32, "highest"),
+        (32, FullAttention(8, 128), jnp.float32, jnp.float32, "high"),
+        (32, FullAttention(8, 128), jnp.float32, jnp.bfloat16, "highest"),
+        (32, FullAttention(8, 128), jnp.bfloat16, jnp.float32, None),
+        (32, FullAttention(8, 128), jnp.bfloat16, jnp.float32, "highest"),
+        (32, FullAttention(8, 128), jnp.bfloat16, jnp.bfloat16, "highest"),
     ],
 )
-def test_latent_chunked_and_recurrent_layers_are_in_place(spec, dtype, chips):
+def test_the_kernel_serves_a_layer_that_writes_and_one_that_only_reads(
+    heads, spec, dtype, q_dtype, precision, chip, shape, mesh_of
+):
+    mesh = mesh_of(chip, 1)
+    cache, rows = abstract_cache([spec], mesh, dtype), ints(shape[0])
+    _, step = jax.eval_shape(jaxkv.allocate, cache, rows, ints(*shape), rows)
+    q, k = (
+        jax.ShapeDtypeStruct((*shape, count, spec.head_dim), q_dtype)
+        for count in (heads, spec.num_kv_heads)
+    )
+
+    def attend_twice(cache, step, q, k):
+        cache, y = jaxkv.attend(cache, step, 0, q, k, -k, backend="pallas")
+        return jaxkv.attend(cache, step, 0, y, backend="pallas")
+
+    with jax.default_matmul_precision(precision):
+        text = compile_in_place(attend_twice, mesh, cache, *whole((step, q, k), mesh))
+    assert "tpu_custom_call" in text
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype", "chip", "chips"),
+    [
+        (jaxkv.LatentAttention(512, 64), jnp.bfloat16, "v5e", 1),
+        (jaxkv.ChunkedAttention(4, 128, 512), jnp.bfloat16, "v5e", 4),
+        *in_all(
+            (jaxkv.LatentAttention(512, 64), jnp.bfloat16, "v6e", 4),
+            (jaxkv.ChunkedAttention(8, 64, 512), jnp.bfloat16, "v6e", 1),
+            (jaxkv.ChunkedAttention(4, 128, 512), jnp.int8, "v6e", 1),
+            (FullAttention(2, 256), jnp.bfloat16, "v6e", 1),
+        ),
+    ],
+)
+def test_latent_chunked_and_recurrent_layers_are_in_place(spec, dtype, chip, chips, mesh_of):
     shapes = {"delta": ((16, 128, 128), jnp.float32), "conv": ((3, 6144), jnp.bfloat16)}
     state = jaxkv.RecurrentState({name: jax.ShapeDtypeStruct(*x) for name, x in shapes.items()})
-    mesh = mesh_of("v5e", chips)
+    mesh = mesh_of(chip, chips)
     cache = abstract_cache([spec, state, state], mesh, dtype, num_checkpoints=200)
 
     def cell(state, x):
