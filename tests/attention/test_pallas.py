@@ -26,7 +26,7 @@ from jaxkv.attention import (
 )
 from jaxkv.placement import Chip, Placement
 from tests.accelerators.lowering import lowered_for_tpu
-from tests.attention.oracle import Bare, pages_for
+from tests.attention.oracle import Bare, Session, pages_for
 from tests.platforms import pretend_to_be_on
 
 CONFIG = CacheConfig([FullAttention(2, 128), SlidingWindow(2, 128, 6)], 48, 3, 32, block_size=4)
@@ -113,6 +113,16 @@ def test_rows_whose_tables_do_not_fit_at_once_take_several_calls(monkeypatch):
     bare.poison()
     for counts in [2, 1, 4, 3, 1], [0, 4, 0, 2, 1], [0] * 5:
         bare.feed(counts, (5, 4), backend="pallas")
+
+
+@pytest.mark.usefixtures("kernel_alone")
+def test_a_layer_that_only_reads_sees_what_the_step_wrote(monkeypatch):
+    pretend_to_be_on("tpu", monkeypatch)
+    session = Session(dataclasses.replace(CONFIG, layers=[FullAttention(2, 64)]))
+    assert jaxkv.attention_backend(session.cache) == "pallas"
+    session.open([9, 0, 3], (12,))
+    session.attend(0, *session.draw(0, (12,)))
+    session.attend(0, session.draw(0, (12,))[0])
 
 
 @pytest.mark.usefixtures("interpreted")
