@@ -213,9 +213,13 @@ def iota(size: int) -> jax.Array:
 
 def running_total(values: jax.Array, axis: int = 0, dtype: DTypeLike = jnp.int32) -> jax.Array:
     """The inclusive sum along an axis."""
+    plain = functools.partial(jnp.cumsum, axis=axis, dtype=dtype)
+
     # The GPU compiler of JAX 0.12 fails when it fuses a cumulative sum with certain reshapes.
-    sums = jnp.cumsum(lax.optimization_barrier(values), axis=axis, dtype=dtype)
-    return lax.optimization_barrier(sums)
+    def unfused(values: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(plain(lax.optimization_barrier(values)))
+
+    return lax.platform_dependent(values, cuda=unfused, default=plain)
 
 
 def row_of(index: jax.Array, ends: jax.Array) -> jax.Array:

@@ -136,12 +136,19 @@ def test_two_processes_give_one_devices_tokens(model):
 
 
 @pytest.mark.parametrize(
-    ("program", "backend"),
-    [("functions", "portable"), ("decode", "portable"), ("decode", "pallas")],
+    ("program", "device", "backend"),
+    [
+        ("functions", "cpu", "portable"),
+        ("functions", "gpu", "portable"),
+        ("decode", "cpu", "portable"),
+        ("decode", "gpu", "portable"),
+        ("decode", "h100", "pallas"),
+        ("decode", "tpu", "pallas"),
+    ],
 )
-def test_replicas_pass_the_type_checks_of_shard_map(program, backend, monkeypatch):
+def test_replicas_pass_the_type_checks_of_shard_map(program, device, backend, monkeypatch):
     """Here only the cache differs between the replicas; on the docs' page the prompts do too."""
-    pretend_to_be_on("tpu" if backend == "pallas" else "cpu", monkeypatch)
+    pretend_to_be_on(device, monkeypatch)
     layers = [jaxkv.FullAttention(4, 128), jaxkv.SlidingWindow(4, 128, window=6)] * 2
     model = abstract_model(dataclasses.replace(tiny.ARCHITECTURE, layers=layers), jnp.float32)
     config = model.cache_config(num_blocks=64, max_seqs=8, max_seq_len=64)
@@ -153,7 +160,7 @@ def test_replicas_pass_the_type_checks_of_shard_map(program, backend, monkeypatc
         mesh=mesh_of((4,), ("data",)),
         in_specs=(jax.P("data"), jax.P()),
         out_specs=jax.P("data"),
-        check_vma=backend != "pallas",  # JAX's kernel declares no such types.
+        check_vma=device != "tpu",  # JAX's kernel declares no such types.
     )
     def replica(caches, rest):
         cache, _ = function(jax.tree.map(lambda x: x[0], caches), *rest)
