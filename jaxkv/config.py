@@ -17,7 +17,7 @@ from jaxkv.checks import checked_dtype, set_whole_numbers, whole_number
 from jaxkv.layers import KINDS, FullAttention, LayerSpec, MultiHeadLayer, PagedLayer, RecurrentState
 from jaxkv.layers.base import MAX_POSITION, Position
 from jaxkv.layers.lanes import KERNEL_DTYPES, MOST_PADDING, Lanes, most_head_dim
-from jaxkv.placement import Placement
+from jaxkv.placement import is_tpu_machine
 
 MAX_INDEX = 2**31 - 1
 INDEX_WAYS = 16  # Entries of the prefix index for each block of the pool.
@@ -84,7 +84,7 @@ class CacheConfig:
     def block_bytes(self) -> int:
         """The bytes of K and V in one block, scales included. The widest layer sets the size.
 
-        If the default device is a TPU, this includes the zeros that its kernel pads heads with.
+        On a machine with a TPU, this includes the zeros that its kernel pads heads with.
         """
         return block_bytes(self)
 
@@ -163,14 +163,13 @@ def _groups(layers: tuple[LayerSpec, ...]) -> Groups:
 
 
 def block_bytes(config: CacheConfig, platform: str | None = None) -> int:
-    """`config.block_bytes` on a platform, which by default is that of the default device."""
+    """`config.block_bytes` on a platform, by default that of this machine."""
     groups = groups_of(config)
     shapes = [spec.page_shape for spec in groups.specs]
     features = max(s.heads * s.key_dim for s in shapes)
     features += max(s.heads * s.value_dim for s in shapes)
-    # Most shapes need no padding, and for those no device is asked, which would start a backend.
-    lanes = _padded_lanes(config)
-    if lanes is not None and (platform or Placement.of().platform) == "tpu":
+    on_tpu = is_tpu_machine() if platform is None else platform == "tpu"
+    if on_tpu and (lanes := _padded_lanes(config)) is not None:
         features = 2 * lanes.rows * lanes.width
     token = features * jnp.dtype(config.dtype).itemsize
     if is_quantized(config):

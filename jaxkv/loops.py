@@ -24,7 +24,8 @@ Carry = TypeVar("Carry")
 CPU_CHUNK, ACCELERATOR_CHUNK = 128, 2048
 
 # A GPU launches a loop's iterations even where they have no work. It launches this many unasked.
-UNGUARDED_PASSES = 8
+# While they are not enough, it goes on to `_GROWTH` times as many.
+UNGUARDED_PASSES, _GROWTH = 8, 4
 
 _MAX_COUNT = 2**31 - 1 - ACCELERATOR_CHUNK  # Leaves room for an int32 counter's last increment.
 
@@ -109,8 +110,8 @@ def in_passes(
 ) -> Carry:
     """Covers `total` items, but no more than `most`, in order, by `visit(start, size, carry)`.
 
-    The last pass may reach past the end. A GPU takes for it the first of the ascending `sizes`
-    that is enough. Every other pass has the last size.
+    The last pass may reach past the end. If it is one of the first few, a GPU takes for it the
+    first of the ascending `sizes` that is enough. Every other pass has the last size.
     """
     total, largest = _at_most(total, most), sizes[-1]
     if loops_freely(platform):
@@ -120,23 +121,24 @@ def in_passes(
             (jnp.int32(0), carry),
         )[1]
 
-    def one_pass(nth: jax.Array, carry: Carry) -> Carry:
+    def one_pass(sizes: Sequence[int], nth: jax.Array, carry: Carry) -> Carry:
         start, too_small = nth * largest, jnp.array([0, *sizes[:-1]], jnp.int32)
         visits = [functools.partial(visit, start, size) for size in sizes]
         return _switch(sum_i32(total - start > too_small), visits, carry)
 
-    def passes(first: int, count: int, carry: Carry) -> Carry:
-        return fori_loop(count, lambda n, carry: one_pass(first + n, carry), carry, max_steps=count)
+    def passes_from(first: int, carry: Carry) -> Carry:
+        end = min(max(_GROWTH * first, UNGUARDED_PASSES), count)
+        each = functools.partial(one_pass, sizes[-1:] if first else sizes)
+        carry = fori_loop(
+            end - first, lambda n, carry: each(first + n, carry), carry, max_steps=count
+        )
+        if end == count:
+            return carry
+        # A branch that holds a loop does wait for the host, but only once.
+        return branch(total > end * largest, functools.partial(passes_from, end), carry, platform)
 
     count = -(-min(most, _MAX_COUNT) // largest)
-    if count == 1:
-        return one_pass(jnp.int32(0), carry)
-    carry = passes(0, min(count, UNGUARDED_PASSES), carry)
-    if count <= UNGUARDED_PASSES:
-        return carry
-    # A branch that holds a loop does wait for the host, but only once.
-    rest = functools.partial(passes, UNGUARDED_PASSES, count - UNGUARDED_PASSES)
-    return branch(total > UNGUARDED_PASSES * largest, rest, carry, platform)
+    return one_pass(sizes, jnp.int32(0), carry) if count == 1 else passes_from(0, carry)
 
 
 class Items(NamedTuple):

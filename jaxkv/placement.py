@@ -19,6 +19,11 @@ def device_of(mesh: Mesh | None) -> Any:
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
 
 
+def is_tpu_machine() -> bool:
+    """What JAX found on import. Asking a device would keep `jax.distributed` from starting."""
+    return (jax.config.values["jax_platforms"] or "").startswith("tpu")
+
+
 class Chip(NamedTuple):
     """What kernels need to know of an accelerator. All CPUs are the empty one."""
 

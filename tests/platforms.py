@@ -25,6 +25,7 @@ DEVICES = {
 
 def pretend_to_be_on(name, monkeypatch):
     monkeypatch.setattr("jaxkv.placement.device_of", lambda _: DEVICES[name])
+    monkeypatch.setattr("jaxkv.config.is_tpu_machine", lambda: name == "tpu")
 
 
 def placement_on(name):

@@ -107,9 +107,10 @@ def test_imports_run_one_way():
             assert level.get(part, level[""]) < level[own], f"{path} imports jaxkv.{part}"
 
 
-def test_import_starts_no_backend_and_loads_nothing_heavy():
+def test_import_and_sizing_start_no_backend_and_load_nothing_heavy():
     script = """
 import sys, jaxkv, jax._src.xla_bridge as bridge
+jaxkv.CacheConfig.for_memory(2**30, [jaxkv.FullAttention(3, 64)], 8, 1024).pool_bytes
 heavy = {"tokenizers", "huggingface_hub", "matplotlib", "jinja2", "flax.nnx"}
 print(sorted(heavy & set(sys.modules)), bridge.backends_are_initialized())
 """

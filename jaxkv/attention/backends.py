@@ -60,12 +60,14 @@ _NAMES = ("auto", "portable", "pallas")
 
 def pool_backend(config: CacheConfig, placement: Placement) -> Backend:
     """The best backend for a cache, which sets the layout of its pages."""
-    return _serving(config, placement)[0]
+    return _serving(config, placement)[0] if groups_of(config).size else _PORTABLE
 
 
 def explain(config: CacheConfig, placement: Placement) -> str:
     """Which backend serves a cache, and all that keeps the kernel from it or from some calls."""
     kernel, portable = _backends(placement)
+    if not groups_of(config).size:
+        return f"{portable.name}. This cache has no attention layers."
     if reasons := kernel.pool_obstacles(config, placement):
         return f"{portable.name}. The kernel cannot serve this cache: {'; '.join(reasons)}."
     every_option = Options(1.0, soft_cap=1.0, needs_lse=True, score_mod=lambda score, *_: score)

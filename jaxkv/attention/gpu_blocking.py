@@ -39,7 +39,7 @@ class Blocking(NamedTuple):
         dtype, group = _operand_dtype(q, pages.config.dtype), heads // shape.heads
         key_bytes, value_bytes = (padded(dim) * jnp.dtype(dtype).itemsize for dim in shape[1:])
         rows = tiling.block_q * group
-        block_m = min(padded(rows), _block(_BLOCK_BYTES // value_bytes, most=128))
+        block_m = min(padded(rows), _block(_BLOCK_BYTES // max(key_bytes, value_bytes), most=128))
         block_k = _block(_BLOCK_BYTES // (2 * max(key_bytes, value_bytes)), most=64)
 
         # Few rows are bound by memory, and want many small programs to even out the load. With

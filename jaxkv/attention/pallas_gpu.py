@@ -42,6 +42,8 @@ class PallasGpu:
             return [f"it needs NVIDIA's compute capability 8.0 or later, got {chip.kind}{version}"]
         if not _has_triton():
             return [f"it needs Pallas's Triton backend, which JAX {jax.__version__} lacks"]
+        if jax.__version_info__[:3] in ((0, 11, 0), (0, 11, 1)):  # They refuse most cards' names.
+            return [f"it needs JAX 0.10, or 0.11.2 or later, got {jax.__version__}"]
         dims = {dim for spec in groups_of(config).specs for dim in spec.page_shape[1:]}
         if max(dims) > MAX_DIM:
             return [f"it serves heads of at most {MAX_DIM} features, got {max(dims)}"]

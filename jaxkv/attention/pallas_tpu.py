@@ -30,6 +30,8 @@ class PallasTpu:
 
     def pool_obstacles(self, config: CacheConfig, placement: Placement) -> list[str]:
         specs, platform, chip = groups_of(config).specs, placement.platform, placement.chip
+        if not all(isinstance(spec, MultiHeadLayer) for spec in specs):
+            return ["it needs separate K and V in all layers"]
         shapes = sorted({spec.page_shape[:2] for spec in specs})
         whole, share = Lanes(*shapes[0]), Lanes(*shard_shape(specs[0], placement)[:2])
         dtype, size = jnp.dtype(config.dtype), config.block_size
@@ -40,9 +42,6 @@ class PallasTpu:
         needs = {
             f"it runs on a TPU, and the cache was made for a {platform.upper()}": platform == "tpu",
             f"it needs a TPU v4 or later, got a {chip.kind}": chip.kind not in ("TPU v2", "TPU v3"),
-            "it needs separate K and V in all layers": all(
-                isinstance(spec, MultiHeadLayer) for spec in specs
-            ),
             f"it needs one (num_kv_heads, head_dim) in all layers, got {shapes}": len(shapes) == 1,
             f"it needs float32 or bfloat16, got {dtype}": dtype.name in KERNEL_DTYPES,
             f"it needs a head_dim of at most {most_dim} in {dtype}, got {share.head_dim}": (

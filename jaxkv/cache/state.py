@@ -12,7 +12,7 @@ from jaxkv.attention import Pages, empty_pages
 from jaxkv.blocks.digest import LANES
 from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import checked_key
-from jaxkv.config import CacheConfig, checkpoint_count, state_bytes
+from jaxkv.config import CacheConfig, block_bytes, checkpoint_count, state_bytes
 from jaxkv.placement import Placement
 from jaxkv.recurrent import StatePool
 
@@ -39,8 +39,8 @@ class Cache(struct.PyTreeNode, repr=False):
             f"{layers} layer{'s' * (layers > 1)}",
             f"{config.num_blocks:,} blocks of {config.block_size} tokens",
         ]
-        if config.block_bytes:
-            parts.append(f"{_size(config.num_blocks * config.block_bytes)} of {config.dtype}")
+        if block := block_bytes(config, self.placement.platform):
+            parts.append(f"{_size(config.num_blocks * block)} of {config.dtype}")
         if size := state_bytes(config):
             counts = f"{config.max_seqs:,} live states and {checkpoint_count(config):,} checkpoints"
             parts.append(f"{counts} of {_size(size)}")

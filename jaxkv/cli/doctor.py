@@ -30,7 +30,7 @@ def run(_: argparse.Namespace) -> int:
     _describe(placement)
 
     _print_row("\nLargest error", "Portable on dense", "Kernel on portable", "Allowed")
-    passed = [_report(case.name, functools.partial(_errors, case)) for case in results.CASES]
+    passed = [_report(case.name, functools.partial(_errors, case)) for case in results.cases()]
     passed.append(_report("Bookkeeping", _bookkeeping))
 
     dense = f"Speed-up on {speed.dense_implementation(placement)}"

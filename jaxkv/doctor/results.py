@@ -14,7 +14,7 @@ from jaxkv.attention.backends import Backend
 from jaxkv.attention.codec import decode, encode
 from jaxkv.doctor.scene import Scene, narrow_dtype
 from jaxkv.layers import PagedLayer
-from jaxkv.placement import Placement
+from jaxkv.placement import Placement, device_of
 
 # Each row's cached and new tokens: a long decode that is split, a prefill of several tiles after a
 # prefix, an idle row, and a first token.
@@ -28,6 +28,7 @@ class Case(NamedTuple):
     pool: DTypeLike | None = None  # By default, the device's 16-bit dtype.
     soft_cap: float | None = None
     needs_lse: bool = False
+    pool_bytes: int = 0  # Of unused blocks, which stand before those of the rows.
 
     @property
     def tolerance(self) -> float:
@@ -37,13 +38,23 @@ class Case(NamedTuple):
 
 CASES = (
     Case("Full, head_dim 128", jaxkv.FullAttention(2, 128), 8),
-    Case("Window and soft cap, head_dim 64", jaxkv.SlidingWindow(3, 64, 300), 9, soft_cap=20.0),
+    Case("Window and soft cap, head_dim 64", jaxkv.SlidingWindow(5, 64, 300), 15, soft_cap=20.0),
     Case("Full in float32, head_dim 128", jaxkv.FullAttention(1, 128), 4, jnp.float32),
-    Case("Chunks and lse, head_dim 256", jaxkv.ChunkedAttention(1, 256, 200), 4, needs_lse=True),
+    Case("Chunks and lse, head_dim 64", jaxkv.ChunkedAttention(1, 64, 200), 4, needs_lse=True),
+    Case("Full, head_dim 256", jaxkv.FullAttention(2, 256), 4),
     Case("int8 pool, head_dim 128", jaxkv.FullAttention(2, 128), 8, jnp.int8),
     Case("float8 pool, head_dim 80", jaxkv.FullAttention(2, 80), 2, jnp.float8_e4m3fn),
     Case("Latent, 512 + 64", jaxkv.LatentAttention(512, 64), 16),
+    Case("int8 pool past 2 GiB", jaxkv.FullAttention(2, 128), 8, jnp.int8, pool_bytes=9 << 28),
+    Case("Pool past 4 GiB", jaxkv.FullAttention(2, 128), 8, pool_bytes=17 << 28),
 )
+
+
+def cases() -> list[Case]:
+    """Those that the device has room for. A check holds its pool twice."""
+    stats = device_of(None).memory_stats() or {}
+    free = stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0)
+    return [case for case in CASES if 3 * case.pool_bytes <= max(free, 0)]
 
 
 class Errors(NamedTuple):
@@ -64,7 +75,7 @@ def errors_of(case: Case) -> Errors:
     # With large queries a few keys take most of the weight, so one wrong key shows.
     q = [draw(new, case.heads, spread=3) for new in _NEW]
     kv = [draw(2, total, spec.page_shape.heads) for total in np.add(_CACHED, _NEW)]
-    scene = Scene.of(spec, case.pool or dtype, _CACHED, q, kv)
+    scene = Scene.of(spec, case.pool or dtype, _CACHED, q, kv, case.pool_bytes)
     options = Options(spec.query_dim**-0.5, case.soft_cap, case.needs_lse)
 
     def result(backend: Backend) -> np.ndarray:

@@ -1,5 +1,6 @@
 """One attention layer in the middle of a step, set up with no bookkeeping to compile."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -36,13 +37,14 @@ class Scene(NamedTuple):
         cached: Sequence[int],
         q: Sequence[np.ndarray],
         kv: Sequence[np.ndarray],
+        unused_bytes: int = 0,
     ) -> Self:
         """Row b has the queries `q[b]`, and `kv[b][2, T, H, D]`: `cached[b]` old, and then new."""
         rows, blocks = len(cached), -(-max(x.shape[1] for x in kv) // _BLOCK_SIZE)
-        config = CacheConfig(
-            [spec], rows * blocks, rows, blocks * _BLOCK_SIZE, _BLOCK_SIZE, pool_dtype
-        )
-        tables = np.random.default_rng(0).permutation(rows * blocks).astype(np.int32)
+        config = CacheConfig([spec], 1, rows, blocks * _BLOCK_SIZE, _BLOCK_SIZE, pool_dtype)
+        unused = unused_bytes // config.block_bytes
+        config = dataclasses.replace(config, num_blocks=unused + rows * blocks)
+        tables = unused + np.random.default_rng(0).permutation(rows * blocks).astype(np.int32)
         view = LayerView.of(config, jnp.asarray(tables.reshape(rows, 1, -1)), jnp.int32(0), (spec,))
 
         def packed(parts: list[np.ndarray]) -> tuple[jax.Array, jax.Array | None]:

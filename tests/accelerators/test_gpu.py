@@ -70,6 +70,7 @@ def test_a_layer_decodes_in_five_launches(card, rows, max_seq_len):
         ("L4", FullAttention(1, 512), {"dtype": jnp.float32}, {"heads": 8, "dtype": jnp.float32}),
         ("L4", FullAttention(4, 256), {}, {"heads": 8, "tokens": (512,), "soft_cap": 30.0}),
         ("L4", LatentAttention(512, 64), {"dtype": jnp.int8}, {"heads": 128}),
+        ("L4", LatentAttention(64, 256), {}, {"heads": 16, "tokens": (1, 512)}),
         ("A100", FullAttention(8, 128), {"dtype": jnp.float8_e4m3fn, "pool_bytes": 3 << 30}, {}),
         ("A100", ChunkedAttention(8, 64, 512), {"block_size": 5}, {"sinks": [0.0] * 32}),
         ("H100", FullAttention(8, 128), {"pool_bytes": 60 << 30}, {"tokens": (2048,)}),

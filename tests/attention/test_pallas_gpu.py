@@ -123,6 +123,8 @@ def test_generate_gives_the_greedy_tokens():
         ("h100", FullAttention(1, 1024), "^portable.* at most 512 features, got 1024"),
         ("gpu", FullAttention(2, 8), r"^portable.* 8\.0 or later, got Tesla T4 \(7\.5\)"),
         ("cpu", FullAttention(2, 8), "^portable.* made for a CPU"),
+        ("tpu", jaxkv.LatentAttention(64, 8), r"^portable[^;]* K and V in all layers\.$"),
+        ("h100", jaxkv.RecurrentState(jax.ShapeDtypeStruct((4,), "float32")), "no attention"),
     ],
 )
 def test_a_user_can_ask_why(device, spec, why, monkeypatch):
@@ -136,6 +138,12 @@ def test_a_jax_without_triton_takes_the_portable_path(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     cache = jax.eval_shape(lambda: jaxkv.init(SHORT))
     assert re.match("portable.* Triton backend, which JAX .* lacks", jaxkv.explain_backend(cache))
+
+
+def test_a_jax_that_refuses_most_cards_takes_the_portable_path(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
+    cache = jax.eval_shape(lambda: jaxkv.init(SHORT))
+    assert re.match(r"portable.* 0\.11\.2 or later", jaxkv.explain_backend(cache))
 
 
 @pytest.mark.parametrize("backend", ["pallas", "portable"])

@@ -1,6 +1,7 @@
 """`jaxkv doctor`, on fewer and smaller cases."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,7 +26,7 @@ def test_it_reports_errors_and_speed(command, monkeypatch):
     code, out, _ = command("doctor")
     assert code == 0 and out.endswith("All is well.\n")
     assert re.search(r"Device: .+, JAX .+\nBackend: p", out)
-    assert re.search(r"Chunks and lse, head_dim 256 +\d\.\de-0\d .*\nBookkeeping +right", out)
+    assert re.search(r"Chunks and lse, head_dim 64 +\d\.\de-0\d .*\nBookkeeping +right", out)
     assert re.search(r"Decode, 2 x 64 +[\d.]+ ms +[\d.]+x +\d+% of [\d,]+ GB/s", out)
 
 
@@ -49,3 +50,14 @@ def test_an_error_of_the_compiler_is_reported_and_the_rest_still_runs(command, m
     code, out, _ = command("doctor")
     assert code == 1 and "FAILED with NotImplementedError: no such instruction" in out
     assert re.search("Bookkeeping +right", out)
+
+
+def test_a_large_pool_is_checked_only_where_there_is_room(monkeypatch):
+    def names_with(stats):
+        device = SimpleNamespace(memory_stats=lambda: stats)
+        monkeypatch.setattr(results, "device_of", lambda _: device)
+        return [case.name for case in results.cases() if case.pool_bytes]
+
+    assert names_with(None) == []
+    assert names_with({"bytes_limit": 11 << 30, "bytes_in_use": 0}) == ["int8 pool past 2 GiB"]
+    assert len(names_with({"bytes_limit": 16 << 30, "bytes_in_use": 0})) == 2
