@@ -12,6 +12,7 @@ import numpy as np
 from jaxkv.attention import Options, choose_backend
 from jaxkv.doctor.scene import Scene, narrow_dtype
 from jaxkv.layers import FullAttention
+from jaxkv.loops import fori_loop
 from jaxkv.placement import Placement
 
 _SPEC, _HEADS = FullAttention(8, 128), 32
@@ -85,7 +86,7 @@ def _seconds(work: Callable[..., Any], carry: Any, *arguments: Any, calls: int) 
 
     @functools.partial(jax.jit, donate_argnums=0)
     def repeated(carry: Any, arguments: Any) -> Any:
-        return jax.lax.fori_loop(0, calls, lambda _, carry: work(carry, *arguments), carry)
+        return fori_loop(calls, lambda _, carry: work(carry, *arguments), carry, max_steps=calls)
 
     def run() -> None:
         nonlocal carry
