@@ -107,6 +107,7 @@ def test_a_mesh_adds_no_collective():
     assert_in_place(program, cache)
 
 
+@slow
 def test_a_hybrid_decodes_with_no_wait_and_its_states_in_place():
     state = jaxkv.RecurrentState({"h": jax.ShapeDtypeStruct((16, 128, 128), jnp.float32)})
     layers = [SlidingWindow(2, 64, 512), state, FullAttention(2, 64), state]

@@ -17,6 +17,7 @@ CONFIGS = {
     "hybrid": HYBRID,
     "recurrent": RECURRENT,
 }
+USUAL = ("mixed", None), ("hybrid", None), ("hybrid", "gpu")  # They have every kind of layer.
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
@@ -121,7 +122,12 @@ class Lives(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    ("name", "platform"), [*((name, None) for name in CONFIGS), ("hybrid", "gpu")]
+    ("name", "platform"),
+    [
+        pytest.param(name, platform, marks=() if (name, platform) in USUAL else pytest.mark.slow)
+        for name in CONFIGS
+        for platform in (None, "gpu")
+    ],
 )
 def test_the_cache_does_what_the_reference_does(name, platform, monkeypatch):
     if platform:

@@ -21,6 +21,7 @@ from jaxkv.generation.requests import checked_requests
 from jaxkv.generation.run import Run
 from jaxkv.generation.scheduler import advance
 from tests.generation import toy
+from tests.marks import slow_but
 
 R, T, NEW, SIZE, BUDGET, LONGEST, SLOTS = 8, 48, 12, 4, 16, 56, 4
 MOST_STEPS = 1500
@@ -112,8 +113,8 @@ def engine(kind, n=3):
     return Engine(KINDS[kind], n)
 
 
-every_kind = pytest.mark.parametrize("kind", KINDS)
-recurrent = pytest.mark.parametrize("kind", ["hybrid", "recurrent"])
+every_kind = pytest.mark.parametrize("kind", slow_but(["full", "mixed", "hybrid"], KINDS))
+recurrent = pytest.mark.parametrize("kind", slow_but(["hybrid"], ["hybrid", "recurrent"]))
 either = pytest.mark.parametrize("kind", ["full", "mixed"])
 
 
@@ -278,7 +279,7 @@ def test_a_checkpoint_that_a_longer_reply_passes_is_not_evicted_early():
     assert jaxkv.lookup(cache, [[*prompt, *out.tokens[0, 0, :3]]], [6]) == 4
 
 
-@pytest.mark.parametrize("checkpoints", [0, 1])
+@pytest.mark.parametrize("checkpoints", slow_but([1], [0, 1]))
 def test_too_few_checkpoints_cost_hits_and_nothing_else(checkpoints):
     e, prompts = engine("recurrent"), random_prompts(np.random.default_rng(0))
     if not checkpoints:

@@ -60,6 +60,7 @@ def test_cold_and_warm(model, empty, cases):
         assert generate_and_compare(model, cache, cases)[1] == whole_blocks
 
 
+@pytest.mark.slow
 def test_as_a_mistral_with_a_window(folder, tmp_path):
     case = json.loads((FIXTURES / "smollm2_window.json").read_text())
     config = hub.read_json(folder / "config.json") | {

@@ -12,6 +12,7 @@ import jaxkv
 from jaxkv.replay.engine import replay
 from jaxkv.replay.formats import read_requests
 from jaxkv.replay.trace import spooled
+from tests.marks import slow_but
 
 pytestmark = pytest.mark.usefixtures("optimized")
 
@@ -42,12 +43,12 @@ def hits(name, layers):
     return [outcome.hit_tokens // 512 * 16 for outcome in outcomes]
 
 
-@pytest.mark.parametrize("name", VLLM_FULL)
+@pytest.mark.parametrize("name", slow_but(["synthetic"], VLLM_FULL))
 def test_full_layers_hit_exactly_as_often(name):
     assert hits(name, FULL) == VLLM_FULL[name]
 
 
-@pytest.mark.parametrize("name", VLLM_HYBRID)
+@pytest.mark.parametrize("name", slow_but(["synthetic"], VLLM_HYBRID))
 def test_mixed_layers_match_the_better_mode_and_beat_it_somewhere(name):
     ratios = [a / b for a, b in zip(hits(name, HYBRID), VLLM_HYBRID[name], strict=True)]
     assert min(ratios) >= 0.99
