@@ -88,7 +88,7 @@ class Queues(struct.PyTreeNode):
         earlier = running_total(available) - available
         quota = jnp.clip(wanted - earlier, 0, available)
 
-        def collect(chunk: int, _: object = None) -> tuple[jax.Array, jax.Array]:
+        def collect(chunk: int) -> tuple[jax.Array, jax.Array]:
             found, passed = jax.vmap(self._front, (0, 0, None))(iota(TIERS), quota, chunk)
             rank, nothing = earlier[:, None] + found.rank, jnp.full(most, NONE, jnp.int32)
             return at(nothing, rank, found.mask).set(found.blocks), passed
@@ -96,11 +96,8 @@ class Queues(struct.PyTreeNode):
         near = min(chunk_size("gpu", self.capacity) + most, self.capacity)
         blocks, passed = collect(near)
         if near < self.capacity:
-            is_short, again = (
-                sum_i32(blocks != NONE) < wanted,
-                functools.partial(collect, self.capacity),
-            )
-            blocks, passed = branch(is_short, again, (blocks, passed), "gpu")
+            is_short, found = sum_i32(blocks != NONE) < wanted, (blocks, passed)
+            blocks, passed = branch(is_short, lambda _: collect(self.capacity), found, "gpu")
         return self._advanced(passed, quota), Popped(blocks, iota(most), blocks != NONE)
 
     def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:
