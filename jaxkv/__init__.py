@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxkv import scheduler
 from jaxkv.blocks.digest import make_salt
 from jaxkv.cache.attention import attend, attention_backend, explain_backend, read, write
 from jaxkv.cache.audit import check
@@ -33,8 +34,10 @@ from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
 from jaxkv.generation.generate import generate
 from jaxkv.generation.order import batch_order
-from jaxkv.generation.run import Finish, Generation
+from jaxkv.generation.results import Finish, Generation, Scores
+from jaxkv.generation.sampler.processors import Processor
 from jaxkv.generation.sampling import Sampling
+from jaxkv.generation.score import score
 from jaxkv.layers import (
     ChunkedAttention,
     FullAttention,
@@ -60,8 +63,10 @@ __all__ = [
     "FullAttention",
     "Generation",
     "LatentAttention",
+    "Processor",
     "RecurrentState",
     "Sampling",
+    "Scores",
     "SlidingWindow",
     "Status",
     "Step",
@@ -92,6 +97,7 @@ __all__ = [
     "restore",
     "rollback",
     "save",
+    "score",
     "seq_lengths",
     "slot_info",
     "stats",

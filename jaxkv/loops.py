@@ -99,6 +99,17 @@ def branch(
     return _switch(condition.astype(jnp.int32), [update], carry)
 
 
+def one_of(
+    index: jax.Array, updates: Sequence[Callable[[Carry], Carry]], carry: Carry, platform: str
+) -> Carry:
+    """`updates[index](carry)`, which never copies the carry. A GPU asks the host at most once."""
+    if not loops_freely(platform):
+        return _switch(index + 1, updates, carry)
+    for nth, update in enumerate(updates):
+        carry = when(index == nth, update, carry)
+    return carry
+
+
 def in_passes(
     total: jax.Array,
     visit: Callable[[jax.Array, int, Carry], Carry],

@@ -46,6 +46,16 @@ def gather_clipped(array: jax.Array, index: Index) -> jax.Array:
     return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
+def take_rows(tree: Tree, index: Index) -> Tree:
+    """`gather_clipped` on each leaf of a pytree."""
+    return jax.tree.map(lambda leaf: gather_clipped(leaf, index), tree)
+
+
+def put_rows(tree: Tree, index: Index, mask: ArrayLike, values: Tree) -> Tree:
+    """Sets the rows at `index` under the mask, in each leaf of a pytree."""
+    return jax.tree.map(lambda leaf, new: at(leaf, index, mask).set(new), tree, values)
+
+
 def select_rows(mask: jax.Array, chosen: Any, otherwise: Any) -> Any:
     """`jnp.where` along the first axis of two pytrees, by `mask[n]`."""
 

@@ -1,6 +1,7 @@
 """The prefix cache: finding a prompt's blocks, and making full blocks findable."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,19 @@ from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.status import Status
 
 
+class Prompts(NamedTuple):
+    """B prompts, wherever they are kept. Only the blocks that are looked up get read."""
+
+    read: Callable[[jax.Array, jax.Array], jax.Array]  # (row[C], logical_block[C]) -> [C, size]
+    width: int  # No prompt is longer.
+
+    @classmethod
+    def padded(cls, tokens: jax.Array, block_size: int) -> Self:
+        rows, width = tokens.shape
+        blocks = jnp.pad(tokens, ((0, 0), (0, -width % block_size))).reshape(rows, -1, block_size)
+        return cls(lambda row, logical_block: gather_clipped(blocks, (row, logical_block)), width)
+
+
 class Lookups(NamedTuple):
     """The result of looking up each logical block of each prompt."""
 
@@ -24,9 +38,10 @@ class Lookups(NamedTuple):
 
 @jax.jit
 def lookup(state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.Array) -> jax.Array:
-    status = rows.first_error(jnp.zeros_like(lengths), *_prompt_errors(state, tokens, lengths))
+    prompts = Prompts.padded(tokens, state.config.block_size)
+    status = rows.first_error(jnp.zeros_like(lengths), *_prompt_errors(state, prompts, lengths))
     reusable = _reusable(state, lengths, status == int(Status.OK))
-    hit, _ = _hit_and_match(state, _find(state, tokens, reusable, digest.seed(state.key, salt)))
+    hit, _ = _hit_and_match(state, _find(state, prompts, reusable, digest.seed(state.key, salt)))
     return hit * state.config.block_size
 
 
@@ -34,13 +49,19 @@ def lookup(state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.A
 def admit(
     state: BlockState, slots: jax.Array, tokens: jax.Array, lengths: jax.Array, salt: jax.Array
 ) -> tuple[BlockState, jax.Array, jax.Array, Copies]:
+    return admit_from(state, slots, Prompts.padded(tokens, state.config.block_size), lengths, salt)
+
+
+def admit_from(
+    state: BlockState, slots: jax.Array, prompts: Prompts, lengths: jax.Array, salt: jax.Array
+) -> tuple[BlockState, jax.Array, jax.Array, Copies]:
     """Returns the state, the cached tokens, the status, and the recurrent states to load."""
     usable = rows.is_empty(state, slots) & rows.is_first_mention(state, slots)
-    errors = (~usable, Status.BAD_SEQ), *_prompt_errors(state, tokens, lengths)
+    errors = (~usable, Status.BAD_SEQ), *_prompt_errors(state, prompts, lengths)
     status = rows.first_error(slots, *errors)
     ok = rows.accepted(slots, status)
     reusable, seed = _reusable(state, lengths, ok), digest.seed(state.key, salt)
-    found = _find(state, tokens, reusable, seed)
+    found = _find(state, prompts, reusable, seed)
     hit, match = _hit_and_match(state, found)
     cached, last = hit * state.config.block_size, (iota(len(slots)), hit - 1)
     first = state.first_needed(cached)
@@ -117,9 +138,9 @@ def publish(
     return for_items(counts, visit, state, platform=state.pool.platform, most=most, usual=usual)
 
 
-def _prompt_errors(state: BlockState, tokens: jax.Array, lengths: jax.Array) -> list[rows.Error]:
+def _prompt_errors(state: BlockState, prompts: Prompts, lengths: jax.Array) -> list[rows.Error]:
     return [
-        ((lengths < 1) | (lengths > tokens.shape[1]), Status.BAD_LENGTH),
+        ((lengths < 1) | (lengths > prompts.width), Status.BAD_LENGTH),
         (lengths > state.config.max_seq_len, Status.TOO_LONG),
     ]
 
@@ -129,16 +150,15 @@ def _reusable(state: BlockState, lengths: jax.Array, mask: jax.Array) -> jax.Arr
     return jnp.where(mask, (lengths - 1) // state.config.block_size, 0)
 
 
-def _find(state: BlockState, tokens: jax.Array, reusable: jax.Array, seed: jax.Array) -> Lookups:
-    """Looks up the first `reusable[B]` blocks of `tokens[B, T]`. The rest count as misses."""
+def _find(state: BlockState, prompts: Prompts, reusable: jax.Array, seed: jax.Array) -> Lookups:
+    """Looks up the first `reusable[B]` blocks of each prompt. The rest count as misses."""
     size, groups = state.config.block_size, state.groups
-    shape = len(tokens), min(-(-tokens.shape[1] // size), table_width(state.config))
-    tokens = jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % size))).reshape(len(tokens), -1, size)
+    shape = len(reusable), min(-(-prompts.width // size), table_width(state.config))
 
     def visit(carry: tuple[jax.Array, Lookups], items: Items) -> tuple[jax.Array, Lookups]:
         running, (blocks, checkpoints) = carry
         index = items.row, items.nth
-        here = gather_clipped(tokens, index)
+        here = prompts.read(*index)
         terms = digest.term(state.key, items.nth, here)
         running, prefixes = _extend(running, items.row, terms, items)
         listed = state.pool.index.find(_in_each_group(state, prefixes, items.nth))

@@ -70,7 +70,7 @@ def admit(
     state, cached, status, loads = prefixes.admit(
         block_state_of(cache), seqs, tokens, lengths, salt
     )
-    return _with_copies(cache, state, states=loads), Admission(cached, status)
+    return with_copies(cache, state, states=loads), Admission(cached, status)
 
 
 def allocate(
@@ -114,7 +114,7 @@ def commit(cache: Cache, step: Step, *, trim: bool = True) -> Cache:
     if not isinstance(trim, bool | np.bool_):
         raise TypeError(f"trim must be a Python bool, got {type(trim).__name__}")
     state, saves = steps.commit(block_state_of(cache), allocation_of(step), bool(trim))
-    return _with_copies(cache, state, states=saves)
+    return with_copies(cache, state, states=saves)
 
 
 def trim(cache: Cache, seqs: Ints) -> Cache:
@@ -137,7 +137,7 @@ def fork(cache: Cache, parents: Ints, children: Ints) -> tuple[Cache, jax.Array]
     parents = int_array("parents", parents, ("B",))
     children = int_array("children", children, parents.shape)
     state, status, blocks, states = forks.fork(block_state_of(cache), parents, children)
-    return _with_copies(cache, state, blocks, states), status
+    return with_copies(cache, state, blocks, states), status
 
 
 def rollback(cache: Cache, seqs: Ints, lengths: Ints) -> tuple[Cache, jax.Array]:
@@ -150,7 +150,7 @@ def rollback(cache: Cache, seqs: Ints, lengths: Ints) -> tuple[Cache, jax.Array]
     seqs = int_array("seqs", seqs, ("B",))
     lengths = int_array("lengths", lengths, seqs.shape)
     state, status, blocks, states = rollbacks.rollback(block_state_of(cache), seqs, lengths)
-    return _with_copies(cache, state, blocks, states), status
+    return with_copies(cache, state, blocks, states), status
 
 
 def release(cache: Cache, seqs: Ints) -> Cache:
@@ -191,7 +191,7 @@ def _allocate(
     return state, make_step(seqs, tokens, allocation, plans, num_logits)
 
 
-def _with_copies(
+def with_copies(
     cache: Cache, state: BlockState, blocks: Copies | None = None, states: Copies | None = None
 ) -> Cache:
     """The cache with new bookkeeping, once its storage has made the copies that this asks for."""

@@ -1,5 +1,5 @@
-"""Continuous batching inside one compiled loop, on the public cache functions alone.
+"""Continuous batching: a queue of requests, the sampler, and the two ways to drive them.
 
-Shapes: R requests of up to T tokens, n samples of each, J = R * n jobs, B rows that run at once,
-L = max_new_tokens, V words in the vocabulary.
+A request asks for n samples of a prompt. Each sample is one entry of the queue's table, and
+runs in one of B rows. Shapes: R requests, E entries, V words in the vocabulary.
 """

@@ -1,17 +1,27 @@
-"""`generate`: the scheduler, from start to finish, as one pure function."""
+"""`generate`: a batch of requests through the queue, from start to finish, as a pure function."""
 
-import inspect
-import warnings
+import functools
 from typing import Any
 
 import jax
-from jax.tree_util import Partial, all_leaves
+import jax.numpy as jnp
+import numpy as np
 
 from jaxkv.cache.state import Cache, checked_cache
-from jaxkv.generation.requests import GREEDY, Requests, checked_requests
-from jaxkv.generation.run import Generation, Run
-from jaxkv.generation.sampling import Sampling
-from jaxkv.generation.scheduler import Model, advance
+from jaxkv.checks import whole_number
+from jaxkv.generation.host import eager
+from jaxkv.generation.host.calls import Call
+from jaxkv.generation.host.device_queue import FlatModel
+from jaxkv.generation.order import checked_order
+from jaxkv.generation.queue.arrivals import Arrivals
+from jaxkv.generation.queue.loop import run
+from jaxkv.generation.queue.reading import read_entries
+from jaxkv.generation.queue.steps import Model
+from jaxkv.generation.requests import checked_prompts, checked_requests, one_for_each
+from jaxkv.generation.results import Generation, as_generation
+from jaxkv.generation.sampler.processors import Rules
+from jaxkv.generation.sampling import GREEDY, Sampling
+from jaxkv.generation.whole import checked_model, filled_queue
 
 
 def generate(
@@ -29,8 +39,14 @@ def generate(
     token_limits: Any = None,
     order: str = "prefix",
     token_budget: int | None = None,
+    logprobs: str = "model",
+    top_logprobs: int = 0,
+    processor: Any = None,
 ) -> tuple[Cache, Generation]:
-    """Generates for any number of prompts, with continuous batching, in one compiled loop.
+    """Generates for any number of prompts, with continuous batching.
+
+    Under `jit` or `scan` it is one compiled loop. Called eagerly, it runs programs that no shape of
+    the arguments changes, so it compiles once for a model and a cache.
 
     It uses only empty slots, and leaves them empty. A sample depends on the model, its prompt,
     the key and its index `[request, sample]`; not on its neighbours, the order or the pool.
@@ -45,54 +61,59 @@ def generate(
         stop at `max_seq_len`.
       n: Samples of each prompt, which share one prefill. Static.
       sampling: How tokens are picked. Greedy by default.
-      key: A PRNG key, needed unless greedy.
-      stop_tokens: A list of tokens that end a sample, and are included in it.
+      key: A PRNG key, or one for each request. Needed unless greedy.
+      stop_tokens: Tokens that end a sample, and are included in it: a list, or `[R, stops]`.
       salt: `uint32[4]` or `uint32[R, 4]`, from `make_salt`.
       token_limits: `int32[R]`: a lower limit than `max_new_tokens` for each request.
       order: In which requests start: "prefix", where those that share a prefix run together, or
         a fixed order of `batch_order`. Static.
       token_budget: The most tokens in one step. Static. By default 128 on a CPU and 1,024
         elsewhere, or twice the rows if that is more.
+      logprobs: "model" for the model's own, or "sampling" for those of the distribution that each
+        token was drawn from. Static.
+      top_logprobs: How many of the likeliest tokens to report at each place. Static.
+      processor: A `Processor`, or a bare `(logits, sample) -> logits`.
 
     Returns:
       The cache, and a `Generation` in the order of the prompts.
     """
-    if not callable(model):
-        raise TypeError(f"model must be callable as model(cache, step), got {type(model).__name__}")
-    requests = checked_requests(
-        checked_cache(cache).config,
-        cache.placement.platform,
-        prompts,
-        lengths,
-        max_new_tokens,
-        n,
-        sampling,
-        key,
-        stop_tokens,
-        salt,
-        token_limits,
-        order,
-        token_budget,
-    )
-    return _generate(_as_pytree(model, cache), cache, requests)
+    model, is_kept = checked_model(model, checked_cache(cache))
+    prompts, lengths = checked_prompts("prompts", prompts, lengths)
+    width, n = whole_number("max_new_tokens", max_new_tokens), whole_number("n", n)
+    order, limits = checked_order(order), np.full(len(prompts), width, np.int32)
+    if token_limits is not None:
+        limits = one_for_each("token_limits", token_limits, len(prompts)).clip(0, width)
+    if token_budget is not None:
+        token_budget = whole_number("token_budget", token_budget)
+    options = sampling, key, stop_tokens, salt, logprobs, top_logprobs, processor
+    requests = checked_requests(lengths, limits, *options)
+
+    if is_kept and eager.can_run_on_host(cache, model, (prompts, vars(requests))):
+        flat = FlatModel.of(model)
+        vocab = 0 if processor is None else eager.vocab_of(flat, cache)
+        call = Call(cache.config, eager.rows_of(prompts, lengths), requests, n, order=order, vocab=vocab)
+        return eager.run_call(flat, cache, call, lambda: as_generation(call.samples(width)), token_budget)
+    arrivals = requests.all_arrivals(n, prompts.shape[1], reserves=True)
+    rules = requests.processor and Rules.of(requests.processor).untraced()
+    static = width, order, token_budget, requests.top_logprobs
+    return _generate(model, cache, prompts, arrivals, rules, *static)
 
 
-def _as_pytree(model: Model, cache: Cache) -> Model:
-    """The model in a form whose weights cannot go stale in a compiled program."""
-    if not all_leaves([model]):
-        return model
-    if inspect.ismethod(model) and not all_leaves([model.__self__]):
-        return Partial(model.__func__, model.__self__)
-    if not isinstance(jax.tree.leaves(cache)[0], jax.core.Tracer):
-        warnings.warn(
-            "the model is not a pytree, so every call of generate compiles anew. Pass "
-            "jax.tree_util.Partial(apply, params) or an NNX module",
-            stacklevel=3,
-        )
-    return Partial(lambda cache, step: model(cache, step))  # A new function, so it is traced anew.
-
-
-@jax.jit
-def _generate(model: Model, cache: Cache, requests: Requests) -> tuple[Cache, Generation]:
-    cache, run = advance(model, cache, requests, Run.begin(cache, requests))
-    return cache, run.result()
+@functools.partial(jax.jit, static_argnames=("width", "order", "token_budget", "top_logprobs"))
+def _generate(
+    model: Model,
+    cache: Cache,
+    prompts: jax.Array,
+    arrivals: Arrivals,
+    rules: Rules | None,
+    width: int,
+    order: str,
+    token_budget: int | None,
+    top_logprobs: int,
+) -> tuple[Cache, Generation]:
+    count, samples = len(prompts), len(arrivals.sample)
+    queue, entries = filled_queue(cache, prompts, arrivals, width, order, token_budget)
+    queue = queue.widened(queue.settings, top_logprobs).replace(rules=rules)
+    cache, queue = run(model, cache, queue, forks=samples > count)
+    out = read_entries(queue, entries, jnp.ones(samples, bool), jnp.zeros_like(entries), width)
+    return cache, as_generation(jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), out))

@@ -1,12 +1,16 @@
 """The order in which requests start."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxkv.blocks.digest import scramble
 from jaxkv.checks import whole_number
-from jaxkv.loops import fori_loop, iota, running_total
+from jaxkv.loops import fori_loop, iota
 
 FIXED_ORDERS = ("sequential", "reversed", "interleaved")
 ORDERS = (*FIXED_ORDERS, "prefix")
@@ -28,6 +32,12 @@ def batch_order(n: int, order: str) -> np.ndarray:
     return index[::-1].copy() if order == "reversed" else index
 
 
+def checked_order(order: str) -> str:
+    if order not in ORDERS:
+        raise ValueError(f"order must be one of {ORDERS}, got {order!r}")
+    return order
+
+
 def prefix_order(
     prompts: jax.Array, lengths: jax.Array, salt: jax.Array, block_size: int
 ) -> jax.Array:
@@ -35,18 +45,41 @@ def prefix_order(
 
     A radix sort, from the last block to the first, on the first request with the same prefix.
     """
-    position = iota(prompts.shape[1])[None]
-    tokens = jnp.where(position < lengths[:, None], prompts, -1)
-    salts = scramble(salt, iota(salt.shape[1])[None]).sum(1, jnp.uint32, keepdims=True)
-    # A weak hash will do: a collision only seats two requests together.
-    hashes = salts + running_total(scramble(tokens, position), axis=1, dtype=jnp.uint32)
-    depths = jnp.clip(lengths.max(), 0, prompts.shape[1]) // block_size
+    count, most = len(prompts), prompts.shape[1] // block_size
+    if count == 1 or most == 0:
+        return iota(count)
+    depths = jnp.sort(lengths)[-2] // block_size  # No two prompts share more.
 
-    def sort_by_block(done: jax.Array, order: jax.Array) -> jax.Array:
-        prefix = hashes[:, (depths - done) * block_size - 1]
+    # A weak hash will do: a collision only seats two requests together.
+    def hashed(depth: jax.Array) -> jax.Array:
+        positions = depth * block_size + iota(block_size)[None]
+        tokens = lax.dynamic_slice_in_dim(prompts, depth * block_size, block_size, axis=1)
+        tokens = jnp.where(positions < lengths[:, None], tokens, -1)
+        return scramble(tokens, positions).sum(axis=1, dtype=jnp.uint32)
+
+    def sort_by_block(done: jax.Array, state: tuple[jax.Array, jax.Array]) -> Any:
+        prefix, order = state
         by_prefix = jnp.argsort(prefix, stable=True)
         first_alike = by_prefix[jnp.searchsorted(prefix[by_prefix], prefix)]
-        return order[jnp.argsort(first_alike[order], stable=True)]
+        return prefix - hashed(depths - done - 1), order[jnp.argsort(first_alike[order], stable=True)]
 
-    most = prompts.shape[1] // block_size
-    return fori_loop(depths, sort_by_block, iota(len(prompts)), max_steps=most)
+    salts = scramble(salt, iota(salt.shape[1])[None]).sum(axis=1, dtype=jnp.uint32)
+    prefix = fori_loop(depths, lambda depth, sums: sums + hashed(depth), salts, max_steps=most)
+    return fori_loop(depths, sort_by_block, (prefix, iota(count)), max_steps=most)[1]
+
+
+def ragged_prefix_order(
+    prompts: Sequence[np.ndarray], salt: np.ndarray, block_size: int
+) -> list[int]:
+    """`prefix_order` on the host, at a cost that follows the real tokens."""
+    first_alike: dict[tuple[Any, int, bytes], int] = {}
+
+    def path(request: int) -> list[int]:
+        """The first request with the same prefix, for a prefix of each number of blocks."""
+        prompt, firsts = prompts[request], [salt[request].tobytes()]
+        for start in range(0, len(prompt) + 1, block_size):
+            block = firsts[-1], start, prompt[start : start + block_size].tobytes()
+            firsts.append(first_alike.setdefault(block, request))
+        return firsts[1:]
+
+    return sorted(range(len(prompts)), key=path)

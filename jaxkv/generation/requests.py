@@ -1,98 +1,171 @@
-"""What a call of `generate` asks for: its arguments, checked and made into arrays."""
+"""What callers ask for: the options that all ways to generate share, checked and made arrays."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from jaxkv.cache.arguments import checked_key, checked_salt, int_array
 from jaxkv.checks import whole_number
-from jaxkv.config import CacheConfig
-from jaxkv.generation.order import ORDERS
-from jaxkv.generation.sampling import Sampling, per_request
+from jaxkv.generation.queue.arrivals import Arrivals
+from jaxkv.generation.sampler.draws import Draws
+from jaxkv.generation.sampler.penalties import Penalties
+from jaxkv.generation.sampler.processors import Processor, checked_processor, started
+from jaxkv.generation.sampler.settings import Settings
+from jaxkv.generation.sampling import GREEDY, Sampling, per_request
 from jaxkv.masked import NONE
 
-GREEDY = Sampling(temperature=0.0)
+LOGPROBS = ("model", "sampling")
+USUAL_STOPS = 16  # A kept queue has room for so many stop tokens from the start.
 
 
-class Requests(struct.PyTreeNode):
-    prompts: jax.Array  # int32[R, T]
-    lengths: jax.Array  # int32[R]
-    limits: jax.Array  # int32[R] The most new tokens.
-    salt: jax.Array  # uint32[R, 4]
-    sampling: Sampling  # Each field [R].
-    stop_tokens: jax.Array  # int32[stops]
-    key: jax.Array
-    max_new_tokens: int = struct.field(pytree_node=False)
-    n: int = struct.field(pytree_node=False)
-    order: str = struct.field(pytree_node=False)
-    rows: int = struct.field(pytree_node=False)  # B
-    token_budget: int = struct.field(pytree_node=False)
+@dataclasses.dataclass(frozen=True)
+class Requests:
+    """R requests, but for their prompts' tokens. Arrays have a first axis of R."""
+
+    lengths: Any  # Below 0 for padding, and 0 for a request that must be rejected.
+    limits: Any
+    salt: Any
+    settings: Settings | None  # Without the processor's columns. None if they are to be scored.
+    processor: Processor | None = None
+    top_logprobs: int = 0
+
+    def arrivals(
+        self, request: np.ndarray, sample: np.ndarray, prompt_start: np.ndarray, reserves: bool
+    ) -> Arrivals:
+        """Some of the samples. A `request` of NONE is padding."""
+        is_real, request = request != NONE, np.maximum(request, 0).astype(np.int32)
+        columns = self.lengths, self.limits, self.salt, self.settings
+        lengths, limits, salt, settings = jax.tree.map(lambda column: column[request], columns)
+        if self.processor is not None:
+            settings = settings.replace(processing=started(self.processor, jnp.asarray(request)))
+        return Arrivals(
+            prompt_start=prompt_start.astype(np.int32),  # type: ignore[arg-type]
+            prompt_length=_array_module(lengths).where(is_real, lengths, NONE),
+            limit=limits,
+            sample=sample.astype(np.int32),  # type: ignore[arg-type]
+            salt=salt,
+            reserves=np.full(len(request), reserves),  # type: ignore[arg-type]
+            settings=settings,
+        )
+
+    def all_arrivals(self, n: int, width: int, reserves: bool) -> Arrivals:
+        """`n` samples of each request, whose prompts are the rows of a padded `[R, width]`."""
+        if len(self.lengths) * width >= 2**31:
+            raise ValueError(f"prompts must hold under 2**31 tokens, got [{len(self.lengths)}, {width}]")
+        request, sample = np.divmod(np.arange(len(self.lengths) * n), n)
+        return self.arrivals(request, sample, request * width, reserves)
+
+    def with_usual_columns(self) -> "Requests":
+        """The same, with the columns that a kept queue always has, so that they compile nothing."""
+        if self.settings is None:
+            return self
+        stops = max(USUAL_STOPS, 1 << (self.settings.stop_tokens.shape[1] - 1).bit_length())
+        draws = _draws(per_request(GREEDY, 1), np.zeros((1, 2), np.uint32), np.zeros(1, np.int32))
+        usual = Settings(np.zeros((1, stops), np.int32), draws)  # type: ignore[arg-type]
+        xp = _array_module(self.settings.stop_tokens)
+        return dataclasses.replace(self, settings=self.settings.widened(usual, xp))
 
 
 def checked_requests(
-    config: CacheConfig,
-    platform: str,
-    prompts: Any,
     lengths: Any,
-    max_new_tokens: int,
-    n: int = 1,
+    limits: Any,
     sampling: Sampling = GREEDY,
     key: Any = None,
     stop_tokens: Any = (),
     salt: Any = None,
-    token_limits: Any = None,
-    order: str = "prefix",
-    token_budget: int | None = None,
+    logprobs: str = "model",
+    top_logprobs: int = 0,
+    processor: Any = None,
 ) -> Requests:
-    """The arguments of `generate`, which describes them."""
-    prompts = int_array("prompts", prompts, ("R", "T"))
-    requests, width = prompts.shape
-    max_new_tokens, n = whole_number("max_new_tokens", max_new_tokens), whole_number("n", n)
-    if order not in ORDERS:
-        raise ValueError(f"order must be one of {ORDERS}, got {order!r}")
-    sampling = per_request(sampling, requests)
-    lengths = int_array("lengths", lengths, (requests,))
+    """From `int32[R]` lengths and limits, and the options of `generate`, which describes them."""
+    count = len(lengths)
+    if logprobs not in LOGPROBS:
+        raise ValueError(f"logprobs must be one of {LOGPROBS}, got {logprobs!r}")
+    sampling = per_request(sampling, count)
+    is_random = _may_differ(sampling.temperature, 0)
     if key is None and isinstance(sampling.temperature, jax.core.Tracer):
-        lengths = jnp.where(sampling.temperature > 0, 0, lengths)  # And so they are rejected.
-    elif key is None and sampling.temperature.any():
+        lengths, is_random = jnp.where((sampling.temperature > 0) & (lengths > 0), 0, lengths), False
+    elif key is None and is_random:
         raise ValueError("a temperature above 0 needs a key, such as key=jax.random.key(0)")
-    if token_limits is None:
-        token_limits = np.full(requests, max_new_tokens)
-
-    rows = min(config.max_seqs, requests * n)
-    if token_budget is None:
-        token_budget = max(_usual_budget(platform), 2 * rows)
-    rows = min(rows, whole_number("token_budget", token_budget))
+    keys = None if key is None else _checked_keys(key, count)
+    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+    settings = Settings(
+        stop_tokens=_checked_stop_tokens(stop_tokens, count),
+        draws=_draws(sampling, *keys) if keys and is_random else None,
+        penalties=Penalties(*penalties) if any(map(_may_differ, penalties, (1, 0, 0))) else None,
+        min_tokens=sampling.min_tokens if _may_differ(sampling.min_tokens, 0) else None,
+        reports_draws=np.ones(count, bool) if logprobs == "sampling" else None,  # type: ignore[arg-type]
+    )
     return Requests(
-        prompts=prompts,
-        lengths=lengths,
-        limits=int_array("token_limits", token_limits, (requests,)),
-        salt=checked_salt(salt, requests),
-        sampling=sampling,
-        stop_tokens=_checked_stop_tokens(stop_tokens),
-        key=jax.random.key(0) if key is None else checked_key(key),
-        max_new_tokens=max_new_tokens,
-        n=n,
-        order=order,
-        rows=rows,
-        token_budget=min(int(token_budget), rows * width),
+        lengths,
+        limits,
+        checked_salt(on_host(salt), count),
+        settings,
+        checked_processor(processor),
+        whole_number("top_logprobs", top_logprobs, least=0),
     )
 
 
-def _usual_budget(platform: str) -> int:
-    """About the fewest tokens at which a prefill step is bound by arithmetic, not by memory."""
-    return 128 if platform == "cpu" else 1024
+def checked_prompts(name: str, prompts: Any, lengths: Any, pads: bool = False) -> tuple[Any, Any]:
+    """`int32[R, T]` and `int32[R]`. A length outside the row becomes 0, unless it `pads`."""
+    prompts = int_array(name, prompts, ("R", "T"))
+    lengths = one_for_each("lengths", lengths, len(prompts), allows_one=False)
+    is_valid = (lengths <= prompts.shape[1]) & (pads | (lengths >= 0))
+    return prompts, _array_module(lengths).where(is_valid, lengths, 0)
 
 
-def _checked_stop_tokens(tokens: Any) -> jax.Array:
+def one_for_each(name: str, value: Any, count: int, allows_one: bool = True) -> Any:
+    """`int32[count]`, on the host unless it is traced."""
+    array = on_host(int_array(name, value, (count,), *[()] * allows_one))
+    return _array_module(array).broadcast_to(array, (count,))
+
+
+def on_host(array: Any) -> Any:
+    """`array` as NumPy's if it can be, as each new shape of an eager operation would compile."""
+    is_at_hand = not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", 0)
+    return np.array(array) if is_at_hand else array
+
+
+def _array_module(array: Any) -> Any:
+    return np if isinstance(array, np.ndarray) else jnp
+
+
+def _may_differ(values: Any, neutral: int) -> bool:
+    return isinstance(values, jax.core.Tracer) or bool((values != neutral).any())
+
+
+def _draws(sampling: Sampling, key: Any, stream: Any) -> Draws:
+    return Draws(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, key, stream)
+
+
+def _checked_keys(key: Any, count: int) -> tuple[Any, np.ndarray]:
+    """Each request's Threefry key as `uint32[R, 2]`, and which stream of that key it draws from.
+
+    A request with a key of its own draws what it would draw if it were given alone.
+    """
+    is_typed = jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
+    is_own = getattr(key, "shape", None) == ((count,) if is_typed else (count, 2))
+    if not is_own:
+        key = checked_key(key)
+    elif not is_typed:
+        key = jax.random.wrap_key_data(key)
+    if jax.random.key_impl(key) == "threefry2x32":
+        bits = jax.random.key_data(key)
+    else:  # Under `vmap`, the other kinds make a row's numbers depend on its neighbours' keys.
+        bits = jax.lax.map(lambda one: jax.random.bits(one, (2,), jnp.uint32), key.reshape(-1))
+    bits = on_host(bits)
+    stream = np.zeros(count, np.int32) if is_own else np.arange(count, dtype=np.int32)
+    return _array_module(bits).broadcast_to(bits, (count, 2)), stream
+
+
+def _checked_stop_tokens(tokens: Any, count: int) -> Any:
+    """`int32[R, stops]`."""
     if isinstance(tokens, set | frozenset):
         tokens = sorted(tokens)
-    is_empty = tokens is None or (np.size(tokens) == 0 if _is_array(tokens) else tokens in ((), []))
-    return jnp.atleast_1d(int_array("stop_tokens", NONE if is_empty else tokens, ("K",), ()))
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic)
+    is_array = isinstance(tokens, jax.Array | np.ndarray | np.generic)
+    is_empty = tokens is None or (np.size(tokens) == 0 if is_array else tokens in ((), []))
+    tokens = on_host(int_array("stop_tokens", NONE if is_empty else tokens, ("K",), (), (count, "K")))
+    return _array_module(tokens).broadcast_to(tokens, (count, tokens.shape[-1] if tokens.ndim else 1))

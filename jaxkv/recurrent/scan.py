@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxkv.batch import Batch
 from jaxkv.loops import fori_loop, iota, sum_i32
-from jaxkv.masked import at, gather_clipped, select_rows
+from jaxkv.masked import gather_clipped, put_rows, select_rows, take_rows
 from jaxkv.recurrent.cell import Cell
 
 
@@ -18,7 +18,7 @@ def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> t
       states: A pytree of `[B, ...]`: those before the step.
       x: A pytree of `[N, ...]`: each token's input.
     """
-    _, outputs = jax.eval_shape(jax.vmap(cell), states, _take(x, batch.offsets))
+    _, outputs = jax.eval_shape(jax.vmap(cell), states, take_rows(x, batch.offsets))
     y = jax.tree.map(
         lambda leaf: jnp.zeros((len(batch.rows), *leaf.shape[1:]), leaf.dtype), outputs
     )
@@ -26,8 +26,8 @@ def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> t
     def advance(nth: jax.Array, offsets: jax.Array, counts: jax.Array, carry: Any) -> Any:
         """Feeds some rows their `nth` token, if they have one."""
         (old, y), token, is_real = carry, offsets + nth, nth < counts
-        new, outputs = jax.vmap(cell)(old, _take(x, token))
-        return select_rows(is_real, new, old), _put(y, token, is_real, outputs)
+        new, outputs = jax.vmap(cell)(old, take_rows(x, token))
+        return select_rows(is_real, new, old), put_rows(y, token, is_real, outputs)
 
     def run(first: int, offsets: jax.Array, counts: jax.Array, carry: Any) -> Any:
         """Feeds some rows side by side, from their `first` token to the end of the longest."""
@@ -52,17 +52,9 @@ def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> t
     def run_some(done: jax.Array, carry: Any) -> Any:
         (states, y), place = carry, done * side_by_side + iota(side_by_side)
         row, is_real = gather_clipped(longest_first, place), place < rows
-        offsets, counts = _take((batch.offsets, batch.counts), row)
-        some, y = run(1, offsets, jnp.where(is_real, counts, 0), (_take(states, row), y))
-        return _put(states, row, is_real, some), y
+        offsets, counts = take_rows((batch.offsets, batch.counts), row)
+        some, y = run(1, offsets, jnp.where(is_real, counts, 0), (take_rows(states, row), y))
+        return put_rows(states, row, is_real, some), y
 
     rounds = -(-sum_i32(batch.counts > 1) // side_by_side)
     return fori_loop(rounds, run_some, carry, max_steps=-(-rows // side_by_side))
-
-
-def _take(tree: Any, index: jax.Array) -> Any:
-    return jax.tree.map(lambda leaf: gather_clipped(leaf, index), tree)
-
-
-def _put(tree: Any, index: jax.Array, mask: jax.Array, values: Any) -> Any:
-    return jax.tree.map(lambda leaf, new: at(leaf, index, mask).set(new), tree, values)

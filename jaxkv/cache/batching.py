@@ -1,0 +1,85 @@
+"""`admit` and `allocate` for a scheduler, which keeps ragged tokens and has many shapes of step.
+
+It opens every step packed, so that the bookkeeping is compiled once. The model then sees the step
+in whichever shape runs fastest.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.attention import make_plans
+from jaxkv.batch import Batch
+from jaxkv.blocks import prefixes, steps
+from jaxkv.cache.lifecycle import Admission, with_copies
+from jaxkv.cache.state import Cache
+from jaxkv.cache.step import Step, allocation_of, make_step
+from jaxkv.loops import iota, row_of, running_total
+from jaxkv.masked import NONE, gather_clipped
+
+
+class Shape(NamedTuple):
+    """How the model sees a step."""
+
+    rows: int  # No more rows than this may have tokens.
+    packed: bool  # If not, no row may have more than one token.
+    num_logits: int = 1
+
+
+def admit_one(
+    cache: Cache,
+    slot: jax.Array,
+    tokens_at: Callable[[jax.Array], jax.Array],
+    length: jax.Array,
+    salt: jax.Array,
+) -> tuple[Cache, Admission]:
+    """`admit` for one prompt, whose tokens are given as a function of their positions."""
+    size = cache.config.block_size
+    prompts = prefixes.Prompts(
+        read=lambda _, logical_block: tokens_at(logical_block[:, None] * size + iota(size)[None]),
+        width=cache.config.max_seq_len,
+    )
+    state, cached, status, loads = prefixes.admit_from(
+        cache.block_state, slot[None], prompts, length[None], salt[None]
+    )
+    return with_copies(cache, state, states=loads), Admission(cached[0], status[0])
+
+
+def allocate_packed(
+    cache: Cache, seqs: jax.Array, tokens: jax.Array, counts: jax.Array
+) -> tuple[Cache, Step]:
+    """`allocate`. The step can be committed, but a model needs it `reshaped`."""
+    state, allocation = steps.allocate(cache.block_state, seqs, tokens, counts)
+    return cache.replace(block_state=state), make_step(seqs, tokens, allocation, {}, 1)
+
+
+def reshaped(cache: Cache, step: Step, shape: Shape) -> tuple[Step, jax.Array]:
+    """A packed step in another shape, and `int32[B]`: where in it each row with tokens went."""
+    allocation, seqs, tokens = allocation_of(step), step.seqs, step.tokens
+    batch, places = allocation.batch, iota(len(seqs))
+    if shape.rows < len(seqs):
+        ends = running_total(batch.counts > 0)
+        kept, places = row_of(iota(shape.rows), ends), ends - 1
+
+        def take(column: jax.Array, padding: int | None = None) -> jax.Array:
+            taken = gather_clipped(column, kept)
+            return taken if padding is None else jnp.where(iota(len(kept)) < ends[-1], taken, padding)
+
+        batch = batch.replace(
+            seqs=take(batch.seqs, 0),
+            offsets=take(batch.offsets, len(tokens)),
+            starts=take(batch.starts),
+            counts=take(batch.counts, 0),
+            rows=jnp.clip(gather_clipped(places, batch.rows), 0, shape.rows - 1),
+        )
+        seqs, status, stamp = take(seqs, NONE), take(step.status, 0), take(allocation.stamp)
+        allocation = allocation.replace(status=status, asked=batch.counts, stamp=stamp)
+    if not shape.packed:
+        mask, rows = batch.counts > 0, iota(shape.rows)
+        tokens = jnp.where(mask, gather_clipped(tokens, batch.offsets), 0)[:, None]
+        positions = jnp.where(mask, batch.starts, 0)
+        batch = Batch(batch.seqs, rows, batch.starts, batch.counts, rows, positions, mask, 1, False)
+    plans = make_plans(cache.config, cache.placement, batch)
+    return make_step(seqs, tokens, allocation.replace(batch=batch), plans, shape.num_logits), places

@@ -1,0 +1,89 @@
+"""What a scheduler asks of a cache, in tokens, so that it need know nothing of blocks."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.blocks.digest import scramble
+from jaxkv.blocks.steps import next_checkpoint_length
+from jaxkv.cache.state import Cache
+from jaxkv.config import CacheConfig
+from jaxkv.loops import iota, sum_i32
+from jaxkv.masked import NONE, gather_clipped
+
+
+def room(cache: Cache) -> jax.Array:
+    """How much of the pool no sequence holds, to be given to `fits`."""
+    return cache.block_state.pool.idle
+
+
+def fits(config: CacheConfig, length: jax.Array, room: jax.Array | None = None) -> jax.Array:
+    """Whether a sequence could reach `length` tokens alone in `room`, or else in the whole pool."""
+    return config.peak_blocks(length) <= (config.num_blocks if room is None else room)
+
+
+def can_grow(cache: Cache, lengths: jax.Array, known: jax.Array, final: jax.Array) -> jax.Array:
+    """Whether some sequences can all compute the tokens that they have, and a block's worth more.
+
+    Args:
+      lengths: The tokens that each has computed.
+      known: The tokens that each has, computed or not.
+      final: The most that each will ever compute.
+    """
+    config = cache.config
+    soon = jnp.minimum(known + config.block_size, final)
+    wanted = jnp.maximum(config.peak_blocks(soon) - config.blocks_needed(lengths), 0)
+    return sum_i32(wanted) <= room(cache)
+
+
+def shareable(config: CacheConfig, common: jax.Array) -> jax.Array:
+    """How many of two prompts' `common` leading tokens the prefix cache can share."""
+    return common // config.block_size * config.block_size
+
+
+def grant(cache: Cache, slots: jax.Array, wanted: jax.Array, is_ahead: jax.Array) -> jax.Array:
+    """`int32[B]`: as many of each row's `wanted` tokens as one `allocate` can take.
+
+    `is_ahead[b, c]` says that row c is served before row b.
+    """
+    size, state = cache.config.block_size, cache.block_state
+    in_last_block = -lengths_of(cache, slots) % size
+    blocks = (wanted - in_last_block + size - 1) // size
+    granted = serve_in_turn(blocks, state.pool.idle // state.groups, is_ahead)
+    return jnp.minimum(wanted, in_last_block + size * granted)
+
+
+def serve_in_turn(wanted: jax.Array, supply: jax.Array | int, is_ahead: jax.Array) -> jax.Array:
+    """What each row gets of `supply`, once the rows ahead of it have had all that they want."""
+    return jnp.clip(supply - sum_i32(jnp.where(is_ahead, wanted[None], 0), axis=1), 0, wanted)
+
+
+def next_checkpoint(cache: Cache, slots: jax.Array) -> jax.Array:
+    """The length at which each sequence should next end a step, to leave a checkpoint there."""
+    return gather_clipped(next_checkpoint_length(cache.block_state), slots)
+
+
+def empty_slots(cache: Cache) -> jax.Array:
+    """`bool[max_seqs]`."""
+    return cache.block_state.seqs.length == NONE
+
+
+def lengths_of(cache: Cache, slots: jax.Array) -> jax.Array:
+    """The committed tokens in each slot. An empty slot, or NONE, has 0."""
+    lengths = jnp.maximum(gather_clipped(cache.block_state.seqs.length, slots), 0)
+    return jnp.where(slots == NONE, 0, lengths)
+
+
+def is_stale(cache: Cache, slots: jax.Array) -> jax.Array:
+    """Whether the cache has been invalidated since each slot's sequence was admitted."""
+    return ~gather_clipped(cache.block_state.seqs.publishes, slots)
+
+
+def fingerprints(cache: Cache, slots: jax.Array) -> jax.Array:
+    """`uint32[B]`: a hash of the salt and the tokens of each slot's sequence."""
+    state, size = cache.block_state, cache.config.block_size
+    length = gather_clipped(state.seqs.length, slots)
+    last = gather_clipped(state.tokens, state.blocks_at(slots, length // size).max(axis=1))
+    last = jnp.where(iota(size)[None] < (length % size)[:, None], last, NONE)
+    whole = gather_clipped(state.seqs.digest, slots).astype(jnp.int32)
+    words = jnp.concatenate([length[:, None], whole, last], axis=1)
+    return scramble(words, iota(words.shape[1])[None]).sum(axis=1, dtype=jnp.uint32)

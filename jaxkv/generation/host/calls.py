@@ -1,0 +1,147 @@
+"""One caller's requests, and what has come of them so far."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkv.config import CacheConfig
+from jaxkv.generation.order import batch_order, ragged_prefix_order
+from jaxkv.generation.queue.arrivals import Arrivals
+from jaxkv.generation.requests import Requests
+from jaxkv.generation.results import Finish, Samples
+from jaxkv.generation.sampler.processors import Rules
+from jaxkv.masked import NONE
+
+_SAMPLES_PER_CHUNK, _TOKENS_PER_CHUNK = 64, 4096
+_MOST_UNREAD = 32  # A stream that is this many tokens ahead of its reader gives its row up.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Job:
+    """One sample. Its fields are those of `Samples`, with lists that grow."""
+
+    request: int
+    index: int
+    finish: Finish = Finish.RUNNING
+    cached: int = 0
+    computed: int = 0
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    top_tokens: list[list[int]] = dataclasses.field(default_factory=list)
+    top_logprobs: list[list[float]] = dataclasses.field(default_factory=list)
+    processor_state: Any = None
+    is_greedy: bool = False
+
+
+class Call:
+    """`n` samples of each of some prompts.
+
+    Args:
+      vocab: The size of the model's logits. Only a processor needs it.
+      reserves: Whether rows are kept vacant for requests that wait for a prefix. A batch that is
+        sorted by prefix then stays so, and has few prefixes in the pool at a time.
+
+    Attributes:
+      read: How many tokens a stream's reader has taken. None if the call runs unread.
+    """
+
+    def __init__(
+        self,
+        config: CacheConfig,
+        prompts: Sequence[np.ndarray],
+        requests: Requests,
+        n: int = 1,
+        *,
+        order: str = "prefix",
+        vocab: int = 0,
+        reserves: bool = True,
+    ) -> None:
+        self.prompts, self.requests, self.n = prompts, requests.with_usual_columns(), n
+        self._longest, self._reserves = config.max_seq_len, reserves
+        self.jobs = [Job(request, index) for request in range(len(prompts)) for index in range(n)]
+        if order == "prefix":
+            starts = ragged_prefix_order(prompts, requests.salt, config.block_size)
+        else:
+            starts = batch_order(len(prompts), order).tolist()
+        self.backlog = collections.deque(self.jobs[r * n + i] for r in starts for i in range(n))
+        self.unfinished = len(self.jobs)
+        self.new_tokens = self.cached_tokens = self.computed_tokens = 0
+        self.read: int | None = None
+        self.is_paused = False
+        self.rules: Rules | None = None
+        if requests.processor is not None:
+            columns = self.next_chunk()[0].settings.processing  # type: ignore[union-attr]
+            state = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], columns.state))
+            self.rules = Rules.of(requests.processor).traced(vocab, self._longest, state)
+
+    @property
+    def done(self) -> bool:
+        return not self.unfinished
+
+    @property
+    def is_ahead_of_its_reader(self) -> bool:
+        """Once it is, it stays so until the reader has caught up."""
+        unread = 0 if self.read is None else self.new_tokens - self.read
+        return unread >= (1 if self.is_paused else _MOST_UNREAD)
+
+    def next_chunk(self) -> tuple[Arrivals, np.ndarray]:
+        """The first samples of the backlog and their prompts, in shapes that never change."""
+        tokens = np.zeros(max(self._longest, _TOKENS_PER_CHUNK), np.int32)
+        request, sample, starts = np.full((3, _SAMPLES_PER_CHUNK), NONE)
+        start = end = 0
+        for nth, job in zip(range(_SAMPLES_PER_CHUNK), self.backlog, strict=False):
+            if nth == 0 or job.request != request[nth - 1]:
+                prompt = self.prompts[job.request][: self._longest]
+                if end + len(prompt) > len(tokens):
+                    break
+                start, end = end, end + len(prompt)
+                tokens[start:end] = prompt
+            request[nth], sample[nth], starts[nth] = job.request, job.index, start
+        return self.requests.arrivals(request, sample, starts, self._reserves), tokens
+
+    def update(self, job: Job, report: Samples, entry: int) -> None:
+        """Brings a job up to date with an entry of a report, which ends with its newest tokens."""
+        if new := int(report.lengths[entry]) - len(job.logprobs):
+            job.tokens += report.tokens[entry, -new:].tolist()
+            job.logprobs += report.logprobs[entry, -new:].tolist()
+            if k := self.requests.top_logprobs:
+                job.top_tokens += report.top_tokens[entry, -new:, :k].tolist()  # type: ignore[index]
+                job.top_logprobs += report.top_logprobs[entry, -new:, :k].tolist()  # type: ignore[index]
+        cached, computed = int(report.cached[entry]), int(report.computed[entry])
+        self.new_tokens += new
+        self.cached_tokens += cached - job.cached if job.index == 0 else 0
+        self.computed_tokens += computed - job.computed
+        job.cached, job.computed, job.finish = cached, computed, Finish(report.finish[entry])
+        self.unfinished -= job.finish != Finish.RUNNING
+
+    def samples(self, width: int) -> Samples:
+        """The results as NumPy arrays `[R, n, ...]`."""
+        shape, k = (len(self.prompts), self.n), self.requests.top_logprobs
+
+        def per_token(name: str, padding: int, dtype: Any, *more: int) -> Any:
+            column = np.full((len(self.jobs), width, *more), padding, dtype)
+            for row, job in zip(column, self.jobs, strict=True):
+                if values := getattr(job, name):
+                    row[: len(values)] = values
+            return column.reshape(*shape, width, *more)
+
+        def per_sample(*values: Any) -> Any:
+            return np.stack(values).reshape(*shape, *np.shape(values[0]))
+
+        numbers = [(len(job.tokens), job.finish, job.cached, job.computed) for job in self.jobs]
+        lengths, finish, cached, computed = np.array(numbers, np.int32).T.reshape(4, *shape)
+        return Samples(
+            tokens=per_token("tokens", NONE, np.int32),
+            logprobs=per_token("logprobs", 0, np.float32),
+            lengths=lengths,
+            finish=finish,
+            cached=cached,
+            computed=computed,
+            top_tokens=per_token("top_tokens", NONE, np.int32, k) if k else None,
+            top_logprobs=per_token("top_logprobs", 0, np.float32, k) if k else None,
+            processor_state=jax.tree.map(per_sample, *(job.processor_state for job in self.jobs)),
+        )

@@ -1,0 +1,98 @@
+"""Compiling the host's programs side by side, before they are needed."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+Program = Callable[..., tuple[Any, Any, Any]]
+
+_MOST_VARIANTS = 16
+
+
+class Compiler:
+    """Runs programs that update a cache and a queue in place, and keeps them where they are.
+
+    Args:
+      home: Where the queue and all results lie, or None to leave that to JAX.
+      while_compiling: Entered for each wait. Nothing has been donated to the program then.
+
+    Attributes:
+      seconds: The time that callers have spent on tracing, or waiting for the compiler.
+    """
+
+    def __init__(
+        self,
+        home: Sharding | None,
+        while_compiling: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        self.home, self.seconds, self._while_compiling = home, 0.0, while_compiling
+        self._variants: dict[Any, dict[Any, _Prepared]] = {}
+        self._prepared: dict[Any, _Prepared] = {}
+
+    def expect(self, variant: Any) -> None:
+        """Says that arguments have this structure from now on, and so may need new programs."""
+        if variant not in self._variants and len(self._variants) == _MOST_VARIANTS:
+            self._variants.clear()
+        self._prepared = self._variants.setdefault(variant, {})
+
+    def prepare(self, program: Program, cache: Any, *arguments: Any, **static: Any) -> Any:
+        """Starts to compile, unless that was done before. Returns the shapes of the result."""
+        key = program, *static.values()
+        if key not in self._prepared:
+            pool = None if self.home is None else tuple(x.sharding for x in jax.tree.leaves(cache))
+            jitted = _jitted(program, tuple(static), self.home, jax.tree.structure(cache), pool)
+            with self._waiting():
+                lowered = jitted.lower(cache, *arguments, **static)
+            result = jax.tree.map(self._placed, lowered.out_info[2])
+            self._prepared[key] = _Prepared(jitted, _threads().submit(lowered.compile), result)
+        return self._prepared[key].result
+
+    def wait_for(self, program: Program, **static: Any) -> None:
+        prepared = self._prepared[program, *static.values()]
+        if prepared.compiling is not None:
+            with self._waiting():
+                prepared.compiling.result()
+            prepared.compiling = None  # JAX keeps the program, until its caches are cleared.
+
+    def run(self, program: Program, *arguments: Any, **static: Any) -> tuple[Any, Any, Any]:
+        self.prepare(program, *arguments, **static)
+        self.wait_for(program, **static)
+        return self._prepared[program, *static.values()].jitted(*arguments, **static)
+
+    def _placed(self, leaf: Any) -> jax.ShapeDtypeStruct:
+        options = {"sharding": self.home, "weak_type": leaf.weak_type}
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, **options)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            with self._while_compiling():
+                yield
+        finally:
+            self.seconds += time.perf_counter() - start
+
+
+class _Prepared:
+    def __init__(self, jitted: Any, compiling: Future[Any] | None, result: Any) -> None:
+        self.jitted, self.compiling, self.result = jitted, compiling, result
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(
+    program: Program, static: tuple[str, ...], home: Sharding | None, treedef: Any, pool: Any
+) -> Any:
+    placed = {} if home is None else {"out_shardings": (treedef.unflatten(pool), home, home)}
+    return jax.jit(program, static_argnames=static, donate_argnums=(0, 1), **placed)
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="jaxkv-compiler")

@@ -1,0 +1,200 @@
+"""A cache and a queue on the device, as one mutable object."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+
+from jaxkv.cache.batching import Shape
+from jaxkv.cache.state import Cache
+from jaxkv.generation.host import programs
+from jaxkv.generation.host.compiler import Compiler, Program
+from jaxkv.generation.host.programs import Report, Sizes
+from jaxkv.generation.queue.arrivals import Arrivals
+from jaxkv.generation.queue.state import Action
+from jaxkv.generation.queue.steps import Model
+from jaxkv.generation.sampler.processors import Rules
+from jaxkv.masked import NONE
+
+# An accelerator runs so many steps in one program. On a CPU a step takes far longer than coming
+# back to Python does, so there its phases are programs of their own, which compile side by side.
+STEPS_AT_ONCE = 16
+
+
+class FlatModel(struct.PyTreeNode):
+    """A model that is quick to pass to a program. Flattening a module takes milliseconds."""
+
+    weights: list[jax.Array]
+    treedef: Any = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, model: Model) -> "FlatModel":
+        weights, treedef = jax.tree.flatten(model)
+        placed = [w if isinstance(w, jax.Array) else jax.device_put(w) for w in weights]
+        return cls(placed, _first_equal(treedef))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return jax.tree.unflatten(self.treedef, self.weights)(*arguments)
+
+
+class DeviceQueue:
+    """Owns the cache that it is given. The queue is made by `equip`, and may be dropped when idle.
+
+    Each method that changes them may be interrupted while it waits for the compiler.
+    """
+
+    def __init__(self, model: FlatModel, cache: Cache, sizes: Sizes, compiler: Compiler) -> None:
+        self.cache, self.sizes, self._model, self._compiler = cache, sizes, model, compiler
+        self.queue: Any = None
+        self.action, self._shape = Action.IDLE, 0
+        self._is_split = cache.placement.platform == "cpu"
+        self._width = sizes.token_budget if sizes.scores else 1 if self._is_split else STEPS_AT_ONCE
+
+    @property
+    def rules(self) -> Rules | None:
+        return self.queue and self.queue.rules
+
+    def equip(self, new: Arrivals, top_logprobs: int, rules: Rules | None) -> None:
+        """Gives the queue all that these arrivals use. `rules` replace those that it has."""
+        queue, like = self.queue, new.settings
+        if queue is not None and rules is not None:
+            queue = queue.replace(rules=None, settings=queue.settings.replace(processing=None))
+        variant = _structure((queue, like))
+        self._compiler.expect(variant)
+        try:
+            static = {"sizes": self.sizes, "top": top_logprobs}
+            queue = self._compiler.run(programs.equip, None, None, queue, like, **static)[1]
+            if rules is not None:  # A copy, as the queue is donated.
+                rules = jax.device_put(rules, self._compiler.home, may_alias=False)
+                queue = queue.replace(rules=rules)
+            self.queue = queue
+        finally:
+            self._compiler.expect(_structure(self.queue))
+
+    def has_columns_for(self, new: Arrivals, top_logprobs: int) -> bool:
+        if self.queue is None or new.settings is None:
+            return self.queue is not None
+        own, theirs = vars(self.queue.settings), vars(new.settings)
+        return (
+            all(own[name] is not None for name, column in theirs.items() if column is not None)
+            and own["stop_tokens"].shape[1] >= theirs["stop_tokens"].shape[1]
+            and self.queue.top_logprobs >= top_logprobs
+        )
+
+    def prepare(self, rows: int, forks: bool) -> None:
+        """Starts to compile what a run of so many rows needs, the slowest first."""
+        prepare, cache, schedule = self._compiler.prepare, self.cache, self.queue.schedule
+        first, *others = self._shapes(rows)
+        if self._is_split:
+            step = prepare(programs.open_step, cache, schedule)
+            output = prepare(programs.forward, cache, schedule, self._model, step, shape=first)
+            prepare(programs.close_step, cache, schedule, step)
+            prepare(programs.record, cache, self.queue, output)
+        else:
+            arguments = cache, self.queue, self._model, np.int32(0)
+            prepare(programs.run_steps, *arguments, shapes=(first, *others))
+        for program in (programs.decide, programs.admit, *[programs.branch] * forks):
+            prepare(program, cache, schedule)
+        prepare(programs.report, cache, self.queue, width=self._width)
+
+    def append(self, new: Arrivals, tokens: np.ndarray) -> list[int]:
+        """The ids of the first few, for which there was room."""
+        if new.settings is not None:
+            new = new.replace(settings=new.settings.widened(self.queue.settings, np))
+        ids = np.asarray(self._on_queue(programs.append, new, tokens))
+        self.action = Action.DECIDE
+        return ids[ids != NONE].tolist()
+
+    def compact(self) -> None:
+        self._on_queue(programs.compact)
+        self.action = Action.DECIDE
+
+    def mark(self, marks: dict[int, int]) -> None:
+        """Gives the entries with these ids a status each."""
+        columns = np.full((2, self.sizes.capacity), NONE, np.int32)
+        columns[:, : len(marks)] = list(marks), list(marks.values())
+        self._on_schedule(programs.mark, *columns, uses_cache=False)
+        self.action = Action.DECIDE
+
+    def vacate(self) -> None:
+        self._on_schedule(programs.vacate)
+        self.action = Action.DECIDE
+
+    def decide(self) -> None:
+        self._expect(self._on_schedule(programs.decide))
+
+    def start_entries(self) -> None:
+        """Starts all that can start, until the action is `STEP` or `IDLE`."""
+        while self.action not in (Action.STEP, Action.IDLE):
+            if self.action != Action.DECIDE:
+                self._on_schedule(programs.admit if self.action == Action.ADMIT else programs.branch)
+                self.action = Action.DECIDE
+            self.decide()
+
+    def step(self, rows: int, count: int) -> None:
+        """Runs at least one step and at most `count`, in which at most so many rows decode."""
+        shapes = self._shapes(rows)
+        if not self._is_split:
+            arguments = self._model, np.int32(count)
+            self._on_queue(programs.run_steps, *arguments, uses_cache=True, shapes=shapes)
+        else:
+            shape, given = shapes[self._shape], (self.cache, self.queue.schedule)
+            step = self._compiler.prepare(programs.open_step, *given)
+            self._compiler.prepare(programs.forward, *given, self._model, step, shape=shape)
+            # An interrupt must not leave the step open.
+            self._compiler.wait_for(programs.forward, shape=shape)
+            self._compiler.wait_for(programs.close_step)
+            self._compiler.wait_for(programs.record)
+            step = self._on_schedule(programs.open_step)
+            output = self._on_schedule(programs.forward, self._model, step, shape=shape)
+            self._on_schedule(programs.close_step, step)
+            self._on_queue(programs.record, output, uses_cache=True)
+        self.action = Action.DECIDE
+
+    def report(self) -> Report:
+        report = jax.device_get(self._on_queue(programs.report, uses_cache=True, width=self._width))
+        self._expect(report.next)
+        return report
+
+    def processor_state(self, entry: int) -> Any:
+        return jax.device_get(self._on_queue(programs.processor_state, np.int32(entry)))
+
+    def _shapes(self, rows: int) -> tuple[Shape, ...]:
+        shapes = self.queue.schedule.shapes
+        return tuple(shape if shape.packed else shape._replace(rows=rows) for shape in shapes)
+
+    def _expect(self, upcoming: Any) -> None:
+        action, self._shape = np.asarray(upcoming).tolist()
+        self.action = Action(action)
+
+    def _on_queue(
+        self, program: Program, *arguments: Any, uses_cache: bool = False, **static: Any
+    ) -> Any:
+        self.queue, result = self._run(program, uses_cache, self.queue, arguments, static)
+        return result
+
+    def _on_schedule(
+        self, program: Program, *arguments: Any, uses_cache: bool = True, **static: Any
+    ) -> Any:
+        schedule, result = self._run(program, uses_cache, self.queue.schedule, arguments, static)
+        self.queue = self.queue.replace(schedule=schedule)
+        return result
+
+    def _run(self, program: Program, uses_cache: bool, state: Any, arguments: Any, static: Any) -> Any:
+        given = self.cache if uses_cache else None
+        cache, state, result = self._compiler.run(program, given, state, *arguments, **static)
+        self.cache = cache if uses_cache else self.cache
+        return state, result
+
+
+def _structure(tree: Any) -> Any:
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_equal(treedef: Any) -> Any:
+    """One object for equal structures, so that each call of a program compares them at once."""
+    return treedef

@@ -1,0 +1,74 @@
+"""One call of `generate` or `score` from outside `jit`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import find_top_trace
+from jax.sharding import Sharding
+
+from jaxkv.cache.batching import Shape
+from jaxkv.cache.state import Cache
+from jaxkv.generation.host.calls import Call
+from jaxkv.generation.host.compiler import Compiler
+from jaxkv.generation.host.device_queue import FlatModel
+from jaxkv.generation.host.runner import Runner, power_of_four
+from jaxkv.generation.queue.state import Schedule
+from jaxkv.generation.queue.steps import forward, open_step
+
+_USUAL_ROWS = 64  # Calls of up to so many samples share their programs.
+
+
+def can_run_on_host(cache: Cache, model: Any, arguments: Any) -> bool:
+    """Whether no transformation is under way, and this process can read and place all it needs."""
+    with jax.core.eval_context():
+        outermost = find_top_trace(())
+    if find_top_trace(()) is not outermost or jax.config.jax_disable_jit:
+        return False
+    arrays = [x for x in jax.tree.leaves((cache, model)) if isinstance(x, jax.Array)]
+    is_readable = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(arguments))
+    has_one_home = all(len(x.sharding.device_set) == 1 for x in arrays)
+    return is_readable and (cache.placement.mesh is not None or has_one_home)
+
+
+def home_of(cache: Cache, model: FlatModel) -> Sharding | None:
+    """Where the small arrays beside this cache belong, or None if they may be anywhere."""
+    committed = (x.sharding for x in jax.tree.leaves((cache, model)) if x.committed)
+    return cache.placement.sharding() or next(committed, None)
+
+
+def rows_of(prompts: Any, lengths: np.ndarray) -> list[np.ndarray]:
+    """The real tokens of each row of `prompts[R, T]`."""
+    return [row[:length] for row, length in zip(np.asarray(prompts), lengths.tolist(), strict=True)]
+
+
+def vocab_of(model: FlatModel, cache: Cache) -> int:
+    def logits(model: FlatModel, cache: Cache) -> jax.Array:
+        schedule = Schedule.empty(cache.config, 1, 1, 1, 1, scores=False)
+        cache, step = open_step(cache, schedule)
+        return forward(model, cache, schedule, step, Shape(1, packed=False))[1]
+
+    return jax.eval_shape(logits, model, cache).shape[1]
+
+
+def run_call(
+    model: FlatModel,
+    cache: Cache,
+    call: Call,
+    result: Callable[[], Any],
+    token_budget: int | None,
+    scores: bool = False,
+) -> tuple[Cache, Any]:
+    """Runs a call on a copy of the cache. Returns that, and its `result()` on the device."""
+    cache = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), cache)
+    home = home_of(cache, model)
+    where = jax.tree.map(lambda x: x.sharding if x.committed else home, cache)
+    cache = jax.device_put(cache, None if home is None else where, may_alias=False)
+    rows = min(cache.config.max_seqs, max(power_of_four(len(call.jobs)), _USUAL_ROWS))
+    runner = Runner(model, cache, Compiler(home), rows, token_budget, scores)
+    runner.add(call)
+    while not call.done:
+        runner.turn()
+    runner.settle()
+    return runner.cache, jax.device_put(result(), home)

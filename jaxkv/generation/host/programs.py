@@ -1,0 +1,125 @@
+"""The programs that the host runs. Each takes and returns a cache and a queue, and one result.
+
+Those that take a `Schedule` for the queue are shared by all settings of the sampler.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.cache.batching import Shape
+from jaxkv.cache.capacity import room
+from jaxkv.cache.state import Cache
+from jaxkv.cache.step import Step
+from jaxkv.config import CacheConfig
+from jaxkv.generation.queue import arrivals, custody, decisions, loop, starts, steps
+from jaxkv.generation.queue.reading import read_entries
+from jaxkv.generation.queue.state import Queue, Schedule
+from jaxkv.generation.queue.steps import Model
+from jaxkv.generation.results import Samples
+from jaxkv.generation.sampler.settings import Settings
+from jaxkv.loops import iota
+from jaxkv.masked import take_rows
+
+Outputs = tuple[Any, Any, Any]
+
+
+class Sizes(NamedTuple):
+    """The arguments of `Schedule.empty`."""
+
+    config: CacheConfig
+    capacity: int
+    tokens: int
+    rows: int
+    token_budget: int
+    scores: bool
+
+
+class Report(NamedTuple):
+    """All that the host needs to know after some steps."""
+
+    next: Any  # int32[2] The action, and the shape of the next step.
+    used_blocks: Any
+    ids: Any  # int32[E]
+    samples: Samples  # Of every entry, with its newest tokens alone.
+    is_greedy: Any
+
+
+def equip(
+    _: None, __: None, queue: Queue | None, like: Settings | None, *, sizes: Sizes, top: int
+) -> Outputs:
+    """The queue, or an empty one, with all the columns that requests with such settings use."""
+    queue = Queue.around(Schedule.empty(*sizes)) if queue is None else queue
+    return None, queue.widened(like, top), None
+
+
+def append(_: None, queue: Queue, new: arrivals.Arrivals, tokens: jax.Array) -> Outputs:
+    entries = arrivals.as_entries(queue.schedule, new)
+    mask = arrivals.accepted(queue.schedule, entries, n=1)
+    return None, *arrivals.appended(queue, entries, new.settings, tokens, mask)
+
+
+def compact(_: None, queue: Queue) -> Outputs:
+    return None, arrivals.compacted(queue), None
+
+
+def mark(_: None, schedule: Schedule, ids: jax.Array, status: jax.Array) -> Outputs:
+    return None, custody.marked(schedule, ids, status), None
+
+
+def vacate(cache: Cache, schedule: Schedule) -> Outputs:
+    return *custody.vacated(cache, schedule), None
+
+
+def decide(cache: Cache, schedule: Schedule) -> Outputs:
+    cache, schedule = decisions.decide(cache, schedule)
+    return cache, schedule, jnp.stack([schedule.action, schedule.shape])
+
+
+def admit(cache: Cache, schedule: Schedule) -> Outputs:
+    return *starts.admit(cache, schedule), None
+
+
+def branch(cache: Cache, schedule: Schedule) -> Outputs:
+    return *starts.branch(cache, schedule), None
+
+
+def open_step(cache: Cache, schedule: Schedule) -> Outputs:
+    cache, step = steps.open_step(cache, schedule)
+    return cache, schedule, step
+
+
+def forward(cache: Cache, schedule: Schedule, model: Model, step: Step, *, shape: Shape) -> Outputs:
+    cache, output = steps.forward(model, cache, schedule, step, shape)
+    return cache, schedule, output
+
+
+def close_step(cache: Cache, schedule: Schedule, step: Step) -> Outputs:
+    return *steps.close_step(cache, schedule, step), None
+
+
+def record(cache: Cache, queue: Queue, output: Any) -> Outputs:
+    return cache, steps.record(cache, queue, output), None
+
+
+def run_steps(
+    cache: Cache, queue: Queue, model: Model, count: jax.Array, *, shapes: Sequence[Shape]
+) -> Outputs:
+    queue = queue.replace(schedule=queue.schedule.replace(steps=jnp.int32(0)))
+    return *loop.run_steps(model, cache, queue, count, shapes), None
+
+
+def report(cache: Cache, queue: Queue, *, width: int) -> Outputs:
+    schedule, table = queue.schedule, queue.schedule.table
+    everything = iota(len(table)), jnp.ones(len(table), bool)
+    samples = read_entries(queue, *everything, table.generated - width, width)
+    samples = samples.replace(processor_state=None)
+    upcoming, used = jnp.stack([schedule.action, schedule.shape]), cache.config.num_blocks - room(cache)
+    return cache, queue, Report(upcoming, used, table.id, samples, queue.is_greedy)
+
+
+def processor_state(_: None, queue: Queue, entry: jax.Array) -> Outputs:
+    assert queue.settings is not None and queue.settings.processing is not None
+    return None, queue, take_rows(queue.settings.processing.state, entry)

@@ -1,0 +1,146 @@
+"""Putting new samples into a queue, and making room for them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxkv.cache.capacity import fits
+from jaxkv.generation.queue.state import Action, Queue, Schedule
+from jaxkv.generation.queue.table import FREE, NEVER, WAITING, Table
+from jaxkv.generation.results import Finish
+from jaxkv.generation.sampler.settings import Settings
+from jaxkv.loops import in_passes, iota, running_total, sum_i32
+from jaxkv.masked import NONE, gather_clipped, put_rows, select_rows, take_rows
+
+_TOKENS_PER_PASS = 1024
+
+
+class Arrivals(struct.PyTreeNode):
+    """New samples, with siblings side by side. Each column has one row for each."""
+
+    prompt_start: jax.Array  # int32 Where its prompt lies in the tokens that come with these.
+    prompt_length: jax.Array  # int32 Below 0 for padding.
+    limit: jax.Array  # int32
+    sample: jax.Array  # int32
+    salt: jax.Array  # uint32[.., 4]
+    reserves: jax.Array  # bool
+    settings: Settings | None
+
+
+def as_entries(schedule: Schedule, arrivals: Arrivals, most_output: int = NEVER) -> Table:
+    """Their entries, yet to be given ids and places. Those with nothing to do have ended."""
+    config, length, limit = schedule.config, arrivals.prompt_length, arrivals.limit
+    is_valid = (length > 0) & (length <= config.max_seq_len)
+    if not schedule.scores:
+        limit = jnp.clip(limit, 0, config.max_seq_len - length)
+    final = length - 1 if schedule.scores else length + limit - 1
+    status = jnp.where(fits(config, final) & (limit <= most_output), WAITING, int(Finish.REJECTED))
+    status = jnp.where(limit > 0, status, int(Finish.LENGTH))
+    status = jnp.where(is_valid, status, int(Finish.REJECTED)).astype(jnp.int32)
+    return Table.empty(len(length)).replace(
+        status=jnp.where(length < 0, FREE, status),
+        sample=arrivals.sample,
+        prompt_start=arrivals.prompt_start,
+        prompt_length=jnp.where(status == WAITING, length, 0),
+        limit=jnp.where(status == WAITING, limit, 0),
+        salt=arrivals.salt,
+        reserves=arrivals.reserves,
+    )
+
+
+def accepted(schedule: Schedule, new: Table, n: int) -> jax.Array:
+    """Which new entries there is room for: the first few runs of `n`, but for padding."""
+    is_real = new.status != FREE
+    count = running_total(is_real)
+    too_many = (count > len(schedule.table) - schedule.size) | (count >= NEVER - schedule.next_id)
+    too_long = running_total(_own_prompts(new)) > len(schedule.prompts) - schedule.prompts_end
+    too_long |= running_total(new.limit) > len(schedule.outputs) - schedule.outputs_end
+    refused = (too_many | too_long).reshape(-1, n).any(axis=1)
+    return is_real & jnp.repeat(running_total(refused) == 0, n)
+
+
+def appended(
+    queue: Queue, new: Table, settings: Settings | None, tokens: jax.Array, mask: jax.Array
+) -> tuple[Queue, jax.Array]:
+    """Adds the `accepted` entries under the mask. Returns their ids, and NONE for the others."""
+    old, nth = queue.schedule, running_total(mask) - 1
+    ids = jnp.where(mask, old.next_id + nth, NONE)
+    sizes, limits = (jnp.where(mask, size, 0) for size in (_own_prompts(new), new.limit))
+    placed = _laid_out(new, sizes, limits, old.prompts_end, old.outputs_end).replace(id=ids)
+    schedule = old.then(Action.DECIDE).replace(
+        table=put_rows(old.table, old.size + nth, mask, placed),
+        prompts=_copied(old.prompts, placed.prompt_start, tokens, new.prompt_start, sizes),
+        size=old.size + sum_i32(mask),
+        next_id=old.next_id + sum_i32(mask),
+        prompts_end=old.prompts_end + sum_i32(sizes),
+        outputs_end=old.outputs_end + sum_i32(limits),
+    )
+    return queue.replace(
+        schedule=schedule,
+        settings=put_rows(queue.settings, old.size + nth, mask, settings),
+        is_greedy=put_rows(queue.is_greedy, old.size + nth, mask, schedule.scores or None),
+    ), ids
+
+
+def compacted(queue: Queue) -> Queue:
+    """The queue with the gaps that removed entries left closed, in the table and in the tokens."""
+    old = queue.schedule.rewound(True, entry=0)
+    ends, capacity = running_total(old.table.status != FREE), len(old.table)
+    sources = jnp.searchsorted(ends, iota(capacity), side="right").astype(jnp.int32)
+    kept = select_rows(sources < capacity, take_rows(old.table, sources), Table.empty(capacity))
+    sizes = _own_prompts(kept)
+    table = _laid_out(kept, sizes, kept.limit, 0, 0)
+
+    def moved(source: Any, start: str, sizes: jax.Array) -> Any:
+        target = jax.tree.map(jnp.zeros_like, source)
+        return _copied(target, getattr(table, start), source, getattr(kept, start), sizes)
+
+    outputs, logprobs = moved((old.outputs, queue.logprobs), "output_start", kept.generated)
+    schedule = old.then(Action.DECIDE).replace(
+        table=table,
+        rows=old.rows.updated(old.rows.running, entry=gather_clipped(ends, old.rows.entry) - 1),
+        prompts=moved(old.prompts, "prompt_start", sizes),
+        outputs=outputs,
+        size=ends[-1],
+        prompts_end=sum_i32(sizes),
+        outputs_end=sum_i32(kept.limit),
+    )
+    settings, is_greedy = take_rows((queue.settings, queue.is_greedy), sources)
+    return queue.replace(
+        schedule=schedule, logprobs=logprobs, settings=settings, is_greedy=is_greedy
+    )
+
+
+def _own_prompts(table: Table) -> jax.Array:
+    """The length of each entry's prompt, or 0 if it shares that of the entry before it."""
+    start, length = table.prompt_start, table.prompt_length
+    is_shared = (start == jnp.roll(start, 1)) & (length == jnp.roll(length, 1))
+    return jnp.where(is_shared & (iota(len(table)) > 0), 0, length)
+
+
+def _laid_out(
+    table: Table, sizes: jax.Array, limits: jax.Array, prompts_from: Any, outputs_from: Any
+) -> Table:
+    """The entries, with prompts of `sizes` and outputs of `limits` placed back to back."""
+    return table.replace(
+        prompt_start=prompts_from + running_total(sizes) - table.prompt_length,
+        output_start=outputs_from + running_total(limits) - limits,
+    )
+
+
+def _copied(target: Any, to: jax.Array, source: Any, start: jax.Array, sizes: jax.Array) -> Any:
+    """`target` with ranges of `source` copied into it, at a cost that follows their `sizes`."""
+    ends = running_total(sizes)
+
+    def copy(first: jax.Array, size: int, target: Any) -> Any:
+        index = first + iota(size)
+        nth = jnp.searchsorted(ends, index, side="right")
+        place = index - gather_clipped(ends - sizes, nth)
+        values = take_rows(source, gather_clipped(start, nth) + place)
+        return put_rows(target, gather_clipped(to, nth) + place, index < ends[-1], values)
+
+    # This is no part of a step, so a plain loop will do for a GPU too.
+    most = len(jax.tree.leaves(target)[0])
+    return in_passes(ends[-1], copy, target, sizes=[_TOKENS_PER_PASS], most=most, platform="cpu")

@@ -1,0 +1,53 @@
+"""What happens to entries from outside: the caller removes or pauses them, or changes the cache."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.cache.capacity import fingerprints, is_stale
+from jaxkv.cache.lifecycle import release
+from jaxkv.cache.state import Cache
+from jaxkv.generation.queue.state import Action, Schedule
+from jaxkv.generation.queue.table import FREE, NEVER, RUNNING, WAITING
+from jaxkv.masked import NONE, gather_clipped
+
+
+def marked(schedule: Schedule, ids: jax.Array, status: jax.Array) -> Schedule:
+    """Gives the entries with these ids a `status` each: FREE, PAUSED or WAITING.
+
+    Their rows are left to be released. An entry that has ended can only be freed.
+    """
+    entries, exists = schedule.table.find(ids)
+    has_ended = gather_clipped(schedule.table.status, entries) > RUNNING
+    table = schedule.table.updated(entries, exists & (~has_ended | (status == FREE)), status=status)
+    rows = schedule.rows
+    is_out = rows.running & (gather_clipped(table.status, rows.entry) != RUNNING)
+    schedule = schedule.replace(table=table, rows=rows.updated(is_out, entry=NONE, request=NONE))
+    first = jnp.where(exists & (status == WAITING), entries, NEVER).min()
+    return schedule.rewound(True, first).then(Action.DECIDE)
+
+
+def handed_over(cache: Cache, schedule: Schedule) -> Schedule:
+    """Notes what the queue's sequences hold, before the caller gets the cache back."""
+    rows = schedule.rows
+    return schedule.replace(rows=rows.replace(fingerprint=fingerprints(cache, rows.slot)))
+
+
+def taken_back(cache: Cache, schedule: Schedule) -> Schedule:
+    """Makes the entries whose sequences can no longer be trusted wait again.
+
+    After an `invalidate`, a sequence holds K and V of the old weights. A slot that holds other
+    tokens than it did is somebody else's now, and so is forgotten rather than released.
+    """
+    rows = schedule.rows
+    is_lost = (rows.slot != NONE) & (fingerprints(cache, rows.slot) != rows.fingerprint)
+    restarts = rows.running & (is_lost | is_stale(cache, rows.slot))
+    schedule = schedule.abandoned(restarts, WAITING)
+    schedule = schedule.rewound(restarts.any(), jnp.where(restarts, rows.entry, NEVER).min())
+    return schedule.replace(rows=schedule.rows.updated(is_lost, slot=NONE))
+
+
+def vacated(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:
+    """Releases every sequence that no entry runs in."""
+    rows = schedule.rows
+    cache = release(cache, jnp.where(rows.leaving, rows.slot, NONE))
+    return cache, schedule.replace(rows=rows.updated(rows.leaving, slot=NONE, request=NONE))

@@ -1,0 +1,76 @@
+"""Decisions, starts and steps, joined in one compiled loop."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.cache.batching import Shape
+from jaxkv.cache.state import Cache
+from jaxkv.generation.queue import starts
+from jaxkv.generation.queue.decisions import decide
+from jaxkv.generation.queue.state import Action, Queue
+from jaxkv.generation.queue.steps import Model, close_step, forward, open_step, record
+from jaxkv.generation.queue.table import NEVER
+from jaxkv.loops import one_of, when, while_loop
+
+State = tuple[Cache, Queue]
+
+
+def run(
+    model: Model, cache: Cache, queue: Queue, steps: jax.Array | int = NEVER, forks: bool = True
+) -> State:
+    """Runs until no entry is left, or until the next thing to do is a step too many.
+
+    Without `forks`, no request may have two samples, and their code is left out.
+    """
+
+    def goes_on(state: State) -> jax.Array:
+        schedule = state[1].schedule
+        is_spent = (schedule.action == int(Action.STEP)) & (schedule.steps >= steps)
+        return (schedule.action != int(Action.IDLE)) & ~is_spent
+
+    def iteration(state: State) -> State:
+        decided = decide(state[0], state[1].schedule)
+        decided = when(decided[1].action == int(Action.ADMIT), lambda s: starts.admit(*s), decided)
+        if forks:
+            must_branch = decided[1].action == int(Action.BRANCH)
+            decided = when(must_branch, lambda s: starts.branch(*s), decided)
+        cache, schedule = decided
+        return run_steps(model, cache, state[1].replace(schedule=schedule), steps, schedule.shapes)
+
+    # Each step feeds the oldest entry a token or more. Between two steps, each entry can be
+    # refused, and each row be started or fail to fork, only once.
+    schedule = queue.schedule.then(Action.DECIDE).replace(steps=jnp.int32(0))
+    entries = len(schedule.table)
+    most = (entries * cache.config.max_seq_len + 1) * 2 * (len(schedule.rows) + 1) + entries
+    return while_loop(goes_on, iteration, (cache, queue.replace(schedule=schedule)), max_steps=most)
+
+
+def run_steps(
+    model: Model, cache: Cache, queue: Queue, steps: jax.Array | int, shapes: Sequence[Shape]
+) -> State:
+    """Runs steps until one calls for a decision, or until the queue has counted so many."""
+
+    def goes_on(state: State) -> jax.Array:
+        schedule = state[1].schedule
+        return (schedule.action == int(Action.STEP)) & (schedule.steps < steps)
+
+    def iteration(state: State) -> State:
+        queue, schedule = state[1], state[1].schedule
+        cache, step = open_step(state[0], schedule)
+
+        def in_shape(shape: Shape, carry: tuple[Cache, Any]) -> tuple[Cache, Any]:
+            return forward(model, carry[0], schedule, step, shape)
+
+        runs = [functools.partial(in_shape, shape) for shape in shapes]
+        _, like = jax.eval_shape(runs[0], (cache, None))
+        output = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
+        cache, output = one_of(schedule.shape, runs, (cache, output), cache.placement.platform)
+        cache, schedule = close_step(cache, schedule, step)
+        return cache, record(cache, queue.replace(schedule=schedule), output)
+
+    most = len(queue.schedule.table) * cache.config.max_seq_len
+    return while_loop(goes_on, iteration, (cache, queue), max_steps=most)

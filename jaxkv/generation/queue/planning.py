@@ -1,0 +1,65 @@
+"""Sharing the next step's tokens among the running rows."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.cache.capacity import grant, next_checkpoint, serve_in_turn
+from jaxkv.cache.state import Cache
+from jaxkv.generation.queue.state import Schedule
+from jaxkv.generation.queue.table import NEVER
+from jaxkv.loops import sum_i32
+
+
+def plan(cache: Cache, schedule: Schedule) -> tuple[Schedule, jax.Array]:
+    """Sets each row's count and the step's shape, and says which rows got nothing for want of room.
+
+    The pool serves the oldest first, so the oldest always advances.
+    """
+    rows, budget = schedule.rows, schedule.token_budget
+    is_older = rows.entry[None] < rows.entry[:, None]
+    wanted = _within_budget(_wanted(cache, schedule, schedule.shapes[0].num_logits), schedule)
+    if schedule.scores and len(rows) > 1:
+        # Among many rows, each has only a few logits. One or two long texts go faster alone.
+        is_oldest = rows.entry == jnp.where(rows.running, rows.entry, NEVER).min()
+        alone = jnp.where(is_oldest, jnp.minimum(_wanted(cache, schedule, budget), budget), 0)
+        goes_alone = sum_i32(alone) > sum_i32(wanted)
+        wanted = jnp.where(goes_alone, alone, wanted)
+    else:
+        goes_alone = jnp.bool_(False)
+    counts = grant(cache, rows.slot, wanted, is_older)
+    shape = (goes_alone if schedule.scores else counts.max() <= 1).astype(jnp.int32)
+    return schedule.replace(rows=rows.replace(count=counts), shape=shape), (wanted > 0) & (counts == 0)
+
+
+def needs_preemption(schedule: Schedule, starved: jax.Array) -> jax.Array:
+    """Whether the youngest must give way. If it alone is starved, it loses less by waiting."""
+    return (starved & (schedule.rows.entry < schedule.rows.entry.max())).any()
+
+
+def _wanted(cache: Cache, schedule: Schedule, num_logits: int) -> jax.Array:
+    """The tokens that each row could be fed, if it gets logits for its last `num_logits`."""
+    rows = schedule.rows
+    goal = schedule.num_tokens(rows.entry) + num_logits - 1
+    goal = jnp.minimum(goal, schedule.final_length(rows.entry))
+    # A prefill pauses where waiting siblings will fork from it, and where a checkpoint is wanted.
+    fork_point, following = schedule.context_length(rows.entry) - 1, rows.entry + 1
+    has_sibling = schedule.is_new(following) & (schedule.request_of(following) == rows.request)
+    goal = jnp.where(has_sibling & (rows.computed < fork_point), fork_point, goal)
+    goal = jnp.minimum(goal, next_checkpoint(cache, rows.slot))
+    return jnp.where(rows.running, goal - rows.computed, 0)
+
+
+def _within_budget(wanted: jax.Array, schedule: Schedule) -> jax.Array:
+    """Each decoding row gets its token, and the oldest prefill half of what is left.
+
+    The rest goes to the shortest prefills first. So a long prompt neither starves nor keeps a
+    short one waiting.
+    """
+    entry, budget = schedule.rows.entry, schedule.token_budget
+    wanted = jnp.minimum(wanted, budget + 1)
+    is_oldest = entry == jnp.where(wanted > 1, entry, NEVER).min()
+    half = (budget - sum_i32(wanted == 1) + 1) // 2
+    head_start = jnp.where(is_oldest, jnp.minimum(wanted, half), 0)
+    theirs, own = wanted[None], wanted[:, None]
+    is_ahead = (theirs < own) | ((theirs == own) & (entry[None] < entry[:, None]))
+    return head_start + serve_in_turn(wanted - head_start, budget - sum_i32(head_start), is_ahead)

@@ -1,0 +1,39 @@
+"""Reading what entries have produced."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.generation.queue.state import Queue
+from jaxkv.generation.queue.table import RUNNING
+from jaxkv.generation.results import Finish, Samples
+from jaxkv.loops import iota
+from jaxkv.masked import NONE, select_rows, take_rows
+
+
+def read_entries(
+    queue: Queue, entries: jax.Array, exists: jax.Array, first: jax.Array, width: int
+) -> Samples:
+    """The samples in `entries[R]`, each with the `width` places from its `first` on."""
+    own, place = take_rows(queue.schedule.table, entries), first[:, None] + iota(width)[None]
+    lengths = jnp.where(exists, own.generated, 0)
+    is_real = (place >= 0) & (place < lengths[:, None])
+
+    def window(column: jax.Array | None, padding: int) -> jax.Array | None:
+        if column is None:
+            return None
+        values = take_rows(column, own.output_start[:, None] + place)
+        return jnp.where(jnp.expand_dims(is_real, range(2, values.ndim)), values, padding)
+
+    processing = queue.settings and queue.settings.processing
+    state = take_rows(processing and processing.state, entries)
+    return Samples(
+        tokens=window(queue.schedule.outputs, NONE),
+        logprobs=window(queue.logprobs.chosen, 0),
+        lengths=lengths,
+        finish=jnp.where(exists, jnp.maximum(own.status, RUNNING), int(Finish.REJECTED)),
+        cached=jnp.where(exists, own.cached, 0),
+        computed=jnp.where(exists, own.computed, 0),
+        top_tokens=window(queue.logprobs.top_tokens, NONE),
+        top_logprobs=window(queue.logprobs.top, 0),
+        processor_state=select_rows(exists, state, jax.tree.map(jnp.zeros_like, state)),
+    )

@@ -1,0 +1,134 @@
+"""What generating and scoring give back."""
+
+import enum
+from typing import Any, NamedTuple, Self
+
+import jax
+from flax import struct
+
+
+class Finish(enum.IntEnum):
+    """Why a sample ended: on a stop token, at a token limit or `max_seq_len`, or otherwise.
+
+    A sample in a queue is `RUNNING` until it ends, whether or not its turn has come.
+
+    A request is `REJECTED` if it is empty, longer than `max_seq_len` or its row of `prompts`, or
+    too large for the pool, if the cache has no empty slot, or if it has a traced temperature
+    above 0 and no key. So is a sample that cannot go on, because the model did not return the
+    cache that it was given.
+
+    A sample ends in `ERROR`, with no further token, if its logits are NaN or allow no token.
+    """
+
+    RUNNING = 0
+    STOP = 1
+    LENGTH = 2
+    REJECTED = 3
+    ERROR = 4
+
+
+class Generation(NamedTuple):
+    """What `generate` returns, in the order of the prompts.
+
+    It unpacks to the first six. The others are None unless they were asked for.
+
+    Attributes:
+      tokens: `int32[R, n, max_new_tokens]`, a stop token included, then -1.
+      logprobs: `float32[R, n, max_new_tokens]`, then 0. By default the model's own.
+      lengths: `int32[R, n]`.
+      finish: `int32[R, n]`: each sample's `Finish`.
+      cached: `int32[R]`: prompt tokens that were reused when the request first started.
+      computed_tokens: `int32[]`: all real tokens that went through the model.
+      top_tokens: `int32[R, n, max_new_tokens, k]`: the likeliest tokens at each place, then -1.
+      top_logprobs: `float32[R, n, max_new_tokens, k]`: their logprobs, then 0.
+      processor_state: Each sample's last state, with leading axes `[R, n]`.
+    """
+
+    tokens: jax.Array
+    logprobs: jax.Array
+    lengths: jax.Array
+    finish: jax.Array
+    cached: jax.Array
+    computed_tokens: jax.Array
+
+    top_tokens = None  # type: ignore[misc]
+    top_logprobs = None  # type: ignore[misc]
+    processor_state = None  # type: ignore[misc]
+
+
+_EXTRAS = ("top_tokens", "top_logprobs", "processor_state")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _DetailedGeneration(Generation):
+    """A `Generation` with attributes that unpacking does not see, and `jit` does."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        names = (*self._fields, *_EXTRAS)
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, parts: Any) -> Self:
+        made = cls(*parts[: len(cls._fields)])
+        vars(made).update(zip(_EXTRAS, parts[len(cls._fields) :], strict=True))
+        return made
+
+    def _replace(self, **changes: Any) -> Self:
+        made = super()._replace(**changes)
+        vars(made).update(vars(self))
+        return made
+
+    def __repr__(self) -> str:
+        return repr(Generation(*self))
+
+
+class Samples(struct.PyTreeNode):
+    """What `scheduler.read` returns. Each field starts with the shape of the ids.
+
+    Attributes:
+      tokens: `int32[R, width]`: the new tokens so far, a stop token included, then -1.
+      logprobs: `float32[R, width]`, then 0.
+      lengths: `int32[R]`: how many tokens each sample has, even if `width` cuts them short.
+      finish: `int32[R]`: each sample's `Finish`.
+      cached: `int32[R]`: prompt tokens that were reused when the sample first started.
+      computed: `int32[R]`: the sample's tokens that went through the model, repeats included.
+      top_tokens: `int32[R, width, k]`, or None if no request has asked for `top_logprobs`.
+      top_logprobs: `float32[R, width, k]`, or None.
+      processor_state: Each sample's state, or None.
+    """
+
+    tokens: jax.Array
+    logprobs: jax.Array
+    lengths: jax.Array
+    finish: jax.Array
+    cached: jax.Array
+    computed: jax.Array
+    top_tokens: jax.Array | None = None
+    top_logprobs: jax.Array | None = None
+    processor_state: Any = None
+
+
+def as_generation(samples: Samples) -> Generation:
+    """From the samples `[R, n]` of one call."""
+    computed = samples.computed.sum(dtype=samples.computed.dtype)
+    six = samples.tokens, samples.logprobs, samples.lengths, samples.finish
+    six += samples.cached[:, 0], computed  # type: ignore[assignment]
+    extras = [getattr(samples, name) for name in _EXTRAS]
+    if all(extra is None for extra in extras):
+        return Generation(*six)  # type: ignore[call-arg]
+    return _DetailedGeneration.tree_unflatten(None, (*six, *extras))
+
+
+class Scores(NamedTuple):
+    """What `score` returns, in the order of the texts.
+
+    Attributes:
+      logprobs: `float32[R, T]`: of each token from `starts` on, given those before it, and 0
+        elsewhere. NaN from the first position whose logits were NaN.
+      is_greedy: `bool[R]`: whether greedy decoding would have given every scored token.
+      finish: `int32[R]`: `Finish.LENGTH` if the whole text was scored, or `REJECTED` or `ERROR`.
+    """
+
+    logprobs: jax.Array
+    is_greedy: jax.Array
+    finish: jax.Array

@@ -1,0 +1,1 @@
+"""From logits to tokens. Nothing here knows of queues or caches."""

@@ -1,0 +1,258 @@
+"""The loop behind `generate`, as a pytree that a program keeps. All of it works under `jit`.
+
+Requests join the running batch at any time, and stay until they are removed. Each sample has an
+id, which is never given out again.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.cache.arguments import int_array
+from jaxkv.cache.state import Cache, checked_cache
+from jaxkv.checks import whole_number
+from jaxkv.config import CacheConfig
+from jaxkv.generation.queue import custody, loop
+from jaxkv.generation.queue.arrivals import Arrivals, accepted, appended, as_entries, compacted
+from jaxkv.generation.queue.reading import read_entries
+from jaxkv.generation.queue.state import Queue, Schedule, usual_max_tokens, usual_token_budget
+from jaxkv.generation.queue.steps import Model
+from jaxkv.generation.queue.table import FREE, NEVER, RUNNING
+from jaxkv.generation.requests import checked_prompts, checked_requests, one_for_each
+from jaxkv.generation.results import Samples
+from jaxkv.generation.sampler.processors import Rules
+from jaxkv.generation.sampling import GREEDY, Sampling
+from jaxkv.generation.whole import checked_model
+from jaxkv.loops import when
+from jaxkv.placement import Placement
+
+__all__ = ["Queue", "Samples", "advance", "init", "read", "remove", "submit"]
+
+
+def init(
+    config: CacheConfig,
+    capacity: int = 64,
+    *,
+    max_tokens: int | None = None,
+    token_budget: int | None = None,
+    **options: Any,
+) -> Queue:
+    """An empty queue, for caches with this config.
+
+    Args:
+      config: Of the cache.
+      capacity: The most samples that it holds: waiting, running, or ended and not yet removed.
+      max_tokens: The most tokens in all their prompts, and the most in all their `max_new_tokens`.
+        By default `capacity * max_seq_len`, up to 4,194,304.
+      token_budget: The most tokens in one step, as for `generate`.
+      **options: `sampling`, `stop_tokens`, `logprobs`, `top_logprobs` or `processor`, as later
+        given to `submit`. They set no defaults. The first `submit` that uses a penalty or such an
+        option adds arrays to the queue, which the carry of a loop must have from the start.
+    """
+    if not isinstance(config, CacheConfig):
+        raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
+    if unknown := set(options) - {"sampling", "stop_tokens", "logprobs", "top_logprobs", "processor"}:
+        raise TypeError(f"init() got an unexpected keyword argument {min(unknown)!r}")
+    capacity = whole_number("capacity", capacity)
+    max_tokens = usual_max_tokens(config, capacity) if max_tokens is None else max_tokens
+    max_tokens = whole_number("max_tokens", max_tokens, least=config.max_seq_len)
+    rows = min(config.max_seqs, capacity)
+    if token_budget is None:
+        token_budget = usual_token_budget(Placement.of().platform, rows)
+    token_budget = whole_number("token_budget", token_budget)
+    sizes = capacity, max_tokens, min(rows, token_budget), token_budget
+
+    # Any number of requests will do, so that settings which are given for each are accepted.
+    given = jax.tree.leaves(vars(options.get("sampling", GREEDY)), lambda x: isinstance(x, list))
+    ones = np.ones(max(np.size(x) if isinstance(x, list) else getattr(x, "size", 1) for x in given), np.int32)
+    requests = checked_requests(ones, ones, key=jax.random.key(0), **options).with_usual_columns()
+    like = requests.all_arrivals(1, 1, reserves=False).settings
+    queue = _empty(config, sizes, like, requests.top_logprobs)
+    rules = requests.processor and Rules.of(requests.processor)
+    return queue.replace(rules=jax.tree.map(jnp.array, rules))
+
+
+def submit(
+    queue: Queue,
+    prompts: Any,
+    lengths: Any,
+    max_new_tokens: Any = 64,
+    *,
+    n: int | None = None,
+    sampling: Sampling = GREEDY,
+    key: jax.Array | None = None,
+    stop_tokens: Any = (),
+    salt: Any = None,
+    logprobs: str = "model",
+    top_logprobs: int = 0,
+    processor: Any = None,
+) -> tuple[Queue, jax.Array]:
+    """Adds requests, which start in a later `advance` and give what `generate` would give.
+
+    The options are those of `generate`. Requests are taken in order, each with all its samples.
+    After the first that there is no room for, the rest are refused too.
+
+    Args:
+      queue: The queue.
+      prompts: `int32[R, T]`, padded on the right.
+      lengths: `int32[R]`. A row with -1 is padding, and is not submitted.
+      max_new_tokens: One number or `int32[R]`, which may be traced.
+      n: If given, each request gets so many samples, which share one prefill. Static.
+      processor: A queue has one, which requests may use or not. While any that use it are
+        unfinished, there is no room for requests that bring it other arrays.
+
+    Returns:
+      The queue, and the samples' ids: `int32[R]`, or `int32[R, n]`. They are -1 for padding, and
+      where there was no room.
+    """
+    queue = _checked_queue(queue)
+    prompts, lengths = checked_prompts("prompts", prompts, lengths, pads=True)
+    limits = one_for_each("max_new_tokens", max_new_tokens, len(prompts))
+    samples, capacity = whole_number("n", 1 if n is None else n), len(queue.schedule.table)
+    if samples > capacity:
+        raise ValueError(f"n must be at most the queue's capacity of {capacity}, got {n}")
+    options = sampling, key, stop_tokens, salt, logprobs, top_logprobs, processor
+    requests = checked_requests(lengths, limits, *options).with_usual_columns()
+    arrivals = requests.all_arrivals(samples, prompts.shape[1], reserves=False)
+    rules = requests.processor and Rules.of(requests.processor)
+    _check_same_processor(queue, rules, arrivals)
+    shape = (len(prompts),) if n is None else (len(prompts), samples)
+    return _submit(queue, prompts, arrivals, rules, shape, requests.top_logprobs)
+
+
+def advance(model: Model, cache: Cache, queue: Queue, steps: Any = None) -> tuple[Cache, Queue]:
+    """Runs the batch, starting requests as there is room, for at most `steps` calls of the model.
+
+    Unfinished samples keep their slots and blocks until the next call. After new weights,
+    `invalidate` the cache: those samples then compute their history again, and go on.
+
+    Args:
+      model: As for `generate`.
+      cache: The cache that the last call returned. Other sequences may use it in between.
+      queue: The queue.
+      steps: One number, which may be traced. With None it runs until every sample has ended.
+    """
+    _check_pair(cache, queue)
+    model, _ = checked_model(model, cache)
+    return _advance(model, cache, queue, int_array("steps", NEVER if steps is None else steps, ()))
+
+
+def read(queue: Queue, ids: Any, *, width: int | None = None) -> Samples:
+    """What the samples with these ids have produced so far. Changes nothing.
+
+    An id of -1, or of a sample that was removed, reads as `REJECTED` with no tokens.
+
+    Args:
+      queue: The queue.
+      ids: From `submit`, in any shape.
+      width: How many tokens of each to return. Static. By default `max_seq_len`.
+    """
+    longest = _checked_queue(queue).schedule.config.max_seq_len
+    return _read(queue, _checked_ids(ids), whole_number("width", longest if width is None else width))
+
+
+def remove(cache: Cache, queue: Queue, ids: Any) -> tuple[Cache, Queue]:
+    """Frees the places and the blocks of samples, finished or not. Unknown ids are ignored.
+
+    What they computed stays in the prefix cache.
+    """
+    _check_pair(cache, queue)
+    # The storage is left out, so that a call from outside `jit` does not copy it.
+    bookkeeping = cache.replace(pages=None, states=None)
+    bookkeeping, schedule = _remove(bookkeeping, queue.schedule, _checked_ids(ids))
+    return cache.replace(block_state=bookkeeping.block_state), queue.replace(schedule=schedule)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "sizes", "top_logprobs"))
+def _empty(config: CacheConfig, sizes: tuple[int, int, int, int], like: Any, top_logprobs: int) -> Queue:
+    return Queue.around(Schedule.empty(config, *sizes, scores=False)).widened(like, top_logprobs)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "top_logprobs"))
+def _submit(
+    queue: Queue,
+    prompts: jax.Array,
+    arrivals: Arrivals,
+    rules: Rules | None,
+    shape: tuple[int, ...],
+    top_logprobs: int,
+) -> tuple[Queue, jax.Array]:
+    n, queue = len(arrivals.sample) // len(prompts), queue.widened(arrivals.settings, top_logprobs)
+    assert arrivals.settings is not None and queue.settings is not None
+    entries = as_entries(queue.schedule, arrivals, len(queue.schedule.outputs) // n)
+    lacks_room = (accepted(queue.schedule, entries, n) != (entries.status != FREE)).any()
+    queue = when(lacks_room, compacted, queue)
+    mask = accepted(queue.schedule, entries, n)
+    if rules is not None:
+        queue, may_join = _with_rules(queue, rules)
+        mask &= may_join
+    settings = arrivals.settings.widened(queue.settings)
+    queue, ids = appended(queue, entries, settings, prompts.ravel(), mask)
+    return queue, ids.reshape(shape)
+
+
+def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
+    """The queue with this processor's arrays, unless unfinished samples use others."""
+    status, processing = queue.schedule.table.status, queue.settings.processing  # type: ignore[union-attr]
+    is_unused = ~(processing.is_on & (status != FREE) & (status <= RUNNING)).any()  # type: ignore[union-attr]
+    kept = jax.tree.map(lambda new, old: jnp.where(is_unused, new, old), rules, queue.rules or rules)
+    equal = jax.tree.map(lambda a, b: ((a == b) | ((a != a) & (b != b))).all(), rules, kept)
+    return queue.replace(rules=kept), jnp.array(jax.tree.leaves(equal), bool).all()
+
+
+@jax.jit
+def _advance(model: Model, cache: Cache, queue: Queue, steps: jax.Array) -> tuple[Cache, Queue]:
+    queue = queue.replace(schedule=custody.taken_back(cache, queue.schedule))
+    cache, queue = loop.run(model, cache, queue, steps)
+    return cache, queue.replace(schedule=custody.handed_over(cache, queue.schedule))
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def _read(queue: Queue, ids: jax.Array, width: int) -> Samples:
+    entries, exists = queue.schedule.table.find(ids.ravel())
+    samples = read_entries(queue, entries, exists, jnp.zeros_like(entries), width)
+    return jax.tree.map(lambda leaf: leaf.reshape(*ids.shape, *leaf.shape[1:]), samples)
+
+
+@jax.jit
+def _remove(cache: Cache, schedule: Schedule, ids: jax.Array) -> tuple[Cache, Schedule]:
+    ids = jnp.append(ids.ravel(), jnp.int32(-1))  # There may be none.
+    schedule = custody.marked(custody.taken_back(cache, schedule), ids, jnp.full_like(ids, FREE))
+    return custody.vacated(cache, schedule)
+
+
+def _checked_queue(queue: Queue) -> Queue:
+    if not isinstance(queue, Queue):
+        raise TypeError(f"queue must be a Queue from scheduler.init, got {type(queue).__name__}")
+    return queue
+
+
+def _check_pair(cache: Cache, queue: Queue) -> None:
+    if checked_cache(cache).config != _checked_queue(queue).schedule.config:
+        raise ValueError("the queue was made for another config: use scheduler.init(cache.config)")
+
+
+def _checked_ids(ids: Any) -> jax.Array:
+    if isinstance(ids, list | tuple) and not ids or getattr(ids, "size", None) == 0:
+        return np.zeros(np.shape(ids), np.int32)  # type: ignore[return-value]
+    return int_array("ids", ids, (), ("R",), ("R", "n"), ("calls", "R", "n"))
+
+
+def _check_same_processor(queue: Queue, rules: Rules | None, arrivals: Arrivals) -> None:
+    if rules is None or queue.rules is None:
+        return
+
+    def form(rules: Rules, settings: Any) -> Any:
+        arrays = jax.tree.map(lambda x: (jnp.shape(x), jnp.result_type(x)), rules)
+        states = jax.tree.map(lambda x: (x.shape[1:], x.dtype), settings.processing.state)
+        return jax.tree.flatten((arrays, states))
+
+    if form(rules, arrivals.settings) != form(queue.rules, queue.settings):
+        raise ValueError(
+            "a queue has one processor, and this one has other functions or shapes than the first. "
+            "Define the functions once, and pass their arrays through jax.tree_util.Partial or "
+            "keep them in the state"
+        )
