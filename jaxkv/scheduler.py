@@ -54,7 +54,13 @@ def init(
     """
     if not isinstance(config, CacheConfig):
         raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
-    if unknown := set(options) - {"sampling", "stop_tokens", "logprobs", "top_logprobs", "processor"}:
+    if unknown := set(options) - {
+        "sampling",
+        "stop_tokens",
+        "logprobs",
+        "top_logprobs",
+        "processor",
+    }:
         raise TypeError(f"init() got an unexpected keyword argument {min(unknown)!r}")
     capacity = whole_number("capacity", capacity)
     max_tokens = usual_max_tokens(config, capacity) if max_tokens is None else max_tokens
@@ -67,7 +73,9 @@ def init(
 
     # Any number of requests will do, so that settings which are given for each are accepted.
     given = jax.tree.leaves(vars(options.get("sampling", GREEDY)), lambda x: isinstance(x, list))
-    ones = np.ones(max(np.size(x) if isinstance(x, list) else getattr(x, "size", 1) for x in given), np.int32)
+    ones = np.ones(
+        max(np.size(x) if isinstance(x, list) else getattr(x, "size", 1) for x in given), np.int32
+    )
     requests = checked_requests(ones, ones, key=jax.random.key(0), **options).with_usual_columns()
     like = requests.all_arrivals(1, 1, reserves=False).settings
     queue = _empty(config, sizes, like, requests.top_logprobs)
@@ -151,7 +159,9 @@ def read(queue: Queue, ids: Any, *, width: int | None = None) -> Samples:
       width: How many tokens of each to return. Static. By default `max_seq_len`.
     """
     longest = _checked_queue(queue).schedule.config.max_seq_len
-    return _read(queue, _checked_ids(ids), whole_number("width", longest if width is None else width))
+    return _read(
+        queue, _checked_ids(ids), whole_number("width", longest if width is None else width)
+    )
 
 
 def remove(cache: Cache, queue: Queue, ids: Any) -> tuple[Cache, Queue]:
@@ -167,7 +177,9 @@ def remove(cache: Cache, queue: Queue, ids: Any) -> tuple[Cache, Queue]:
 
 
 @functools.partial(jax.jit, static_argnames=("config", "sizes", "top_logprobs"))
-def _empty(config: CacheConfig, sizes: tuple[int, int, int, int], like: Any, top_logprobs: int) -> Queue:
+def _empty(
+    config: CacheConfig, sizes: tuple[int, int, int, int], like: Any, top_logprobs: int
+) -> Queue:
     return Queue.around(Schedule.empty(config, *sizes, scores=False)).widened(like, top_logprobs)
 
 
@@ -198,7 +210,9 @@ def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
     """The queue with this processor's arrays, unless unfinished samples use others."""
     status, processing = queue.schedule.table.status, queue.settings.processing  # type: ignore[union-attr]
     is_unused = ~(processing.is_on & (status != FREE) & (status <= RUNNING)).any()  # type: ignore[union-attr]
-    kept = jax.tree.map(lambda new, old: jnp.where(is_unused, new, old), rules, queue.rules or rules)
+    kept = jax.tree.map(
+        lambda new, old: jnp.where(is_unused, new, old), rules, queue.rules or rules
+    )
     equal = jax.tree.map(lambda a, b: ((a == b) | ((a != a) & (b != b))).all(), rules, kept)
     return queue.replace(rules=kept), jnp.array(jax.tree.leaves(equal), bool).all()
 

@@ -65,7 +65,9 @@ def reshaped(cache: Cache, step: Step, shape: Shape) -> tuple[Step, jax.Array]:
 
         def take(column: jax.Array, padding: int | None = None) -> jax.Array:
             taken = gather_clipped(column, kept)
-            return taken if padding is None else jnp.where(iota(len(kept)) < ends[-1], taken, padding)
+            return (
+                taken if padding is None else jnp.where(iota(len(kept)) < ends[-1], taken, padding)
+            )
 
         batch = batch.replace(
             seqs=take(batch.seqs, 0),

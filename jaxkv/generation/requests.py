@@ -54,7 +54,9 @@ class Requests:
     def all_arrivals(self, n: int, width: int, reserves: bool) -> Arrivals:
         """`n` samples of each request, whose prompts are the rows of a padded `[R, width]`."""
         if len(self.lengths) * width >= 2**31:
-            raise ValueError(f"prompts must hold under 2**31 tokens, got [{len(self.lengths)}, {width}]")
+            raise ValueError(
+                f"prompts must hold under 2**31 tokens, got [{len(self.lengths)}, {width}]"
+            )
         request, sample = np.divmod(np.arange(len(self.lengths) * n), n)
         return self.arrivals(request, sample, request * width, reserves)
 
@@ -87,7 +89,10 @@ def checked_requests(
     sampling = per_request(sampling, count)
     is_random = _may_differ(sampling.temperature, 0)
     if key is None and isinstance(sampling.temperature, jax.core.Tracer):
-        lengths, is_random = jnp.where((sampling.temperature > 0) & (lengths > 0), 0, lengths), False
+        lengths, is_random = (
+            jnp.where((sampling.temperature > 0) & (lengths > 0), 0, lengths),
+            False,
+        )
     elif key is None and is_random:
         raise ValueError("a temperature above 0 needs a key, such as key=jax.random.key(0)")
     keys = None if key is None else _checked_keys(key, count)
@@ -125,7 +130,9 @@ def one_for_each(name: str, value: Any, count: int, allows_one: bool = True) -> 
 
 def on_host(array: Any) -> Any:
     """`array` as NumPy's if it can be, as each new shape of an eager operation would compile."""
-    is_at_hand = not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", 0)
+    is_at_hand = not isinstance(array, jax.core.Tracer) and getattr(
+        array, "is_fully_addressable", 0
+    )
     return np.array(array) if is_at_hand else array
 
 
@@ -167,5 +174,9 @@ def _checked_stop_tokens(tokens: Any, count: int) -> Any:
         tokens = sorted(tokens)
     is_array = isinstance(tokens, jax.Array | np.ndarray | np.generic)
     is_empty = tokens is None or (np.size(tokens) == 0 if is_array else tokens in ((), []))
-    tokens = on_host(int_array("stop_tokens", NONE if is_empty else tokens, ("K",), (), (count, "K")))
-    return _array_module(tokens).broadcast_to(tokens, (count, tokens.shape[-1] if tokens.ndim else 1))
+    tokens = on_host(
+        int_array("stop_tokens", NONE if is_empty else tokens, ("K",), (), (count, "K"))
+    )
+    return _array_module(tokens).broadcast_to(
+        tokens, (count, tokens.shape[-1] if tokens.ndim else 1)
+    )

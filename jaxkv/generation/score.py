@@ -95,4 +95,6 @@ def _score(
     failed = (out.finish == int(Finish.ERROR))[:, None]
     assert queue.is_greedy is not None
     is_greedy = queue.is_greedy[entries] & (out.finish == int(Finish.LENGTH))
-    return cache, Scores(jnp.where(is_missing & failed, jnp.nan, out.logprobs), is_greedy, out.finish)
+    return cache, Scores(
+        jnp.where(is_missing & failed, jnp.nan, out.logprobs), is_greedy, out.finish
+    )

@@ -1,32 +1,21 @@
-"""From a call's prompts and options to requests in one of a few shapes."""
+"""From a call's prompts and options to requests for the scheduler."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxkv import CacheConfig, Sampling, make_salt
+from jaxkv import make_salt
+from jaxkv.cache.arguments import checked_salt
 from jaxkv.checks import whole_number
-from jaxkv.generation.requests import Requests, checked_requests
-from jaxkv.generation.sampling import per_request
 from jaxkv.llm.results import PromptError
-from jaxkv.llm.sizing import bucket, padded_width
 from jaxkv.llm.template import Messages
 from jaxkv.llm.tokenizer import Tokenizer
-from jaxkv.masked import NONE
 from jaxkv.models import CheckpointError
 
 Prompt = str | Messages
 Salt = str | bytes | int | np.ndarray | None
-
-_USUAL_STOPS = 16
-
-
-class Batch(NamedTuple):
-    requests: Requests  # Padded with empty prompts, which the scheduler rejects at no cost.
-    lengths: list[int]  # Of the real prompts.
-    continues: list[bool]  # Whether the output goes on from the prompt's text, or starts a reply.
 
 
 def encode(
@@ -58,38 +47,49 @@ def encode(
     return encoded
 
 
-def padded_requests(
-    config: CacheConfig,
-    platform: str,
-    prompts: list[list[int]],
-    max_new_tokens: int,
-    n: int,
-    sampling: Sampling,
-    key: jax.Array,
-    stop_tokens: Collection[int],
-    salt: Salt,
-) -> Requests:
-    """Requests whose shapes depend on `n` and on roughly how many prompts there are."""
-    n, rows = whole_number("n", n), bucket(len(prompts))
-    limit = min(whole_number("max_new_tokens", max_new_tokens), config.max_seq_len)
-    tokens = np.zeros((rows, padded_width(config, max(map(len, prompts)), rows)), np.int32)
-    for row, ids in zip(tokens, prompts, strict=False):
-        row[: len(ids)] = ids
+def limits_of(max_new_tokens: Any, count: int, max_seq_len: int) -> np.ndarray:
+    values = _each("max_new_tokens", max_new_tokens, count) or [max_new_tokens]
+    limits = [min(whole_number("max_new_tokens", value), max_seq_len) for value in values]
+    return np.broadcast_to(np.array(limits, np.int32), count)
 
-    def padded(values: Any) -> np.ndarray:
-        return np.pad(values, (0, rows - len(prompts)))
 
-    stops = [whole_number("a stop token", token, least=0) for token in stop_tokens]
-    return checked_requests(
-        config,
-        platform,
-        tokens,
-        padded([len(ids) for ids in prompts]),
-        max_new_tokens=padded_width(config, limit, rows * n),
-        n=n,
-        sampling=jax.tree.map(padded, per_request(sampling, len(prompts))),
-        key=key,
-        stop_tokens=stops + [NONE] * (max(bucket(len(stops)), _USUAL_STOPS) - len(stops)),
-        salt=salt if isinstance(salt, np.ndarray | None) else make_salt(salt),
-        token_limits=np.full(rows, limit),
-    )
+def key_of(seed: Any, count: int, secret_key: Callable[[], jax.Array]) -> jax.Array:
+    """One key for the call, or one for each prompt."""
+
+    def bits(seed: int | None) -> Any:
+        """Those of `jax.random.key(seed)`, which without x64 would drop a large seed's upper half."""
+        if seed is None:
+            return jax.random.key_data(secret_key())
+        if whole_number("seed", seed, least=0) >= 2**64:
+            raise ValueError(f"seed must be below 2**64, got {seed}")
+        return divmod(int(seed), 2**32)
+
+    seeds = _each("seed", seed, count)
+    data: Any = np.array(bits(seed) if seeds is None else list(map(bits, seeds)), np.uint32)
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+def salts_of(salt: Any, count: int) -> np.ndarray:
+    """`uint32[count, 4]`."""
+
+    def one(salt: Salt, rows: int = 1) -> Any:
+        return checked_salt(salt if isinstance(salt, np.ndarray | None) else make_salt(salt), rows)
+
+    salts = None if isinstance(salt, np.ndarray) else _each("salt", salt, count)
+    return one(salt, count) if salts is None else np.concatenate(list(map(one, salts)))
+
+
+def stops_of(stop_tokens: int | Collection[int]) -> list[int]:
+    tokens = stop_tokens if isinstance(stop_tokens, Collection) else [stop_tokens]
+    return [whole_number("a stop token", token, least=0) for token in tokens]
+
+
+def _each(name: str, value: Any, count: int) -> list[Any] | None:
+    """The values of an option that was given for each prompt, or None if it was given once."""
+    if not (isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1):
+        return None
+    if len(value) != count:
+        raise ValueError(
+            f"{name} must be one value, or one for each of the {count} prompts, got {len(value)}"
+        )
+    return value.tolist() if hasattr(value, "tolist") else list(value)

@@ -1,148 +1,219 @@
-"""The scheduler, run some steps at a time on a cache that is kept and updated in place."""
+"""One running batch on a cache that is kept, shared by all threads and streams."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import hashlib
 import os
 import secrets
-import signal
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
 import jaxkv
 from jaxkv import Cache, CacheConfig
-from jaxkv.generation.requests import Requests
-from jaxkv.generation.run import Run
-from jaxkv.generation.scheduler import advance
+from jaxkv.generation.host.calls import Call
+from jaxkv.generation.host.compiler import Compiler, home_of
+from jaxkv.generation.host.device_queue import FlatModel
+from jaxkv.generation.host.runner import Runner
+from jaxkv.llm.interrupts import Interrupts
+from jaxkv.llm.results import Usage, progress_bar
 from jaxkv.llm.sizing import agreed
-from jaxkv.masked import NONE
 from jaxkv.models import Decoder
 from jaxkv.placement import Placement
 
 
-class Progress(NamedTuple):
-    """The little that the host needs to know after some steps."""
-
-    done: Any
-    lengths: Any  # int32[R, n]
-    finish: Any  # int32[R, n]
-    first_tokens: Any  # int32[max_new_tokens] Those of the first sample, for a stream.
-    cached_tokens: Any
-    computed_tokens: Any
-    used_blocks: Any
-
-
 @dataclasses.dataclass(eq=False)
-class Call:
-    """One batch of requests on its way through the scheduler."""
+class Ticket:
+    """A call in the engine's care. Other threads than the one that runs it read only these fields.
 
-    requests: Requests
-    run: Run
-    program: Any
-    compile_seconds: float
+    Once it `is_over`, the call no longer changes.
+    """
+
+    call: Call
+    usage: Usage
+    is_over: bool = False
+    error: Exception | None = None
 
 
 class Engine:
     """Owns the weights and the cache.
 
-    One call at a time holds slots. When another advances, the holder is preempted, and it resumes
-    through the prefix cache. So a stream that is paused or forgotten never starves a later call.
-    A caller holds `lock` until it has made progress, or threads would evict each other for ever.
+    It has no thread of its own. Whoever waits for a result takes a turn at running the batch, for
+    everybody, unless another thread is doing so. So a call that nobody waits for costs nothing.
     """
 
-    def __init__(self, model: Decoder, config: CacheConfig, placement: Placement) -> None:
-        self.config, self.placement = config, placement
-        self._architecture = model.config
-        self._weights, self._treedef = jax.tree.flatten(model)  # Once: it is slow for a module.
+    def __init__(
+        self, model: Decoder, config: CacheConfig, placement: Placement, progress: bool = False
+    ) -> None:
+        self.config, self.placement, self._progress = config, placement, progress
+        self._architecture, self._model = model.config, FlatModel.of(model)
         self._where: dict[str, Any] = {"mesh": placement.mesh, "head_axis": placement.head_axis}
-        self._cache: Cache | None = None
-        self._holder: Call | None = None
-        self._programs: dict[Any, tuple[Any, Any]] = {}
-        self.lock = threading.RLock()
+        self._runner: Runner | None = None
+        self._compiler: Compiler | None = None
+        self._tickets: list[Ticket] = []
+        # These two take no lock, as the garbage collector may cancel a stream at any moment.
+        self._submitted: collections.deque[Ticket] = collections.deque()
+        self._cancelled: collections.deque[Ticket] = collections.deque()
+        self._changed = threading.Condition()
+        self._holder: int | None = None  # The thread whose turn it is.
+        self._urgent = 0  # Threads that want the cache itself, and go before further steps.
+        self._interrupts = Interrupts()
+        self._notice: Any = None  # Tells the user of a wait for the compiler.
 
     @property
     def cache(self) -> Cache:
-        """Made when first needed, so that a restore at the start takes one pool's memory."""
-        with self.lock:
-            if self._cache is None:
-                self._cache = jaxkv.init(self.config, key=self.secret_key(), **self._where)
-            return self._cache
+        with self._exclusively(Runner.settle) as runner:
+            return runner.cache
 
     def secret_key(self) -> jax.Array:
         bits = np.frombuffer(secrets.token_bytes(8), np.uint32)
         return jax.random.wrap_key_data(agreed(bits, self.placement.mesh), impl="threefry2x32")
 
-    def is_compiled(self, requests: Requests) -> bool:
-        return _signature(requests) in self._programs
+    def submit(self, ticket: Ticket) -> None:
+        self._submitted.append(ticket)
 
-    def begin(self, requests: Requests) -> Call:
-        """Compiles for these shapes, unless that was done before. Takes no slot yet."""
-        with self.lock:
-            self._vacate()
-            cache, start = self.cache, time.perf_counter()
-            if is_new := not self.is_compiled(requests):
-                self._programs[_signature(requests)] = self._compile(requests)
-            seconds = time.perf_counter() - start if is_new else 0.0
-            begin, program = self._programs[_signature(requests)]
-            requests, run = begin(cache, requests)
-            return Call(requests, run, program, seconds)
+    def cancel(self, ticket: Ticket) -> None:
+        """Takes effect before the next step, or the next look at the cache."""
+        if not ticket.is_over:
+            self._cancelled.append(ticket)
 
-    def advance(self, call: Call, steps: int) -> Progress:
-        """Runs at most `steps` steps of the model."""
-        with self.lock:
-            if self._holder is not call:
-                self._vacate()
-            with _interrupts_deferred():
-                # The program consumes the cache. Should it fail, the next call makes a new one.
-                cache, self._cache, self._holder = self.cache, None, None
-                cache, call.run, progress = call.program(
-                    self._weights, cache, call.requests, call.run, np.int32(steps)
-                )
-                progress = jax.device_get(progress)
-                self._cache, self._holder = cache, None if progress.done else call
-            return progress
+    def wait(self, ticket: Ticket, is_enough: Callable[[], bool] = lambda: False) -> None:
+        """Runs the batch, or lets another thread run it, until the call is over or `is_enough`."""
 
-    def end(self, call: Call) -> None:
-        """Gives back whatever an unfinished call holds."""
-        with self.lock:
-            if self._holder is call:
-                self._vacate()
+        def is_ready() -> bool:
+            return ticket.is_over or is_enough()
+
+        while not is_ready():
+            with self._turn(lambda: not self._urgent, unless=is_ready) as has_turn:
+                if has_turn:
+                    self._step(is_ready)
+        if ticket.error is not None:
+            raise ticket.error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with self.lock:
-            self._vacate()
-            jaxkv.save(path, self.cache, fingerprint=self._fingerprint)
+        with self._exclusively(Runner.vacate) as runner:
+            jaxkv.save(path, runner.cache, fingerprint=self._fingerprint)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        with self.lock:
-            self._vacate()
+        with self._exclusively(Runner.vacate, makes_cache=False):
             cache = jaxkv.restore(path, self.config, fingerprint=self._fingerprint, **self._where)
-            self._cache = _emptied(cache)
+            cache = jaxkv.release(cache, np.arange(self.config.max_seqs))
+            if self._runner is None:
+                self._start(cache)
+            else:
+                self._runner.cache = cache
 
-    def _vacate(self) -> None:
-        if (call := self._holder) is not None:
-            with _interrupts_deferred():
-                self._holder = None
-                self._cache, call.run = _emptied(self.cache), _requeued(call.run)
+    def _start(self, cache: Cache | None = None) -> Runner:
+        """The cache is made when first needed, so a restore at the start takes one pool's memory."""
+        if self._runner is None:
+            cache = cache or jaxkv.init(self.config, key=self.secret_key(), **self._where)
+            if self._compiler is None:
+                self._compiler = Compiler(home_of(cache, self._model), self._compiling)
+            self._runner = Runner(self._model, cache, self._compiler, self.config.max_seqs)
+        return self._runner
 
-    def _compile(self, requests: Requests) -> tuple[Any, Any]:
-        """Ahead of time, so that it can be timed, and interrupted with nothing donated."""
-        cache, small = self.cache, self.placement.sharding()
-        pool = None if small is None else jax.tree.map(lambda leaf: leaf.sharding, cache)
-        begin = jax.jit(_begin, out_shardings=small).lower(cache, requests).compile()
-        program = jax.jit(
-            _advance, static_argnums=0, donate_argnums=(2, 4), out_shardings=(pool, small, small)
-        )
-        arguments = self._weights, cache, *begin(cache, requests), np.int32(0)
-        return begin, program.lower(self._treedef, *arguments).compile()
+    def _step(self, is_ready: Callable[[], bool]) -> None:
+        runner = self._start()
+        assert self._compiler is not None
+        with self._guarded():
+            start, compiled = time.perf_counter(), self._compiler.seconds
+            try:
+                self._take_orders(runner)
+                if not is_ready():  # It may just have been cancelled.
+                    runner.turn()
+            finally:
+                compiling = self._compiler.seconds - compiled
+                self._account(runner, time.perf_counter() - start - compiling, compiling)
+
+    def _take_orders(self, runner: Runner) -> None:
+        while self._submitted:
+            if not (ticket := self._submitted.popleft()).is_over:
+                self._tickets.append(ticket)
+                runner.add(ticket.call)
+        while self._cancelled:
+            runner.cancel((ticket := self._cancelled.popleft()).call)
+            ticket.is_over = True
+        self._tickets = [ticket for ticket in self._tickets if not ticket.is_over]
+
+    def _account(self, runner: Runner, seconds: float, compile_seconds: float) -> None:
+        for ticket in self._tickets:
+            call, usage = ticket.call, ticket.usage
+            if not call.is_paused:
+                usage.seconds += seconds
+                usage.compile_seconds += compile_seconds
+                usage.peak_blocks = max(usage.peak_blocks, runner.used_blocks)
+            if not usage.new_tokens:
+                usage.first_token_seconds = usage.seconds
+            usage.cached_tokens, usage.computed_tokens = call.cached_tokens, call.computed_tokens
+            ticket.is_over = call.done  # First, so that a stream never shows its stop token.
+            usage.new_tokens = call.new_tokens
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """For programs that consume the cache. Should one fail, the next call makes a new cache."""
+        with self._interrupts.deferred():
+            try:
+                yield
+            except Exception as error:
+                for ticket in self._tickets:
+                    if not ticket.is_over:
+                        ticket.error, ticket.is_over = error, True
+                self._runner, self._tickets = None, []
+                raise
+            finally:
+                if self._notice is not None:
+                    self._notice.close()
+                    self._notice = None
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        if self._notice is None:
+            self._notice = progress_bar(self._progress, bar_format="Compiling ...")
+        with self._interrupts.allowed():
+            yield
+
+    @contextlib.contextmanager
+    def _exclusively(
+        self, tidy: Callable[[Runner], None], makes_cache: bool = True
+    ) -> Iterator[Any]:
+        """A turn that is no step, after cancelled calls have been ended and `tidy` has run."""
+        with self._changed:
+            self._urgent += 1
+        try:
+            with self._turn(lambda: True, unless=lambda: False):
+                runner = self._start() if makes_cache else self._runner
+                if runner is not None:
+                    with self._guarded():
+                        self._take_orders(runner)
+                        tidy(runner)
+                yield runner
+        finally:
+            with self._changed:
+                self._urgent -= 1
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def _turn(self, may_start: Callable[[], bool], unless: Callable[[], bool]) -> Iterator[bool]:
+        """Waits for this thread's turn, `unless` that is no longer needed. Says if it got one."""
+        thread = threading.get_ident()
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: unless() or (self._holder is None and may_start()))
+                if not unless():
+                    self._holder = thread
+            yield self._holder == thread
+        finally:
+            with self._changed:
+                if self._holder == thread:
+                    self._holder = None
+                    self._changed.notify_all()
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -157,59 +228,9 @@ class Engine:
             and field.name != "max_positions"  # It changes no K or V.
         }
         digest = hashlib.sha256(repr(sorted(config.items())).encode())
-        for weight in self._weights:
+        for weight in self._model.weights:
             # Of a copy, as JAX would keep the host's view for as long as the array lives.
             values = multihost_utils.process_allgather(weight.copy(), tiled=True)
             digest.update(f"{weight.dtype}{weight.shape}".encode())
             digest.update(np.ascontiguousarray(values).view(np.uint8).data)
         return digest.hexdigest()
-
-
-def _begin(cache: Cache, requests: Requests) -> tuple[Requests, Run]:
-    return requests, Run.begin(cache, requests)  # The requests then stay on the device.
-
-
-def _advance(
-    treedef: Any, weights: list[jax.Array], cache: Cache, requests: Requests, run: Run, steps: Any
-) -> tuple[Cache, Run, Progress]:
-    cache, run = advance(jax.tree.unflatten(treedef, weights), cache, requests, run, steps)
-    out, used = run.result(), jaxkv.stats(cache).used_blocks
-    totals = out.cached.sum(), out.computed_tokens, used
-    return cache, run, Progress(run.done, out.lengths, out.finish, out.tokens[0, 0], *totals)
-
-
-@jax.jit
-def _requeued(run: Run) -> Run:
-    """The run with every unfinished job waiting again, as if preempted."""
-    return run.replace(
-        jobs=jnp.full_like(run.jobs, NONE),
-        leaving=jnp.zeros_like(run.leaving),
-        cursor=jnp.zeros_like(run.cursor),
-        crowded=jnp.zeros_like(run.crowded),
-    )
-
-
-def _emptied(cache: Cache) -> Cache:
-    return jaxkv.release(cache, np.arange(cache.config.max_seqs))
-
-
-def _signature(requests: Requests) -> Any:
-    leaves, treedef = jax.tree.flatten(requests)
-    return treedef, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-
-
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends, so that it cannot strike while the cache is away."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    pending = []
-    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if pending:
-            handler(*pending[0])

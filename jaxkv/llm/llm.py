@@ -1,28 +1,26 @@
 """`LLM`: text in, text out."""
 
-import contextlib
 import os
-import time
-import warnings
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from tqdm.auto import tqdm
 
-from jaxkv import Cache, Finish, Generation, Sampling, models
+from jaxkv import Cache, Sampling, models
 from jaxkv.attention import check_heads_split
 from jaxkv.checks import whole_number
-from jaxkv.generation.requests import GREEDY
-from jaxkv.generation.run import UNFINISHED
-from jaxkv.llm import sizing
-from jaxkv.llm.batches import Batch, Prompt, Salt, encode, padded_requests
-from jaxkv.llm.engine import Call, Engine, Progress
-from jaxkv.llm.results import Completion, Usage
+from jaxkv.generation.host.calls import Call
+from jaxkv.generation.requests import checked_requests
+from jaxkv.generation.sampler.picking import check_top_logprobs
+from jaxkv.generation.sampling import GREEDY
+from jaxkv.llm import batches, sizing
+from jaxkv.llm.batches import Prompt, Salt
+from jaxkv.llm.engine import Engine
+from jaxkv.llm.requests import Batch, Request
+from jaxkv.llm.results import Usage
 from jaxkv.llm.template import Messages, checked_messages
 from jaxkv.llm.tokenizer import Tokenizer
 from jaxkv.placement import Placement
@@ -32,6 +30,8 @@ MAX_NEW_TOKENS = 256
 
 class LLM:
     """A model, its tokenizer, and a cache that keeps prefixes from one call to the next.
+
+    All calls, streams and threads share one running batch.
 
     Args:
       name_or_folder: A Hugging Face hub name, or a folder with a checkpoint and tokenizer.json.
@@ -92,7 +92,7 @@ class LLM:
         config = sizing.pool_config(
             model, budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
         )
-        self._engine = Engine(model, config, placement)
+        self._engine = Engine(model, config, placement, progress)
         self._name, self._vocab_size = os.fspath(name_or_folder), model.config.vocab_size
         self._progress, self._dtype = progress, jnp.dtype(dtype)
         self.usage = Usage()
@@ -108,26 +108,33 @@ class LLM:
     def generate(
         self,
         prompts: str | Sequence[Prompt],
-        max_new_tokens: int = MAX_NEW_TOKENS,
+        max_new_tokens: int | Sequence[int] = MAX_NEW_TOKENS,
         *,
         n: int | None = None,
         sampling: Sampling = GREEDY,
-        seed: int | None = None,
+        seed: int | Sequence[int | None] | None = None,
         stop_tokens: int | Collection[int] | None = None,
-        salt: Salt = None,
+        salt: Salt | Sequence[Salt] = None,
         template_args: Mapping[str, Any] | None = None,
+        logprobs: str = "model",
+        top_logprobs: int = 0,
+        processor: Any = None,
     ) -> Any:
         """Continues a prompt, or any number of them with continuous batching.
+
+        `max_new_tokens`, `seed`, `salt` and each field of `sampling` may be a list with one value
+        for each prompt.
 
         Args:
           prompts: A string, or a list of strings. A conversation may stand for any in the list.
           max_new_tokens: The most new tokens of a sample. It also ends at `max_seq_len`.
           n: If given, each prompt gets a list of this many samples, which share one prefill.
-          sampling: How tokens are picked, with one value or one for each prompt. Greedy by default.
+          sampling: How tokens are picked. Greedy by default.
           seed: Makes the samples repeatable. By default they differ from call to call.
           stop_tokens: Token ids that end a sample, in place of the checkpoint's.
           salt: Calls reuse each other's prefixes only if their salts are equal.
           template_args: More variables for the chat template, such as `tools`.
+          logprobs, top_logprobs, processor: As for `jaxkv.generate`.
 
         Returns:
           The new text, or a list with that of each prompt. Each is a string that also has
@@ -140,22 +147,25 @@ class LLM:
         if not listed:
             self.usage = Usage()
             return []
-        options = max_new_tokens, sampling, seed, stop_tokens, salt, template_args
-        batch = self._batch(listed, 1 if n is None else n, *options)
-        with self._engine.lock:
-            out = self._finish(batch)
-        if np.isnan(out.logprobs).any():
-            message = "the model gave NaN logits, so its output is nonsense"
-            hint = ". It may overflow float16: try float32" if self._dtype == jnp.float16 else ""
-            warnings.warn(message + hint, stacklevel=2)
-        samples = self._completions(batch, out)
-        results = [each[0] for each in samples] if n is None else samples
+        options = (
+            sampling,
+            seed,
+            stop_tokens,
+            salt,
+            template_args,
+            logprobs,
+            top_logprobs,
+            processor,
+        )
+        batch = self._batch(listed, max_new_tokens, n, *options).start()
+        self.usage = batch.usage
+        results = batch.finish(self._progress)
         return results[0] if isinstance(prompts, str) else results
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
-        max_new_tokens: int = MAX_NEW_TOKENS,
+        max_new_tokens: int | Sequence[int] = MAX_NEW_TOKENS,
         **options: Any,
     ) -> Any:
         """The assistant's reply to a conversation, or a list with that to each of several.
@@ -180,14 +190,25 @@ class LLM:
         stop_tokens: int | Collection[int] | None = None,
         salt: Salt = None,
         template_args: Mapping[str, Any] | None = None,
+        processor: Any = None,
     ) -> Generator[str, None, None]:
         """The text that follows a string or answers a conversation, in pieces as it is made.
 
         The pieces hold whole characters, and add up to what `generate` gives with these options.
-        A stream may be dropped at any point, or paused while other calls run.
+        A stream runs only a little ahead of its reader, and may be dropped at any point.
         """
-        options = max_new_tokens, sampling, seed, stop_tokens, salt, template_args
-        return self._pieces(self._batch([prompt], 1, *options))
+        options = sampling, seed, stop_tokens, salt, template_args
+        batch = self._batch([prompt], max_new_tokens, None, *options, processor=processor)
+        return self._pieces(batch.start(as_read=True))
+
+    def submit(
+        self, prompt: Prompt, max_new_tokens: int = MAX_NEW_TOKENS, **options: Any
+    ) -> Request:
+        """Adds a string or a conversation to the running batch, and returns at once.
+
+        The batch runs whenever any thread waits for any result. The options are those of `generate`.
+        """
+        return Request(self._batch([prompt], max_new_tokens, **options).start())
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Writes the cached prefixes to a file, with a fingerprint of the weights and config."""
@@ -204,84 +225,45 @@ class LLM:
     def _batch(
         self,
         prompts: list[Prompt],
-        n: int,
-        max_new_tokens: int,
-        sampling: Sampling,
-        seed: int | None,
-        stop_tokens: int | Collection[int] | None,
-        salt: Salt,
-        template_args: Mapping[str, Any] | None,
+        max_new_tokens: int | Sequence[int],
+        n: int | None = None,
+        sampling: Sampling = GREEDY,
+        seed: int | Sequence[int | None] | None = None,
+        stop_tokens: int | Collection[int] | None = None,
+        salt: Salt | Sequence[Salt] = None,
+        template_args: Mapping[str, Any] | None = None,
+        logprobs: str = "model",
+        top_logprobs: int = 0,
+        processor: Any = None,
     ) -> Batch:
-        config, platform = self._engine.config, self._engine.placement.platform
-        ids = encode(self._tokenizer, prompts, template_args, self._vocab_size, config.max_seq_len)
-        key = self._engine.secret_key() if seed is None else _seeded_key(seed)
-        stops = self._tokenizer.stop_tokens if stop_tokens is None else stop_tokens
-        stops = stops if isinstance(stops, Collection) else [stops]
-        return Batch(
-            padded_requests(config, platform, ids, max_new_tokens, n, sampling, key, stops, salt),
-            lengths=[len(each) for each in ids],
-            continues=[isinstance(prompt, str) and prompt != "" for prompt in prompts],
+        config, count, vocab = self._engine.config, len(prompts), self._vocab_size
+        ids = batches.encode(self._tokenizer, prompts, template_args, vocab, config.max_seq_len)
+        requests = checked_requests(
+            np.array([len(each) for each in ids], np.int32),
+            batches.limits_of(max_new_tokens, count, config.max_seq_len),
+            sampling,
+            batches.key_of(seed, count, self._engine.secret_key),
+            batches.stops_of(self._tokenizer.stop_tokens if stop_tokens is None else stop_tokens),
+            batches.salts_of(salt, count),
+            logprobs,
+            top_logprobs,
+            processor,
         )
-
-    def _begin(self, batch: Batch) -> Call:
-        is_slow = self._progress and not self._engine.is_compiled(batch.requests)
-        with _bar(is_slow, bar_format="Compiling, once for this model and size of batch ..."):
-            return self._engine.begin(batch.requests)
-
-    def _run(self, batch: Batch, call: Call, steps: int) -> Generator[Progress, None, None]:
-        """Runs a call to its end, reporting every `steps` steps, and keeps `usage` up to date."""
-        self.usage = usage = Usage(sum(batch.lengths), compile_seconds=call.compile_seconds)
-        try:
-            while True:
-                start = time.perf_counter()
-                now = self._engine.advance(call, steps)
-                _account(usage, now, time.perf_counter() - start)
-                yield now
-                if now.done:
-                    return
-        finally:
-            self._engine.end(call)
-
-    def _finish(self, batch: Batch) -> Generation:
-        call = self._begin(batch)
-        limits = np.array(call.run.limits)[:, None]
-        # A step on a CPU takes far longer than coming back to Python does.
-        steps = 1 if self._engine.placement.platform == "cpu" else 16
-        total = int(limits[: len(batch.lengths)].sum()) * batch.requests.n
-        with (
-            _bar(self._progress, desc="Generating", total=total, unit=" tokens") as bar,
-            contextlib.closing(self._run(batch, call, steps)) as reports,
-        ):
-            for now in reports:
-                # A sample that stops early takes the rest of its tokens off the total.
-                bar.total = int(np.where(now.finish == UNFINISHED, limits, now.lengths).sum())
-                bar.update(int(now.lengths.sum()) - bar.n)
-        return jax.device_get(call.run.out)
+        check_top_logprobs(top_logprobs, vocab)
+        arrays, samples = (
+            [np.array(each, np.int32) for each in ids],
+            1 if n is None else whole_number("n", n),
+        )
+        call = Call(config, arrays, requests, samples, vocab=vocab, reserves=count > 1)
+        continues = [isinstance(prompt, str) and prompt != "" for prompt in prompts]
+        return Batch(self._engine, self._tokenizer, call, continues, n is not None, self._dtype)
 
     def _pieces(self, batch: Batch) -> Generator[str, None, None]:
-        with contextlib.closing(self._run(batch, self._begin(batch), steps=1)) as reports:
-            pieces = self._tokenizer.pieces(_new_tokens(reports), batch.continues[0])
-
-            def next_piece() -> str | None:
-                with self._engine.lock:
-                    return next(pieces, None)
-
-            yield from iter(next_piece, None)
-
-    def _completions(self, batch: Batch, out: Generation) -> list[list[Completion]]:
-        def completion(request: int, sample: int) -> Completion:
-            length, finish = out.lengths[request, sample], int(out.finish[request, sample])
-            tokens = out.tokens[request, sample, :length].tolist()
-            shown = tokens[:-1] if finish == Finish.STOP else tokens
-            text = Completion("".join(self._tokenizer.pieces(shown, batch.continues[request])))
-            text.tokens, text.finish = tokens, Finish(finish)
-            text.logprobs = out.logprobs[request, sample, :length].tolist()
-            text.prompt_tokens = batch.lengths[request]
-            text.cached_tokens = int(out.cached[request])
-            return text
-
-        samples = range(batch.requests.n)
-        return [[completion(i, j) for j in samples] for i in range(len(batch.lengths))]
+        self.usage = batch.usage
+        try:
+            yield from batch.pieces()
+        finally:
+            batch.cancel()
 
 
 def _listed(prompts: Any) -> list[Prompt]:
@@ -296,33 +278,3 @@ def _listed(prompts: Any) -> list[Prompt]:
             hint = ". Pass a conversation to chat()" if isinstance(prompt, Mapping) else ""
             raise TypeError(f"{expected}, got {prompt!r:.60} at index {index}{hint}")
     return listed
-
-
-def _seeded_key(seed: int) -> jax.Array:
-    """`jax.random.key(seed)`, which without x64 would drop the upper half of a large seed."""
-    if whole_number("seed", seed, least=0) >= 2**64:
-        raise ValueError(f"seed must be below 2**64, got {seed}")
-    bits: Any = np.array(divmod(int(seed), 2**32), np.uint32)
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
-
-
-def _bar(shown: bool, **options: Any) -> tqdm:
-    return tqdm(leave=False, disable=None if shown else True, **options)  # None: on a terminal.
-
-
-def _account(usage: Usage, now: Progress, seconds: float) -> None:
-    usage.seconds += seconds
-    if not usage.new_tokens:
-        usage.first_token_seconds = usage.seconds
-    usage.new_tokens = int(now.lengths.sum())
-    usage.cached_tokens, usage.computed_tokens = int(now.cached_tokens), int(now.computed_tokens)
-    usage.peak_blocks = max(usage.peak_blocks, int(now.used_blocks))
-
-
-def _new_tokens(reports: Iterator[Progress]) -> Iterator[int]:
-    """The tokens of the only sample as they come, but for a stop token."""
-    sent = 0
-    for now in reports:
-        shown = now.lengths.item() - (now.finish.item() == Finish.STOP)
-        yield from now.first_tokens[sent:shown].tolist()
-        sent = shown

@@ -1,6 +1,9 @@
-"""What `LLM` gives back."""
+"""What `LLM` gives back, and shows on the way."""
 
 import dataclasses
+from typing import Any
+
+from tqdm.auto import tqdm
 
 from jaxkv import Finish
 
@@ -10,10 +13,14 @@ class Completion(str):
 
     Attributes:
       tokens: The new token ids, a stop token included.
-      logprobs: The model's own for each, before temperature.
-      finish: `Finish.STOP`, or `Finish.LENGTH` if a limit cut it short.
+      logprobs: One for each. By default the model's own, before temperature.
+      finish: `Finish.STOP`, `LENGTH` if a limit cut it short, `ERROR` if the logits were NaN, or
+        `RUNNING` if it was cancelled.
       prompt_tokens: The length of the prompt.
       cached_tokens: How many of those were reused, and not computed.
+      top_tokens: For each token, the `top_logprobs` likeliest ones. None unless asked for.
+      top_logprobs: Their logprobs.
+      processor_state: The processor's last state, or None.
     """
 
     tokens: list[int]
@@ -21,11 +28,14 @@ class Completion(str):
     finish: Finish
     prompt_tokens: int
     cached_tokens: int
+    top_tokens: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
+    processor_state: Any = None
 
 
 @dataclasses.dataclass
 class Usage:
-    """What one call took.
+    """What one call took. Calls that run together each count the time and blocks of the batch.
 
     Attributes:
       prompt_tokens: Of all prompts, each counted once.
@@ -62,3 +72,7 @@ class PromptError(ValueError):
 
     def __str__(self) -> str:
         return f"prompt {self.index}: {self.cause}"
+
+
+def progress_bar(shown: bool, **options: Any) -> tqdm:
+    return tqdm(leave=False, disable=None if shown else True, **options)  # None: on a terminal.

@@ -1,4 +1,4 @@
-"""How large the weights and the pool are, and the few shapes that all calls are padded to."""
+"""How large the weights and the pool are."""
 
 import bisect
 import os
@@ -18,7 +18,6 @@ from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.placement import Placement, device_of
 
 _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-_FREE_PADDING = 2**18  # Entries of an array that cost next to nothing beside a step.
 _SHARE_OF_DEVICE = 0.45  # Leaves room for activations, or for a second pool during a restore.
 _BLIND_BUDGET = 2**30  # For each accelerator that does not say how much memory it has.
 
@@ -93,16 +92,6 @@ def pool_config(
             f"{config.peak_blocks(wanted) * block:,} bytes, got {int(budget):,}"
         )
     return model.cache_config(blocks, max_seqs, fitting, block_size, dtype)
-
-
-def bucket(count: int) -> int:
-    """The next power of four."""
-    return 4 ** (((count - 1).bit_length() + 1) // 2)
-
-
-def padded_width(config: CacheConfig, tokens: int, rows: int) -> int:
-    """The width of an array with `rows` rows of tokens. With few rows it is always the same."""
-    return min(max(bucket(tokens), _FREE_PADDING // rows), config.max_seq_len)
 
 
 def agreed(value: Any, mesh: Mesh | None) -> Any:

@@ -46,7 +46,9 @@ class Call:
         sorted by prefix then stays so, and has few prefixes in the pool at a time.
 
     Attributes:
-      read: How many tokens a stream's reader has taken. None if the call runs unread.
+      expected_tokens: The most `new_tokens` that there can be in the end.
+      is_streamed: Whether somebody waits for each token, so that steps must not be run in bulk.
+      read: How many tokens its reader has taken, if it is to run only as far as it is read.
     """
 
     def __init__(
@@ -70,8 +72,10 @@ class Call:
         self.backlog = collections.deque(self.jobs[r * n + i] for r in starts for i in range(n))
         self.unfinished = len(self.jobs)
         self.new_tokens = self.cached_tokens = self.computed_tokens = 0
+        self._limits = np.minimum(requests.limits, self._longest - requests.lengths).tolist()
+        self.expected_tokens = sum(self._limits) * n
         self.read: int | None = None
-        self.is_paused = False
+        self.is_streamed = self.is_paused = False
         self.rules: Rules | None = None
         if requests.processor is not None:
             columns = self.next_chunk()[0].settings.processing  # type: ignore[union-attr]
@@ -116,7 +120,9 @@ class Call:
         self.cached_tokens += cached - job.cached if job.index == 0 else 0
         self.computed_tokens += computed - job.computed
         job.cached, job.computed, job.finish = cached, computed, Finish(report.finish[entry])
-        self.unfinished -= job.finish != Finish.RUNNING
+        if job.finish != Finish.RUNNING:
+            self.unfinished -= 1
+            self.expected_tokens -= self._limits[job.request] - len(job.tokens)
 
     def samples(self, width: int) -> Samples:
         """The results as NumPy arrays `[R, n, ...]`."""

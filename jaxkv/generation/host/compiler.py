@@ -11,9 +11,17 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
+from jaxkv.cache.state import Cache
+
 Program = Callable[..., tuple[Any, Any, Any]]
 
 _MOST_VARIANTS = 16
+
+
+def home_of(cache: Cache, model: Any) -> Sharding | None:
+    """Where the small arrays beside this cache belong, or None if they may be anywhere."""
+    committed = (x.sharding for x in jax.tree.leaves((cache, model)) if x.committed)
+    return cache.placement.sharding() or next(committed, None)
 
 
 class Compiler:
@@ -35,6 +43,12 @@ class Compiler:
         self.home, self.seconds, self._while_compiling = home, 0.0, while_compiling
         self._variants: dict[Any, dict[Any, _Prepared]] = {}
         self._prepared: dict[Any, _Prepared] = {}
+
+    def at_home(self, tree: Any) -> Any:
+        """`tree`, with its loose arrays committed. A program is compiled anew if that changes."""
+        if self.home is None:
+            return tree
+        return jax.tree.map(lambda x: x if x.committed else jax.device_put(x, self.home), tree)
 
     def expect(self, variant: Any) -> None:
         """Says that arguments have this structure from now on, and so may need new programs."""

@@ -46,15 +46,15 @@ class DeviceQueue:
     """
 
     def __init__(self, model: FlatModel, cache: Cache, sizes: Sizes, compiler: Compiler) -> None:
-        self.cache, self.sizes, self._model, self._compiler = cache, sizes, model, compiler
+        self.sizes, self._model, self._compiler = sizes, model, compiler
+        self.cache = compiler.at_home(cache)
         self.queue: Any = None
         self.action, self._shape = Action.IDLE, 0
         self._is_split = cache.placement.platform == "cpu"
         self._width = sizes.token_budget if sizes.scores else 1 if self._is_split else STEPS_AT_ONCE
 
-    @property
-    def rules(self) -> Rules | None:
-        return self.queue and self.queue.rules
+    def replace_cache(self, cache: Cache) -> None:
+        self.cache = self._compiler.at_home(cache)
 
     def equip(self, new: Arrivals, top_logprobs: int, rules: Rules | None) -> None:
         """Gives the queue all that these arrivals use. `rules` replace those that it has."""
@@ -129,7 +129,9 @@ class DeviceQueue:
         """Starts all that can start, until the action is `STEP` or `IDLE`."""
         while self.action not in (Action.STEP, Action.IDLE):
             if self.action != Action.DECIDE:
-                self._on_schedule(programs.admit if self.action == Action.ADMIT else programs.branch)
+                self._on_schedule(
+                    programs.admit if self.action == Action.ADMIT else programs.branch
+                )
                 self.action = Action.DECIDE
             self.decide()
 
@@ -182,7 +184,9 @@ class DeviceQueue:
         self.queue = self.queue.replace(schedule=schedule)
         return result
 
-    def _run(self, program: Program, uses_cache: bool, state: Any, arguments: Any, static: Any) -> Any:
+    def _run(
+        self, program: Program, uses_cache: bool, state: Any, arguments: Any, static: Any
+    ) -> Any:
         given = self.cache if uses_cache else None
         cache, state, result = self._compiler.run(program, given, state, *arguments, **static)
         self.cache = cache if uses_cache else self.cache

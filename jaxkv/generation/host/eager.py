@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import find_top_trace
-from jax.sharding import Sharding
 
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
 from jaxkv.generation.host.calls import Call
-from jaxkv.generation.host.compiler import Compiler
+from jaxkv.generation.host.compiler import Compiler, home_of
 from jaxkv.generation.host.device_queue import FlatModel
 from jaxkv.generation.host.runner import Runner, power_of_four
 from jaxkv.generation.queue.state import Schedule
@@ -30,12 +29,6 @@ def can_run_on_host(cache: Cache, model: Any, arguments: Any) -> bool:
     is_readable = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(arguments))
     has_one_home = all(len(x.sharding.device_set) == 1 for x in arrays)
     return is_readable and (cache.placement.mesh is not None or has_one_home)
-
-
-def home_of(cache: Cache, model: FlatModel) -> Sharding | None:
-    """Where the small arrays beside this cache belong, or None if they may be anywhere."""
-    committed = (x.sharding for x in jax.tree.leaves((cache, model)) if x.committed)
-    return cache.placement.sharding() or next(committed, None)
 
 
 def rows_of(prompts: Any, lengths: np.ndarray) -> list[np.ndarray]:
@@ -63,8 +56,7 @@ def run_call(
     """Runs a call on a copy of the cache. Returns that, and its `result()` on the device."""
     cache = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), cache)
     home = home_of(cache, model)
-    where = jax.tree.map(lambda x: x.sharding if x.committed else home, cache)
-    cache = jax.device_put(cache, None if home is None else where, may_alias=False)
+    cache = jax.device_put(cache, may_alias=False)
     rows = min(cache.config.max_seqs, max(power_of_four(len(call.jobs)), _USUAL_ROWS))
     runner = Runner(model, cache, Compiler(home), rows, token_budget, scores)
     runner.add(call)

@@ -116,7 +116,10 @@ def report(cache: Cache, queue: Queue, *, width: int) -> Outputs:
     everything = iota(len(table)), jnp.ones(len(table), bool)
     samples = read_entries(queue, *everything, table.generated - width, width)
     samples = samples.replace(processor_state=None)
-    upcoming, used = jnp.stack([schedule.action, schedule.shape]), cache.config.num_blocks - room(cache)
+    upcoming, used = (
+        jnp.stack([schedule.action, schedule.shape]),
+        cache.config.num_blocks - room(cache),
+    )
     return cache, queue, Report(upcoming, used, table.id, samples, queue.is_greedy)
 
 

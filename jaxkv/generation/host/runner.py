@@ -48,7 +48,7 @@ class Runner:
 
     @cache.setter
     def cache(self, cache: Cache) -> None:
-        self._device.cache = cache
+        self._device.replace_cache(cache)
 
     def add(self, call: Call) -> None:
         self.calls.append(call)
@@ -80,8 +80,8 @@ class Runner:
         self._device.prepare(rows, forks=any(call.n > 1 for call in active))
         self._device.start_entries()
         if self._device.action == Action.STEP:
-            is_read = any(call.read is not None for call in active)
-            self._device.step(rows, 1 if is_read else STEPS_AT_ONCE)
+            is_streamed = any(call.is_streamed for call in active)
+            self._device.step(rows, 1 if is_streamed else STEPS_AT_ONCE)
         self._hand_out(self._device.report())
 
     def settle(self) -> None:
@@ -128,7 +128,9 @@ class Runner:
             if rules is not None or not self._device.has_columns_for(arrivals, top):
                 self._device.equip(arrivals, top, rules)
                 self._rules = rules or self._rules
-            self._device.prepare(min(power_of_four(len(call.jobs)), self._device.sizes.rows), call.n > 1)
+            self._device.prepare(
+                min(power_of_four(len(call.jobs)), self._device.sizes.rows), call.n > 1
+            )
             ids = self._device.append(arrivals, tokens)
             self._live |= {id: (call, call.backlog.popleft()) for id in ids}
             if not call.backlog:
@@ -154,7 +156,9 @@ class Runner:
         for call in self.calls:
             if call.is_paused != (call.is_ahead_of_its_reader and not self._backlog):
                 call.is_paused = not call.is_paused
-                self._marks |= dict.fromkeys(self._ids_of(call), PAUSED if call.is_paused else WAITING)
+                self._marks |= dict.fromkeys(
+                    self._ids_of(call), PAUSED if call.is_paused else WAITING
+                )
 
     def _apply_marks(self) -> None:
         if self._marks:

@@ -74,7 +74,9 @@ def _keys(bits: jax.Array, path: jax.Array, platform: str) -> jax.Array:
     def fold(nth: jax.Array | int, keys: jax.Array) -> jax.Array:
         return jax.vmap(jax.random.fold_in)(keys, path[:, nth])
 
-    return _repeat(path.shape[1], fold, jax.random.wrap_key_data(bits, impl="threefry2x32"), platform)
+    return _repeat(
+        path.shape[1], fold, jax.random.wrap_key_data(bits, impl="threefry2x32"), platform
+    )
 
 
 def _draw(key: jax.Array, weights: jax.Array) -> jax.Array:
@@ -129,7 +131,9 @@ def _highest_cut(
     return jnp.minimum(bits.view(jnp.float32), 1)
 
 
-def _repeat(count: int, body: Callable[..., jax.Array], carry: jax.Array, platform: str) -> jax.Array:
+def _repeat(
+    count: int, body: Callable[..., jax.Array], carry: jax.Array, platform: str
+) -> jax.Array:
     """A loop, unrolled for a GPU, which waits for the host at a branch that holds any loop."""
     if loops_freely(platform):
         return fori_loop(count, body, carry, max_steps=count)

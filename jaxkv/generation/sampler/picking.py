@@ -39,10 +39,7 @@ def pick(
     platform: str,
 ) -> Picked:
     """The next token of each row of `logits: float32[B, V]`. Rows outside the mask give any."""
-    if top_logprobs > logits.shape[1]:
-        raise ValueError(
-            f"top_logprobs must be at most the vocabulary's {logits.shape[1]}, got {top_logprobs}"
-        )
+    check_top_logprobs(top_logprobs, logits.shape[1])
     shaped = logits
     if rules is not None and settings.processing is not None:
         shaped = rules.logits(shaped, settings.processing, history)
@@ -75,3 +72,10 @@ def pick(
         failed=failed,
         state=rules and settings.processing and rules.states(settings.processing, token),
     )
+
+
+def check_top_logprobs(top_logprobs: int, vocab: int) -> None:
+    if top_logprobs > vocab:
+        raise ValueError(
+            f"top_logprobs must be at most the vocabulary's {vocab}, got {top_logprobs}"
+        )

@@ -73,7 +73,9 @@ class Rules(struct.PyTreeNode):
         """Plain functions are told apart by identity, as static arguments of `jit` are."""
 
         def wrapped(function: Any) -> Any:
-            return Partial(function) if function is not None and all_leaves([function]) else function
+            return (
+                Partial(function) if function is not None and all_leaves([function]) else function
+            )
 
         return cls(wrapped(processor.apply), wrapped(processor.update))
 
