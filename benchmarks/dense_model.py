@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.generation.sampling import Sampling, per_request, sample
+from jaxkv.generation.sampler.draws import Draws, below_highest, draw
 from jaxkv.models import Decoder
 
 Dense = list[tuple[jax.Array, jax.Array]]  # Each layer's K and V, [B, kv_heads, length, head_dim].
@@ -48,16 +48,19 @@ def _prefill(model: Decoder, prompts: jax.Array, length: int) -> tuple[Dense, ja
 
 @functools.partial(jax.jit, static_argnames=("start", "new"), donate_argnames="cache")
 def _decode(model: Decoder, cache: Dense, logits: jax.Array, start: int, new: int) -> Any:
-    def draw(logits: jax.Array, position: Any) -> jax.Array:
-        keys = jax.random.split(jax.random.fold_in(jax.random.key(0), position), len(logits))
-        return sample(logits, per_request(Sampling(), len(logits)), lambda: keys)[0]
+    def sample(logits: jax.Array, position: Any) -> jax.Array:
+        """With jaxkv's sampler, which on a CPU is faster than `jax.random.categorical`."""
+        ones, rows = jnp.ones(len(logits)), jnp.arange(len(logits))
+        draws = Draws(ones, 0 * rows, ones, 0 * ones, jnp.zeros((len(logits), 2), jnp.uint32), rows)
+        place = jnp.full_like(rows, position)
+        return draw(below_highest(logits), draws, rows, place, jax.default_backend())[0]
 
     def step(state: tuple[Dense, jax.Array], position: jax.Array) -> Any:
         cache, logits = _feed(model, state[0], state[1][:, None], position)
-        tokens = draw(logits, position)
+        tokens = sample(logits, position)
         return (cache, tokens), tokens
 
-    return lax.scan(step, (cache, draw(logits, 0)), start + jnp.arange(new - 1))
+    return lax.scan(step, (cache, sample(logits, 0)), start + jnp.arange(new - 1))
 
 
 def prefill(model: Decoder, prompts: jax.Array, n: int, new: int, once: bool) -> Any:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxkv import scheduler
+from jaxkv import scheduler as scheduler
 from jaxkv.blocks.digest import make_salt
 from jaxkv.cache.attention import attend, attention_backend, explain_backend, read, write
 from jaxkv.cache.audit import check

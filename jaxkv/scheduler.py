@@ -31,6 +31,8 @@ from jaxkv.placement import Placement
 
 __all__ = ["Queue", "Samples", "advance", "init", "read", "remove", "submit"]
 
+_OPTIONS_WITH_COLUMNS = {"sampling", "stop_tokens", "logprobs", "top_logprobs", "processor"}
+
 
 def init(
     config: CacheConfig,
@@ -54,13 +56,7 @@ def init(
     """
     if not isinstance(config, CacheConfig):
         raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
-    if unknown := set(options) - {
-        "sampling",
-        "stop_tokens",
-        "logprobs",
-        "top_logprobs",
-        "processor",
-    }:
+    if unknown := set(options) - _OPTIONS_WITH_COLUMNS:
         raise TypeError(f"init() got an unexpected keyword argument {min(unknown)!r}")
     capacity = whole_number("capacity", capacity)
     max_tokens = usual_max_tokens(config, capacity) if max_tokens is None else max_tokens
@@ -71,11 +67,7 @@ def init(
     token_budget = whole_number("token_budget", token_budget)
     sizes = capacity, max_tokens, min(rows, token_budget), token_budget
 
-    # Any number of requests will do, so that settings which are given for each are accepted.
-    given = jax.tree.leaves(vars(options.get("sampling", GREEDY)), lambda x: isinstance(x, list))
-    ones = np.ones(
-        max(np.size(x) if isinstance(x, list) else getattr(x, "size", 1) for x in given), np.int32
-    )
+    ones = np.ones(_requests_in(options), np.int32)
     requests = checked_requests(ones, ones, key=jax.random.key(0), **options).with_usual_columns()
     like = requests.all_arrivals(1, 1, reserves=False).settings
     queue = _empty(config, sizes, like, requests.top_logprobs)
@@ -125,7 +117,7 @@ def submit(
     options = sampling, key, stop_tokens, salt, logprobs, top_logprobs, processor
     requests = checked_requests(lengths, limits, *options).with_usual_columns()
     arrivals = requests.all_arrivals(samples, prompts.shape[1], reserves=False)
-    rules = requests.processor and Rules.of(requests.processor)
+    rules = None if requests.processor is None else Rules.of(requests.processor)
     _check_same_processor(queue, rules, arrivals)
     shape = (len(prompts),) if n is None else (len(prompts), samples)
     return _submit(queue, prompts, arrivals, rules, shape, requests.top_logprobs)
@@ -159,9 +151,8 @@ def read(queue: Queue, ids: Any, *, width: int | None = None) -> Samples:
       width: How many tokens of each to return. Static. By default `max_seq_len`.
     """
     longest = _checked_queue(queue).schedule.config.max_seq_len
-    return _read(
-        queue, _checked_ids(ids), whole_number("width", longest if width is None else width)
-    )
+    width = whole_number("width", longest if width is None else width)
+    return _read(queue, _checked_ids(ids), width)
 
 
 def remove(cache: Cache, queue: Queue, ids: Any) -> tuple[Cache, Queue]:
@@ -193,7 +184,6 @@ def _submit(
     top_logprobs: int,
 ) -> tuple[Queue, jax.Array]:
     n, queue = len(arrivals.sample) // len(prompts), queue.widened(arrivals.settings, top_logprobs)
-    assert arrivals.settings is not None and queue.settings is not None
     entries = as_entries(queue.schedule, arrivals, len(queue.schedule.outputs) // n)
     lacks_room = (accepted(queue.schedule, entries, n) != (entries.status != FREE)).any()
     queue = when(lacks_room, compacted, queue)
@@ -201,6 +191,7 @@ def _submit(
     if rules is not None:
         queue, may_join = _with_rules(queue, rules)
         mask &= may_join
+    assert arrivals.settings is not None and queue.settings is not None
     settings = arrivals.settings.widened(queue.settings)
     queue, ids = appended(queue, entries, settings, prompts.ravel(), mask)
     return queue, ids.reshape(shape)
@@ -208,11 +199,10 @@ def _submit(
 
 def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
     """The queue with this processor's arrays, unless unfinished samples use others."""
-    status, processing = queue.schedule.table.status, queue.settings.processing  # type: ignore[union-attr]
-    is_unused = ~(processing.is_on & (status != FREE) & (status <= RUNNING)).any()  # type: ignore[union-attr]
-    kept = jax.tree.map(
-        lambda new, old: jnp.where(is_unused, new, old), rules, queue.rules or rules
-    )
+    assert queue.settings is not None and queue.settings.processing is not None
+    status = queue.schedule.table.status
+    is_unused = ~(queue.settings.processing.is_on & (status != FREE) & (status <= RUNNING)).any()
+    kept = jax.tree.map(functools.partial(jnp.where, is_unused), rules, queue.rules or rules)
     equal = jax.tree.map(lambda a, b: ((a == b) | ((a != a) & (b != b))).all(), rules, kept)
     return queue.replace(rules=kept), jnp.array(jax.tree.leaves(equal), bool).all()
 
@@ -238,6 +228,13 @@ def _remove(cache: Cache, schedule: Schedule, ids: jax.Array) -> tuple[Cache, Sc
     return custody.vacated(cache, schedule)
 
 
+def _requests_in(options: dict[str, Any]) -> int:
+    """How many requests these options are for, if any is given for each."""
+    fields = getattr(options.get("sampling"), "__dict__", {}).values()
+    stops = np.shape(options.get("stop_tokens", ()))[:-1]
+    return max([1, *stops, *(size for field in fields for size in np.shape(field)[:1])])
+
+
 def _checked_queue(queue: Queue) -> Queue:
     if not isinstance(queue, Queue):
         raise TypeError(f"queue must be a Queue from scheduler.init, got {type(queue).__name__}")
@@ -249,9 +246,9 @@ def _check_pair(cache: Cache, queue: Queue) -> None:
         raise ValueError("the queue was made for another config: use scheduler.init(cache.config)")
 
 
-def _checked_ids(ids: Any) -> jax.Array:
-    if isinstance(ids, list | tuple) and not ids or getattr(ids, "size", None) == 0:
-        return np.zeros(np.shape(ids), np.int32)  # type: ignore[return-value]
+def _checked_ids(ids: Any) -> Any:
+    if (isinstance(ids, list | tuple) and not ids) or getattr(ids, "size", None) == 0:
+        return np.zeros(np.shape(ids), np.int32)
     return int_array("ids", ids, (), ("R",), ("R", "n"), ("calls", "R", "n"))
 
 

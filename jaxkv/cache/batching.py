@@ -64,10 +64,8 @@ def reshaped(cache: Cache, step: Step, shape: Shape) -> tuple[Step, jax.Array]:
         kept, places = row_of(iota(shape.rows), ends), ends - 1
 
         def take(column: jax.Array, padding: int | None = None) -> jax.Array:
-            taken = gather_clipped(column, kept)
-            return (
-                taken if padding is None else jnp.where(iota(len(kept)) < ends[-1], taken, padding)
-            )
+            taken, is_real = gather_clipped(column, kept), iota(len(kept)) < ends[-1]
+            return taken if padding is None else jnp.where(is_real, taken, padding)
 
         batch = batch.replace(
             seqs=take(batch.seqs, 0),

@@ -91,12 +91,13 @@ def generate(
     if is_kept and eager.can_run_on_host(cache, model, (prompts, vars(requests))):
         flat = FlatModel.of(model)
         vocab = 0 if processor is None else eager.vocab_of(flat, cache)
-        call = Call(
-            cache.config, eager.rows_of(prompts, lengths), requests, n, order=order, vocab=vocab
-        )
-        return eager.run_call(
-            flat, cache, call, lambda: as_generation(call.samples(width)), token_budget
-        )
+        rows = eager.rows_of(prompts, lengths)
+        call = Call(cache.config, rows, requests, n, order=order, vocab=vocab)
+
+        def result() -> Generation:
+            return as_generation(call.samples(width))
+
+        return eager.run_call(flat, cache, call, result, token_budget)
     arrivals = requests.all_arrivals(n, prompts.shape[1], reserves=True)
     rules = requests.processor and Rules.of(requests.processor).untraced()
     static = width, order, token_budget, requests.top_logprobs

@@ -61,9 +61,8 @@ def prefix_order(
         prefix, order = state
         by_prefix = jnp.argsort(prefix, stable=True)
         first_alike = by_prefix[jnp.searchsorted(prefix[by_prefix], prefix)]
-        return prefix - hashed(depths - done - 1), order[
-            jnp.argsort(first_alike[order], stable=True)
-        ]
+        order = order[jnp.argsort(first_alike[order], stable=True)]
+        return prefix - hashed(depths - done - 1), order
 
     salts = scramble(salt, iota(salt.shape[1])[None]).sum(axis=1, dtype=jnp.uint32)
     prefix = fori_loop(depths, lambda depth, sums: sums + hashed(depth), salts, max_steps=most)

@@ -32,33 +32,34 @@ class Requests:
     processor: Processor | None = None
     top_logprobs: int = 0
 
-    def arrivals(
-        self, request: np.ndarray, sample: np.ndarray, prompt_start: np.ndarray, reserves: bool
-    ) -> Arrivals:
-        """Some of the samples. A `request` of NONE is padding."""
+    def arrivals(self, request: Any, sample: Any, prompt_start: Any, reserves: bool) -> Arrivals:
+        """Some of the samples, given by NumPy columns. A `request` of NONE is padding."""
         is_real, request = request != NONE, np.maximum(request, 0).astype(np.int32)
         columns = self.lengths, self.limits, self.salt, self.settings
         lengths, limits, salt, settings = jax.tree.map(lambda column: column[request], columns)
         if self.processor is not None:
             settings = settings.replace(processing=started(self.processor, jnp.asarray(request)))
         return Arrivals(
-            prompt_start=prompt_start.astype(np.int32),  # type: ignore[arg-type]
+            prompt_start=prompt_start.astype(np.int32),
             prompt_length=_array_module(lengths).where(is_real, lengths, NONE),
             limit=limits,
-            sample=sample.astype(np.int32),  # type: ignore[arg-type]
+            sample=sample.astype(np.int32),
             salt=salt,
-            reserves=np.full(len(request), reserves),  # type: ignore[arg-type]
+            reserves=is_real & reserves,
             settings=settings,
         )
 
     def all_arrivals(self, n: int, width: int, reserves: bool) -> Arrivals:
         """`n` samples of each request, whose prompts are the rows of a padded `[R, width]`."""
-        if len(self.lengths) * width >= 2**31:
-            raise ValueError(
-                f"prompts must hold under 2**31 tokens, got [{len(self.lengths)}, {width}]"
-            )
-        request, sample = np.divmod(np.arange(len(self.lengths) * n), n)
+        if (count := len(self.lengths)) * width >= 2**31:
+            raise ValueError(f"prompts must hold under 2**31 tokens, got [{count}, {width}]")
+        request, sample = np.divmod(np.arange(count * n), n)
         return self.arrivals(request, sample, request * width, reserves)
+
+    @property
+    def may_ban_every_token(self) -> bool:
+        bans_stops = self.settings is not None and self.settings.min_tokens is not None
+        return bans_stops or self.processor is not None
 
     def with_usual_columns(self) -> "Requests":
         """The same, with the columns that a kept queue always has, so that they compile nothing."""
@@ -89,10 +90,7 @@ def checked_requests(
     sampling = per_request(sampling, count)
     is_random = _may_differ(sampling.temperature, 0)
     if key is None and isinstance(sampling.temperature, jax.core.Tracer):
-        lengths, is_random = (
-            jnp.where((sampling.temperature > 0) & (lengths > 0), 0, lengths),
-            False,
-        )
+        lengths = jnp.where((sampling.temperature > 0) & (lengths > 0), 0, lengths)
     elif key is None and is_random:
         raise ValueError("a temperature above 0 needs a key, such as key=jax.random.key(0)")
     keys = None if key is None else _checked_keys(key, count)
@@ -130,10 +128,9 @@ def one_for_each(name: str, value: Any, count: int, allows_one: bool = True) -> 
 
 def on_host(array: Any) -> Any:
     """`array` as NumPy's if it can be, as each new shape of an eager operation would compile."""
-    is_at_hand = not isinstance(array, jax.core.Tracer) and getattr(
-        array, "is_fully_addressable", 0
-    )
-    return np.array(array) if is_at_hand else array
+    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", False):
+        return array
+    return np.array(array)
 
 
 def _array_module(array: Any) -> Any:
@@ -174,9 +171,7 @@ def _checked_stop_tokens(tokens: Any, count: int) -> Any:
         tokens = sorted(tokens)
     is_array = isinstance(tokens, jax.Array | np.ndarray | np.generic)
     is_empty = tokens is None or (np.size(tokens) == 0 if is_array else tokens in ((), []))
-    tokens = on_host(
-        int_array("stop_tokens", NONE if is_empty else tokens, ("K",), (), (count, "K"))
-    )
-    return _array_module(tokens).broadcast_to(
-        tokens, (count, tokens.shape[-1] if tokens.ndim else 1)
-    )
+    shapes = ("K",), (), (count, "K")
+    tokens = on_host(int_array("stop_tokens", NONE if is_empty else tokens, *shapes))
+    stops = tokens.shape[-1] if tokens.ndim else 1
+    return _array_module(tokens).broadcast_to(tokens, (count, stops))

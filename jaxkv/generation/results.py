@@ -111,11 +111,11 @@ class Samples(struct.PyTreeNode):
 def as_generation(samples: Samples) -> Generation:
     """From the samples `[R, n]` of one call."""
     computed = samples.computed.sum(dtype=samples.computed.dtype)
-    six = samples.tokens, samples.logprobs, samples.lengths, samples.finish
-    six += samples.cached[:, 0], computed  # type: ignore[assignment]
+    per_sample = samples.tokens, samples.logprobs, samples.lengths, samples.finish
+    six = Generation._make((*per_sample, samples.cached[:, 0], computed))
     extras = [getattr(samples, name) for name in _EXTRAS]
     if all(extra is None for extra in extras):
-        return Generation(*six)  # type: ignore[call-arg]
+        return six
     return _DetailedGeneration.tree_unflatten(None, (*six, *extras))
 
 

@@ -57,7 +57,7 @@ def key_of(seed: Any, count: int, secret_key: Callable[[], jax.Array]) -> jax.Ar
     """One key for the call, or one for each prompt."""
 
     def bits(seed: int | None) -> Any:
-        """Those of `jax.random.key(seed)`, which without x64 would drop a large seed's upper half."""
+        """Those of `jax.random.key(seed)`, which without x64 drops a large seed's upper half."""
         if seed is None:
             return jax.random.key_data(secret_key())
         if whole_number("seed", seed, least=0) >= 2**64:

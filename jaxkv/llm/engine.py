@@ -19,7 +19,7 @@ from jax.experimental import multihost_utils
 import jaxkv
 from jaxkv import Cache, CacheConfig
 from jaxkv.generation.host.calls import Call
-from jaxkv.generation.host.compiler import Compiler, home_of
+from jaxkv.generation.host.compiler import Compiler
 from jaxkv.generation.host.device_queue import FlatModel
 from jaxkv.generation.host.runner import Runner
 from jaxkv.llm.interrupts import Interrupts
@@ -111,11 +111,11 @@ class Engine:
                 self._runner.cache = cache
 
     def _start(self, cache: Cache | None = None) -> Runner:
-        """The cache is made when first needed, so a restore at the start takes one pool's memory."""
+        """The cache is made when first needed, so an early restore takes one pool's memory."""
         if self._runner is None:
             cache = cache or jaxkv.init(self.config, key=self.secret_key(), **self._where)
             if self._compiler is None:
-                self._compiler = Compiler(home_of(cache, self._model), self._compiling)
+                self._compiler = Compiler(cache, self._model, self._compiling)
             self._runner = Runner(self._model, cache, self._compiler, self.config.max_seqs)
         return self._runner
 

@@ -147,17 +147,8 @@ class LLM:
         if not listed:
             self.usage = Usage()
             return []
-        options = (
-            sampling,
-            seed,
-            stop_tokens,
-            salt,
-            template_args,
-            logprobs,
-            top_logprobs,
-            processor,
-        )
-        batch = self._batch(listed, max_new_tokens, n, *options).start()
+        options = sampling, seed, stop_tokens, salt, template_args, logprobs, top_logprobs
+        batch = self._batch(listed, max_new_tokens, n, *options, processor).start()
         self.usage = batch.usage
         results = batch.finish(self._progress)
         return results[0] if isinstance(prompts, str) else results
@@ -206,7 +197,7 @@ class LLM:
     ) -> Request:
         """Adds a string or a conversation to the running batch, and returns at once.
 
-        The batch runs whenever any thread waits for any result. The options are those of `generate`.
+        The batch runs whenever any thread waits for a result. The options are those of `generate`.
         """
         return Request(self._batch([prompt], max_new_tokens, **options).start())
 
@@ -250,10 +241,8 @@ class LLM:
             processor,
         )
         check_top_logprobs(top_logprobs, vocab)
-        arrays, samples = (
-            [np.array(each, np.int32) for each in ids],
-            1 if n is None else whole_number("n", n),
-        )
+        arrays = [np.array(each, np.int32) for each in ids]
+        samples = 1 if n is None else whole_number("n", n)
         call = Call(config, arrays, requests, samples, vocab=vocab, reserves=count > 1)
         continues = [isinstance(prompt, str) and prompt != "" for prompt in prompts]
         return Batch(self._engine, self._tokenizer, call, continues, n is not None, self._dtype)

@@ -74,8 +74,12 @@ class Batch:
     def _tokens(self) -> Iterator[int]:
         """Those of the only sample as they come, but for a stop token."""
         call, (job,), sent = self._call, self._call.jobs, 0
+
+        def has_news() -> bool:
+            return self.usage.new_tokens > sent
+
         while True:
-            self._engine.wait(self.ticket, lambda sent=sent: self.usage.new_tokens > sent)  # type: ignore[misc]
+            self._engine.wait(self.ticket, has_news)
             known, is_over = self.usage.new_tokens, self.ticket.is_over
             for token in _shown(job)[sent:] if is_over else job.tokens[sent:known]:
                 sent += 1
@@ -85,9 +89,8 @@ class Batch:
                 return self._warn_of_errors()
 
     def _completion(self, job: Job) -> Completion:
-        text = Completion(
-            "".join(self._tokenizer.pieces(_shown(job), self._continues[job.request]))
-        )
+        pieces = self._tokenizer.pieces(_shown(job), self._continues[job.request])
+        text = Completion("".join(pieces))
         text.tokens, text.logprobs, text.finish = list(job.tokens), list(job.logprobs), job.finish
         text.prompt_tokens = len(self._call.prompts[job.request])
         text.cached_tokens = self._call.jobs[job.request * self._call.n].cached
@@ -100,7 +103,7 @@ class Batch:
     def _warn_of_errors(self) -> None:
         if failed := sum(job.finish == Finish.ERROR for job in self._call.jobs):
             cause = "the model gave NaN logits"
-            if self._call.rules is not None or self._call.requests.settings.min_tokens is not None:  # type: ignore[union-attr]
+            if self._call.requests.may_ban_every_token:
                 cause += ", or no token was allowed"
             hint = ". It may overflow float16: try float32" if self._dtype == np.float16 else ""
             samples = f"{failed} of {len(self._call.jobs)} samples ended as Finish.ERROR"

@@ -13,7 +13,7 @@ from jaxkv.generation.order import batch_order, ragged_prefix_order
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.requests import Requests
 from jaxkv.generation.results import Finish, Samples
-from jaxkv.generation.sampler.processors import Rules
+from jaxkv.generation.sampler.processors import Rules, state_shapes
 from jaxkv.masked import NONE
 
 _SAMPLES_PER_CHUNK, _TOKENS_PER_CHUNK = 64, 4096
@@ -78,8 +78,7 @@ class Call:
         self.is_streamed = self.is_paused = False
         self.rules: Rules | None = None
         if requests.processor is not None:
-            columns = self.next_chunk()[0].settings.processing  # type: ignore[union-attr]
-            state = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], columns.state))
+            state = state_shapes(requests.processor)
             self.rules = Rules.of(requests.processor).traced(vocab, self._longest, state)
 
     @property
@@ -107,14 +106,14 @@ class Call:
             request[nth], sample[nth], starts[nth] = job.request, job.index, start
         return self.requests.arrivals(request, sample, starts, self._reserves), tokens
 
-    def update(self, job: Job, report: Samples, entry: int) -> None:
-        """Brings a job up to date with an entry of a report, which ends with its newest tokens."""
+    def update(self, job: Job, report: Any, entry: int) -> None:
+        """Updates a job from an entry of NumPy `Samples`, which end with the newest tokens."""
         if new := int(report.lengths[entry]) - len(job.logprobs):
             job.tokens += report.tokens[entry, -new:].tolist()
             job.logprobs += report.logprobs[entry, -new:].tolist()
             if k := self.requests.top_logprobs:
-                job.top_tokens += report.top_tokens[entry, -new:, :k].tolist()  # type: ignore[index]
-                job.top_logprobs += report.top_logprobs[entry, -new:, :k].tolist()  # type: ignore[index]
+                job.top_tokens += report.top_tokens[entry, -new:, :k].tolist()
+                job.top_logprobs += report.top_logprobs[entry, -new:, :k].tolist()
         cached, computed = int(report.cached[entry]), int(report.computed[entry])
         self.new_tokens += new
         self.cached_tokens += cached - job.cached if job.index == 0 else 0
@@ -139,7 +138,8 @@ class Call:
             return np.stack(values).reshape(*shape, *np.shape(values[0]))
 
         numbers = [(len(job.tokens), job.finish, job.cached, job.computed) for job in self.jobs]
-        lengths, finish, cached, computed = np.array(numbers, np.int32).T.reshape(4, *shape)
+        columns: Any = np.array(numbers, np.int32).T.reshape(4, *shape)
+        lengths, finish, cached, computed = columns
         return Samples(
             tokens=per_token("tokens", NONE, np.int32),
             logprobs=per_token("logprobs", 0, np.float32),

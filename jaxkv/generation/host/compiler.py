@@ -1,6 +1,7 @@
 """Compiling the host's programs side by side, before they are needed."""
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -12,35 +13,43 @@ import jax
 from jax.sharding import Sharding
 
 from jaxkv.cache.state import Cache
+from jaxkv.generation.host.programs import COMPUTE_HEAVY
 
 Program = Callable[..., tuple[Any, Any, Any]]
 
 _MOST_VARIANTS = 16
 
-
-def home_of(cache: Cache, model: Any) -> Sharding | None:
-    """Where the small arrays beside this cache belong, or None if they may be anywhere."""
-    committed = (x.sharding for x in jax.tree.leaves((cache, model)) if x.committed)
-    return cache.placement.sharding() or next(committed, None)
+# Bookkeeping is hundreds of tiny kernels, each of which a CPU takes some 10 ms to compile well and
+# microseconds to run however it is compiled.
+_HASTY_ON_A_CPU: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_use_fusion_emitters": False,
+}
 
 
 class Compiler:
     """Runs programs that update a cache and a queue in place, and keeps them where they are.
 
     Args:
-      home: Where the queue and all results lie, or None to leave that to JAX.
+      cache, model: The queue and all results are kept where these are.
       while_compiling: Entered for each wait. Nothing has been donated to the program then.
 
     Attributes:
+      home: Where the small arrays lie, or None if they may be anywhere.
       seconds: The time that callers have spent on tracing, or waiting for the compiler.
     """
 
     def __init__(
         self,
-        home: Sharding | None,
+        cache: Cache,
+        model: Any,
         while_compiling: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
-        self.home, self.seconds, self._while_compiling = home, 0.0, while_compiling
+        committed = (x.sharding for x in jax.tree.leaves((cache, model)) if x.committed)
+        self.home = cache.placement.sharding() or next(committed, None)
+        self.seconds, self._while_compiling = 0.0, while_compiling
+        self._is_on_cpu = cache.placement.platform == "cpu"
         self._variants: dict[Any, dict[Any, _Prepared]] = {}
         self._prepared: dict[Any, _Prepared] = {}
 
@@ -61,7 +70,9 @@ class Compiler:
         key = program, *static.values()
         if key not in self._prepared:
             pool = None if self.home is None else tuple(x.sharding for x in jax.tree.leaves(cache))
-            jitted = _jitted(program, tuple(static), self.home, jax.tree.structure(cache), pool)
+            is_hasty = self._is_on_cpu and program not in COMPUTE_HEAVY
+            layout = self.home, jax.tree.structure(cache), pool
+            jitted = _jitted(program, tuple(static), is_hasty, *layout)
             with self._waiting():
                 lowered = jitted.lower(cache, *arguments, **static)
             result = jax.tree.map(self._placed, lowered.out_info[2])
@@ -94,17 +105,37 @@ class Compiler:
             self.seconds += time.perf_counter() - start
 
 
+@dataclasses.dataclass
 class _Prepared:
-    def __init__(self, jitted: Any, compiling: Future[Any] | None, result: Any) -> None:
-        self.jitted, self.compiling, self.result = jitted, compiling, result
+    jitted: Any
+    compiling: Future[Any] | None
+    result: Any
 
 
 @functools.lru_cache(maxsize=256)
 def _jitted(
-    program: Program, static: tuple[str, ...], home: Sharding | None, treedef: Any, pool: Any
+    program: Program,
+    static: tuple[str, ...],
+    is_hasty: bool,
+    home: Sharding | None,
+    treedef: Any,
+    pool: Any,
 ) -> Any:
-    placed = {} if home is None else {"out_shardings": (treedef.unflatten(pool), home, home)}
-    return jax.jit(program, static_argnames=static, donate_argnums=(0, 1), **placed)
+    options: dict[str, Any] = {"compiler_options": _hasty_options() if is_hasty else None}
+    if home is not None:
+        options["out_shardings"] = treedef.unflatten(pool), home, home
+    return jax.jit(program, static_argnames=static, donate_argnums=(0, 1), **options)
+
+
+@functools.cache
+def _hasty_options() -> dict[str, Any]:
+    """Those that this version of XLA knows. Its options come and go."""
+    empty, known = jax.jit(lambda: None).lower(), {}
+    for name, value in _HASTY_ON_A_CPU.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            empty.compile({name: value})
+            known[name] = value
+    return known
 
 
 @functools.cache

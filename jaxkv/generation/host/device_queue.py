@@ -129,9 +129,8 @@ class DeviceQueue:
         """Starts all that can start, until the action is `STEP` or `IDLE`."""
         while self.action not in (Action.STEP, Action.IDLE):
             if self.action != Action.DECIDE:
-                self._on_schedule(
-                    programs.admit if self.action == Action.ADMIT else programs.branch
-                )
+                start = programs.admit if self.action == Action.ADMIT else programs.branch
+                self._on_schedule(start)
                 self.action = Action.DECIDE
             self.decide()
 

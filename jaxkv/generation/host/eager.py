@@ -10,7 +10,7 @@ from jax.extend.core import find_top_trace
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
 from jaxkv.generation.host.calls import Call
-from jaxkv.generation.host.compiler import Compiler, home_of
+from jaxkv.generation.host.compiler import Compiler
 from jaxkv.generation.host.device_queue import FlatModel
 from jaxkv.generation.host.runner import Runner, power_of_four
 from jaxkv.generation.queue.state import Schedule
@@ -23,7 +23,7 @@ def can_run_on_host(cache: Cache, model: Any, arguments: Any) -> bool:
     """Whether no transformation is under way, and this process can read and place all it needs."""
     with jax.core.eval_context():
         outermost = find_top_trace(())
-    if find_top_trace(()) is not outermost or jax.config.jax_disable_jit:
+    if find_top_trace(()) is not outermost or jax.config.values["jax_disable_jit"]:
         return False
     arrays = [x for x in jax.tree.leaves((cache, model)) if isinstance(x, jax.Array)]
     is_readable = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(arguments))
@@ -55,12 +55,12 @@ def run_call(
 ) -> tuple[Cache, Any]:
     """Runs a call on a copy of the cache. Returns that, and its `result()` on the device."""
     cache = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), cache)
-    home = home_of(cache, model)
+    compiler = Compiler(cache, model)
     cache = jax.device_put(cache, may_alias=False)
     rows = min(cache.config.max_seqs, max(power_of_four(len(call.jobs)), _USUAL_ROWS))
-    runner = Runner(model, cache, Compiler(home), rows, token_budget, scores)
+    runner = Runner(model, cache, compiler, rows, token_budget, scores)
     runner.add(call)
     while not call.done:
         runner.turn()
     runner.settle()
-    return runner.cache, jax.device_put(result(), home)
+    return runner.cache, jax.device_put(result(), compiler.home)

@@ -116,13 +116,15 @@ def report(cache: Cache, queue: Queue, *, width: int) -> Outputs:
     everything = iota(len(table)), jnp.ones(len(table), bool)
     samples = read_entries(queue, *everything, table.generated - width, width)
     samples = samples.replace(processor_state=None)
-    upcoming, used = (
-        jnp.stack([schedule.action, schedule.shape]),
-        cache.config.num_blocks - room(cache),
-    )
+    upcoming = jnp.stack([schedule.action, schedule.shape])
+    used = cache.config.num_blocks - room(cache)
     return cache, queue, Report(upcoming, used, table.id, samples, queue.is_greedy)
 
 
 def processor_state(_: None, queue: Queue, entry: jax.Array) -> Outputs:
     assert queue.settings is not None and queue.settings.processing is not None
     return None, queue, take_rows(queue.settings.processing.state, entry)
+
+
+# All others only move integers about.
+COMPUTE_HEAVY = forward, record, run_steps

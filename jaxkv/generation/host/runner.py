@@ -74,9 +74,7 @@ class Runner:
         self._pause_unread_streams()
         self._apply_marks()
         active = [call for call in self.calls if not call.is_paused]
-        # Programs are compiled for 1, 4, 16, ... rows. The count follows the calls' sizes, not the
-        # rows that still run, or the tail of each batch would compile all the smaller ones.
-        rows = min(power_of_four(sum(len(call.jobs) for call in active)), self._device.sizes.rows)
+        rows = self._rows_for(active)
         self._device.prepare(rows, forks=any(call.n > 1 for call in active))
         self._device.start_entries()
         if self._device.action == Action.STEP:
@@ -114,6 +112,14 @@ class Runner:
         self._rules: Rules | None = None
         self._seen: np.ndarray | None = None
 
+    def _rows_for(self, calls: list[Call]) -> int:
+        """Programs are compiled for 1, 4, 16, ... rows.
+
+        The count follows the calls' sizes, not the rows that still run, or the tail of each batch
+        would compile all the smaller ones.
+        """
+        return min(power_of_four(sum(len(call.jobs) for call in calls)), self._device.sizes.rows)
+
     def _ids_of(self, call: Call) -> list[int]:
         return [id for id, (owner, _) in self._live.items() if owner is call]
 
@@ -128,9 +134,7 @@ class Runner:
             if rules is not None or not self._device.has_columns_for(arrivals, top):
                 self._device.equip(arrivals, top, rules)
                 self._rules = rules or self._rules
-            self._device.prepare(
-                min(power_of_four(len(call.jobs)), self._device.sizes.rows), call.n > 1
-            )
+            self._device.prepare(self._rows_for([call]), forks=call.n > 1)
             ids = self._device.append(arrivals, tokens)
             self._live |= {id: (call, call.backlog.popleft()) for id in ids}
             if not call.backlog:
@@ -156,9 +160,8 @@ class Runner:
         for call in self.calls:
             if call.is_paused != (call.is_ahead_of_its_reader and not self._backlog):
                 call.is_paused = not call.is_paused
-                self._marks |= dict.fromkeys(
-                    self._ids_of(call), PAUSED if call.is_paused else WAITING
-                )
+                status = PAUSED if call.is_paused else WAITING
+                self._marks |= dict.fromkeys(self._ids_of(call), status)
 
     def _apply_marks(self) -> None:
         if self._marks:
@@ -192,7 +195,6 @@ def power_of_four(count: int) -> int:
 
 
 def _same(rules: Rules, others: Rules | None) -> bool:
-    if jax.tree.structure(rules) != jax.tree.structure(others):
-        return False
-    pairs = zip(jax.tree.leaves(rules), jax.tree.leaves(others), strict=True)
-    return all(a is b or np.array_equal(a, b) for a, b in pairs)
+    ours, theirs = jax.tree.flatten(rules), jax.tree.flatten(others)
+    pairs = zip(ours[0], theirs[0], strict=True)
+    return ours[1:] == theirs[1:] and all(a is b or np.array_equal(a, b) for a, b in pairs)

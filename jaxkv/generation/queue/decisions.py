@@ -102,9 +102,10 @@ def _examined(cache: Cache, schedule: Schedule) -> Schedule:
     reserves = is_passed & (gather_clipped(table.reserves, entry) | _siblings(schedule).any())
 
     entries, is_real = jnp.append(rows.entry, entry), jnp.append(rows.running, True)
-    lengths = jnp.append(rows.computed, shared.max()), schedule.num_tokens(entries)
-    lengths = (jnp.where(is_real, x, 0) for x in (*lengths, schedule.final_length(entries)))
-    starts = may_start & ~is_passed & (is_alone | capacity.can_grow(cache, *lengths))
+    computed = jnp.where(is_real, jnp.append(rows.computed, shared.max()), 0)
+    known = jnp.where(is_real, schedule.num_tokens(entries), 0)
+    final = jnp.where(is_real, schedule.final_length(entries), 0)
+    starts = may_start & ~is_passed & (is_alone | capacity.can_grow(cache, computed, known, final))
 
     action = jnp.where(can_fork.any(), int(Action.BRANCH), int(Action.ADMIT))
     action = jnp.where(starts | takes_over, action, int(Action.STEP))

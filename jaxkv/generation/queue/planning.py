@@ -28,9 +28,8 @@ def plan(cache: Cache, schedule: Schedule) -> tuple[Schedule, jax.Array]:
         goes_alone = jnp.bool_(False)
     counts = grant(cache, rows.slot, wanted, is_older)
     shape = (goes_alone if schedule.scores else counts.max() <= 1).astype(jnp.int32)
-    return schedule.replace(rows=rows.replace(count=counts), shape=shape), (wanted > 0) & (
-        counts == 0
-    )
+    starved = (wanted > 0) & (counts == 0)
+    return schedule.replace(rows=rows.replace(count=counts), shape=shape), starved
 
 
 def needs_preemption(schedule: Schedule, starved: jax.Array) -> jax.Array:

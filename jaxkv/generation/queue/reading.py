@@ -1,5 +1,7 @@
 """Reading what entries have produced."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -18,7 +20,7 @@ def read_entries(
     lengths = jnp.where(exists, own.generated, 0)
     is_real = (place >= 0) & (place < lengths[:, None])
 
-    def window(column: jax.Array | None, padding: int) -> jax.Array | None:
+    def window(column: jax.Array | None, padding: int) -> Any:
         if column is None:
             return None
         values = take_rows(column, own.output_start[:, None] + place)

@@ -43,7 +43,7 @@ def _extended(
     assert settings is not None
     own = take_rows(schedule.table, entries)
     history = History(
-        index=own.sample,
+        sample=own.sample,
         prompt_length=own.prompt_length,
         generated=own.generated,
         tokens_at=lambda row, place: schedule.tokens_at(gather_clipped(entries, row), place),

@@ -4,6 +4,7 @@ They are apart so that a new option of the sampler compiles nothing but the samp
 """
 
 import enum
+import functools
 from typing import Self
 
 import jax
@@ -42,8 +43,16 @@ class Rows(struct.PyTreeNode):
 
     @classmethod
     def vacant(cls, rows: int) -> Self:
-        columns = (jnp.full(rows, value, jnp.int32) for value in (NONE, NONE, NONE, 0, NEVER, 0))
-        return cls(*columns, jnp.zeros(rows, jnp.uint32))
+        full = functools.partial(jnp.full, rows, dtype=jnp.int32)
+        return cls(
+            slot=full(NONE),
+            entry=full(NONE),
+            request=full(NONE),
+            computed=full(0),
+            wakes_at=full(NEVER),
+            count=full(0),
+            fingerprint=jnp.zeros(rows, jnp.uint32),
+        )
 
     def __len__(self) -> int:
         return len(self.slot)
@@ -93,7 +102,8 @@ class Schedule(struct.PyTreeNode):
     def empty(
         cls, config: CacheConfig, capacity: int, tokens: int, rows: int, budget: int, scores: bool
     ) -> Self:
-        zeros = "size prompts_end outputs_end next_id cursor reserved action shape steps".split()
+        ends = "size", "prompts_end", "outputs_end", "next_id"
+        zeros = *ends, "cursor", "reserved", "action", "shape", "steps"
         return cls(
             table=Table.empty(capacity),
             rows=Rows.vacant(rows),

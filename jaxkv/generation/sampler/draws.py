@@ -74,9 +74,8 @@ def _keys(bits: jax.Array, path: jax.Array, platform: str) -> jax.Array:
     def fold(nth: jax.Array | int, keys: jax.Array) -> jax.Array:
         return jax.vmap(jax.random.fold_in)(keys, path[:, nth])
 
-    return _repeat(
-        path.shape[1], fold, jax.random.wrap_key_data(bits, impl="threefry2x32"), platform
-    )
+    keys = jax.random.wrap_key_data(bits, impl="threefry2x32")
+    return _repeat(path.shape[1], fold, keys, platform)
 
 
 def _draw(key: jax.Array, weights: jax.Array) -> jax.Array:

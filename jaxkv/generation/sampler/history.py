@@ -9,7 +9,7 @@ import jax
 class History(NamedTuple):
     """B samples so far. Their tokens are read on demand, so a long one costs only if it is used."""
 
-    index: jax.Array  # int32[B] Which of its request's samples each is.
+    sample: jax.Array  # int32[B] Which of its request's samples each is.
     prompt_length: jax.Array  # int32[B]
     generated: jax.Array  # int32[B]
     tokens_at: Callable[[jax.Array, jax.Array], jax.Array]  # (row, position), the prompt first.

@@ -57,7 +57,7 @@ def pick(
     draws = settings.draws
     if draws is not None:
         draws = draws.replace(temperature=jnp.where(mask, draws.temperature, 0))
-    token, weights = draw(shifted, draws, history.index, history.generated, platform)
+    token, weights = draw(shifted, draws, history.sample, history.generated, platform)
 
     reported = own
     if settings.reports_draws is not None:

@@ -73,9 +73,8 @@ class Rules(struct.PyTreeNode):
         """Plain functions are told apart by identity, as static arguments of `jit` are."""
 
         def wrapped(function: Any) -> Any:
-            return (
-                Partial(function) if function is not None and all_leaves([function]) else function
-            )
+            is_plain = function is not None and all_leaves([function])
+            return Partial(function) if is_plain else function
 
         return cls(wrapped(processor.apply), wrapped(processor.update))
 
@@ -86,8 +85,8 @@ class Rules(struct.PyTreeNode):
 
     def traced(self, vocab: int, longest: int, state: Any) -> Self:
         """The same, but known by what they compute, and with their arrays as leaves."""
-        number = jax.ShapeDtypeStruct((), jnp.int32)
-        sample = Sample(number, number, jax.ShapeDtypeStruct((longest,), jnp.int32), number, state)
+        number: Any = jax.ShapeDtypeStruct((), jnp.int32)
+        sample = Sample(number, number, number.update(shape=(longest,)), number, state)
         logits = jax.ShapeDtypeStruct((vocab,), jnp.float32)
         update = self.update and as_pytree(self._updated, state, number)
         return self.replace(apply=as_pytree(self._applied, logits, sample), update=update)
@@ -97,7 +96,7 @@ class Rules(struct.PyTreeNode):
         rows = iota(len(logits))[:, None]
         tokens = history.tokens_at(rows, history.prompt_length[:, None] + place)
         tokens = jnp.where(place < history.generated[:, None], tokens, NONE)
-        samples = Sample(columns.request, history.index, tokens, history.generated, columns.state)
+        samples = Sample(columns.request, history.sample, tokens, history.generated, columns.state)
         return jnp.where(columns.is_on[:, None], jax.vmap(self._applied)(logits, samples), logits)
 
     def states(self, columns: Processing, tokens: jax.Array) -> Any:
@@ -143,6 +142,16 @@ def started(processor: Processor, requests: jax.Array) -> Processing:
         state = jax.vmap(lambda request: _called("init", init, request))(requests)
         state = jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), state)  # No weak types.
     return Processing(jnp.ones(len(requests), bool), requests, state)
+
+
+def state_shapes(processor: Processor) -> Any:
+    """Of one sample's state."""
+
+    def first_state() -> Any:
+        states = started(processor, jnp.zeros(1, jnp.int32)).state
+        return jax.tree.map(lambda leaf: leaf[0], states)
+
+    return jax.eval_shape(first_state)
 
 
 def _called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
