@@ -1,6 +1,7 @@
 """Where a cache lives. The platform is decided here, once, and everything else reads it."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -89,7 +90,8 @@ class Placement:
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, axis: int | None = None) -> jax.Array:
         """Zeros that are split at `axis`, and never whole on one device."""
         if self.mesh is None:
-            return jnp.zeros(shape, dtype)
+            is_slow_to_fill = self.platform == "cpu" and math.prod(shape) > 2**24
+            return (_zeros_in_the_background if is_slow_to_fill else jnp.zeros)(shape, dtype)
         make = jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=self.sharding(axis))
         return make(shape, dtype)
 
@@ -139,3 +141,15 @@ def replicated(array: jax.Array) -> jax.Array:
     """`array`, whole on every device if its type says that it is split over explicit axes."""
     sharding = jax.typeof(array).sharding
     return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+
+
+def _zeros_in_the_background(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """A CPU takes a second or two to clear a gigabyte, which is better spent on compiling.
+
+    XLA keeps the caller waiting for a program with no arithmetic, so this one compares numbers.
+    """
+
+    def none_past(count: jax.Array) -> jax.Array:
+        return (jax.lax.broadcasted_iota(jnp.int32, shape, 0) >= count).astype(dtype)
+
+    return jax.jit(none_past)(shape[0])

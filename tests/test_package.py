@@ -17,7 +17,7 @@ from jaxkv.layers import LayerSpec
 ROOT = Path(__file__).parents[1]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (jaxkv, jaxkv.models, jaxkv.nnx)
+    for module in (jaxkv, jaxkv.models, jaxkv.nnx, jaxkv.scheduler)
     for name in module.__all__
 }
 
@@ -29,6 +29,7 @@ LAYERS = [
     "attention blocks recurrent",
     "cache",
     "generation saving plots",
+    "scheduler",
     "",
     "nnx",
     "models",
@@ -56,12 +57,12 @@ def describe(name, thing):
         return [f"{name}.{member.name} = {member.value}" for member in thing]
     if issubclass(thing, Exception):
         return [f"{name} is a {thing.__base__.__name__}"]
-    if thing in (jaxkv.Cache, jaxkv.Step):  # Made by `init` and `allocate` alone.
+    if thing in (jaxkv.Cache, jaxkv.Step, jaxkv.scheduler.Queue):  # Users do not construct these.
         fields = dataclasses.fields(thing) if thing is jaxkv.Step else []
         lines = [f"{name}.{field.name}" for field in fields if field.name[0] != "_"]
     else:
         lines = [name + signature(thing if issubclass(thing, tuple) else thing.__init__)]
-    if issubclass(thing, LayerSpec):  # Its methods are for the package alone.
+    if issubclass(thing, LayerSpec | jaxkv.scheduler.Queue):  # Its methods are for the package.
         return lines
     ours = [base for base in thing.__mro__ if base.__module__.startswith("jaxkv")]
     for member, value in (item for base in ours for item in vars(base).items()):

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import jaxkv
-from jaxkv.generation.order import prefix_order
+from jaxkv.generation.order import prefix_order, ragged_prefix_order
 from jaxkv.generation.requests import checked_requests
-from jaxkv.generation.run import Run
+from jaxkv.generation.whole import filled_queue
 from tests.generation import toy
 
 
@@ -29,12 +29,12 @@ def test_the_prefix_order_is_not_a_fixed_one():
         jaxkv.batch_order(3, "prefix")
 
 
-def test_a_run_queues_requests_in_the_order_asked_for():
+def test_requests_are_queued_in_the_order_asked_for():
     config = jaxkv.CacheConfig([toy.FULL], num_blocks=4, max_seqs=2, max_seq_len=8)
-    requests = checked_requests(
-        config, "cpu", np.ones((5, 2), int), [2] * 5, 1, order="interleaved"
-    )
-    assert jax.jit(Run.begin)(jaxkv.init(config), requests).queue.tolist() == [0, 2, 1, 3, 4]
+    arrivals = checked_requests(np.full(5, 2), np.ones(5, int)).all_arrivals(1, 2, reserves=True)
+    fill = jax.jit(filled_queue, static_argnums=(3, 4, 5))
+    _, entries = fill(jaxkv.init(config), np.ones((5, 2), np.int32), arrivals, 1, "interleaved", 8)
+    assert np.argsort(entries).tolist() == [0, 2, 1, 3, 4]
 
 
 def test_requests_with_a_common_prefix_sit_together_at_every_depth():
@@ -45,3 +45,5 @@ def test_requests_with_a_common_prefix_sit_together_at_every_depth():
     lengths = np.array([len(text) for text in texts], np.int32)
     order = jax.jit(prefix_order, static_argnums=3)(prompts, lengths, salts, 2)
     assert order.tolist() == [0, 4, 2, 7, 1, 5, 3, 6]
+    ragged = [prompt[:length] for prompt, length in zip(prompts, lengths, strict=True)]
+    assert ragged_prefix_order(ragged, salts, 2) == order.tolist()

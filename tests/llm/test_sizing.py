@@ -10,7 +10,6 @@ from flax import nnx
 
 import jaxkv
 from jaxkv.llm import sizing
-from jaxkv.llm.batches import padded_requests
 from jaxkv.models import Decoder, DecoderConfig
 from tests.platforms import placement_on, pretend_to_be_on
 
@@ -107,17 +106,3 @@ def test_the_default_dtype_is_one_that_the_hardware_multiplies(on, usual, gemma)
     assert sizing.default_dtype(ARCHITECTURE, placement_on(on)) == usual
     with_post_norms = dataclasses.replace(ARCHITECTURE, post_norms=True)
     assert sizing.default_dtype(with_post_norms, placement_on(on)) == gemma
-
-
-def test_lengths_limits_and_options_share_a_shape():
-    config, key = pool(), jax.random.key(0)
-
-    def shape(count, length, limit, sampling, stops, salt):
-        prompts = [[1] * length] * count
-        requests = padded_requests(config, "cpu", prompts, limit, 1, sampling, key, stops, salt)
-        return jax.tree.structure(requests), [leaf.shape for leaf in jax.tree.leaves(requests)]
-
-    greedy, warm = jaxkv.Sampling(0), jaxkv.Sampling(0.7, top_k=5)
-    assert shape(1, 1, 1, greedy, [], None) == shape(1, 8000, 10**12, warm, [1, 2], "tenant")
-    assert shape(5, 1, 1, greedy, [], None) == shape(16, 8000, 900, warm, [1, 2], 3)
-    assert shape(4000, 20, 20, greedy, [], None)[1][0] == (4096, 64)  # Many rows are kept narrow.

@@ -19,13 +19,13 @@ Program = Callable[..., tuple[Any, Any, Any]]
 
 _MOST_VARIANTS = 16
 
+# Programs are compiled side by side, so splitting each one among the cores only adds work.
+_ON_A_CPU = (("xla_cpu_parallel_codegen_split_count", 1),)
 # Bookkeeping is hundreds of tiny kernels, each of which a CPU takes some 10 ms to compile well and
 # microseconds to run however it is compiled.
-_HASTY_ON_A_CPU: dict[str, Any] = {
-    "xla_backend_optimization_level": 0,
-    "xla_cpu_parallel_codegen_split_count": 1,
-    "xla_cpu_use_fusion_emitters": False,
-}
+_HASTY = ("xla_backend_optimization_level", 0), ("xla_cpu_use_fusion_emitters", False)
+
+Options = tuple[tuple[str, Any], ...]
 
 
 class Compiler:
@@ -70,9 +70,9 @@ class Compiler:
         key = program, *static.values()
         if key not in self._prepared:
             pool = None if self.home is None else tuple(x.sharding for x in jax.tree.leaves(cache))
-            is_hasty = self._is_on_cpu and program not in COMPUTE_HEAVY
+            options = _ON_A_CPU if program in COMPUTE_HEAVY else _ON_A_CPU + _HASTY
             layout = self.home, jax.tree.structure(cache), pool
-            jitted = _jitted(program, tuple(static), is_hasty, *layout)
+            jitted = _jitted(program, tuple(static), options if self._is_on_cpu else (), *layout)
             with self._waiting():
                 lowered = jitted.lower(cache, *arguments, **static)
             result = jax.tree.map(self._placed, lowered.out_info[2])
@@ -116,26 +116,25 @@ class _Prepared:
 def _jitted(
     program: Program,
     static: tuple[str, ...],
-    is_hasty: bool,
+    options: Options,
     home: Sharding | None,
     treedef: Any,
     pool: Any,
 ) -> Any:
-    options: dict[str, Any] = {"compiler_options": _hasty_options() if is_hasty else None}
+    more: dict[str, Any] = {"compiler_options": dict(filter(_is_known, options))}
     if home is not None:
-        options["out_shardings"] = treedef.unflatten(pool), home, home
-    return jax.jit(program, static_argnames=static, donate_argnums=(0, 1), **options)
+        more["out_shardings"] = treedef.unflatten(pool), home, home
+    return jax.jit(program, static_argnames=static, donate_argnums=(0, 1), **more)
 
 
 @functools.cache
-def _hasty_options() -> dict[str, Any]:
-    """Those that this version of XLA knows. Its options come and go."""
-    empty, known = jax.jit(lambda: None).lower(), {}
-    for name, value in _HASTY_ON_A_CPU.items():
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            empty.compile({name: value})
-            known[name] = value
-    return known
+def _is_known(option: tuple[str, Any]) -> bool:
+    """XLA's options come and go with its versions."""
+    try:
+        jax.jit(lambda: None).lower().compile(dict([option]))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from jaxkv.cache.state import Cache
 from jaxkv.generation.queue import starts
 from jaxkv.generation.queue.decisions import decide
 from jaxkv.generation.queue.state import Action, Queue
-from jaxkv.generation.queue.steps import Model, close_step, forward, open_step, record
+from jaxkv.generation.queue.steps import Model, close_step, forward, open_step, plan_next, record
 from jaxkv.generation.queue.table import NEVER
 from jaxkv.loops import one_of, when, while_loop
 
@@ -70,7 +70,8 @@ def run_steps(
         output = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
         cache, output = one_of(schedule.shape, runs, (cache, output), cache.placement.platform)
         cache, schedule = close_step(cache, schedule, step)
-        return cache, record(cache, queue.replace(schedule=schedule), output)
+        queue = record(cache, queue.replace(schedule=schedule), output)
+        return cache, queue.replace(schedule=plan_next(cache, queue.schedule, schedule.crowded))
 
     most = len(queue.schedule.table) * cache.config.max_seq_len
     return while_loop(goes_on, iteration, (cache, queue), max_steps=most)

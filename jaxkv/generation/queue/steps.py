@@ -68,19 +68,23 @@ def close_step(cache: Cache, schedule: Schedule, step: Step) -> tuple[Cache, Sch
 
 
 def record(cache: Cache, queue: Queue, output: Any) -> Queue:
-    """Keeps what `forward` gave, and plans the next step if nothing calls for a decision."""
+    """Keeps what `forward` gave. A decision is next, unless `plan_next` finds none needed."""
     if queue.schedule.scores:
         queue = record_scores(queue, output)
     else:
         queue = record_tokens(queue, output, cache.placement.platform)
-    done = queue.schedule
+    done = queue.schedule.then(Action.DECIDE)
+    return queue.replace(schedule=done.replace(crowded=jnp.bool_(False), steps=done.steps + 1))
+
+
+def plan_next(cache: Cache, done: Schedule, was_crowded: jax.Array) -> Schedule:
+    """Plans another step of the same rows, with no loop, if nothing calls for a decision."""
     schedule, starved = plan(cache, done)
     # A prefill, and the step after a preemption, may have left room for an entry to start.
-    has_changed = (done.rows.count.max() > 1) | done.crowded | done.rows.leaving.any()
+    has_changed = (done.rows.count.max() > 1) | was_crowded | done.rows.leaving.any()
     is_stalled = needs_preemption(schedule, starved) | ~schedule.rows.count.any()
-    action = jnp.where(has_changed | has_woken(done) | is_stalled, int(Action.DECIDE), done.action)
-    schedule = schedule.then(action).replace(crowded=jnp.bool_(False), steps=done.steps + 1)
-    return queue.replace(schedule=schedule)
+    must_decide = has_changed | has_woken(done) | is_stalled
+    return schedule.then(jnp.where(must_decide, int(Action.DECIDE), int(Action.STEP)))
 
 
 def _checked_output(output: Any, given: Cache, shape: Shape) -> tuple[Cache, jax.Array]:

@@ -1,4 +1,4 @@
-"""Workloads through one compiled scheduler for each kind of model.
+"""Workloads through the loop of `generate`, compiled once for each kind of model.
 
 A pool is made smaller, without a new compilation, by a bystander sequence that holds part of it.
 """
@@ -16,10 +16,11 @@ from flax import struct
 import jaxkv
 from jaxkv import Finish
 from jaxkv.blocks.pool import Pool
-from jaxkv.generation.generate import _as_pytree
-from jaxkv.generation.requests import checked_requests
-from jaxkv.generation.run import Run
-from jaxkv.generation.scheduler import advance
+from jaxkv.generation.queue import loop
+from jaxkv.generation.queue.reading import read_entries
+from jaxkv.generation.requests import checked_prompts, checked_requests
+from jaxkv.generation.results import as_generation
+from jaxkv.generation.whole import checked_model, filled_queue
 from tests.generation import toy
 from tests.marks import slow_but
 
@@ -35,9 +36,13 @@ KINDS = {
 
 
 @jax.jit
-def run_bounded(model, cache, requests):
-    cache, run = advance(model, cache, requests, Run.begin(cache, requests), MOST_STEPS)
-    return cache, run.result(), run.done, run.steps
+def run_bounded(model, cache, prompts, arrivals):
+    """The loop of `generate`, which here also counts its steps and cannot hang."""
+    queue, entries = filled_queue(cache, prompts, arrivals, NEW, "prefix", BUDGET)
+    cache, queue = loop.run(model, cache, queue, MOST_STEPS, forks=len(entries) > R)
+    out = read_entries(queue, entries, entries >= 0, 0 * entries, NEW)
+    out = jax.tree.map(lambda x: x.reshape(R, -1, *x.shape[1:]), out)
+    return cache, as_generation(out), queue.schedule.steps
 
 
 def padded(prompts):
@@ -76,21 +81,13 @@ class Engine:
 
     def run(self, cache, prompts, limits=None, lengths=None, **options):
         prompts = prompts + [[]] * (R - len(prompts))
-        lengths = lengths or [len(p) for p in prompts]
-        options = {"stop_tokens": [-1], "key": jax.random.key(0), "token_budget": BUDGET} | options
-        requests = checked_requests(
-            self.config,
-            "cpu",
-            padded(prompts),
-            lengths,
-            NEW,
-            self.n,
-            token_limits=limits,
-            **options,
-        ).replace(rows=SLOTS)
+        prompts, lengths = checked_prompts("", padded(prompts), lengths or [*map(len, prompts)])
+        limits = np.int32(np.clip([NEW] * R if limits is None else limits, 0, NEW))
+        requests = checked_requests(lengths, limits, key=jax.random.key(0), **options)
+        arrivals = requests.with_usual_columns().all_arrivals(self.n, T, reserves=True)
         before = jaxkv.seq_lengths(cache), jaxkv.stats(cache).used_blocks
-        cache, out, done, self.steps = run_bounded(toy.model(self.params), cache, requests)
-        assert done
+        cache, out, self.steps = run_bounded(toy.model(self.params), cache, prompts, arrivals)
+        assert (out.finish != Finish.RUNNING).all()
         jaxkv.check(whole_pools_of(cache))
         after = jaxkv.seq_lengths(cache), jaxkv.stats(cache).used_blocks
         chex.assert_trees_all_equal(before, after)
@@ -355,14 +352,13 @@ def test_rollouts_between_weight_updates_compile_once_on_a_pool_shorter_than_the
 
 
 def test_a_traced_temperature_without_a_key_is_rejected():
-    config = engine("full").config
-
     @jax.jit
     def finish(sampling):
-        requests = checked_requests(config, "cpu", [[1], [1]], [1, 1], 4, sampling=sampling)
-        return Run.begin(jaxkv.init(config), requests).out.finish[:, 0]
+        queue = jaxkv.scheduler.init(engine("full").config, 2)
+        queue, ids = jaxkv.scheduler.submit(queue, [[1], [1]], [1, 1], 4, sampling=sampling)
+        return jaxkv.scheduler.read(queue, ids).finish
 
-    assert (finish(jaxkv.Sampling(np.float32([0, 1]))) == Finish.REJECTED).tolist() == [0, 1]
+    assert finish(jaxkv.Sampling(np.float32([0, 1]))).tolist() == [Finish.RUNNING, Finish.REJECTED]
 
 
 def test_a_model_that_is_no_pytree_never_runs_on_stale_weights():
@@ -385,9 +381,9 @@ def test_a_model_that_is_no_pytree_never_runs_on_stale_weights():
         def apply(self, cache, step):
             return toy.paged(self.params, cache, step)
 
-    assert len(jax.tree.leaves(_as_pytree(Model(e.params).apply, cache))) == len(e.params)
+    assert len(jax.tree.leaves(checked_model(Model(e.params).apply, cache)[0])) == len(e.params)
     with pytest.warns(UserWarning, match="compiles anew"):
-        _as_pytree(closure, cache)
+        checked_model(closure, cache)
 
 
 def test_a_model_that_drops_the_cache_is_warned():
@@ -410,6 +406,12 @@ def test_a_model_that_drops_the_cache_is_warned():
         ({"sampling": jaxkv.Sampling(-1.0)}, ValueError, "temperature must be .* got -1"),
         ({"sampling": jaxkv.Sampling(top_p=2)}, ValueError, "top_p must be between 0 and 1"),
         ({"sampling": jaxkv.Sampling(top_k=0.5)}, TypeError, "top_k must be an integer"),
+        ({"sampling": jaxkv.Sampling(repetition_penalty=0)}, ValueError, "must be .* above 0"),
+        ({"sampling": jaxkv.Sampling(min_tokens=1.5)}, TypeError, "min_tokens must be an integer"),
+        ({"logprobs": True}, ValueError, "logprobs must be one of .* got True"),
+        ({"top_logprobs": 13}, ValueError, "at most the vocabulary's 12, got 13"),
+        ({"processor": 3}, TypeError, "apply must be callable, got 3"),
+        ({"processor": lambda logits, _: logits > 0}, TypeError, r"return logits, .* got bool"),
         ({"key": 7}, TypeError, "key must be one PRNG key"),
         ({"model": lambda cache, step: step.tokens}, TypeError, r"must return \(cache, logits\)"),
         ({"model": lambda cache, step: (cache, step.tokens)}, ValueError, r"\[1, 1, vocab\]"),
