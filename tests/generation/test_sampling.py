@@ -107,7 +107,7 @@ def test_greedy_rows_are_not_disturbed_by_random_ones(temperature):
     ],
 )
 def test_only_the_repetition_penalty_counts_the_prompt(sampling, expected):
-    out = picked([2, -1, 0.5, 1, 3, 1], sampling, stop_tokens=[4, 5], logprobs="sampling")
+    out = picked([2, -1, 0.5, 1, 3, 1], sampling, 50, stop_tokens=[4, 5], logprobs="sampling")
     np.testing.assert_allclose(reported_distribution(out), softmax(expected), atol=1e-6)
     assert (out.stops == (out.token >= 4)).all()
 

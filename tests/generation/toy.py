@@ -67,3 +67,21 @@ def logprobs(params, layers, tokens):
         x = np.tanh(x + y)
     logits = x @ params["head"]
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+
+def ban(token, logits, sample):
+    return jnp.where(jnp.arange(len(logits)) == token, -jnp.inf, logits)
+
+
+def hash_of(state, tokens):
+    for token in tokens:
+        state = (31 * state + token + 1) % 10_007
+    return state
+
+
+# Its state depends on every token so far, and so does the token that it bans.
+HASHER = jaxkv.Processor(
+    apply=lambda logits, sample: ban(sample.state % VOCAB, logits, sample),
+    init=lambda request: request,
+    update=lambda state, token: hash_of(state, [token]),
+)

@@ -1,5 +1,6 @@
-"""`LLM`. Each batch size compiles for seconds: keep to one prompt, or two to four."""
+"""`LLM`. A batch of 1, one of 2 to 4 and a larger one each compile for seconds."""
 
+import itertools
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,11 @@ import pytest
 
 import jaxkv
 from jaxkv import Finish, Sampling
+from jaxkv.generation.host.device_queue import DeviceQueue
 from jaxkv.llm.engine import Engine
 from jaxkv.llm.tokenizer import Tokenizer
 from jaxkv.placement import Placement
+from tests.generation import toy
 from tests.llm import tiny
 from tests.llm.tiny import user
 from tests.models.checkpoints import FIXTURES
@@ -133,15 +136,67 @@ def test_paused_streams_give_way_and_resume(llm):
     expected = [llm.generate(prompt, 40, stop_tokens=()) for prompt in prompts]
     streams = [llm.stream(prompt, 40, stop_tokens=()) for prompt in prompts[:2]]
     starts = [next(stream) for stream in streams]
-    assert used_blocks(llm) == 57
+    assert used_blocks(llm) == 2 * 57
     assert llm.generate(prompts[2], 40, stop_tokens=()) == expected[2]
     assert [a + "".join(b) for a, b in zip(starts, streams, strict=True)] == expected[:2]
 
 
-def test_threads_take_turns(llm):
+def test_threads_get_what_they_would_alone(llm):
     expected = [llm.generate(prompt, 20) for prompt in PROMPTS]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda prompt: llm.generate(prompt, 20), PROMPTS)) == expected
+
+
+def test_interleaved_streams_share_each_step(llm, monkeypatch):
+    prompts, steps, step = [letter * 9 for letter in "fghi"], [], DeviceQueue.step
+    expected = llm.generate(prompts, 20, stop_tokens=())
+    monkeypatch.setattr(DeviceQueue, "step", lambda *arguments: steps.append(step(*arguments)))
+    streams = [llm.stream(prompt, 20, stop_tokens=()) for prompt in prompts]
+    columns = zip(*itertools.zip_longest(*streams, fillvalue=""), strict=True)
+    assert list(map("".join, columns)) == expected and len(steps) == 20
+
+
+def test_a_stream_that_nobody_reads_stops_and_later_goes_on(llm):
+    expected = llm.generate("f" * 9, 90, stop_tokens=())
+    stream = llm.stream("f" * 9, 90, stop_tokens=())
+    start, usage = next(stream), llm.usage
+    llm.generate("hi", 90, stop_tokens=())
+    assert usage.new_tokens < 40 and used_blocks(llm) == 0
+    assert start + "".join(stream) == expected
+
+
+def test_submitted_requests_join_the_batch_and_can_be_cancelled(llm):
+    expected = llm.generate(PROMPTS, 20, stop_tokens=())
+    first, cancelled = (llm.submit(prompt, 20, stop_tokens=()) for prompt in PROMPTS[:2])
+    assert not first.done and first.usage.new_tokens == 0
+    assert llm.submit(PROMPTS[2], 5, stop_tokens=()).result().tokens == expected[2].tokens[:5]
+    cancelled.cancel()
+    assert "".join(first) == first.result() == expected[0] and first.done and cancelled.done
+    partial = cancelled.result()
+    assert (partial.tokens, partial.finish) == (expected[1].tokens[:5], Finish.RUNNING)
+    llm.submit(LONG, 500)  # Dropping it cancels it.
+
+
+def test_limits_seeds_and_salts_may_differ_by_prompt(llm):
+    options = {"sampling": Sampling(), "stop_tokens": ()}
+    texts = llm.generate([LONG] * 3, [3, 9, 6], seed=[1, 2, 1], salt=["a", "b", "a"], **options)
+    assert [len(text.tokens) for text in texts] == [3, 9, 6]
+    assert [text.cached_tokens for text in texts] == [0, 0, 48]
+    assert texts[1].tokens == llm.generate(LONG, 9, seed=2, **options).tokens
+    assert texts[0].tokens == texts[2].tokens[:3] != texts[1].tokens[:3]
+
+
+def test_a_shaped_request_joins_a_plain_one_and_leaves_it_alone(llm):
+    expected = llm.generate("hi", 12, stop_tokens=())
+    plain = llm.stream("hi", 12, stop_tokens=())
+    start, banned = next(plain), expected.tokens[0]
+    processor = jax.tree_util.Partial(toy.ban, banned)
+    shaped = llm.generate("hi", 4, processor=processor, top_logprobs=2)
+    assert shaped.top_tokens[0] == [banned, shaped.tokens[0]] and len(shaped.top_logprobs) == 4
+    assert start + "".join(plain) == expected and expected.top_tokens is None
+    with pytest.warns(UserWarning, match="no token was allowed, so 1 of 1 samples ended as"):
+        failed = llm.generate("hi", 4, processor=lambda logits, _: logits - np.inf)
+    assert (failed, failed.finish) == ("", Finish.ERROR)
 
 
 def test_threads_that_outgrow_the_pool_do_not_evict_each_other(llm):
@@ -197,6 +252,8 @@ def test_a_failed_step_leaves_it_usable(llm, monkeypatch):
         (lambda llm: llm.generate([user("a")]), TypeError, r"Pass a conversation to chat\(\)"),
         (lambda llm: llm.generate("a", 0), ValueError, "max_new_tokens must be at least 1"),
         (lambda llm: llm.generate("a", n=0), ValueError, "n must be at least 1"),
+        (lambda llm: llm.generate(["a"], [1, 2]), ValueError, "each of the 1 prompts, got 2"),
+        (lambda llm: llm.submit("a", top_logprobs=321), ValueError, "at most the vocabulary's"),
         (lambda llm: llm.generate("a", seed=-1), ValueError, "seed must be at least 0"),
         (lambda llm: llm.generate("a", stop_tokens=["."]), TypeError, "stop token must be an int"),
         (lambda llm: llm.generate("a", sampling=Sampling(top_p=2)), ValueError, "top_p must be"),
@@ -276,11 +333,9 @@ def test_a_mesh_gives_the_same_tokens_and_takes_a_saved_cache(llm, checkpoint, t
     llm.save_cache(tmp_path / "cache")
     sharded = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, mesh=jax.make_mesh((2,), ("model",)))
     sharded.restore_cache(tmp_path / "cache")
-    stream = sharded.stream(LONG, 8)
-    start = next(stream)
     text = sharded.generate(LONG, 8)
     assert text.tokens == expected.tokens and text.cached_tokens == 48
-    assert start + "".join(stream) == expected and sharded.usage.compile_seconds == 0
+    assert "".join(sharded.stream(LONG, 8)) == expected and sharded.usage.compile_seconds == 0
     chex.assert_trees_all_close(text.logprobs, expected.logprobs, atol=1e-4)
     pages = jax.tree.leaves(sharded.cache.pages)
     assert sum(page.addressable_shards[0].data.nbytes for page in pages) == 2**20 // 2

@@ -1,0 +1,155 @@
+"""`generate` and `score` called eagerly, where the host feeds programs of fixed shapes."""
+
+import contextlib
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv import Finish, Sampling
+from tests.generation import toy
+from tests.marks import slow_but
+from tests.platforms import pretend_to_be_on
+
+LAYERS = [toy.FULL]
+PARAMS = toy.weights(0, len(LAYERS))
+MODEL = toy.model(PARAMS)
+CONFIG = jaxkv.CacheConfig(LAYERS, num_blocks=40, max_seqs=4, max_seq_len=100, block_size=4)
+KEY = jax.random.key(0)
+
+
+def random_prompts(count, width, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.integers(toy.VOCAB, size=(count, width)), rng.integers(1, width + 1, count)
+
+
+def generate(prompts, lengths, *arguments, **options):
+    cache, out = jaxkv.generate(MODEL, jaxkv.init(CONFIG), prompts, lengths, *arguments, **options)
+    jaxkv.check(cache)
+    assert jaxkv.stats(cache).used_blocks == 0
+    return jax.device_get(out)
+
+
+def assert_greedy(prompts, lengths, out):
+    for prompt, length, tokens, count in zip(
+        prompts, lengths, out.tokens, out.lengths, strict=True
+    ):
+        new = tokens[-1, : count[-1]].tolist()
+        table = toy.logprobs(PARAMS, LAYERS, [*prompt[:length], *new])
+        assert new and new == table[length - 1 : -1].argmax(1).tolist()
+
+
+@contextlib.contextmanager
+def compiles_nothing():
+    compiled = []
+
+    def listen(event, *_, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not compiled
+
+
+def test_no_shape_of_the_arguments_compiles_anything():
+    generate(*random_prompts(2, 5), 3, n=2)
+    for count, width, new, n, stops in (3, 9, 5, 1, 0), (7, 33, 2, 3, 4), (2, 90, 17, 1, 16):
+        prompts, lengths = random_prompts(count, width)
+        with compiles_nothing():
+            out = generate(prompts, lengths, new, n, stop_tokens=np.arange(stops) + 100)
+        assert out.tokens.shape == (count, n, new)
+        assert_greedy(prompts, lengths, out)
+
+
+def test_more_requests_and_tokens_than_the_queue_holds():
+    prompts, lengths = random_prompts(300, 12)
+    out = generate(prompts, lengths, 2, n=2)
+    assert (out.lengths == 2).all()
+    assert_greedy(prompts, lengths, out)
+
+
+def test_the_callers_cache_is_not_consumed():
+    cache = jaxkv.init(CONFIG)
+    warm, _ = jaxkv.generate(MODEL, cache, [[1] * 9] * 2, [9, 9], 2)
+    assert [jaxkv.lookup(each, [[1] * 9], [9]) for each in (cache, warm)] == [0, 8]
+
+
+def test_it_gives_what_the_compiled_loop_gives_with_every_option():
+    prompts, lengths = random_prompts(5, 20)
+    sampling = Sampling([0, 1, 1, 2, 0.6], top_p=0.9, repetition_penalty=1.2, min_tokens=3)
+    options = {"logprobs": "sampling", "top_logprobs": 3, "processor": toy.HASHER}
+
+    def call(cache):
+        arguments = prompts, lengths, 8, 2, sampling, KEY, [1, 2]
+        return jaxkv.generate(MODEL, cache, *arguments, **options)[1]
+
+    eager, traced = (jax.device_get(f(jaxkv.init(CONFIG))) for f in (call, jax.jit(call)))
+    chex.assert_trees_all_close(eager, traced, atol=1e-5)
+    assert (eager.lengths >= 4).all() and (eager.finish == Finish.STOP).any()
+    assert len(eager) == 6 and eager.top_tokens.shape == (5, 2, 8, 3)
+    for request, nth in np.ndindex(5, 2):
+        tokens = eager.tokens[request, nth, : eager.lengths[request, nth]]
+        assert eager.processor_state[request, nth] == toy.hash_of(request, tokens)
+
+
+def test_sampling_logprobs_give_a_trainer_ratios_of_one():
+    prompts, lengths = random_prompts(4, 6)
+    out = generate(prompts, lengths, 10, sampling=Sampling(0.6), key=KEY, logprobs="sampling")
+    for prompt, length, (new,), (reported,) in zip(prompts, lengths, *out[:2], strict=True):
+        table = toy.logprobs(PARAMS, LAYERS, [*prompt[:length], *new])[length - 1 : -1]
+        trainers = jax.nn.log_softmax(np.float32(table / 0.6))[np.arange(10), new]
+        np.testing.assert_allclose(reported, trainers, atol=1e-4)
+
+
+def test_a_processor_sees_its_sample_and_the_arrays_that_it_closes_over_now():
+    allowed = {}
+
+    def count_up(logits, sample):
+        first = allowed["first"][sample.request] + sample.index
+        wanted = jnp.where(sample.length == 0, first, sample.tokens[sample.length - 1] + 1)
+        return jnp.where(jnp.arange(toy.VOCAB) == wanted, logits, -jnp.inf)
+
+    allowed["first"] = jnp.array([0, 4])
+    out = generate([[5], [5]], [1, 1], 3, n=2, processor=count_up)
+    assert out.tokens.tolist() == [[[0, 1, 2], [1, 2, 3]], [[4, 5, 6], [5, 6, 7]]]
+    allowed["first"] = jnp.array([2, 10])
+    with compiles_nothing():
+        out = generate([[5], [5]], [1, 1], 3, processor=count_up)
+    assert out.tokens[:, 0].tolist() == [[2, 3, 4], [10, 11, -1]]
+    assert out.finish[:, 0].tolist() == [Finish.LENGTH, Finish.ERROR]  # No token was allowed.
+
+
+def test_a_request_with_a_key_of_its_own_draws_as_it_would_alone():
+    keys, (prompts, lengths) = jax.random.split(KEY, 3), random_prompts(3, 6)
+    together = generate(prompts, lengths, 8, 2, Sampling(), keys)
+    alone = generate(prompts[2:], lengths[2:], 8, 2, Sampling(), keys[2])
+    np.testing.assert_array_equal(together.tokens[2:], alone.tokens)
+
+
+def test_a_program_that_asks_for_no_option_has_nothing_of_them():
+    def program(**options):
+        def call(cache):
+            return jaxkv.generate(MODEL, cache, [[1]] * 3, [1] * 3, 2, **options)
+
+        return str(jax.make_jaxpr(call)(jaxkv.init(CONFIG)))
+
+    marks = "random_bits", "top_k", f"i32[3,2,{toy.VOCAB}]"  # The last is the penalties' counts.
+    plain = program()
+    shaped = program(sampling=Sampling(presence_penalty=1), key=KEY, top_logprobs=2)
+    assert all(mark in shaped and mark not in plain for mark in marks)
+
+
+@pytest.mark.parametrize("platform", slow_but(["gpu"], ["gpu", "tpu"]))
+def test_an_accelerator_runs_many_steps_in_each_program(platform, monkeypatch):
+    prompts, lengths = random_prompts(6, 20)
+    arguments = prompts, lengths, 40, 1, Sampling(top_k=4, top_p=0.9), KEY
+    expected = generate(*arguments)
+    pretend_to_be_on(platform, monkeypatch)
+    chex.assert_trees_all_close(generate(*arguments)[:4], expected[:4], atol=1e-4)
