@@ -154,11 +154,11 @@ def test_each_sample_equals_its_run_alone_whatever_comes_and_goes(kind, seed):
 
 def test_a_preempted_sample_keeps_its_processors_state():
     program, options = Program(), {"sampling": Sampling(2.0), "processor": toy.HASHER}
-    prompts = [random_tokens(9, seed) for seed in range(SLOTS)]
+    prompts = [[token] for token in range(SLOTS)]
     ids = [program.submit_one(prompt, **options) for prompt in prompts]
     program.advance()
     outs = list(map(program.read, ids))
-    assert max(out.computed for out in outs) > 9 + NEW - 1  # Some tokens were computed twice.
+    assert max(out.computed for out in outs) > NEW  # Some tokens were computed twice.
     for out in outs:
         assert out.lengths == NEW and out.processor_state == toy.hash_of(0, out.tokens[:NEW])
 
