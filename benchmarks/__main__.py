@@ -10,6 +10,7 @@ from benchmarks import (
     quantization,
     recurrent,
     replay,
+    scheduler,
     windows,
 )
 
@@ -21,6 +22,7 @@ PARTS = {
         windows,
         quantization,
         generation,
+        scheduler,
         replay,
         recurrent,
         gpu_program,

@@ -1,6 +1,7 @@
 """`generate` on SmolLM2-135M in float32, beside transformers and a dense cache."""
 
 import functools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -137,11 +138,22 @@ def scaling() -> Rows:
     layers = [jaxkv.FullAttention(1, 16)]
     config = DecoderConfig(vocab_size=64, hidden_size=32, mlp_size=64, num_heads=2, layers=layers)
     model = Decoder(config, rngs=nnx.Rngs(0))
-    few, many = (
-        Workload(model, random_tokens(requests, 48) % 64, 16, 64, 16).best(3, cold=True)
-        for requests in (1_000, 10_000)
-    )
-    yield row("1,000 requests on a tiny model, against 10,000", few, many, "about 10x")
+    cache = jaxkv.init(model.cache_config(64, 16, 64))
+
+    def eager(prompts: np.ndarray) -> Callable[[], float]:
+        lengths = np.full(len(prompts), 48)
+        return lambda: once(lambda: jaxkv.generate(model, cache, prompts, lengths, 16))
+
+    def traced(prompts: np.ndarray) -> Callable[[], float]:
+        return functools.partial(Workload(model, prompts, 16, 64, 16).time, cold=True)
+
+    for way in traced, eager:
+        few, many = (way(random_tokens(requests, 48) % 64) for requests in (1_000, 10_000))
+        few()
+        # Ten short runs last as long as one long one, and so meet as much of a shared host's noise.
+        runs = [(statistics.mean(few() for _ in range(10)), many()) for _ in range(3)]
+        work = f"1,000 requests on a tiny model, against 10,000, {way.__name__}"
+        yield row(work, *map(statistics.median, zip(*runs, strict=True)), "at most 11x")
 
 
 PARTS = decode, prefix, rollouts, scaling

@@ -13,6 +13,7 @@ import jaxkv
 from benchmarks.gpu_compiler import CARDS, Program, compile_for, mesh_of
 from benchmarks.harness import table
 from jaxkv.doctor.scene import narrow_dtype
+from jaxkv.generation.queue.loop import run_steps
 from jaxkv.placement import Placement
 
 ROWS, MAX_SEQ_LEN, POOL_BYTES = 64, 8192, 8 << 30
@@ -41,15 +42,18 @@ def abstract_cache(
     return cache.replace(pages=jax.tree.map(split, cache.pages.head_axes, cache.pages))
 
 
-def compile_decode_step(cache: jaxkv.Cache) -> Program:
-    """`allocate`, Llama 3 8B cut to the cache's layers, and `commit`, for one token of each row."""
-    mesh, layers = cache.placement.mesh, cache.config.layers
+def abstract_llama(cache: jaxkv.Cache) -> jaxkv.models.Decoder:
+    """Llama 3 8B, cut to the cache's layers."""
+    dtype, layers = usual_dtype(cache.placement.mesh), cache.config.layers
     sizes = jaxkv.models.DecoderConfig(
         vocab_size=128_256, hidden_size=4096, mlp_size=14_336, num_heads=LLAMA_HEADS, layers=layers
     )
-    model = jax.eval_shape(
-        lambda: jaxkv.models.Decoder(sizes, rngs=nnx.Rngs(0), dtype=usual_dtype(mesh))
-    )
+    return jax.eval_shape(lambda: jaxkv.models.Decoder(sizes, rngs=nnx.Rngs(0), dtype=dtype))
+
+
+def compile_decode_step(cache: jaxkv.Cache) -> Program:
+    """`allocate`, the model and `commit`, for one token of each row."""
+    mesh, model = cache.placement.mesh, abstract_llama(cache)
 
     def decode(cache: jaxkv.Cache, model: Any, seqs: Any, tokens: Any, counts: Any) -> Any:
         cache, step = jaxkv.allocate(cache, seqs, tokens, counts)
@@ -57,6 +61,19 @@ def compile_decode_step(cache: jaxkv.Cache) -> Program:
         return jaxkv.commit(cache, step), logits
 
     return compile_for(mesh, decode, cache, model, _ints(ROWS), _ints(ROWS, 1), _ints(ROWS))
+
+
+def compile_step_loop(cache: jaxkv.Cache, **options: Any) -> Program:
+    """The scheduler's inner loop, which it stays in while no request starts or ends.
+
+    It has prefill and decoding, and a sampler with top-k and top-p. `options` are `init`'s.
+    """
+    queue = jax.eval_shape(lambda: jaxkv.scheduler.init(cache.config, token_budget=1024, **options))
+
+    def run(state: Any, model: Any, steps: Any) -> Any:
+        return run_steps(model, *state, steps, queue.schedule.shapes)
+
+    return compile_for(cache.placement.mesh, run, (cache, queue), abstract_llama(cache), _ints())
 
 
 def compile_attend(
@@ -115,6 +132,26 @@ def decode() -> None:
     _table(f"A decode step of {ROWS} rows through 2 layers of Llama 3 8B", header, rows())
 
 
+def scheduler() -> None:
+    kinds = {
+        "Top-k and top-p": {},
+        "With penalties and `top_logprobs`": {
+            "sampling": jaxkv.Sampling(repetition_penalty=1.1, min_tokens=1),
+            "top_logprobs": 5,
+        },
+    }
+
+    def rows() -> Iterator[list[Any]]:
+        cache = abstract_cache(mesh_of(CARDS["H100"]), [LLAMA_LAYER] * 2)
+        for name, options in kinds.items():
+            loop = compile_step_loop(cache, **options)
+            waits = len(loop.open_loops), loop.branches_on_host
+            yield [name, *waits, loop.fresh_bytes // cache.config.pool_bytes]
+
+    header = "Sampler", "Loops of unknown count, itself included", "Branches on the host"
+    _table("The scheduler's loop of steps on an H100", [*header, "Pool copies"], rows())
+
+
 def launches() -> None:
     kinds = {
         "Llama 3 8B": (LLAMA_LAYER, None, {}),
@@ -148,4 +185,4 @@ def _ints(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
-PARTS = decode, launches
+PARTS = decode, scheduler, launches

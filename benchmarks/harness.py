@@ -30,13 +30,13 @@ def once(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def run_peer(script: str, **arguments: Any) -> Any:
+def run_peer(script: str, variable: str = "JAXKV_PEER_PYTHON", **arguments: Any) -> Any:
     """Runs `peers/<script>.py` with JSON arguments, and returns the JSON of its last line.
 
-    Peers pin their own packages, so they run in the Python that `JAXKV_PEER_PYTHON` names.
+    Peers pin their own packages, so they run in the Python that an environment `variable` names.
     A peer that cannot run is skipped aloud, and gives None.
     """
-    python = os.environ.get("JAXKV_PEER_PYTHON", sys.executable)
+    python = os.environ.get(variable, sys.executable)
     command = [python, str(PEERS / f"{script}.py"), json.dumps(arguments, separators=(",", ":"))]
     try:
         done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -17,6 +17,7 @@ from benchmarks.gpu_program import (
     abstract_cache,
     compile_attend,
     compile_decode_step,
+    compile_step_loop,
     gathered_bytes,
 )
 from jaxkv import ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
@@ -53,6 +54,14 @@ def test_a_decode_step_has_no_open_loop_and_no_copy_of_the_pool(card):
         assert step.branches_on_host == 0 or not GRAPHS_HOLD_BRANCHES
         assert gathered_bytes(step, cache) == 0
         assert step.fresh_bytes < 2**26
+
+
+def test_the_scheduler_waits_for_the_host_only_to_test_its_loop():
+    cache = abstract_cache(mesh_of(CARDS["H100"]), [LLAMA_LAYER])
+    loop = compile_step_loop(cache)
+    assert len(loop.open_loops) == 1
+    assert loop.branches_on_host == 0 or not GRAPHS_HOLD_BRANCHES
+    assert_in_place(loop, cache)
 
 
 @pytest.mark.parametrize("card", ["H100", "A100", "L4"])
