@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -66,9 +67,8 @@ class DeviceQueue:
         try:
             static = {"sizes": self.sizes, "top": top_logprobs}
             queue = self._compiler.run(programs.equip, None, None, queue, like, **static)[1]
-            if rules is not None:  # A copy, as the queue is donated.
-                rules = jax.device_put(rules, self._compiler.home, may_alias=False)
-                queue = queue.replace(rules=rules)
+            if rules is not None:
+                queue = queue.replace(rules=self._compiler.at_home(copied(rules)))
             self.queue = queue
         finally:
             self._compiler.expect(_structure(self.queue))
@@ -190,6 +190,12 @@ class DeviceQueue:
         cache, state, result = self._compiler.run(program, given, state, *arguments, **static)
         self.cache = cache if uses_cache else self.cache
         return state, result
+
+
+@jax.jit
+def copied(tree: Any) -> Any:
+    """The caller's arrays must outlive a program that they would be donated to."""
+    return jax.tree.map(jnp.copy, tree)
 
 
 def _structure(tree: Any) -> Any:

@@ -11,7 +11,7 @@ from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
 from jaxkv.generation.host.calls import Call
 from jaxkv.generation.host.compiler import Compiler
-from jaxkv.generation.host.device_queue import FlatModel
+from jaxkv.generation.host.device_queue import FlatModel, copied
 from jaxkv.generation.host.runner import Runner, power_of_four
 from jaxkv.generation.queue.state import Schedule
 from jaxkv.generation.queue.steps import forward, open_step
@@ -56,7 +56,7 @@ def run_call(
     """Runs a call on a copy of the cache. Returns that, and its `result()` on the device."""
     cache = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), cache)
     compiler = Compiler(cache, model)
-    cache = jax.device_put(cache, may_alias=False)
+    cache = copied(cache)
     rows = min(cache.config.max_seqs, max(power_of_four(len(call.jobs)), _USUAL_ROWS))
     runner = Runner(model, cache, compiler, rows, token_budget, scores)
     runner.add(call)
