@@ -96,15 +96,15 @@ def branch(
     """`when`, as a conditional on a GPU. The host is not asked unless `update` has a loop."""
     if loops_freely(platform):
         return when(condition, update, carry)
-    return _switch(condition.astype(jnp.int32), [update], carry)
+    return _switch(condition.astype(jnp.int32), [_unchanged, update], carry)
 
 
 def one_of(
     index: jax.Array, updates: Sequence[Callable[[Carry], Carry]], carry: Carry, platform: str
 ) -> Carry:
     """`updates[index](carry)`, which never copies the carry. A GPU asks the host at most once."""
-    if not loops_freely(platform):
-        return _switch(index + 1, updates, carry)
+    if not loops_freely(platform):  # With one more branch that does nothing, JAX 0.10 would copy.
+        return _switch(index, updates, carry)
     for nth, update in enumerate(updates):
         carry = when(index == nth, update, carry)
     return carry
@@ -135,7 +135,7 @@ def in_passes(
     def one_pass(sizes: Sequence[int], nth: jax.Array, carry: Carry) -> Carry:
         start, too_small = nth * largest, jnp.array([0, *sizes[:-1]], jnp.int32)
         visits = [functools.partial(visit, start, size) for size in sizes]
-        return _switch(sum_i32(total - start > too_small), visits, carry)
+        return _switch(sum_i32(total - start > too_small), [_unchanged, *visits], carry)
 
     def passes_from(first: int, carry: Carry) -> Carry:
         end = min(max(_GROWTH * first, UNGUARDED_PASSES), count)
@@ -275,13 +275,16 @@ def _loop(
 
 
 def _switch(index: jax.Array, updates: Sequence[Callable[[Carry], Carry]], carry: Carry) -> Carry:
-    """`carry` as it is for an index of 0, and else after the update of that number, from 1."""
+    """`lax.switch`, also inside a caller's `shard_map`."""
 
     def run(update: Callable[[Carry], Carry], carry: Carry) -> Carry:
         return varying(update(carry))
 
-    branches = [functools.partial(run, update) for update in (lambda carry: carry, *updates)]
-    return lax.switch(index, branches, varying(carry))
+    return lax.switch(index, [functools.partial(run, update) for update in updates], varying(carry))
+
+
+def _unchanged(carry: Carry) -> Carry:
+    return carry
 
 
 def _at_most(count: jax.Array, most: int) -> jax.Array:
