@@ -147,12 +147,12 @@ def scaling() -> Rows:
     def traced(prompts: np.ndarray) -> Callable[[], float]:
         return functools.partial(Workload(model, prompts, 16, 64, 16).time, cold=True)
 
-    for way in traced, eager:
-        few, many = (way(random_tokens(requests, 48) % 64) for requests in (1_000, 10_000))
+    for way, count in (traced, 1_000), (eager, 300):
+        few, many = (way(random_tokens(times * count, 48) % 64) for times in (1, 10))
         few()
         # Ten short runs last as long as one long one, and so meet as much of a shared host's noise.
         runs = [(statistics.mean(few() for _ in range(10)), many()) for _ in range(3)]
-        work = f"1,000 requests on a tiny model, against 10,000, {way.__name__}"
+        work = f"{count:,} requests on a tiny model, against {10 * count:,}, {way.__name__}"
         yield row(work, *map(statistics.median, zip(*runs, strict=True)), "at most 11x")
 
 

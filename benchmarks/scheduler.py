@@ -3,7 +3,7 @@
 import functools
 import itertools
 import multiprocessing
-import resource
+import re
 import statistics
 import tempfile
 import time
@@ -161,8 +161,8 @@ def _ragged() -> list[tuple[Any, ...]]:
 
     def row(name: str, prompts: list[str]) -> tuple[Any, ...]:
         elapsed = once(lambda: llm.generate(prompts, 4, salt=name))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10  # Linux counts in KiB.
-        return name, f"{elapsed:.1f}", peak
+        (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return name, f"{elapsed:.1f}", int(peak_kib) >> 10
 
     llm.generate(long, 4)
     parts = {"One of 17,000 tokens": long, "5,000 of 24": short, "All together": long + short}
