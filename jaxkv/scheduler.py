@@ -15,16 +15,16 @@ from jaxkv.cache.arguments import int_array
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number
 from jaxkv.config import CacheConfig
-from jaxkv.generation.queue import custody, loop
+from jaxkv.generation.queue import handover, loop
 from jaxkv.generation.queue.arrivals import Arrivals, accepted, appended, as_entries, compacted
 from jaxkv.generation.queue.reading import read_entries
-from jaxkv.generation.queue.state import Queue, Schedule, usual_max_tokens, usual_token_budget
+from jaxkv.generation.queue.state import Queue, Schedule, usual_token_budget, usual_token_capacity
 from jaxkv.generation.queue.steps import Model
 from jaxkv.generation.queue.table import FREE, NEVER, RUNNING
 from jaxkv.generation.requests import checked_prompts, checked_requests, one_for_each
 from jaxkv.generation.results import Samples
 from jaxkv.generation.sampler.processors import Rules
-from jaxkv.generation.sampling import GREEDY, Sampling
+from jaxkv.generation.sampling import GREEDY, Sampling, using_set_fields
 from jaxkv.generation.whole import checked_model
 from jaxkv.loops import when
 from jaxkv.placement import Placement
@@ -38,7 +38,8 @@ def init(
     config: CacheConfig,
     capacity: int = 64,
     *,
-    max_tokens: int | None = None,
+    max_seqs: int | None = None,
+    token_capacity: int | None = None,
     token_budget: int | None = None,
     **options: Any,
 ) -> Queue:
@@ -47,8 +48,9 @@ def init(
     Args:
       config: Of the cache.
       capacity: The most samples that it holds: waiting, running, or ended and not yet removed.
-      max_tokens: The most tokens in all their prompts, and the most in all their `max_new_tokens`.
-        By default `capacity * max_seq_len`, up to 4,194,304.
+      max_seqs: The most of the cache's slots that it takes. By default all.
+      token_capacity: The most tokens in all their prompts, and the most in all their
+        `max_new_tokens`. By default `capacity * max_seq_len`, up to 4,194,304.
       token_budget: The most tokens in one step, as for `generate`.
       **options: `sampling`, `stop_tokens`, `logprobs`, `top_logprobs` or `processor`, as later
         given to `submit`. They set no defaults. The first `submit` that uses a penalty or such an
@@ -59,16 +61,20 @@ def init(
     if unknown := set(options) - _OPTIONS_WITH_COLUMNS:
         raise TypeError(f"init() got an unexpected keyword argument {min(unknown)!r}")
     capacity = whole_number("capacity", capacity)
-    max_tokens = usual_max_tokens(config, capacity) if max_tokens is None else max_tokens
-    max_tokens = whole_number("max_tokens", max_tokens, least=config.max_seq_len)
+    if token_capacity is None:
+        token_capacity = usual_token_capacity(config, capacity)
+    token_capacity = whole_number("token_capacity", token_capacity, least=config.max_seq_len)
     rows = min(config.max_seqs, capacity)
+    if max_seqs is not None:
+        rows = min(rows, whole_number("max_seqs", max_seqs))
     if token_budget is None:
         token_budget = usual_token_budget(Placement.of().platform, rows)
     token_budget = whole_number("token_budget", token_budget)
-    sizes = capacity, max_tokens, min(rows, token_budget), token_budget
+    sizes = capacity, token_capacity, min(rows, token_budget), token_budget
 
-    ones = np.ones(_requests_in(options), np.int32)
-    requests = checked_requests(ones, ones, key=jax.random.key(0), **options).with_usual_columns()
+    options["sampling"] = using_set_fields(options.get("sampling", GREEDY))
+    ones = np.ones(np.shape(options.get("stop_tokens", ()))[:-1] or 1, np.int32)
+    requests = checked_requests(ones, ones, **options).with_usual_columns()
     like = requests.all_arrivals(1, 1, reserves=False).settings
     queue = _empty(config, sizes, like, requests.top_logprobs)
     rules = requests.processor and Rules.of(requests.processor)
@@ -111,6 +117,8 @@ def submit(
     queue = _checked_queue(queue)
     prompts, lengths = checked_prompts("prompts", prompts, lengths, pads=True)
     limits = one_for_each("max_new_tokens", max_new_tokens, len(prompts))
+    if isinstance(limits, np.ndarray) and (limits < 0).any():
+        raise ValueError(f"max_new_tokens must be at least 0, got {limits.min()}")
     samples, capacity = whole_number("n", 1 if n is None else n), len(queue.schedule.table)
     if samples > capacity:
         raise ValueError(f"n must be at most the queue's capacity of {capacity}, got {n}")
@@ -209,9 +217,9 @@ def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
 
 @jax.jit
 def _advance(model: Model, cache: Cache, queue: Queue, steps: jax.Array) -> tuple[Cache, Queue]:
-    queue = queue.replace(schedule=custody.taken_back(cache, queue.schedule))
+    queue = queue.replace(schedule=handover.taken_back(cache, queue.schedule))
     cache, queue = loop.run(model, cache, queue, steps)
-    return cache, queue.replace(schedule=custody.handed_over(cache, queue.schedule))
+    return cache, queue.replace(schedule=handover.handed_over(cache, queue.schedule))
 
 
 @functools.partial(jax.jit, static_argnames="width")
@@ -224,15 +232,8 @@ def _read(queue: Queue, ids: jax.Array, width: int) -> Samples:
 @jax.jit
 def _remove(cache: Cache, schedule: Schedule, ids: jax.Array) -> tuple[Cache, Schedule]:
     ids = jnp.append(ids.ravel(), jnp.int32(-1))  # There may be none.
-    schedule = custody.marked(custody.taken_back(cache, schedule), ids, jnp.full_like(ids, FREE))
-    return custody.vacated(cache, schedule)
-
-
-def _requests_in(options: dict[str, Any]) -> int:
-    """How many requests these options are for, if any is given for each."""
-    fields = getattr(options.get("sampling"), "__dict__", {}).values()
-    stops = np.shape(options.get("stop_tokens", ()))[:-1]
-    return max([1, *stops, *(size for field in fields for size in np.shape(field)[:1])])
+    schedule = handover.marked(handover.taken_back(cache, schedule), ids, jnp.full_like(ids, FREE))
+    return handover.vacated(cache, schedule)
 
 
 def _checked_queue(queue: Queue) -> Queue:

@@ -71,10 +71,15 @@ def checked_salt(salt: Any, rows: int) -> jax.Array:
     return (np if isinstance(salt, np.ndarray) else jnp).broadcast_to(salt, (rows, LANES))
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` is an array of typed PRNG keys, which NumPy cannot hold."""
+    return jnp.issubdtype(getattr(x, "dtype", int), jax.dtypes.prng_key)
+
+
 def checked_key(key: Any) -> jax.Array:
     """One typed PRNG key, from either kind that `jax.random` makes."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+    if is_key(key) and shape == ():
         return key
     if dtype == np.uint32 and shape == (2,):
         return jax.random.wrap_key_data(key)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.cache.arguments import checked_key, checked_salt, int_array
+from jaxkv.cache.arguments import checked_key, checked_salt, int_array, is_key
 from jaxkv.checks import whole_number
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.sampler.draws import Draws
@@ -150,7 +150,7 @@ def _checked_keys(key: Any, count: int) -> tuple[Any, np.ndarray]:
 
     A request with a key of its own draws what it would draw if it were given alone.
     """
-    is_typed = jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
+    is_typed = is_key(key)
     is_own = getattr(key, "shape", None) == ((count,) if is_typed else (count, 2))
     if not is_own:
         key = checked_key(key)

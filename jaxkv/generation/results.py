@@ -124,7 +124,7 @@ class Scores(NamedTuple):
 
     Attributes:
       logprobs: `float32[R, T]`: of each token from `starts` on, given those before it, and 0
-        elsewhere. NaN from the first position whose logits were NaN.
+        elsewhere. NaN for the tokens from `starts` on that could not be scored.
       is_greedy: `bool[R]`: whether greedy decoding would have given every scored token.
       finish: `int32[R]`: `Finish.LENGTH` if the whole text was scored, or `REJECTED` or `ERROR`.
     """

@@ -74,6 +74,12 @@ serialization.register_serialization_state(
 GREEDY = Sampling(temperature=0.0)
 
 
+def using_set_fields(sampling: Sampling) -> Sampling:
+    """Settings that use every optional field that is set in these, as these do once traced."""
+    optional = _set_fields(_checked_type(sampling)).keys() - _set_fields(GREEDY).keys()
+    return GREEDY.replace(**dict.fromkeys(optional, 2))  # It is neutral for none of them.
+
+
 class _Range(NamedTuple):
     dtype: Any
     lowest: float
@@ -98,9 +104,14 @@ _RANGES = {
 
 def per_request(sampling: Sampling, requests: int) -> Sampling:
     """The same settings, with every field a checked `[R]` array: NumPy's, unless it is traced."""
+    fields = vars(_checked_type(sampling))
+    return Sampling(**{name: _checked(name, fields[name], requests) for name in _RANGES})
+
+
+def _checked_type(sampling: Sampling) -> Sampling:
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a jaxkv.Sampling, got {type(sampling).__name__}")
-    return Sampling(**{name: _checked(name, getattr(sampling, name), requests) for name in _RANGES})
+    return sampling
 
 
 def _checked(name: str, value: Any, requests: int) -> Any:

@@ -72,7 +72,7 @@ def _gathered(call: Call, width: int) -> Scores:
     logprobs, ends = np.zeros((len(call.jobs), width), np.float32), call.requests.lengths
     starts = ends - call.requests.limits
     for row, job, start, end in zip(logprobs, call.jobs, starts, ends, strict=True):
-        row[start:end] = np.nan if job.finish == Finish.ERROR else 0
+        row[start:end] = np.nan
         row[start:][: len(job.logprobs)] = job.logprobs
     finish = np.array([job.finish for job in call.jobs], np.int32)
     is_greedy = np.array([job.is_greedy for job in call.jobs]) & (finish == Finish.LENGTH)
@@ -89,8 +89,7 @@ def _score(
     starts, position = arrivals.prompt_length - arrivals.limit, iota(width)[None]
     out = read_entries(queue, entries, jnp.ones(count, bool), -starts, width)
     is_past_the_scores = position >= (starts + out.lengths)[:, None]
-    failed = (out.finish == int(Finish.ERROR))[:, None]
-    is_nan = failed & is_past_the_scores & (position < arrivals.prompt_length[:, None])
+    is_nan = is_past_the_scores & (position < arrivals.prompt_length[:, None])
     assert queue.is_greedy is not None
     is_greedy = queue.is_greedy[entries] & (out.finish == int(Finish.LENGTH))
     return cache, Scores(jnp.where(is_nan, jnp.nan, out.logprobs), is_greedy, out.finish)

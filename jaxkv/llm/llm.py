@@ -193,13 +193,28 @@ class LLM:
         return self._pieces(batch.start(as_read=True))
 
     def submit(
-        self, prompt: Prompt, max_new_tokens: int = MAX_NEW_TOKENS, **options: Any
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        *,
+        n: int | None = None,
+        sampling: Sampling = GREEDY,
+        seed: int | None = None,
+        stop_tokens: int | Collection[int] | None = None,
+        salt: Salt = None,
+        template_args: Mapping[str, Any] | None = None,
+        logprobs: str = "model",
+        top_logprobs: int = 0,
+        processor: Any = None,
     ) -> Request:
         """Adds a string or a conversation to the running batch, and returns at once.
 
         The batch runs whenever any thread waits for a result. The options are those of `generate`.
         """
-        return Request(self._batch([prompt], max_new_tokens, **options).start())
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str):
+            raise TypeError("submit() takes one prompt, got a list of them: call it for each")
+        options = sampling, seed, stop_tokens, salt, template_args, logprobs, top_logprobs
+        return Request(self._batch([prompt], max_new_tokens, n, *options, processor).start())
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Writes the cached prefixes to a file, with a fingerprint of the weights and config."""

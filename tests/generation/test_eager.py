@@ -126,6 +126,24 @@ def test_a_processor_sees_its_sample_and_the_arrays_that_it_closes_over_now():
     assert out.finish[:, 0].tolist() == [Finish.LENGTH, Finish.ERROR]  # No token was allowed.
 
 
+def test_a_processors_state_may_be_a_key():
+    def drawn(key):
+        return jax.random.randint(key, (), 0, toy.VOCAB)
+
+    processor = jaxkv.Processor(
+        apply=lambda logits, sample: logits.at[drawn(sample.state)].set(jnp.inf),
+        init=lambda request: jax.random.fold_in(KEY, request),
+        update=jax.random.fold_in,
+    )
+    _, out = jaxkv.generate(MODEL, jaxkv.init(CONFIG), [[5], [5]], [1, 1], 3, processor=processor)
+    for request in range(2):
+        key = processor.init(request)
+        for token in out.tokens[request, 0]:
+            assert token == drawn(key)
+            key = processor.update(key, token)
+        assert out.processor_state[request, 0] == key
+
+
 def test_a_request_with_a_key_of_its_own_draws_as_it_would_alone():
     keys, (prompts, lengths) = jax.random.split(KEY, 3), random_prompts(3, 6)
     together = generate(prompts, lengths, 8, 2, Sampling(), keys)

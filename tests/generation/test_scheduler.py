@@ -38,7 +38,7 @@ class Program:
         self.config = dataclasses.replace(config, num_blocks=config.peak_blocks(LONGEST) + 4)
         self.cache, self.version = jaxkv.init(self.config), 0
         self.queue = scheduler.init(
-            self.config, CAPACITY, max_tokens=4 * T, token_budget=8, **OPTIONS
+            self.config, CAPACITY, token_capacity=4 * T, token_budget=8, **OPTIONS
         )
 
     def submit(self, *prompts, new=NEW, sampling=Sampling(0), seed=0, **options):  # noqa: B008
@@ -282,6 +282,24 @@ def test_all_of_it_can_be_the_body_of_a_scan():
     assert out.top_tokens.shape == (5, 1, 4, 2) and out.processor_state.shape == (5, 1)
 
 
+def test_init_makes_room_for_a_penalty_that_is_off_at_first_and_traced_later():
+    sampling = Sampling(0.6, repetition_penalty=1.0, min_tokens=0)
+    queue = scheduler.init(Program().config, sampling=sampling)
+
+    def submit(sampling):
+        return scheduler.submit(queue, [[1]], [1], sampling=sampling, key=jax.random.key(0))[0]
+
+    chex.assert_trees_all_equal_shapes(jax.eval_shape(submit, sampling), queue)
+
+
+def test_a_queue_leaves_the_slots_beyond_its_max_seqs_to_others():
+    program = Program("full")
+    program.queue = scheduler.init(program.config, CAPACITY, max_seqs=3)
+    program.submit([1], [2])
+    program.advance(3)
+    assert (np.asarray(jaxkv.seq_lengths(program.cache)) >= 0).sum() == 3
+
+
 def test_a_queue_takes_other_arrays_for_its_processor_only_when_none_are_in_use():
     def banning(token):
         return jax.tree_util.Partial(toy.ban, jnp.int32(token))
@@ -304,6 +322,7 @@ def test_a_queue_takes_other_arrays_for_its_processor_only_when_none_are_in_use(
         (lambda p: scheduler.read((p.queue, 0), [0]), TypeError, "must be a Queue .* got tuple"),
         (lambda p: scheduler.read(p.queue, [0.5]), TypeError, "ids must"),
         (lambda p: scheduler.submit(p.queue, [[1]], [1], n=11), ValueError, "capacity of 10"),
+        (lambda p: p.submit([1], new=-1), ValueError, "max_new_tokens must be at least 0"),
         (lambda p: p.submit([1], processor=lambda x, _: x), ValueError, "has one processor"),
         (lambda p: scheduler.remove(Program("full").cache, p.queue, 0), ValueError, "another conf"),
     ],

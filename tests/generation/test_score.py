@@ -82,6 +82,13 @@ def test_bad_rows_and_nan_spoil_no_other_eagerly_or_under_jit():
     chex.assert_trees_all_close(jax.device_get(jax.jit(traced)(cache_for())), out, atol=1e-5)
 
 
+def test_a_text_that_got_no_slot_scores_nan_and_not_as_certain():
+    cache, _ = jaxkv.admit(cache_for(), np.arange(4), [[1]] * 4, [1] * 4)
+    _, out = score(texts(2), [9, 9], 4, cache)
+    assert (out.finish == Finish.REJECTED).all() and not out.is_greedy.any()
+    assert (np.isnan(out.logprobs) == np.isin(np.arange(T), range(4, 9))).all()
+
+
 def test_a_long_text_never_has_all_its_logits_at_once():
     params = toy.weights(0, 1) | {"head": np.zeros((toy.DIM, 777), np.float32)}
     cache = jax.eval_shape(lambda: jaxkv.init(jaxkv.CacheConfig([toy.FULL], 1024, 4, 4096)))

@@ -13,6 +13,7 @@ import pytest
 
 import jaxkv
 from jaxkv import Finish, Sampling
+from jaxkv.generation.host import compiler, programs
 from jaxkv.generation.host.device_queue import DeviceQueue
 from jaxkv.llm.engine import Engine
 from jaxkv.llm.tokenizer import Tokenizer
@@ -199,6 +200,18 @@ def test_a_shaped_request_joins_a_plain_one_and_leaves_it_alone(llm):
     assert (failed, failed.finish) == ("", Finish.ERROR)
 
 
+def test_a_request_keeps_the_values_that_its_processor_read_when_it_was_submitted(llm):
+    bias, requests = np.zeros(320, np.float32), []
+    processor = jaxkv.Processor(
+        apply=lambda logits, sample: (logits + bias).at[sample.state].add(1e4 * sample.length),
+        init=lambda _: np.int32(token + 10),
+    )
+    for token in 270, 271:
+        bias[:] = 1e3 * (np.arange(320) == token)
+        requests.append(llm.submit("hi", 2, processor=processor))
+    assert [request.result().tokens for request in requests] == [[270, 280], [271, 281]]
+
+
 def test_threads_that_outgrow_the_pool_do_not_evict_each_other(llm):
     def streamed(prompt):
         return next(llm.stream(prompt, 4, stop_tokens=0))
@@ -234,6 +247,32 @@ def test_an_interrupt_keeps_the_prefixes_and_leaks_nothing(llm, monkeypatch):
     assert llm.generate(LONG, 4).cached_tokens == 48
 
 
+@pytest.mark.parametrize("program", [programs.report, programs.processor_state])
+def test_an_interrupt_while_a_program_compiles_loses_no_token(llm, monkeypatch, program):
+    expected, wait_for = llm.generate("hi", 12, stop_tokens=()), compiler.Compiler.wait_for
+
+    def interrupted(self, awaited, **static):
+        if awaited is program:
+            monkeypatch.undo()
+            with self._waiting():
+                raise KeyboardInterrupt
+        wait_for(self, awaited, **static)
+
+    monkeypatch.setattr(compiler.Compiler, "wait_for", interrupted)
+    shaped = llm.submit("abc", 1, processor=jax.tree_util.Partial(toy.ban, 0))
+    bystander = llm.submit("hi", 12, stop_tokens=())
+    with pytest.raises(KeyboardInterrupt):
+        shaped.result()
+    assert bystander.result().tokens == expected.tokens and len(shaped.result().tokens) == 1
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_compile(llm, checkpoint, monkeypatch):
+    expected, ended = llm.generate("hi", 4), ThreadPoolExecutor()
+    ended.shutdown()  # Python does this to every pool when the main thread ends.
+    monkeypatch.setattr(compiler, "_threads", lambda: ended)
+    assert jaxkv.LLM(checkpoint, memory=tiny.MEMORY).generate("hi", 4) == expected
+
+
 def test_a_failed_step_leaves_it_usable(llm, monkeypatch):
     expected = llm.generate(LONG, 8)
     fail_after_steps(monkeypatch, 2, lambda: 1 / 0)
@@ -254,6 +293,7 @@ def test_a_failed_step_leaves_it_usable(llm, monkeypatch):
         (lambda llm: llm.generate("a", n=0), ValueError, "n must be at least 1"),
         (lambda llm: llm.generate(["a"], [1, 2]), ValueError, "each of the 1 prompts, got 2"),
         (lambda llm: llm.submit("a", top_logprobs=321), ValueError, "at most the vocabulary's"),
+        (lambda llm: llm.submit(["a", "b"]), TypeError, "takes one prompt"),
         (lambda llm: llm.generate("a", seed=-1), ValueError, "seed must be at least 0"),
         (lambda llm: llm.generate("a", stop_tokens=["."]), TypeError, "stop token must be an int"),
         (lambda llm: llm.generate("a", sampling=Sampling(top_p=2)), ValueError, "top_p must be"),

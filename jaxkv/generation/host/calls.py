@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv.cache.arguments import is_key
 from jaxkv.config import CacheConfig
 from jaxkv.generation.order import batch_order, ragged_prefix_order
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.requests import Requests
 from jaxkv.generation.results import Finish, Samples
-from jaxkv.generation.sampler.processors import Rules, state_shapes
+from jaxkv.generation.sampler.processors import Rules, snapshot
 from jaxkv.masked import NONE
 
 _SAMPLES_PER_CHUNK, _TOKENS_PER_CHUNK = 64, 4096
@@ -78,8 +79,9 @@ class Call:
         self.is_streamed = self.is_paused = False
         self.rules: Rules | None = None
         if requests.processor is not None:
-            state = state_shapes(requests.processor)
-            self.rules = Rules.of(requests.processor).traced(vocab, self._longest, state)
+            processor = snapshot(requests.processor, vocab, self._longest)
+            self.requests = dataclasses.replace(self.requests, processor=processor)
+            self.rules = Rules.of(processor)
 
     @property
     def done(self) -> bool:
@@ -109,6 +111,7 @@ class Call:
     def update(self, job: Job, report: Any, entry: int) -> None:
         """Updates a job from an entry of NumPy `Samples`, which end with the newest tokens."""
         if new := int(report.lengths[entry]) - len(job.logprobs):
+            assert new <= report.tokens.shape[1], "a step was not reported"
             job.tokens += report.tokens[entry, -new:].tolist()
             job.logprobs += report.logprobs[entry, -new:].tolist()
             if k := self.requests.top_logprobs:
@@ -135,6 +138,9 @@ class Call:
             return column.reshape(*shape, width, *more)
 
         def per_sample(*values: Any) -> Any:
+            if is_key(values[0]):
+                bits = per_sample(*map(jax.random.key_data, values))
+                return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(values[0]))
             return np.stack(values).reshape(*shape, *np.shape(values[0]))
 
         numbers = [(len(job.tokens), job.finish, job.cached, job.computed) for job in self.jobs]

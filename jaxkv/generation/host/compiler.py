@@ -23,7 +23,7 @@ _MOST_VARIANTS = 16
 _ON_A_CPU = (("xla_cpu_parallel_codegen_split_count", 1),)
 # Bookkeeping is hundreds of tiny kernels, each of which a CPU takes some 10 ms to compile well and
 # microseconds to run however it is compiled.
-_HASTY = ("xla_backend_optimization_level", 0), ("xla_cpu_use_fusion_emitters", False)
+_UNOPTIMIZED = ("xla_backend_optimization_level", 0), ("xla_cpu_use_fusion_emitters", False)
 
 Options = tuple[tuple[str, Any], ...]
 
@@ -70,13 +70,13 @@ class Compiler:
         key = program, *static.values()
         if key not in self._prepared:
             pool = None if self.home is None else tuple(x.sharding for x in jax.tree.leaves(cache))
-            options = _ON_A_CPU if program in COMPUTE_HEAVY else _ON_A_CPU + _HASTY
+            options = _ON_A_CPU if program in COMPUTE_HEAVY else _ON_A_CPU + _UNOPTIMIZED
             layout = self.home, jax.tree.structure(cache), pool
             jitted = _jitted(program, tuple(static), options if self._is_on_cpu else (), *layout)
             with self._waiting():
                 lowered = jitted.lower(cache, *arguments, **static)
             result = jax.tree.map(self._placed, lowered.out_info[2])
-            self._prepared[key] = _Prepared(jitted, _threads().submit(lowered.compile), result)
+            self._prepared[key] = _Prepared(jitted, _in_background(lowered.compile), result)
         return self._prepared[key].result
 
     def wait_for(self, program: Program, **static: Any) -> None:
@@ -135,6 +135,14 @@ def _is_known(option: tuple[str, Any]) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def _in_background(compile: Callable[[], Any]) -> Future[Any] | None:
+    """None if the main thread has ended. The program then compiles when it is first run."""
+    try:
+        return _threads().submit(compile)
+    except RuntimeError:
+        return None
 
 
 @functools.cache

@@ -41,7 +41,7 @@ class FlatModel(struct.PyTreeNode):
 
 
 class DeviceQueue:
-    """Owns the cache that it is given. The queue is made by `equip`, and may be dropped when idle.
+    """Owns the cache that it is given. The queue is made by `widen`, and may be dropped when idle.
 
     Each method that changes them may be interrupted while it waits for the compiler.
     """
@@ -57,7 +57,7 @@ class DeviceQueue:
     def replace_cache(self, cache: Cache) -> None:
         self.cache = self._compiler.at_home(cache)
 
-    def equip(self, new: Arrivals, top_logprobs: int, rules: Rules | None) -> None:
+    def widen(self, new: Arrivals, top_logprobs: int, rules: Rules | None) -> None:
         """Gives the queue all that these arrivals use. `rules` replace those that it has."""
         queue, like = self.queue, new.settings
         if queue is not None and rules is not None:
@@ -66,7 +66,7 @@ class DeviceQueue:
         self._compiler.expect(variant)
         try:
             static = {"sizes": self.sizes, "top": top_logprobs}
-            queue = self._compiler.run(programs.equip, None, None, queue, like, **static)[1]
+            queue = self._compiler.run(programs.widen, None, None, queue, like, **static)[1]
             if rules is not None:
                 queue = queue.replace(rules=self._compiler.at_home(copied(rules)))
             self.queue = queue
@@ -98,6 +98,8 @@ class DeviceQueue:
         for program in (programs.decide, programs.admit, *[programs.branch] * forks):
             prepare(program, cache, schedule)
         prepare(programs.report, cache, self.queue, width=self._width)
+        if self.queue.rules is not None:
+            prepare(programs.processor_state, None, self.queue, np.int32(0))
 
     def append(self, new: Arrivals, tokens: np.ndarray) -> list[int]:
         """The ids of the first few, for which there was room."""
@@ -137,6 +139,10 @@ class DeviceQueue:
     def step(self, rows: int, count: int) -> None:
         """Runs at least one step and at most `count`, in which at most so many rows decode."""
         shapes = self._shapes(rows)
+        # A report has only the newest tokens, so an interrupt between the two would lose some.
+        self._compiler.wait_for(programs.report, width=self._width)
+        if self.queue.rules is not None:
+            self._compiler.wait_for(programs.processor_state)
         if not self._is_split:
             arguments = self._model, np.int32(count)
             self._on_queue(programs.run_steps, *arguments, uses_cache=True, shapes=shapes)

@@ -37,12 +37,7 @@ def rows_of(prompts: Any, lengths: np.ndarray) -> list[np.ndarray]:
 
 
 def vocab_of(model: FlatModel, cache: Cache) -> int:
-    def logits(model: FlatModel, cache: Cache) -> jax.Array:
-        schedule = Schedule.empty(cache.config, 1, 1, 1, 1, scores=False)
-        cache, step = open_step(cache, schedule)
-        return forward(model, cache, schedule, step, Shape(1, packed=False))[1]
-
-    return jax.eval_shape(logits, model, cache).shape[1]
+    return jax.eval_shape(_logits_of_a_step, model, cache).shape[1]
 
 
 def run_call(
@@ -64,3 +59,9 @@ def run_call(
         runner.turn()
     runner.settle()
     return runner.cache, jax.device_put(result(), compiler.home)
+
+
+def _logits_of_a_step(model: FlatModel, cache: Cache) -> jax.Array:
+    schedule = Schedule.empty(cache.config, 1, 1, 1, 1, scores=False)
+    cache, step = open_step(cache, schedule)
+    return forward(model, cache, schedule, step, Shape(1, packed=False))[1]

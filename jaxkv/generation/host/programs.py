@@ -14,7 +14,7 @@ from jaxkv.cache.capacity import room
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
-from jaxkv.generation.queue import arrivals, custody, decisions, loop, starts, steps
+from jaxkv.generation.queue import arrivals, decisions, handover, loop, starts, steps
 from jaxkv.generation.queue.reading import read_entries
 from jaxkv.generation.queue.state import Queue, Schedule
 from jaxkv.generation.queue.steps import Model
@@ -47,7 +47,7 @@ class Report(NamedTuple):
     is_greedy: Any
 
 
-def equip(
+def widen(
     _: None, __: None, queue: Queue | None, like: Settings | None, *, sizes: Sizes, top: int
 ) -> Outputs:
     """The queue, or an empty one, with all the columns that requests with such settings use."""
@@ -66,11 +66,11 @@ def compact(_: None, queue: Queue) -> Outputs:
 
 
 def mark(_: None, schedule: Schedule, ids: jax.Array, status: jax.Array) -> Outputs:
-    return None, custody.marked(schedule, ids, status), None
+    return None, handover.marked(schedule, ids, status), None
 
 
 def vacate(cache: Cache, schedule: Schedule) -> Outputs:
-    return *custody.vacated(cache, schedule), None
+    return *handover.vacated(cache, schedule), None
 
 
 def decide(cache: Cache, schedule: Schedule) -> Outputs:

@@ -1,16 +1,18 @@
 """Feeding calls into a queue on the device, and handing them what comes out."""
 
 import collections
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxkv.cache.arguments import is_key
 from jaxkv.cache.state import Cache
 from jaxkv.generation.host.calls import Call, Job
 from jaxkv.generation.host.compiler import Compiler
 from jaxkv.generation.host.device_queue import STEPS_AT_ONCE, DeviceQueue, FlatModel
 from jaxkv.generation.host.programs import Report, Sizes
-from jaxkv.generation.queue.state import Action, usual_max_tokens, usual_token_budget
+from jaxkv.generation.queue.state import Action, usual_token_budget, usual_token_capacity
 from jaxkv.generation.queue.table import FREE, NEVER, PAUSED, WAITING
 from jaxkv.generation.results import Finish
 from jaxkv.generation.sampler.processors import Rules
@@ -34,7 +36,7 @@ class Runner:
         scores: bool = False,
     ) -> None:
         budget = token_budget or usual_token_budget(cache.placement.platform, rows)
-        rows, tokens = min(rows, budget), usual_max_tokens(cache.config, 2 * rows)
+        rows, tokens = min(rows, budget), usual_token_capacity(cache.config, 2 * rows)
         sizes = Sizes(cache.config, max(4 * rows, 256), tokens, rows, budget, scores)
         self._device = DeviceQueue(model, cache, sizes, compiler)
         self.calls: list[Call] = []
@@ -132,7 +134,7 @@ class Runner:
             arrivals, tokens = call.next_chunk()
             top = call.requests.top_logprobs
             if rules is not None or not self._device.has_columns_for(arrivals, top):
-                self._device.equip(arrivals, top, rules)
+                self._device.widen(arrivals, top, rules)
                 self._rules = rules or self._rules
             self._device.prepare(self._rows_for([call]), forks=call.n > 1)
             ids = self._device.append(arrivals, tokens)
@@ -197,4 +199,8 @@ def power_of_four(count: int) -> int:
 def _same(rules: Rules, others: Rules | None) -> bool:
     ours, theirs = jax.tree.flatten(rules), jax.tree.flatten(others)
     pairs = zip(ours[0], theirs[0], strict=True)
-    return ours[1:] == theirs[1:] and all(a is b or np.array_equal(a, b) for a, b in pairs)
+    return ours[1:] == theirs[1:] and all(a is b or _equal(a, b) for a, b in pairs)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return np.array_equal(*(jax.random.key_data(x) if is_key(x) else x for x in (a, b)))

@@ -58,8 +58,9 @@ def _siblings(schedule: Schedule) -> jax.Array:
     """`bool[B]`: the rows of the same request as the entry at the cursor, if that may fork."""
     entry = schedule.cursor
     has_failed = gather_clipped(schedule.table.id, entry) == schedule.unforkable
-    may_fork = schedule.is_new(entry) & ~schedule.crowded & ~has_failed
-    return may_fork & (schedule.rows.request == schedule.request_of(entry))
+    may_fork = schedule.is_new(entry) & ~schedule.has_preempted & ~has_failed
+    request = schedule.rows.request
+    return may_fork & (request != NONE) & (request == schedule.request_of(entry))
 
 
 def _at_next_waiting(schedule: Schedule) -> Schedule:
@@ -72,7 +73,9 @@ def _at_next_waiting(schedule: Schedule) -> Schedule:
         return entry + jnp.where(is_no_candidate(entry + iota(_CHUNK)), _CHUNK, iota(_CHUNK)).min()
 
     cursor = while_loop(is_no_candidate, skip, schedule.cursor, max_steps=len(status))
-    return schedule.replace(cursor=cursor, crowded=schedule.crowded & schedule.rows.running.any())
+    return schedule.replace(
+        cursor=cursor, has_preempted=schedule.has_preempted & schedule.rows.running.any()
+    )
 
 
 def _released(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:
@@ -91,7 +94,9 @@ def _examined(cache: Cache, schedule: Schedule) -> Schedule:
     takes_over = (can_fork & rows.leaving).any()
     vacancies = jnp.minimum(sum_i32(rows.slot == NONE), sum_i32(capacity.empty_slots(cache)))
     fits = capacity.fits(config, schedule.final_length(entry), schedule.room)
-    may_start = waits & fits & ~schedule.crowded & ~takes_over & (vacancies > schedule.reserved)
+    may_start = (
+        waits & fits & ~schedule.has_preempted & ~takes_over & (vacancies > schedule.reserved)
+    )
     is_hopeless = waits & is_alone & ~takes_over & ~may_start
 
     # An entry does not compute what a running row is about to.
@@ -150,7 +155,9 @@ def _planned(cache: Cache, schedule: Schedule) -> Schedule:
     gives_up = starved.any() & ~preempts & ~rows.count.any()
     status = jnp.where(preempts, WAITING, int(Finish.REJECTED)).astype(jnp.int32)
     schedule = schedule.abandoned((preempts | gives_up) & (rows.entry == youngest), status)
-    schedule = schedule.rewound(preempts, youngest).replace(crowded=schedule.crowded | preempts)
+    schedule = schedule.rewound(preempts, youngest).replace(
+        has_preempted=schedule.has_preempted | preempts
+    )
     is_idle = (schedule.action == int(Action.STEP)) & ~rows.running.any()
     action = jnp.where(is_idle, int(Action.IDLE), schedule.action)
     return schedule.then(jnp.where(preempts | gives_up, int(Action.DECIDE), action))

@@ -71,7 +71,9 @@ def run_steps(
         cache, output = one_of(schedule.shape, runs, (cache, output), cache.placement.platform)
         cache, schedule = close_step(cache, schedule, step)
         queue = record(cache, queue.replace(schedule=schedule), output)
-        return cache, queue.replace(schedule=plan_next(cache, queue.schedule, schedule.crowded))
+        return cache, queue.replace(
+            schedule=plan_next(cache, queue.schedule, schedule.has_preempted)
+        )
 
     most = len(queue.schedule.table) * cache.config.max_seq_len
     return while_loop(goes_on, iteration, (cache, queue), max_steps=most)

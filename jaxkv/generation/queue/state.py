@@ -80,7 +80,7 @@ class Schedule(struct.PyTreeNode):
     rows: Rows
     prompts: jax.Array  # int32[tokens] All prompts, back to back.
     outputs: jax.Array  # int32[tokens] The new tokens of all samples.
-    # All the rest is `int32[]`, but for `crowded`.
+    # All the rest is `int32[]`, but for `has_preempted`.
     size: jax.Array  # The entries that have been used, removed ones included.
     prompts_end: jax.Array
     outputs_end: jax.Array
@@ -88,7 +88,7 @@ class Schedule(struct.PyTreeNode):
     cursor: jax.Array  # The next entry to consider. Any below it that waits was passed over.
     first_passed: jax.Array  # The first entry that was passed over, or NEVER.
     reserved: jax.Array  # The vacant rows that are kept for those entries.
-    crowded: jax.Array  # bool[] An entry was preempted since the last step, so none may start.
+    has_preempted: jax.Array  # bool[] If one was preempted since the last step, none may start.
     unforkable: jax.Array  # The id of an entry that failed to start from a sibling.
     room: jax.Array  # What others left of the pool when the queue last held none of it.
     action: jax.Array
@@ -111,7 +111,7 @@ class Schedule(struct.PyTreeNode):
             outputs=jnp.full(tokens, NONE, jnp.int32),
             **{name: jnp.zeros((), jnp.int32) for name in zeros},
             first_passed=jnp.int32(NEVER),
-            crowded=jnp.bool_(False),
+            has_preempted=jnp.bool_(False),
             unforkable=jnp.int32(NONE),
             room=jnp.int32(config.num_blocks),
             config=config,
@@ -235,6 +235,6 @@ def usual_token_budget(platform: str, rows: int) -> int:
     return max(128 if platform == "cpu" else 1024, 2 * rows)
 
 
-def usual_max_tokens(config: CacheConfig, samples: int) -> int:
+def usual_token_capacity(config: CacheConfig, samples: int) -> int:
     """Room for so many samples of the greatest length, within reason."""
     return min(samples * config.max_seq_len, max(2**22, config.max_seq_len))

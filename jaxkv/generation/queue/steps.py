@@ -74,14 +74,16 @@ def record(cache: Cache, queue: Queue, output: Any) -> Queue:
     else:
         queue = record_tokens(queue, output, cache.placement.platform)
     done = queue.schedule.then(Action.DECIDE)
-    return queue.replace(schedule=done.replace(crowded=jnp.bool_(False), steps=done.steps + 1))
+    return queue.replace(
+        schedule=done.replace(has_preempted=jnp.bool_(False), steps=done.steps + 1)
+    )
 
 
-def plan_next(cache: Cache, done: Schedule, was_crowded: jax.Array) -> Schedule:
+def plan_next(cache: Cache, done: Schedule, had_preempted: jax.Array) -> Schedule:
     """Plans another step of the same rows, with no loop, if nothing calls for a decision."""
     schedule, starved = plan(cache, done)
     # A prefill, and the step after a preemption, may have left room for an entry to start.
-    has_changed = (done.rows.count.max() > 1) | was_crowded | done.rows.leaving.any()
+    has_changed = (done.rows.count.max() > 1) | had_preempted | done.rows.leaving.any()
     is_stalled = needs_preemption(schedule, starved) | ~schedule.rows.count.any()
     must_decide = has_changed | has_woken(done) | is_stalled
     return schedule.then(jnp.where(must_decide, int(Action.DECIDE), int(Action.STEP)))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.tree_util import Partial, all_leaves
 
@@ -83,29 +84,21 @@ class Rules(struct.PyTreeNode):
         update = self.update and Partial(lambda *arguments: self.update(*arguments))
         return self.replace(apply=Partial(lambda *arguments: self.apply(*arguments)), update=update)
 
-    def traced(self, vocab: int, longest: int, state: Any) -> Self:
-        """The same, but known by what they compute, and with their arrays as leaves."""
-        number: Any = jax.ShapeDtypeStruct((), jnp.int32)
-        sample = Sample(number, number, number.update(shape=(longest,)), number, state)
-        logits = jax.ShapeDtypeStruct((vocab,), jnp.float32)
-        update = self.update and as_pytree(self._updated, state, number)
-        return self.replace(apply=as_pytree(self._applied, logits, sample), update=update)
-
     def logits(self, logits: jax.Array, columns: Processing, history: History) -> jax.Array:
         place = iota(history.longest)[None]
         rows = iota(len(logits))[:, None]
         tokens = history.tokens_at(rows, history.prompt_length[:, None] + place)
         tokens = jnp.where(place < history.generated[:, None], tokens, NONE)
         samples = Sample(columns.request, history.sample, tokens, history.generated, columns.state)
-        return jnp.where(columns.is_on[:, None], jax.vmap(self._applied)(logits, samples), logits)
+        return jnp.where(columns.is_on[:, None], jax.vmap(self.applied)(logits, samples), logits)
 
     def states(self, columns: Processing, tokens: jax.Array) -> Any:
         if self.update is None:
             return columns.state
-        updated = jax.vmap(self._updated)(columns.state, tokens)
+        updated = jax.vmap(self.updated)(columns.state, tokens)
         return select_rows(columns.is_on, updated, columns.state)
 
-    def _applied(self, logits: jax.Array, sample: Sample) -> jax.Array:
+    def applied(self, logits: jax.Array, sample: Sample) -> jax.Array:
         result = _called("apply", self.apply, logits, sample)
         dtype, shape = getattr(result, "dtype", None), getattr(result, "shape", None)
         if dtype is None or not jnp.issubdtype(dtype, jnp.floating) or shape != logits.shape:
@@ -116,7 +109,7 @@ class Rules(struct.PyTreeNode):
             )
         return result.astype(jnp.float32)
 
-    def _updated(self, state: Any, token: jax.Array) -> Any:
+    def updated(self, state: Any, token: jax.Array) -> Any:
         result = jax.tree.map(jnp.asarray, _called("update", self.update, state, token))
         if (got := _described(result)) != (expected := _described(state)):
             raise TypeError(f"a processor's update must return a state like {expected}, got {got}")
@@ -144,14 +137,24 @@ def started(processor: Processor, requests: jax.Array) -> Processing:
     return Processing(jnp.ones(len(requests), bool), requests, state)
 
 
-def state_shapes(processor: Processor) -> Any:
-    """Of one sample's state."""
+def snapshot(processor: Processor, vocab: int, longest: int) -> Processor:
+    """The processor as it is now, whatever later becomes of the variables and arrays that it reads.
 
-    def first_state() -> Any:
-        states = started(processor, jnp.zeros(1, jnp.int32)).state
-        return jax.tree.map(lambda leaf: leaf[0], states)
+    Its functions are known by what they compute, and have their arrays as leaves.
+    """
+    number: Any = jax.ShapeDtypeStruct((), jnp.int32)
 
-    return jax.eval_shape(first_state)
+    def first_state(request: jax.Array) -> Any:
+        return jax.tree.map(lambda leaf: leaf[0], started(processor, request[None]).state)
+
+    state, rules = jax.eval_shape(first_state, number), Rules.of(processor)
+    sample = Sample(number, number, number.update(shape=(longest,)), number, state)
+    traced = Processor(
+        apply=as_pytree(rules.applied, jax.ShapeDtypeStruct((vocab,), jnp.float32), sample),
+        init=processor.init and as_pytree(first_state, number),
+        update=processor.update and as_pytree(rules.updated, state, number),
+    )
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), traced)
 
 
 def _called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:

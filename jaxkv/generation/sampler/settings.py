@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxkv.cache.arguments import is_key
 from jaxkv.generation.sampler.draws import Draws
 from jaxkv.generation.sampler.penalties import Penalties
 from jaxkv.generation.sampler.processors import Processing
@@ -28,7 +29,7 @@ class Settings(struct.PyTreeNode):
         rows, stops = self.stop_tokens.shape
 
         def zeros(leaf: jax.Array) -> jax.Array:
-            return xp.zeros((rows, *leaf.shape[1:]), leaf.dtype)
+            return (jnp if is_key(leaf) else xp).zeros((rows, *leaf.shape[1:]), leaf.dtype)
 
         added = {
             name: jax.tree.map(zeros, getattr(other, name))
