@@ -8,6 +8,7 @@ from pathlib import Path
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -203,7 +204,9 @@ def test_a_shaped_request_joins_a_plain_one_and_leaves_it_alone(llm):
 def test_a_request_keeps_the_values_that_its_processor_read_when_it_was_submitted(llm):
     bias, requests = np.zeros(320, np.float32), []
     processor = jaxkv.Processor(
-        apply=lambda logits, sample: (logits + bias).at[sample.state].add(1e4 * sample.length),
+        apply=lambda logits, sample: (
+            (logits + bias).at[sample.state].add(1e4 * jnp.float32(sample.length))
+        ),
         init=lambda _: np.int32(token + 10),
     )
     for token in 270, 271:

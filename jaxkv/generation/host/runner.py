@@ -203,4 +203,5 @@ def _same(rules: Rules, others: Rules | None) -> bool:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    return np.array_equal(*(jax.random.key_data(x) if is_key(x) else x for x in (a, b)))
+    a, b = (jax.random.key_data(x) if is_key(x) else x for x in (a, b))
+    return np.array_equal(a, b)
