@@ -92,10 +92,11 @@ def random_tokens(length, seed=0):
     return np.random.default_rng(seed).integers(toy.VOCAB, size=length).tolist()
 
 
-def random_request(rng, stems):
-    stem = stems[rng.integers(len(stems)), : rng.integers(T - 10)]
+def random_request(rng, stems, grows):
+    """One that `grows` starts small and ends large, so that several outgrow the pool together."""
+    stem = stems[rng.integers(len(stems)), : 0 if grows else rng.integers(T - 12)]
     options = {
-        "new": int(rng.integers(1, NEW + 1)),
+        "new": NEW if grows else int(rng.integers(1, NEW + 1)),
         "sampling": [Sampling(0), Sampling(1.5, top_k=5, top_p=0.95), SHAPED][rng.integers(3)],
         "seed": int(rng.integers(1000)),
         "stop_tokens": rng.integers(toy.VOCAB, size=rng.integers(2)),
@@ -103,7 +104,7 @@ def random_request(rng, stems):
         "salt": jaxkv.make_salt(int(rng.random() < 0.2)),
         "processor": [None, toy.HASHER][rng.integers(2)],
     }
-    return [*stem, *rng.integers(toy.VOCAB, size=rng.integers(1, 10))], options
+    return [*stem, *rng.integers(toy.VOCAB, size=rng.integers(9 if grows else 1, 13))], options
 
 
 def run_alone(kind, prompt, options, index, versions):
@@ -124,14 +125,18 @@ def run_alone(kind, prompt, options, index, versions):
 def test_each_sample_equals_its_run_alone_whatever_comes_and_goes(kind, seed):
     program, rng = Program(kind), np.random.default_rng(seed)
     stems, live, ended = rng.integers(toy.VOCAB, size=(2, T)), {}, []
+    must_preempt = toy.FULL in program.layers  # The other kinds seldom outgrow their pool.
     for turn in range(1000):
-        if turn < 40 and rng.random() < 0.7:
-            prompt, options = random_request(rng, stems)
+        are_arriving = turn < 50 or must_preempt
+        if are_arriving and rng.random() < 0.7:
+            prompt, options = random_request(rng, stems, grows=turn // 20 % 2 == 0)
             for index, id in enumerate(program.submit(prompt, **options)[0].tolist()):
                 live |= {id: (prompt, options, index, [])} if id >= 0 else {}
         if rng.random() < 0.06:
             program.use_weights(program.version + 1)
-        program.advance(int(rng.integers(6)))
+        for _ in range(2):
+            program.advance(int(rng.integers(4)))
+            must_preempt &= not program.queue.schedule.has_preempted
         for id, (*_, versions) in list(live.items()):
             out = program.read(id)
             versions += [program.version] * (out.lengths - len(versions))
@@ -140,9 +145,9 @@ def test_each_sample_equals_its_run_alone_whatever_comes_and_goes(kind, seed):
                 ended.append((live.pop(id), out))
         if turn % 8 == 0:
             jaxkv.check(program.cache)
-        if turn >= 40 and not live:
+        if not (are_arriving or live):
             break
-    assert not live and len(ended) > CAPACITY
+    assert not live and not must_preempt and len(ended) > CAPACITY
     program.assert_holds_nothing()
 
     for request, out in ended:
