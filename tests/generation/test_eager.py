@@ -144,8 +144,10 @@ def test_a_processors_state_may_be_a_key():
         assert out.processor_state[request, 0] == key
 
 
-def test_a_request_with_a_key_of_its_own_draws_as_it_would_alone():
-    keys, (prompts, lengths) = jax.random.split(KEY, 3), random_prompts(3, 6)
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_a_request_with_a_key_of_its_own_draws_as_it_would_alone(impl):
+    keys = jax.random.split(jax.random.key(0, impl=impl), 3)
+    prompts, lengths = random_prompts(3, 6)
     together = generate(prompts, lengths, 8, 2, Sampling(), keys)
     alone = generate(prompts[2:], lengths[2:], 8, 2, Sampling(), keys[2])
     np.testing.assert_array_equal(together.tokens[2:], alone.tokens)
