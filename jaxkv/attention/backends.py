@@ -34,7 +34,9 @@ class Backend(Protocol):
     def layout(self, config: CacheConfig, placement: Placement) -> Layout:
         """The layout that it wants. The portable backend reads any."""
 
-    def plan(self, config: CacheConfig, placement: Placement, batch: Batch) -> Any:
+    def plan(
+        self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
+    ) -> Any:
         """A pytree of whatever it can work out once for all layers of a step."""
 
     def attend(
@@ -87,10 +89,10 @@ def empty_pages(config: CacheConfig, placement: Placement) -> Pages | None:
     return Pages.empty(config, placement, pool_backend(config, placement).layout(config, placement))
 
 
-def make_plans(config: CacheConfig, placement: Placement, batch: Batch) -> Plans:
+def make_plans(config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch) -> Plans:
     """The plan of each backend that can serve the cache. Under `jit`, unused ones cost nothing."""
     backends = _serving(config, placement) if groups_of(config).size else []
-    return {backend.name: backend.plan(config, placement, batch) for backend in backends}
+    return {backend.name: backend.plan(config, placement, tables, batch) for backend in backends}
 
 
 def choose_backend(

@@ -62,14 +62,17 @@ class HeadMajor(Layout):
     def put(
         self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
     ) -> Array:
-        # One scatter of single elements compiles in half the time of one for K and one for V.
-        kv = jnp.stack([k, v], axis=1)
-        _, part, head, feature = jnp.indices(kv.shape, jnp.int32, sparse=True)
-        page, offset, mask = (x[:, None, None, None] for x in (page, offset, mask))
-        place = jnp.where(
-            part == 0, feature * self.block_size + offset, offset * self.head_dim + feature
-        )
-        return at(pool, (page, part, head, place), mask).set(kv)
+        def write(pool: Array, part: int, token_axis: int, heads: Array) -> Array:
+            shape = [self.head_dim, self.head_dim]
+            shape[token_axis - 3] = self.block_size
+            starts = [jnp.where(mask, page, len(pool)), part, 0, 0, 0]
+            starts[token_axis] = offset
+            index = jnp.stack(jnp.broadcast_arrays(*starts), axis=1).astype(jnp.int32)
+            windows = jax.lax.ScatterDimensionNumbers((1, 2), (0, 1, token_axis), (0, 1, 2, 3, 4))
+            by_token = pool.reshape(*pool.shape[:3], *shape)
+            return jax.lax.scatter(by_token, index, heads, windows, mode="drop").reshape(pool.shape)
+
+        return write(write(pool, 0, 4, k), 1, 3, v)
 
     def take(self, pool: Array, page: Array, shape: PageShape) -> tuple[Array, Array]:
         head = iota(self.heads)[None, :, None]

@@ -32,6 +32,17 @@ class Options(struct.PyTreeNode):
         return jnp.vectorize(lambda *one: score_mod(*one))(scores, head, q_position, k_position)
 
 
+def merged(
+    out: jax.Array, lse: jax.Array, other: jax.Array, other_lse: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The output and log-sum-exp over two sets of keys, from those over each."""
+    joined = jnp.logaddexp(lse, other_lse)
+    base = jnp.where(joined == -jnp.inf, 0, joined)
+    return out * jnp.exp(lse - base)[..., None] + other * jnp.exp(other_lse - base)[
+        ..., None
+    ], joined
+
+
 def with_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`out[..., heads, D]` and `lse[..., heads]`, once `sinks[heads]` have joined the softmax.
 

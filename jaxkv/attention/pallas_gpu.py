@@ -57,7 +57,9 @@ class PallasGpu:
     def layout(self, config: CacheConfig, placement: Placement) -> Layout:
         return Portable().layout(config, placement)
 
-    def plan(self, config: CacheConfig, placement: Placement, batch: Batch) -> list[Schedule]:
+    def plan(
+        self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
+    ) -> list[Schedule]:
         sizes = [1, min(batch.width, BLOCK_Q)] if batch.is_mixed else [min(batch.width, BLOCK_Q)]
         pages_per_chunk = max(CHUNK_KEYS // config.block_size, 1)
         return schedules(config, [Tiling(block_q, pages_per_chunk) for block_q in sizes], batch)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxkv.attention.layouts import Interleaved, Layout
 from jaxkv.attention.options import Options
 from jaxkv.attention.pages import Pages, shard_shape
-from jaxkv.attention.portable import Portable
+from jaxkv.attention.portable import Plan, Portable
 from jaxkv.attention.schedule import Schedule
 from jaxkv.attention.tiling import tilings
 from jaxkv.attention.tpu_kernel import TABLE_ENTRIES, Budget, Packing, run_kernel
@@ -70,7 +70,9 @@ class PallasTpu:
         at_once = lanes.rows if lanes.rows % 8 == 0 else math.gcd(lanes.rows, 4)
         return Interleaved(config.block_size, lanes, 1 if lanes.width > LANES else at_once)
 
-    def plan(self, config: CacheConfig, placement: Placement, batch: Batch) -> Packing:
+    def plan(
+        self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
+    ) -> Packing:
         live = jnp.minimum(batch.counts, 1)
         nth, token = iota(min(len(live), config.max_seqs)), iota(len(batch.rows))
         row, num_rows = locate(live, nth)[0], jnp.maximum(sum_i32(live), 1)
@@ -123,9 +125,8 @@ def _mended(
 
     def again() -> jax.Array:
         tiling = tilings(pages.config, pages.placement.platform, batch)[-1]
-        plan = [
-            Schedule.of(pages.config, tiling, batch, jnp.where(nonfinite_rows, batch.counts, 0))
-        ]
+        counts = jnp.where(nonfinite_rows, batch.counts, 0)
+        plan = Plan([Schedule.of(pages.config, tiling, batch, counts)])
         exact, _ = Portable().attend(pages, view, batch, plan, q, heads, options)
         is_redone = gather_clipped(nonfinite_rows, batch.rows)[:, None, None]
         return jnp.where(is_redone, exact.astype(out.dtype), out)

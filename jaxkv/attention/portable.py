@@ -5,26 +5,38 @@ Each pass takes C chunks, with Q queries and K keys each. Chunks of different ro
 `group` is the query heads of one KV head.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxkv.attention.codec import Encoded
 from jaxkv.attention.layouts import HeadMajor, Layout, TokenMajor
-from jaxkv.attention.options import LOWEST, Options
+from jaxkv.attention.options import LOWEST, Options, merged
 from jaxkv.attention.pages import Pages, shard_shape
-from jaxkv.attention.schedule import Chunks, Schedule, schedules
-from jaxkv.attention.tiling import chunks_per_pass, max_pages_seen, sum_shrink, tilings
+from jaxkv.attention.products import ChunkKV
+from jaxkv.attention.schedule import Chunks, Schedule, prefix_schedules, schedules
+from jaxkv.attention.sharing import find_sharing
+from jaxkv.attention.tiling import (
+    chunks_per_pass,
+    max_pages_seen,
+    shared_tilings,
+    sharing_stride,
+    sum_shrink,
+    tilings,
+)
 from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of
 from jaxkv.layers import PagedLayer
-from jaxkv.loops import in_passes, iota
-from jaxkv.masked import NONE, at, gather_clipped
+from jaxkv.loops import in_passes, iota, loops_freely, when
+from jaxkv.masked import NONE, gather_clipped, put_rows
 from jaxkv.placement import Placement
+
+
+class Plan(NamedTuple):
+    own: Sequence[Schedule]  # What each row reads for itself.
+    prefixes: Sequence[Schedule] = ()  # What several rows read together.
 
 
 class Portable:
@@ -48,29 +60,42 @@ class Portable:
         make = TokenMajor.filling_lanes if placement.platform == "tpu" else TokenMajor
         return make(config.block_size, key_width, value_width)
 
-    def plan(self, config: CacheConfig, placement: Placement, batch: Batch) -> list[Schedule]:
-        return schedules(config, tilings(config, placement.platform, batch), batch)
+    def plan(
+        self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
+    ) -> Plan:
+        own = tilings(config, placement.platform, batch)
+        if not (shared := shared_tilings(config, placement.platform, batch)):
+            return Plan(schedules(config, own, batch))
+        stride = sharing_stride(config, placement.platform)
+        sharing = [
+            find_sharing(config, tables, batch, spec, shared[0].block_q, stride)
+            for spec in groups_of(config).distinct_specs
+        ]
+        prefixes = prefix_schedules(config, shared, batch, sharing)
+        return Plan(schedules(config, own, batch, sharing), prefixes)
 
     def attend(
         self,
         pages: Pages,
         view: LayerView,
         batch: Batch,
-        plan: list[Schedule],
+        plan: Plan,
         q: jax.Array,
         heads: jax.Array,
         options: Options,
     ) -> tuple[jax.Array, jax.Array | None]:
         shape = shard_shape(view.spec, pages.placement)
         q = q.reshape(len(q), shape.heads, -1, q.shape[2]).astype(_operand_dtype(pages, q))
-        layer = _Layer(pages, view, *view.spec.to_page(q, None), heads, options)
-        result = _Result(
-            out=jnp.zeros((*q.shape[:3], shape.value_dim), jnp.float32),
-            lse=jnp.full(q.shape[:3], -jnp.inf, jnp.float32) if options.needs_lse else None,
+        layer = _Layer(pages, view, batch, *view.spec.to_page(q, None), heads, options)
+        result = _Result.empty(
+            (*q.shape[:3], shape.value_dim), options.needs_lse or bool(plan.prefixes)
         )
-        for schedule in plan:
+        for schedule in plan.own:
             result = _run(layer, schedule.for_spec(view.spec_index), result)
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
+        for schedule in plan.prefixes:
+            result = _with_prefixes(layer, schedule.for_spec(view.spec_index), result)
+        out, lse = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
+        return out, lse if options.needs_lse else None
 
 
 class _Layer(NamedTuple):
@@ -78,6 +103,7 @@ class _Layer(NamedTuple):
 
     pages: Pages
     view: LayerView
+    batch: Batch
     q_for_keys: jax.Array  # [N, H, group, D] What multiplies the key part of a token.
     q_for_values: jax.Array | None  # What multiplies its value part, in a latent layer.
     heads: jax.Array  # int32[H * group] Each query head's index in the whole model.
@@ -87,6 +113,12 @@ class _Layer(NamedTuple):
 class _Result(NamedTuple):
     out: jax.Array  # float32[N, H, group, D]
     lse: jax.Array | None  # float32[N, H, group]
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], has_lse: bool) -> "_Result":
+        """For queries that have seen no key."""
+        lse = jnp.full(shape[:3], -jnp.inf, jnp.float32) if has_lse else None
+        return cls(jnp.zeros(shape, jnp.float32), lse)
 
 
 class _Partial(NamedTuple):
@@ -99,6 +131,17 @@ class _Partial(NamedTuple):
 
 
 _Carry = tuple[_Result, _Partial]
+
+
+def _with_prefixes(layer: _Layer, schedule: Schedule, own: _Result) -> _Result:
+    """Merges in the attention over shared blocks. Where there are none, it costs one test."""
+
+    def merge(own: _Result) -> _Result:
+        shared = _run(layer, schedule, _Result.empty(own.out.shape, has_lse=True))
+        assert own.lse is not None and shared.lse is not None
+        return _Result(*merged(own.out, own.lse, shared.out, shared.lse))
+
+    return when(schedule.total > 0, merge, own)
 
 
 def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
@@ -118,7 +161,7 @@ def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
     )
 
     def visit(first_chunk: jax.Array, count: int, carry: _Carry) -> _Carry:
-        return _absorb(layer, schedule.chunks(first_chunk, count), *carry)
+        return _absorb(layer, schedule.chunks(layer.batch, first_chunk, count), *carry)
 
     _, kv_heads, group, dim = result.out.shape
     zeros = (jnp.zeros((kv_heads, tiling.block_q, group, n), jnp.float32) for n in (1, 1, dim))
@@ -134,9 +177,9 @@ def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -
     Chunks are in order of tile. So only the first tile can have begun in an earlier pass, and
     only the last can go on in a later one, and one `_Partial` carries all that is needed.
     """
-    pages, view = layer.pages, layer.view
-    k, v = pages.take(view.pages(chunks.seqs[:, None], chunks.logical_blocks), view.spec)
-    scores = _scores(layer, chunks, k, v)
+    page = layer.view.pages(chunks.seqs[:, None], chunks.logical_blocks)
+    kv = ChunkKV.at(layer.pages, page, layer.view.spec)
+    scores, shrink = _scores(layer, chunks, kv), sum_shrink(layer.pages.config)
 
     # A tile's chunks share one maximum and one denominator, with each other and with `carried`.
     pairs = chunks.tiles[:, None] == chunks.tiles[None, :]
@@ -148,22 +191,26 @@ def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -
     denominator = jnp.where(same_tile, weights.sum(-1, keepdims=True)[None], 0).sum(1)
     denominator += jnp.where(resumed, correction * carried.denominator[None], 0)
 
-    values, shrink = v.values.astype(layer.q_for_keys.dtype), sum_shrink(pages.config)
-    if v.scales is None:
-        acc = _product(weights, values * shrink)
-    else:
-        acc = _product(weights * (v.scales * shrink).swapaxes(2, 3)[:, :, None], values)
+    acc = kv.weighted_values(weights, shrink, layer.q_for_keys.dtype)
     is_first = _per_chunk(iota(len(acc)) == 0)
     acc += jnp.where(is_first & resumed, correction * carried.acc[None], 0)
     acc = _sum_by_tile(pairs, acc)
 
-    # The denominator is at least 1, from the highest score, unless `score_mod` hid every key.
-    shares = acc / (jnp.maximum(denominator, 1) * shrink)
-    finished = functools.partial(at, index=chunks.tokens, mask=chunks.is_final)
-    result = result._replace(out=finished(result.out).set(shares.swapaxes(1, 2)))
-    if result.lse is not None:
-        lse = (row_max + jnp.log(denominator))[..., 0].swapaxes(1, 2)
-        result = result._replace(lse=finished(result.lse).set(lse))
+    def finished(result: _Result) -> _Result:
+        # The denominator is at least 1, from the highest score, unless `score_mod` hid every key.
+        out = acc / (jnp.maximum(denominator, 1) * shrink)
+        lse = (row_max + jnp.log(denominator))[..., 0]
+        new = _Result(out.swapaxes(1, 2), None if result.lse is None else lse.swapaxes(1, 2))
+        return put_rows(result, chunks.tokens, chunks.is_final, new)
+
+    if (
+        len(acc) == 1
+        and chunks.tokens.shape[1] > 1
+        and loops_freely(layer.pages.placement.platform)
+    ):
+        result = when(chunks.is_final.any(), finished, result)
+    else:
+        result = finished(result)
     return result, _Partial(chunks.tiles[-1], row_max[-1], denominator[-1], acc[-1])
 
 
@@ -179,32 +226,27 @@ def _sum_by_tile(same_tile: jax.Array, acc: jax.Array) -> jax.Array:
     return jnp.tensordot(same_tile.astype(acc.dtype), finite, 1, precision="highest")
 
 
-def _scores(layer: _Layer, chunks: Chunks, k: Encoded, v: Encoded) -> jax.Array:
+def _scores(layer: _Layer, chunks: Chunks, kv: ChunkKV) -> jax.Array:
     """`float32[C, H, Q, group, K]`, with -inf where a query does not see a key."""
 
-    def products(q: jax.Array, part: Encoded) -> jax.Array:
-        queries = gather_clipped(q, chunks.tokens).swapaxes(1, 2)
-        products = _product(queries, part.values.astype(q.dtype))
-        return products if part.scales is None else products * part.scales[:, :, None]
+    def of_tiles(q: jax.Array) -> jax.Array:
+        return gather_clipped(q, chunks.tokens).swapaxes(1, 2)
 
-    total = products(layer.q_for_keys, k)
-    if layer.q_for_values is not None:
-        total += products(layer.q_for_values, jax.tree.map(lambda x: x.swapaxes(2, 3), v))
+    q, q_for_values = jax.tree.map(of_tiles, (layer.q_for_keys, layer.q_for_values))
+    if chunks.query_seqs is not None:
+        # A step from another cache may claim that rows share what they do not. Those end as NaN.
+        own = layer.view.pages(chunks.query_seqs[..., None], chunks.logical_blocks[:, None])
+        q = jnp.where((own == kv.page[:, None]).all(2)[:, None, :, None, None], q, jnp.nan)
+    total = kv.key_products(q, q_for_values)
+
     head = layer.heads.reshape(1, total.shape[1], 1, -1, 1)
     query, key = chunks.q_positions[:, None, :, None, None], chunks.k_positions[:, None, None, None]
-    visible = (layer.view.first_visible(query) <= key) & (key <= query) & _per_chunk(chunks.is_real)
+    visible = (layer.view.first_visible(query) <= key) & (key <= query)
     return jnp.where(visible, layer.options.scores(total, head, query, key), -jnp.inf)
 
 
 def _per_chunk(flags: jax.Array) -> jax.Array:
     return flags[..., None, None, None, None]
-
-
-def _product(rows: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`[C, H, Q, group, a]` times `[C, H, a, b]`, accumulated in float32."""
-    flat = jax.lax.collapse(rows, 2, 4).astype(matrix.dtype)
-    product = jnp.matmul(flat, matrix, preferred_element_type=jnp.float32)
-    return product.reshape(*rows.shape[:4], -1)
 
 
 def _operand_dtype(pages: Pages, q: jax.Array) -> jax.typing.DTypeLike:

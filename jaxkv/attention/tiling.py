@@ -8,6 +8,7 @@ to.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxkv.attention.sharing import LEAST_ROWS
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
 from jaxkv.layers import PagedLayer, PageShape
@@ -28,7 +29,10 @@ class _Budget(NamedTuple):
 
     block_q: int
     decode_keys: int  # In a KV chunk. More waste work on short rows; fewer make small products.
+    short_prefill_keys: int  # For a tile of up to 64 queries.
     prefill_keys: int
+    shared_q: tuple[int, int]  # The two sizes of a tile that rows share.
+    shared_keys: int
     least_keys: int  # In a pass, so that its fixed cost is worth paying.
     features: int  # The most numbers of K and V in a pass.
     scores: int  # The most scores in a pass.
@@ -37,9 +41,9 @@ class _Budget(NamedTuple):
 # A CPU's pass stays in its caches, and a TPU's in its vector memory. A GPU's is large, so that a
 # few cover the longest step. Only the CPU's figures come from measurements.
 _BUDGETS = {
-    "cpu": _Budget(128, 64, 128, 128, features=2**20, scores=2**16),
-    "tpu": _Budget(256, 256, 512, 1024, features=2**22, scores=2**21),
-    "gpu": _Budget(256, 256, 512, 1024, features=2**26, scores=2**25),
+    "cpu": _Budget(128, 64, 128, 256, (8, 32), 256, 128, features=2**20, scores=2**18),
+    "tpu": _Budget(256, 256, 512, 512, (32, 128), 512, 1024, features=2**22, scores=2**21),
+    "gpu": _Budget(256, 256, 512, 512, (32, 128), 512, 1024, features=2**26, scores=2**25),
 }
 
 
@@ -48,8 +52,10 @@ def tilings(config: CacheConfig, platform: str, batch: Batch) -> list[Tiling]:
     budget = _budget(platform)
 
     def tiling(block_q: int) -> Tiling:
-        if block_q > 8:
+        if block_q > 64:
             keys = budget.prefill_keys
+        elif block_q > 8:
+            keys = budget.short_prefill_keys
         else:
             keys = budget.least_keys if max_tiles(batch, block_q) == 1 else budget.decode_keys
         seen = max_pages_seen(config, groups_of(config).specs, block_q)
@@ -60,6 +66,28 @@ def tilings(config: CacheConfig, platform: str, batch: Batch) -> list[Tiling]:
         return [tiling(-(-batch.width // -(-batch.width // budget.block_q)))]
     # Packed rows are of any length, so their tiles are smaller.
     return [tiling(1), tiling(min(batch.width, budget.block_q // (4 if batch.width <= 256 else 2)))]
+
+
+def shared_tilings(config: CacheConfig, platform: str, batch: Batch) -> list[Tiling]:
+    """The loops over prefixes that rows share, for small groups and for large ones.
+
+    Only those that the step could fill are compiled. A GPU has none, since finding the prefixes
+    takes a loop of unknown count.
+    """
+    budget, rows = _budget(platform), len(batch.counts)
+    seen = max_pages_seen(config, groups_of(config).specs, 1)
+    has_short_rows = batch.packed or batch.width < budget.shared_q[0]
+    may_share = rows >= LEAST_ROWS and seen > 2 * sharing_stride(config, platform)
+    if not (loops_freely(platform) and has_short_rows and may_share):
+        return []
+    pages = min(max(budget.shared_keys // config.block_size, 1), seen)
+    small, large = (Tiling(block_q, pages) for block_q in budget.shared_q)
+    return [small, large] if 3 * rows > 2 * large.block_q else [small]
+
+
+def sharing_stride(config: CacheConfig, platform: str) -> int:
+    """Blocks are shared in multiples of this: a decoding row's KV chunk."""
+    return max(_budget(platform).decode_keys // config.block_size, 1)
 
 
 def chunks_per_pass(
@@ -78,7 +106,9 @@ def chunks_per_pass(
     if not loops_freely(platform):
         return graded_sizes(min(most, _MOST_CHUNKS), least, ratio=4)
     # A pass costs the same however few of its chunks are real, and many rows may be idle.
-    return [min(max(tiles // 2, least), most)]
+    # A power of two most often divides the chunks of a batch of like rows.
+    size = min(max(tiles if tiling.block_q <= 32 else tiles // 2, least), most)
+    return [1 << size.bit_length() - 1]
 
 
 def max_tiles(batch: Batch, block_q: int) -> int:

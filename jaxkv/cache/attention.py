@@ -205,7 +205,7 @@ def _attend(
 
     # The plan may still list rows that are no longer open. They are only read, and end as NaN.
     plan = plans_of(step, state).get(backend.name)
-    plan = backend.plan(pages.config, pages.placement, batch) if plan is None else plan
+    plan = backend.plan(pages.config, pages.placement, view.tables, batch) if plan is None else plan
     queries = q if factor is None else q.astype(jnp.float32) * factor.astype(jnp.float32)
     pages, y, lse = attend_layer(backend, pages, view, batch, plan, _flat(queries), options)
 

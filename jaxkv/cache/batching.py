@@ -102,5 +102,5 @@ def reshaped(cache: Cache, step: Step, shape: Shape) -> tuple[Step, jax.Array]:
             mask=batch.mask[:width],
             width=width,
         )
-    plans = make_plans(cache.config, cache.placement, batch)
+    plans = make_plans(cache.config, cache.placement, cache.block_state.seqs.tables, batch)
     return make_step(seqs, tokens, allocation.replace(batch=batch), plans, shape.num_logits), places

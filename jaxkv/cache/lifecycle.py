@@ -187,7 +187,7 @@ def _allocate(
     placement: Placement,
 ) -> tuple[BlockState, Step]:
     state, allocation = steps.allocate(state, seqs, tokens, counts)
-    plans = make_plans(state.config, placement, allocation.batch)
+    plans = make_plans(state.config, placement, state.seqs.tables, allocation.batch)
     return state, make_step(seqs, tokens, allocation, plans, num_logits)
 
 

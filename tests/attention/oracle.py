@@ -204,7 +204,7 @@ def _write_and_attend(static, pages, tables, layer, batch, *qkv):
     view = LayerView.of(pages.config, tables, layer, specs)
     q, k, v = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), qkv)
     pages = write_layer(pages, view, batch, k, v)
-    plan = backend.plan(pages.config, pages.placement, batch)
+    plan = backend.plan(pages.config, pages.placement, tables, batch)
     return attend_layer(backend, pages, view, batch, plan, q, options)[:2]
 
 

@@ -103,7 +103,7 @@ def test_a_window_reads_no_block_outside_it():
     bare.lengths[:] = 1000, 0, 152
     batch = jax.device_put(bare.batch([1, 0, 1], (3, 1)))
     schedule = Schedule.of(LONG, Tiling(1, 12), batch, batch.counts).for_spec(1)
-    passes = [schedule.chunks(jnp.int32(first), 4) for first in range(0, schedule.total, 4)]
+    passes = [schedule.chunks(batch, jnp.int32(first), 4) for first in range(0, schedule.total, 4)]
     read = {
         (int(seq), int(block))
         for chunks in passes
