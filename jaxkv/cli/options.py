@@ -98,5 +98,6 @@ def loaded(arguments: argparse.Namespace) -> Iterator["LLM"]:
     try:
         yield llm
     finally:
-        if path and llm.usage.computed_tokens:
+        # A step that fails takes the cache with it, and an empty one must not replace the file.
+        if path and llm._engine.has_computed:
             llm.save_cache(path)

@@ -44,6 +44,9 @@ class Engine:
 
     It has no thread of its own. Whoever waits for a result takes a turn at running the batch, for
     everybody, unless another thread is doing so. So a call that nobody waits for costs nothing.
+
+    Attributes:
+      has_computed: Whether the present cache has had tokens through the model.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Engine:
         self.config, self.placement, self._progress = config, placement, progress
         self.weights, self._token_budget = weights, token_budget
         self._where: dict[str, Any] = {"mesh": placement.mesh, "head_axis": placement.head_axis}
+        self.has_computed = False
         self._runner: Runner | None = None
         self._compiler: Compiler | None = None
         self._tickets: list[Ticket] = []
@@ -168,6 +172,7 @@ class Engine:
             if not usage.new_tokens:
                 usage.first_token_seconds = usage.seconds
             usage.cached_tokens, usage.computed_tokens = call.cached_tokens, call.computed_tokens
+            self.has_computed |= call.computed_tokens > 0
             ticket.is_over = call.done  # First, so that a stream never shows its stop token.
             usage.new_tokens = call.new_tokens
 
@@ -181,7 +186,7 @@ class Engine:
                 for ticket in self._tickets:
                     if not ticket.is_over:
                         ticket.error, ticket.is_over = error, True
-                self._runner, self._tickets = None, []
+                self._runner, self._tickets, self.has_computed = None, [], False
                 raise
             finally:
                 if self._notice is not None:

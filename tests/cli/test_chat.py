@@ -5,7 +5,10 @@ import json
 import re
 import sys
 
+import pytest
+
 from jaxkv.cli import main
+from jaxkv.generation.host.runner import Runner
 from jaxkv.llm.llm import LLM
 from tests.llm import tiny
 from tests.llm.tiny import user
@@ -61,6 +64,25 @@ def test_a_terminal_outlives_ctrl_c_and_a_long_message(checkpoint, monkeypatch, 
     out, err = capsys.readouterr()
     assert "par\n" in out and "not sent" in err
     assert reuse(err)[-1][1] == len("Suser: hiEassistant: parEuser: againEassistant:")
+
+
+@pytest.mark.parametrize(("failure", "is_saved"), [(KeyboardInterrupt, True), (MemoryError, False)])
+def test_a_reply_that_breaks_off_costs_the_cache_file_nothing(
+    on_tiny, monkeypatch, tmp_path, failure, is_saved
+):
+    """Ctrl-C strikes before the second reply's first step, or memory runs out after it."""
+
+    def failing(runner):
+        (call,) = runner.calls
+        if len(call.prompts[0]) > 30 and (is_saved or call.computed_tokens):
+            raise failure
+        turn(runner)
+
+    turn, saved = Runner.turn, []
+    monkeypatch.setattr(Runner, "turn", failing)
+    monkeypatch.setattr(LLM, "save_cache", lambda _, path: saved.append(path))
+    code, _, _ = on_tiny("chat", "--cache", tmp_path / "cache", stdin=b"hi\nand then")
+    assert (code, bool(saved)) == (130 if is_saved else 1, is_saved)
 
 
 def test_a_model_without_a_template_is_refused_at_once(command, tmp_path):
