@@ -98,6 +98,8 @@ def _sizes(projection: Any, norm: Any, head_dim: int) -> np.ndarray:
         layers = (m for _, m in nnx.iter_graph(projection) if isinstance(m, Linear | nnx.Linear))
         biases = (_own_share(layer.bias.get_value()) for layer in layers if layer.bias is not None)
         squares = 1 + np.square(next(biases, np.zeros(head_dim)))
+    if head_dim % 2:  # Such a head has no two halves to rotate.
+        return np.sqrt(squares.reshape(-1, head_dim))
     pairs = squares.reshape(-1, 2, head_dim // 2).mean(axis=1)  # The rotation mixes each pair.
     return np.sqrt(np.tile(pairs, 2))
 

@@ -53,6 +53,11 @@ def test_the_estimate_follows_the_error_of_attention(dtype, least):
         assert least < error(attention) / rounding.score_error(attention, dtype) < 1.3
 
 
+def test_a_head_of_an_odd_size_is_estimated_too():
+    attention = Attention(10, 2, rope=None, qkv_bias=True, rngs=nnx.Rngs(0))
+    assert rounding.score_error(attention, jnp.int8) == pytest.approx(1 / 127 / 12**0.5)
+
+
 @pytest.mark.parametrize("dtype", EIGHT_BITS)
 def test_a_large_bias_is_warned_of_also_within_an_adapter(dtype):
     model = with_large_bias()
