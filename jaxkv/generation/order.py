@@ -43,7 +43,9 @@ def prefix_order(
 ) -> jax.Array:
     """`int32[R]`: requests that share leading blocks side by side, and otherwise as they came.
 
-    A radix sort, from the last block to the first, on the first request with the same prefix.
+    It is a radix sort from the last block to the first. At each depth, a request's key is the
+    index of the first request with the same blocks so far. For the prompts AB, CD, AE and AB the
+    keys are (0, 0), (1, 1), (0, 2) and (0, 0), so the order is 0, 3, 2, 1.
     """
     count, most = len(prompts), prompts.shape[1] // block_size
     if count == 1 or most == 0:
@@ -72,7 +74,7 @@ def prefix_order(
 def ragged_prefix_order(
     prompts: Sequence[np.ndarray], salt: np.ndarray, block_size: int
 ) -> list[int]:
-    """`prefix_order` on the host, at a cost that follows the real tokens."""
+    """`prefix_order` on the host, for prompts that are not padded to one length."""
     first_alike: dict[tuple[Any, int, bytes], int] = {}
 
     def path(request: int) -> list[int]:

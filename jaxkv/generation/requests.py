@@ -18,23 +18,30 @@ from jaxkv.generation.sampling import GREEDY, Sampling, per_request
 from jaxkv.masked import NONE
 
 LOGPROBS = ("model", "sampling")
-USUAL_STOPS = 16  # A kept queue has room for so many stop tokens from the start.
+USUAL_STOPS = 16  # A queue that outlives a call has room for so many stop tokens from the start.
 
 
 @dataclasses.dataclass(frozen=True)
 class Requests:
-    """R requests, but for their prompts' tokens. Arrays have a first axis of R."""
+    """Everything about R requests except their prompts' tokens. Arrays have a first axis of R."""
 
     lengths: Any  # Below 0 for padding, and 0 for a request that must be rejected.
-    limits: Any
+    limits: Any  # The most tokens to generate, or how many of the last ones to score.
     salt: Any
     settings: Settings | None  # Without the processor's columns. None if they are to be scored.
     processor: Processor | None = None
     top_logprobs: int = 0
-    transient: np.ndarray | None = None  # As in the queue's table.
+    transient: np.ndarray | None = None  # The last tokens that a conversation's next turn lacks.
 
     def arrivals(self, request: Any, sample: Any, prompt_start: Any, reserves: bool) -> Arrivals:
-        """Some of the samples, given by NumPy columns. A `request` of NONE is padding."""
+        """Some of the samples, as a queue takes them in.
+
+        Args:
+          request, sample: NumPy columns of each one's request, or NONE for padding, and of its
+            index among that request's samples.
+          prompt_start: Where each one's prompt lies in the tokens that go with the result.
+          reserves: Whether a row is kept vacant for a sample while it waits for a shared prefix.
+        """
         is_real, request = request != NONE, np.maximum(request, 0).astype(np.int32)
         columns = self.lengths, self.limits, self.salt, self.settings
         lengths, limits, salt, settings = jax.tree.map(lambda column: column[request], columns)
@@ -64,7 +71,10 @@ class Requests:
         return bans_stops or self.processor is not None
 
     def with_usual_columns(self) -> "Requests":
-        """The same, with the columns that a kept queue always has, so that they compile nothing."""
+        """These requests, with columns for random draws and for at least `USUAL_STOPS` stop tokens.
+
+        A queue that outlives a call always has those, so that using them compiles nothing.
+        """
         if self.settings is None:
             return self
         stops = max(USUAL_STOPS, 1 << (self.settings.stop_tokens.shape[1] - 1).bit_length())
@@ -85,13 +95,14 @@ def checked_requests(
     top_logprobs: int = 0,
     processor: Any = None,
 ) -> Requests:
-    """From `int32[R]` lengths and limits, and the options of `generate`, which describes them."""
+    """The `Requests` for `int32[R]` lengths and limits. `generate` describes the options."""
     count = len(lengths)
     if logprobs not in LOGPROBS:
         raise ValueError(f"logprobs must be one of {LOGPROBS}, got {logprobs!r}")
     sampling = per_request(sampling, count)
     is_random = _may_differ(sampling.temperature, 0)
     if key is None and isinstance(sampling.temperature, jax.core.Tracer):
+        # A traced value cannot raise, so a request that would need a key is rejected instead.
         lengths = jnp.where((sampling.temperature > 0) & (lengths > 0), 0, lengths)
     elif key is None and is_random:
         raise ValueError("a temperature above 0 needs a key, such as key=jax.random.key(0)")
@@ -115,7 +126,11 @@ def checked_requests(
 
 
 def checked_prompts(name: str, prompts: Any, lengths: Any, pads: bool = False) -> tuple[Any, Any]:
-    """`int32[R, T]` and `int32[R]`. A length outside the row becomes 0, unless it `pads`."""
+    """The prompts as `int32[R, T]`, and their lengths as `int32[R]`.
+
+    A length that is above T or negative becomes 0, which gets its request rejected. With `pads`, a
+    negative one stays, and marks its row as padding.
+    """
     prompts = int_array(name, prompts, ("R", "T"))
     lengths = one_for_each("lengths", lengths, len(prompts), allows_one=False)
     is_valid = (lengths <= prompts.shape[1]) & (pads | (lengths >= 0))
@@ -123,7 +138,7 @@ def checked_prompts(name: str, prompts: Any, lengths: Any, pads: bool = False) -
 
 
 def one_for_each(name: str, value: Any, count: int, allows_one: bool = True) -> Any:
-    """`int32[count]`, on the host unless it is traced."""
+    """`value` as `int32[count]`, on the host unless it is traced. One number may stand for all."""
     array = on_host(int_array(name, value, (count,), *[()] * allows_one))
     return _array_module(array).broadcast_to(array, (count,))
 
@@ -168,7 +183,7 @@ def _checked_keys(key: Any, count: int) -> tuple[Any, np.ndarray]:
 
 
 def _checked_stop_tokens(tokens: Any, count: int) -> Any:
-    """`int32[R, stops]`."""
+    """Each request's stop tokens, as `int32[R, stops]`. No stop token is one column of NONE."""
     if isinstance(tokens, set | frozenset):
         tokens = sorted(tokens)
     is_array = isinstance(tokens, jax.Array | np.ndarray | np.generic)

@@ -30,7 +30,7 @@ class Finish(enum.IntEnum):
 class Generation(NamedTuple):
     """What `generate` returns, in the order of the prompts.
 
-    It unpacks to the first six. The others are None unless they were asked for.
+    It unpacks to its first six attributes. The last three are None unless they were asked for.
 
     Attributes:
       tokens: `int32[R, n, max_new_tokens]`, a stop token included, then -1.
@@ -61,7 +61,11 @@ _EXTRAS = ("top_tokens", "top_logprobs", "processor_state")
 
 @jax.tree_util.register_pytree_with_keys_class
 class _DetailedGeneration(Generation):
-    """A `Generation` with attributes that unpacking does not see, and `jit` does."""
+    """A `Generation` that has the extras too.
+
+    They are leaves of the pytree, so that they pass through `jit`. They are no items of the tuple,
+    so that it still unpacks to six.
+    """
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         names = (*self._fields, *_EXTRAS)
@@ -109,7 +113,7 @@ class Samples(struct.PyTreeNode):
 
 
 def as_generation(samples: Samples) -> Generation:
-    """From the samples `[R, n]` of one call."""
+    """The `Generation` for the `[R, n]` samples of one call."""
     computed = samples.computed.sum(dtype=samples.computed.dtype)
     per_sample = samples.tokens, samples.logprobs, samples.lengths, samples.finish
     six = Generation._make((*per_sample, samples.cached[:, 0], computed))

@@ -14,7 +14,7 @@ class _UnsetFloat(float):
 
 
 class _UnsetInt(int):
-    """As `_UnsetFloat`."""
+    """An integer default that is no leaf of the pytree, for the same reason as `_UnsetFloat`."""
 
 
 _ONE, _ZERO, _NO_TOKENS = _UnsetFloat(1), _UnsetFloat(0), _UnsetInt(0)
@@ -75,9 +75,13 @@ GREEDY = Sampling(temperature=0.0)
 
 
 def using_set_fields(sampling: Sampling) -> Sampling:
-    """Settings that use every optional field that is set in these, as these do once traced."""
+    """Greedy settings that turn on each penalty, and `min_tokens`, that is set in `sampling`.
+
+    Once it is traced, a field that is set needs a column in the queue even if it is neutral. So a
+    queue that is made for these settings suits `sampling` under `jit` too.
+    """
     optional = _set_fields(_checked_type(sampling)).keys() - _set_fields(GREEDY).keys()
-    return GREEDY.replace(**dict.fromkeys(optional, 2))  # It is neutral for none of them.
+    return GREEDY.replace(**dict.fromkeys(optional, 2))  # 2 is neutral for none of them.
 
 
 class _Range(NamedTuple):

@@ -18,7 +18,10 @@ _TOKENS_PER_PASS = 1024
 
 
 class Arrivals(struct.PyTreeNode):
-    """New samples, with siblings side by side. Each column has one row for each."""
+    """New samples, with those of one request side by side. Each column has a row for each sample.
+
+    The columns mean what those of `Table` do.
+    """
 
     prompt_start: jax.Array  # int32 Where its prompt lies in the tokens that come with these.
     prompt_length: jax.Array  # int32 Below 0 for padding.
@@ -31,7 +34,11 @@ class Arrivals(struct.PyTreeNode):
 
 
 def as_entries(schedule: Schedule, arrivals: Arrivals, most_output: int = NEVER) -> Table:
-    """Their entries, yet to be given ids and places. Those with nothing to do have ended."""
+    """The table entries of these arrivals, yet to be given ids and places for their tokens.
+
+    One with a limit of 0 has ended already. So has one that can never run, or that may make more
+    than `most_output` tokens: it is `REJECTED`.
+    """
     config, length, limit = schedule.config, arrivals.prompt_length, arrivals.limit
     # The last token of a scored text is never fed, and so needs no place in the cache.
     is_valid = (length > 0) & (length <= config.max_seq_len + schedule.scores)
@@ -54,7 +61,11 @@ def as_entries(schedule: Schedule, arrivals: Arrivals, most_output: int = NEVER)
 
 
 def accepted(schedule: Schedule, new: Table, n: int) -> jax.Array:
-    """Which new entries there is room for: the first few runs of `n`, but for padding."""
+    """Which new entries there is room for. Padding needs none, and is never accepted.
+
+    Each `n` in a row are one request, and are taken or refused together. After the first request
+    that is refused, all others are too.
+    """
     is_real = new.status != FREE
     count = running_total(is_real)
     too_many = (count > len(schedule.table) - schedule.size) | (count >= NEVER - schedule.next_id)
@@ -67,7 +78,10 @@ def accepted(schedule: Schedule, new: Table, n: int) -> jax.Array:
 def appended(
     queue: Queue, new: Table, settings: Settings | None, tokens: jax.Array, mask: jax.Array
 ) -> tuple[Queue, jax.Array]:
-    """Adds the `accepted` entries under the mask. Returns their ids, and NONE for the others."""
+    """Adds the entries under `mask`, which `accepted` gave, and copies their prompts from `tokens`.
+
+    Returns the queue, and each new entry's id, or NONE where it was not added.
+    """
     old, nth = queue.schedule, running_total(mask) - 1
     ids = jnp.where(mask, old.next_id + nth, NONE)
     sizes, limits = (jnp.where(mask, size, 0) for size in (_own_prompts(new), new.limit))
@@ -88,7 +102,7 @@ def appended(
 
 
 def compacted(queue: Queue) -> Queue:
-    """The queue with the gaps that removed entries left closed, in the table and in the tokens."""
+    """The queue without the gaps that removed entries left in its table and in its tokens."""
     old = queue.schedule.rewound(True, entry=0)
     ends, capacity = running_total(old.table.status != FREE), len(old.table)
     sources = jnp.searchsorted(ends, iota(capacity), side="right").astype(jnp.int32)
@@ -134,7 +148,10 @@ def _laid_out(
 
 
 def _copied(target: Any, to: jax.Array, source: Any, start: jax.Array, sizes: jax.Array) -> Any:
-    """`target` with ranges of `source` copied into it, at a cost that follows their `sizes`."""
+    """`target`, with `sizes[i]` items of `source` copied from `start[i]` to `to[i]` for each i.
+
+    The cost follows the sum of `sizes`, not the length of either array.
+    """
     ends = running_total(sizes)
 
     def copy(first: jax.Array, size: int, target: Any) -> Any:

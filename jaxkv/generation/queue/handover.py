@@ -14,7 +14,8 @@ from jaxkv.masked import NONE, gather_clipped
 def marked(schedule: Schedule, ids: jax.Array, status: jax.Array) -> Schedule:
     """Gives the entries with these ids a `status` each: FREE, PAUSED or WAITING.
 
-    Their rows are left to be released. An entry that has ended can only be freed.
+    One that was running leaves its row, whose sequence `vacated` or the next decision releases.
+    An entry that has ended can only be freed.
     """
     entries, exists = schedule.table.find(ids)
     has_ended = gather_clipped(schedule.table.status, entries) > RUNNING
@@ -27,13 +28,13 @@ def marked(schedule: Schedule, ids: jax.Array, status: jax.Array) -> Schedule:
 
 
 def handed_over(cache: Cache, schedule: Schedule) -> Schedule:
-    """Notes what the queue's sequences hold, before the caller gets the cache back."""
+    """Notes a fingerprint of each row's sequence, so that `taken_back` can tell if it changed."""
     rows = schedule.rows
     return schedule.replace(rows=rows.replace(fingerprint=fingerprints(cache, rows.slot)))
 
 
 def taken_back(cache: Cache, schedule: Schedule) -> Schedule:
-    """Makes the entries whose sequences can no longer be trusted wait again.
+    """Makes an entry wait again if its sequence changed while the caller had the cache.
 
     After an `invalidate`, a sequence holds K and V of the old weights. A slot that holds other
     tokens than it did is somebody else's now, and so is forgotten rather than released.
@@ -47,7 +48,7 @@ def taken_back(cache: Cache, schedule: Schedule) -> Schedule:
 
 
 def vacated(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:
-    """Releases every sequence that no entry runs in."""
+    """Releases the sequences of the rows whose entries have left them."""
     rows = schedule.rows
     cache = release(cache, jnp.where(rows.leaving, rows.slot, NONE))
     return cache, schedule.replace(rows=rows.updated(rows.leaving, slot=NONE, request=NONE))

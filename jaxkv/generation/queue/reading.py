@@ -15,7 +15,11 @@ from jaxkv.masked import NONE, select_rows, take_rows
 def read_entries(
     queue: Queue, entries: jax.Array, exists: jax.Array, first: jax.Array, width: int
 ) -> Samples:
-    """The samples in `entries[R]`, each with the `width` places from its `first` on."""
+    """The samples in `entries[R]`, each with `width` places of its output from its `first` on.
+
+    Places outside the output are padded, so `first` may be negative. Where `exists` is false, a
+    sample reads as `REJECTED` with no tokens.
+    """
     own, place = take_rows(queue.schedule.table, entries), first[:, None] + iota(width)[None]
     lengths = jnp.where(exists, own.generated, 0)
     is_real = (place >= 0) & (place < lengths[:, None])

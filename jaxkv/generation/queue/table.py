@@ -1,4 +1,7 @@
-"""The table of a queue: one entry for each sample, in the order of arrival."""
+"""The table of a queue: one entry for each sample, in the order of arrival.
+
+The samples of one request are called siblings.
+"""
 
 from typing import Self
 
@@ -25,14 +28,14 @@ class Table(struct.PyTreeNode):
     id: jax.Array  # The arrival number. It ascends, and is NEVER in entries that were never used.
     status: jax.Array
     sample: jax.Array  # Its index among its request's samples, whose ids are consecutive.
-    prompt_start: jax.Array  # Where its prompt lies among the queue's. Siblings share one.
+    prompt_start: jax.Array  # Its prompt's place in `Schedule.prompts`. Siblings share one.
     prompt_length: jax.Array
-    transient: jax.Array  # Its prompt's last tokens that a conversation's next turn leaves out.
-    output_start: jax.Array  # Where `limit` places are kept for its output.
+    transient: jax.Array  # How many of its prompt's last tokens a conversation's next turn lacks.
+    output_start: jax.Array  # The first of its `limit` places in `Schedule.outputs`.
     limit: jax.Array  # The most new tokens, with `max_seq_len` taken into account.
-    generated: jax.Array
+    generated: jax.Array  # Its new tokens so far, or the tokens that have been scored.
     cached: jax.Array  # The tokens that it reused when it first started.
-    computed: jax.Array  # All that it has fed to the model.
+    computed: jax.Array  # The tokens that it has put through the model, repeats included.
     salt: jax.Array  # uint32[E, 4]
     reserves: jax.Array  # bool[E] Whether a row is kept vacant while it waits for a prefix.
 
@@ -66,7 +69,7 @@ class Table(struct.PyTreeNode):
         return entries, (self.id[entries] == ids) & (self.status[entries] != FREE)
 
     def updated(self, entries: jax.Array, mask: jax.Array, **columns: jax.Array | int) -> Self:
-        """Sets columns in the `entries` under the mask, which may be scalars."""
+        """Sets columns in the `entries` under the mask. Entries, mask and values may be scalars."""
         entries, mask = jnp.atleast_1d(entries, mask)
         values = {name: jnp.broadcast_to(value, mask.shape) for name, value in columns.items()}
         mask, (entries, values) = at_least_two(mask, (entries, values))
