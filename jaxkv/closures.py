@@ -40,6 +40,8 @@ class _Closure(struct.PyTreeNode):
 
 
 class _Program:
+    """A jaxpr that equals any other that computes the same."""
+
     def __init__(self, jaxpr: Jaxpr, results: Any) -> None:
         self.jaxpr, self.results = jaxpr, results
         self._key = str(jaxpr), results, *_hidden_parts(jaxpr)

@@ -20,7 +20,7 @@ _BLANK, _HELD, _SHARED = (0.9, 0.9, 0.9), (0.96, 0.65, 0.14), (0.74, 0.16, 0.3)
 _OLDEST, _NEWEST = (0.73, 0.85, 0.95), (0.08, 0.3, 0.58)
 _TRIMMED, _PAPER = (0.62, 0.62, 0.62), (1.0, 1.0, 1.0)
 _WIDTH = 10  # Inches.
-_MOST_LABELS = 32  # Cells along one side that still have room for their block's id.
+_MAX_LABELS = 32  # Cells along one side that still have room for their block's id.
 
 
 def matplotlib_module(name: str) -> Any:
@@ -151,11 +151,11 @@ def _draw_grid(axes: Any, grid: np.ndarray, colors: np.ndarray, names: Sequence[
     axes.set_yticks(named, [names[row] for row in named])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    if rows <= _MOST_LABELS:
+    if rows <= _MAX_LABELS:
         axes.hlines(np.arange(1, rows) - 0.5, -0.5, columns - 0.5, color=_PAPER, linewidth=1)
-    if columns <= 4 * _MOST_LABELS:
+    if columns <= 4 * _MAX_LABELS:
         axes.vlines(np.arange(1, columns) - 0.5, -0.5, rows - 0.5, color=_PAPER, linewidth=1)
-    if rows <= _MOST_LABELS and columns * max(len(str(grid.max())), 3) <= 3 * _MOST_LABELS:
+    if rows <= _MAX_LABELS and columns * max(len(str(grid.max())), 3) <= 3 * _MAX_LABELS:
         for row, column in np.argwhere(grid != NONE):
             ink = "black" if cells[row, column].mean() > 0.5 else "white"
             axes.text(column, row, grid[row, column], color=ink, size=8, ha="center", va="center")

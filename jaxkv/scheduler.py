@@ -73,6 +73,7 @@ def init(
     token_budget = whole_number("token_budget", token_budget)
     sizes = capacity, token_capacity, min(rows, token_budget), token_budget
 
+    # A made-up request with these options shows which columns the queue needs.
     options["sampling"] = using_set_fields(options.get("sampling", GREEDY))
     ones = np.ones(np.shape(options.get("stop_tokens", ()))[:-1] or 1, np.int32)
     requests = checked_requests(ones, ones, **options).with_usual_columns()
@@ -209,7 +210,10 @@ def _submit(
 
 
 def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
-    """The queue with this processor's arrays, unless unfinished samples use others."""
+    """The queue with this processor's arrays, unless unfinished samples use others.
+
+    Also returns whether the queue then has those arrays, so that the new requests may join.
+    """
     assert queue.settings is not None and queue.settings.processing is not None
     status = queue.schedule.table.status
     is_unused = ~(queue.settings.processing.is_on & (status != FREE) & (status <= RUNNING)).any()
@@ -234,7 +238,7 @@ def _read(queue: Queue, ids: jax.Array, width: int) -> Samples:
 
 @jax.jit
 def _remove(cache: Cache, schedule: Schedule, ids: jax.Array) -> tuple[Cache, Schedule]:
-    ids = jnp.append(ids.ravel(), jnp.int32(-1))  # There may be none.
+    ids = jnp.append(ids.ravel(), jnp.int32(-1))  # An unknown id, so that the array is not empty.
     schedule = handover.marked(handover.taken_back(cache, schedule), ids, jnp.full_like(ids, FREE))
     return handover.vacated(cache, schedule)
 

@@ -18,10 +18,9 @@ Message = dict[str, str]
 
 def add_parser(subparsers: Any) -> None:
     summary = "talk to a model, and see the tokens that each turn reuses"
-    parser = subparsers.add_parser("chat", help=summary, description=f"{summary.capitalize()}.")
+    parser = options.add_command(subparsers, "chat", summary, run)
     sampling.add_options(parser)
     options.add_options(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

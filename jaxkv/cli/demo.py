@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jaxkv
 from jaxkv.cli import random_model
+from jaxkv.cli.options import add_command
 from jaxkv.llm.results import Usage
 from jaxkv.placement import Placement
 
@@ -48,9 +49,8 @@ QUESTIONS = (
 
 def add_parser(subparsers: Any) -> None:
     summary = "answer questions that share a long prefix, and show what the cache saves"
-    parser = subparsers.add_parser("demo", help=summary, description=f"{summary.capitalize()}.")
+    parser = add_command(subparsers, "demo", summary, run)
     parser.add_argument("--offline", action="store_true", help="use a small random model")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 import jaxkv
+from jaxkv.cli.options import add_command
 from jaxkv.doctor import results, speed
 from jaxkv.doctor.scene import narrow_dtype
 from jaxkv.placement import Placement, device_of
@@ -21,8 +22,7 @@ Finding = tuple[list[str], bool]
 
 def add_parser(subparsers: Any) -> None:
     summary = "check the results and the speed of attention on this device"
-    parser = subparsers.add_parser("doctor", help=summary, description=f"{summary.capitalize()}.")
-    parser.set_defaults(run=run)
+    add_command(subparsers, "doctor", summary, run)
 
 
 def run(_: argparse.Namespace) -> int:

@@ -17,7 +17,7 @@ _ECHOED_AS: dict[type, str] = {str: "prompt", list: "messages", array.array: "pr
 
 def add_parser(subparsers: Any) -> None:
     summary = "continue or answer prompts"
-    parser = subparsers.add_parser("generate", help=summary, description=f"{summary.capitalize()}.")
+    parser = options.add_command(subparsers, "generate", summary, run)
     sampling.add_options(parser)
     options.add_options(parser)
     add = parser.add_argument
@@ -30,7 +30,6 @@ def add_parser(subparsers: Any) -> None:
     add("-n", type=options.positive, help="samples of each prompt")
     add("--json", action="store_true", help="print a line of JSON for each sample")
     add("--stats", action="store_true", help="print tokens, reuse and speed to standard error")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -38,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     defaults = Defaults(arguments.chat, arguments.system, arguments.template_args)
     requests = [request.prepared(defaults) for request in given]
     settings = [sampling.for_request(request, flags) for request in requests]
-    n = _samples(requests, settings)
+    n = _common_n(requests, settings)
     _warn_of_unused(requests)
     prompts = [_plain(request.prompt) for request in requests]
     args, salts = [r.template_args or None for r in requests], [r.salt for r in requests]
@@ -77,15 +76,15 @@ def _given(arguments: argparse.Namespace) -> list[Request]:
 
 
 def _all_of_standard_input() -> Request:
-    """As one prompt, without the blank lines at its ends."""
+    """Standard input as one prompt, without the blank lines at its ends."""
     if not (lines := dict(read_lines("-"))):
         raise ValueError("standard input must hold a prompt, got nothing")
     text = "\n".join(lines.get(number, "") for number in range(min(lines), max(lines) + 1))
     return Request(text, "standard input")
 
 
-def _samples(requests: list[Request], settings: list[sampling.Settings]) -> int:
-    """The number of samples, which is one for the whole batch."""
+def _common_n(requests: list[Request], settings: list[sampling.Settings]) -> int:
+    """The number of samples of each prompt, which must be the same for all."""
     first = settings[0].get("n", 1)
     for request, own in zip(requests, settings, strict=True):
         if own.get("n", 1) != first:

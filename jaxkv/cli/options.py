@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,15 @@ from jaxkv.lines import parse_json
 
 if TYPE_CHECKING:
     from jaxkv.llm.llm import LLM
+
+
+def add_command(
+    subparsers: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int | None]
+) -> argparse.ArgumentParser:
+    """The parser of a new subcommand. `run` may return an exit code."""
+    parser = subparsers.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+    parser.set_defaults(run=run)
+    return parser
 
 
 def positive(text: str) -> int:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-VOCAB_SIZE = 320
+_VOCAB_SIZE = 320
 
 _WIDTH, _KV_WIDTH, _MLP_WIDTH, _LAYERS = 64, 32, 128, 2
 _CONFIG = {
     "model_type": "llama",
-    "vocab_size": VOCAB_SIZE,
+    "vocab_size": _VOCAB_SIZE,
     "hidden_size": _WIDTH,
     "intermediate_size": _MLP_WIDTH,
     "num_hidden_layers": _LAYERS,
@@ -37,10 +37,10 @@ _LAYER_SHAPES = {
 def write_weights(folder: Path, seed: int = 0) -> None:
     """config.json and model.safetensors of a two-layer Llama."""
     shapes = {
-        "model.embed_tokens": (VOCAB_SIZE, _WIDTH),
+        "model.embed_tokens": (_VOCAB_SIZE, _WIDTH),
         **{f"model.layers.{i}.{n}": s for i in range(_LAYERS) for n, s in _LAYER_SHAPES.items()},
         "model.norm": (_WIDTH,),
-        "lm_head": (VOCAB_SIZE, _WIDTH),
+        "lm_head": (_VOCAB_SIZE, _WIDTH),
     }
     random = np.random.default_rng(seed)
 
@@ -55,7 +55,7 @@ def write_weights(folder: Path, seed: int = 0) -> None:
 def write_tokenizer(folder: Path, text: str) -> None:
     """A tokenizer whose tokens are the words of `text`, and a plain chat template."""
     # Capitals fill up the vocabulary, so that whatever the model picks is a word.
-    words = list(dict.fromkeys(["?", *text.split(), *text.upper().split()]))[:VOCAB_SIZE]
+    words = list(dict.fromkeys(["?", *text.split(), *text.upper().split()]))[:_VOCAB_SIZE]
     vocab = {word: id for id, word in enumerate(words)}
     tokenizer = {
         "version": "1.0",

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from jaxkv import plots
 from jaxkv.cli import strict_json
 from jaxkv.cli.layers import layer_list
@@ -21,8 +23,8 @@ from jaxkv.replay.stand_ins import unbounded_blocks
 from jaxkv.replay.trace import Trace, spooled
 from jaxkv.request_files import FORMATS, Defaults, Request, read_requests
 
-_SWEEP_STEPS, _SWEEP_MOST = 8, 2**22
-_USUAL_CHECKPOINTS = 128  # What a cache of 64 slots keeps by default.
+_SWEEP_STEPS, _SWEEP_MAX_BLOCKS = 8, 2**22
+_DEFAULT_CHECKPOINTS = 128  # What a cache of 64 slots keeps by default.
 
 
 def add_parser(subparsers: Any) -> None:
@@ -61,7 +63,7 @@ def add_parser(subparsers: Any) -> None:
         "--checkpoints",
         type=_sizes,
         metavar="N,N,...",
-        help=f"the checkpoints of recurrent layers to try; default: {_USUAL_CHECKPOINTS}",
+        help=f"the checkpoints of recurrent layers to try; default: {_DEFAULT_CHECKPOINTS}",
     )
     add("--revision", help="a branch, tag or commit on the hub")
     add("--kv-dtype", choices=KV_DTYPES, default="bfloat16", help="for sizes; default: %(default)s")
@@ -75,8 +77,6 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     plot = arguments.plot and _checked_plot(arguments.plot)
     if arguments.layers and arguments.model:
         raise ValueError("--layers and --model both give the layers: pass one of them")
@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
     is_recurrent = any(isinstance(spec, RecurrentState) for spec in layers)
     if arguments.checkpoints and not is_recurrent:
         raise ValueError("--checkpoints needs a recurrent layer, as in --layers full,recurrent*3")
-    counts = arguments.checkpoints or [_USUAL_CHECKPOINTS if is_recurrent else 0]
+    counts = arguments.checkpoints or [_DEFAULT_CHECKPOINTS if is_recurrent else 0]
     bar = functools.partial(tqdm, unit=" requests", leave=False, disable=None)
     with (
         bar(read_requests(arguments.trace, arguments.format, is_trace=True), "Reading") as requests,
@@ -113,7 +113,8 @@ def _sizes(text: str) -> list[int]:
 
 
 def _sweep(enough: int) -> list[int]:
-    largest = min(1 << (enough - 1).bit_length(), _SWEEP_MOST)
+    """Pool sizes that double, up to the first power of two with `enough` blocks."""
+    largest = min(1 << (enough - 1).bit_length(), _SWEEP_MAX_BLOCKS)
     return sorted({max(largest >> halvings, 1) for halvings in range(_SWEEP_STEPS)})
 
 

@@ -19,7 +19,7 @@ Settings = dict[str, Any]  # Fields of `Sampling`, and "max_new_tokens", "n", "s
 
 _MAX_NEW_TOKENS = 256
 _FIELDS = [field.name for field in dataclasses.fields(Sampling)]
-_ASK_FOR_SAMPLES = ("top_k", "top_p", "min_p", "seed")
+_IMPLY_SAMPLING = ("top_k", "top_p", "min_p", "seed")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +68,7 @@ def for_request(request: Request, flags: Settings) -> Settings:
 
 
 def keywords(llm: "LLM", arguments: argparse.Namespace, each: Sequence[Settings]) -> dict[str, Any]:
-    """Those of `LLM.generate` and `stream`, for prompts that have these settings."""
+    """The keywords of `LLM.generate` or `stream`, for prompts that have `each` one's settings."""
     base = llm.checkpoint_sampling if arguments.checkpoint_sampling else GREEDY
     samplings = [_sampling(base, settings) for settings in each]
     fields = {name: _one_or_each([getattr(s, name) for s in samplings]) for name in _FIELDS}
@@ -84,7 +84,7 @@ def keywords(llm: "LLM", arguments: argparse.Namespace, each: Sequence[Settings]
 
 
 def _sampling(base: Sampling, settings: Settings) -> Sampling:
-    asks = settings.get("n", 1) > 1 or any(name in settings for name in _ASK_FOR_SAMPLES)
+    asks = settings.get("n", 1) > 1 or any(name in settings for name in _IMPLY_SAMPLING)
     if asks and not base.temperature:
         base = base.replace(temperature=1.0)
     return base.replace(**{name: settings[name] for name in _FIELDS if name in settings})

@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        """For outputs of up to about 4. One step of bfloat16 is 0.03 there."""
+        """The error allowed in outputs of up to about 4, where bfloat16 has steps of 0.03."""
         return 1e-4 if self.pool == jnp.float32 else 4e-2
 
 
@@ -51,7 +51,7 @@ CASES = (
 
 
 def cases() -> list[Case]:
-    """Those that the device has room for. A check holds its pool twice."""
+    """The cases that the device has room for. A check holds its pool twice."""
     stats = device_of(None).memory_stats() or {}
     free = stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0)
     return [case for case in CASES if 3 * case.pool_bytes <= max(free, 0)]

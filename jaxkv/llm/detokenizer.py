@@ -8,11 +8,11 @@ from tokenizers.decoders import DecodeStream
 from jaxkv.llm.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # What bytes decode to that are no character, or only the start of one.
-_MOST_PENDING = 8  # Tokens that may give no text before their bytes are suspected.
-_MOST_MISSING = 3  # Bytes of an unfinished character.
+_MAX_PENDING = 8  # If so many tokens in a row give no text, some of their bytes are invalid.
+_MAX_MISSING = 3  # Bytes of an unfinished character.
 # The bytes 0x80 and 0xA0, as tokens of SentencePiece and of byte-level BPE. Any unfinished
 # character can be finished by repeating one of the two.
-_LATER_BYTES = ("<0x80>", "<0xA0>", "\u0122", "\u0142")
+_CONTINUATION_BYTES = ("<0x80>", "<0xA0>", "\u0122", "\u0142")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,27 +40,27 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
-        self._options, self._characters = options, _Characters(tokenizer, options.continues)
-        self._hidden = tokenizer.special if options.skip_special_tokens else {}
+        self._options, self._decoder = options, _StreamDecoder(tokenizer, options.continues)
+        self._skipped = tokenizer.special if options.skip_special_tokens else {}
         self._held = ""
         self.count = 0
         self.stop_string: str | None = None
 
     def add(self, token: int) -> str:
         self.count += 1
-        if token not in self._hidden:
-            return self._release(self._characters.add(token))
-        if self._hidden[token] not in self._stops:
+        if token not in self._skipped:
+            return self._release(self._decoder.add(token))
+        if self._skipped[token] not in self._stops:
             return ""
         text = self.finish()
-        self.stop_string = self.stop_string or self._hidden[token]
+        self.stop_string = self.stop_string or self._skipped[token]
         return text
 
     def finish(self, is_cut: bool = False) -> str:
         """The rest of the text. If a limit has cut its last character short, that is left out."""
         if self.stop_string is not None:
             return ""
-        text, self._held = self._release(self._characters.flush(is_cut)) + self._held, ""
+        text, self._held = self._release(self._decoder.flush(is_cut)) + self._held, ""
         return text
 
     @property
@@ -68,6 +68,7 @@ class Detokenizer:
         return self._options.stop if self.count > self._options.min_tokens else ()
 
     def _release(self, new: str) -> str:
+        """The held text and the new, up to a stop string or to what may be the start of one."""
         text, old = self._held + new, len(self._held)
         found = [(text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops]
         if found := [match for match in found if match[0] >= 0]:
@@ -81,7 +82,7 @@ class Detokenizer:
         return text[:end]
 
 
-class _Characters:
+class _StreamDecoder:
     """The tokenizers library's stream decoder, kept going where bytes are not valid UTF-8.
 
     That decoder gives nothing for as long as its text ends in U+FFFD, and has no way to end. It
@@ -104,7 +105,7 @@ class _Characters:
         if text:
             self._before, self._pending = self._tokenizer.word, []
             return text
-        return self._forced() if len(self._pending) >= _MOST_PENDING else ""
+        return self._forced() if len(self._pending) >= _MAX_PENDING else ""
 
     def flush(self, is_cut: bool) -> str:
         text = self._decode(self._pending)
@@ -119,6 +120,7 @@ class _Characters:
         self._pending = []
 
     def _replayed(self, tokens: list[int]) -> str:
+        """The text of these tokens, from a stream decoder that has been started afresh."""
         self._restart(self._tokenizer.word)
         return "".join(map(self.add, tokens))
 
@@ -133,8 +135,8 @@ class _Characters:
             rest = self._decode(pending[cut:], self._tokenizer.word)
             return len(self._decode(pending[:cut])) + len(rest)
 
-        last = len(pending) - _MOST_MISSING
-        cut = min(range(last - _MOST_PENDING + _MOST_MISSING + 1, last + 1), key=length)
+        last = len(pending) - _MAX_MISSING
+        cut = min(range(last - _MAX_PENDING + _MAX_MISSING + 1, last + 1), key=length)
         if length(cut) > len(self._decode(pending)):
             return ""
         return self._decode(pending[:cut]) + self._replayed(pending[cut:])
@@ -145,7 +147,7 @@ class _Characters:
         if backend.decoder is None:
             return 0
         tokens = [token for token in map(backend.id_to_token, self._pending) if token is not None]
-        endings = [[byte] * n for byte in _LATER_BYTES for n in range(_MOST_MISSING + 1)]
+        endings = [[byte] * n for byte in _CONTINUATION_BYTES for n in range(_MAX_MISSING + 1)]
         counts = [backend.decoder.decode(tokens + ending).count(_BROKEN) for ending in endings]
         return counts[0] - min(counts)
 

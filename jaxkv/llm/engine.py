@@ -21,16 +21,16 @@ from jaxkv.generation.host.compiler import Compiler
 from jaxkv.generation.host.runner import Runner
 from jaxkv.llm.interrupts import Interrupts
 from jaxkv.llm.results import Usage, progress_bar
-from jaxkv.llm.sizing import agreed
+from jaxkv.llm.sizing import from_first_process
 from jaxkv.llm.weights import Weights
 from jaxkv.placement import Placement
 
 
 @dataclasses.dataclass(eq=False)
 class Ticket:
-    """A call in the engine's care. Other threads than the one that runs it read only these fields.
+    """A submitted call and its progress, which the thread that runs the batch keeps up to date.
 
-    Once it `is_over`, the call no longer changes.
+    Other threads watch `usage` and `is_over`. Once it `is_over`, the call no longer changes.
     """
 
     call: Call
@@ -54,10 +54,10 @@ class Engine:
         weights: Weights,
         config: CacheConfig,
         placement: Placement,
-        progress: bool = False,
-        token_budget: int | None = None,
+        progress: bool,
+        token_budget: int | None,
     ) -> None:
-        self.config, self.placement, self._progress = config, placement, progress
+        self.config, self.placement, self.shows_progress = config, placement, progress
         self.weights, self._token_budget = weights, token_budget
         self._where: dict[str, Any] = {"mesh": placement.mesh, "head_axis": placement.head_axis}
         self.has_computed = False
@@ -68,10 +68,10 @@ class Engine:
         self._submitted: collections.deque[Ticket] = collections.deque()
         self._cancelled: collections.deque[Ticket] = collections.deque()
         self._changed = threading.Condition()
-        self._holder: int | None = None  # The thread whose turn it is.
-        self._urgent = 0  # Threads that want the cache itself, and go before further steps.
+        self._owner: int | None = None  # The thread whose turn it is.
+        self._exclusive_waiters = 0  # Threads that want the cache itself go before further steps.
         self._interrupts = Interrupts()
-        self._notice: Any = None  # Tells the user of a wait for the compiler.
+        self._compiling_bar: Any = None  # Tells the user of a wait for the compiler.
 
     @property
     def cache(self) -> Cache:
@@ -79,8 +79,10 @@ class Engine:
             return runner.cache
 
     def secret_key(self) -> jax.Array:
+        """A key from the system's randomness, which is the same in all processes of the mesh."""
         bits = np.frombuffer(secrets.token_bytes(8), np.uint32)
-        return jax.random.wrap_key_data(agreed(bits, self.placement.mesh), impl="threefry2x32")
+        bits = from_first_process(bits, self.placement.mesh)
+        return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
     def submit(self, ticket: Ticket) -> None:
         self._submitted.append(ticket)
@@ -97,7 +99,7 @@ class Engine:
             return ticket.is_over or is_enough()
 
         while not is_ready():
-            with self._turn(lambda: not self._urgent, unless=is_ready) as has_turn:
+            with self._turn(lambda: not self._exclusive_waiters, unless=is_ready) as has_turn:
                 if has_turn:
                     self._step(is_ready)
         if ticket.error is not None:
@@ -106,7 +108,8 @@ class Engine:
     def replace_weights(self, weights: Weights) -> None:
         def replace(runner: Runner) -> None:
             runner.replace_model(weights.flat)
-            # Here too, or a Ctrl-C that was held back would leave the two with different weights.
+            # A Ctrl-C that was held back strikes before the assignment below, and would leave the
+            # runner and the engine with different weights.
             self.weights = weights
 
         with self._exclusively(replace, makes_cache=False):
@@ -122,37 +125,39 @@ class Engine:
             cache = jaxkv.restore(path, self.config, fingerprint=fingerprint, **self._where)
             cache = jaxkv.release(cache, np.arange(self.config.max_seqs))
             if self._runner is None:
-                self._start(cache)
+                self._ensure_runner(cache)
             else:
-                self._runner.cache = cache
+                self._runner.cache, self.has_computed = cache, False
 
-    def _start(self, cache: Cache | None = None) -> Runner:
+    def _ensure_runner(self, cache: Cache | None = None) -> Runner:
         """The cache is made when first needed, so an early restore takes one pool's memory."""
         if self._runner is None:
             cache = cache or jaxkv.init(self.config, key=self.secret_key(), **self._where)
             self._compiler = Compiler(cache, self.weights.flat)
-            sizes = self.config.max_seqs, self._token_budget
-            self._runner = Runner(self.weights.flat, cache, self._compiler, *sizes)
-            # Now, so that new weights never wait for the compiler.
+            self._runner = Runner(
+                self.weights.flat, cache, self._compiler, self.config.max_seqs, self._token_budget
+            )
+            # This is compiled in advance, so that assigning new weights never waits for it.
             self._compiler.prepare(programs.invalidate, self._runner.cache, None)
             self._compiler.while_compiling = self._compiling
         return self._runner
 
     def _step(self, is_ready: Callable[[], bool]) -> None:
         self.weights.check_alive()  # Before anything runs, so that the calls can go on later.
-        runner = self._start()
+        runner = self._ensure_runner()
         assert self._compiler is not None
         with self._guarded():
             start, compiled = time.perf_counter(), self._compiler.seconds
             try:
-                self._take_orders(runner)
+                self._apply_pending(runner)
                 if not is_ready():  # It may just have been cancelled.
                     runner.turn()
             finally:
                 compiling = self._compiler.seconds - compiled
-                self._account(runner, time.perf_counter() - start - compiling, compiling)
+                self._update_usage(runner, time.perf_counter() - start - compiling, compiling)
 
-    def _take_orders(self, runner: Runner) -> None:
+    def _apply_pending(self, runner: Runner) -> None:
+        """Tells the runner of the calls that were submitted or cancelled since the last turn."""
         while self._submitted:
             if not (ticket := self._submitted.popleft()).is_over:
                 self._tickets.append(ticket)
@@ -162,7 +167,7 @@ class Engine:
             ticket.is_over = True
         self._tickets = [ticket for ticket in self._tickets if not ticket.is_over]
 
-    def _account(self, runner: Runner, seconds: float, compile_seconds: float) -> None:
+    def _update_usage(self, runner: Runner, seconds: float, compile_seconds: float) -> None:
         for ticket in self._tickets:
             call, usage = ticket.call, ticket.usage
             if not call.is_paused:
@@ -189,35 +194,38 @@ class Engine:
                 self._runner, self._tickets, self.has_computed = None, [], False
                 raise
             finally:
-                if self._notice is not None:
-                    self._notice.close()
-                    self._notice = None
+                if self._compiling_bar is not None:
+                    self._compiling_bar.close()
+                    self._compiling_bar = None
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
-        if self._notice is None:
-            self._notice = progress_bar(self._progress, bar_format="Compiling ...")
+        if self._compiling_bar is None:
+            self._compiling_bar = progress_bar(self.shows_progress, bar_format="Compiling ...")
         with self._interrupts.allowed():
             yield
 
     @contextlib.contextmanager
     def _exclusively(
-        self, tidy: Callable[[Runner], None], makes_cache: bool = True
+        self, prepare: Callable[[Runner], None], makes_cache: bool = True
     ) -> Iterator[Any]:
-        """A turn that is no step, after cancelled calls have been ended and `tidy` has run."""
+        """Keeps other threads from running steps, and gives the runner once `prepare` has run.
+
+        Without `makes_cache`, it gives None if no cache has been made yet.
+        """
         with self._changed:
-            self._urgent += 1
+            self._exclusive_waiters += 1
         try:
             with self._turn(lambda: True, unless=lambda: False):
-                runner = self._start() if makes_cache else self._runner
+                runner = self._ensure_runner() if makes_cache else self._runner
                 if runner is not None:
                     with self._guarded():
-                        self._take_orders(runner)
-                        tidy(runner)
+                        self._apply_pending(runner)
+                        prepare(runner)
                 yield runner
         finally:
             with self._changed:
-                self._urgent -= 1
+                self._exclusive_waiters -= 1
                 self._changed.notify_all()
 
     @contextlib.contextmanager
@@ -226,12 +234,12 @@ class Engine:
         thread = threading.get_ident()
         try:
             with self._changed:
-                self._changed.wait_for(lambda: unless() or (self._holder is None and may_start()))
+                self._changed.wait_for(lambda: unless() or (self._owner is None and may_start()))
                 if not unless():
-                    self._holder = thread
-            yield self._holder == thread
+                    self._owner = thread
+            yield self._owner == thread
         finally:
             with self._changed:
-                if self._holder == thread:
-                    self._holder = None
+                if self._owner == thread:
+                    self._owner = None
                     self._changed.notify_all()

@@ -16,7 +16,7 @@ _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 @dataclasses.dataclass(frozen=True)
 class GenerationConfig:
-    """`settings` are the fields of generation_config.json."""
+    """A checkpoint's stop tokens, and in `settings` the fields of its generation_config.json."""
 
     stop_tokens: frozenset[int] = frozenset()
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -29,7 +29,7 @@ class GenerationConfig:
 
     @property
     def sampling(self) -> Sampling:
-        """It is checked only here, so that a bad value does not keep a model from loading."""
+        """The settings are checked only here, so that a bad one keeps no model from loading."""
         samples = self.settings.get("do_sample")
         names = _DRAWS + _PENALTIES if samples else _PENALTIES
         stated = {n: value for n in names if (value := self.settings.get(n)) is not None}

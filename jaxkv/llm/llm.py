@@ -13,7 +13,6 @@ from jaxkv.checks import whole_number
 from jaxkv.generation.sampling import GREEDY
 from jaxkv.layers import LayerSpec
 from jaxkv.llm import sizing
-from jaxkv.llm.batching import Batcher
 from jaxkv.llm.engine import Engine
 from jaxkv.llm.generation_config import GenerationConfig
 from jaxkv.llm.messages import Messages, checked_messages
@@ -28,8 +27,9 @@ from jaxkv.llm.prompts import (
     listed_prompts,
     unpadded_ids,
 )
-from jaxkv.llm.requests import Request, TextBatch
+from jaxkv.llm.requests import PendingTexts, Request
 from jaxkv.llm.results import Completion, Likelihood, Usage
+from jaxkv.llm.submitter import Submitter
 from jaxkv.llm.tokenizer import Tokenizer
 from jaxkv.llm.weights import Weights
 from jaxkv.models.hub import is_source
@@ -114,11 +114,13 @@ class LLM:
             check_heads_split(architecture.layers, placement)
             dtype = sizing.default_dtype(architecture, placement) if dtype is None else dtype
             self._name = repr(os.fspath(source))
-            own = source, revision
-            self._tokenizer = Tokenizer.load(*own) if tokenizer is None else Tokenizer.of(tokenizer)
-            where: Any = {"mesh": mesh, "head_axis": head_axis}
-            model = models.load(source, dtype, revision=revision, progress=progress, **where)
-        self._settings = (
+            self._tokenizer = (
+                Tokenizer.load(source, revision) if tokenizer is None else Tokenizer.of(tokenizer)
+            )
+            model = models.load(
+                source, dtype, revision=revision, mesh=mesh, head_axis=head_axis, progress=progress
+            )
+        self._generation_config = (
             GenerationConfig.load(source, revision) if is_source(source) else GenerationConfig()
         )
         weights = Weights(model, layers, placement)
@@ -127,10 +129,9 @@ class LLM:
         sizes = budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
         config = sizing.pool_config(model, *sizes, weights.layers, num_checkpoints)
         self._engine = Engine(weights, config, placement, progress, token_budget)
-        self._progress = progress
-        stop_tokens = sorted(self._tokenizer.stop_tokens | self._settings.stop_tokens)
+        stop_tokens = sorted(self._tokenizer.stop_tokens | self._generation_config.stop_tokens)
         vocab_size = weights.vocab_size(config)
-        self._batcher = Batcher(self._engine, self._tokenizer, vocab_size, stop_tokens)
+        self._submitter = Submitter(self._engine, self._tokenizer, vocab_size, stop_tokens)
         self.usage = Usage()
 
     def __repr__(self) -> str:
@@ -152,7 +153,7 @@ class LLM:
 
     @model.setter
     def model(self, model: Any) -> None:
-        engine, wanted = self._engine, self._batcher.vocab_size
+        engine, wanted = self._engine, self._submitter.vocab_size
         weights = Weights(model, engine.config.layers, engine.placement, engine.weights)
         if (vocab_size := weights.vocab_size(engine.config)) != wanted:
             raise ValueError(f"the model must have a vocabulary of {wanted}, got {vocab_size}")
@@ -169,7 +170,7 @@ class LLM:
 
         It is greedy unless that file sets `do_sample`.
         """
-        return self._settings.sampling
+        return self._generation_config.sampling
 
     @explains_slips
     def encode(
@@ -257,10 +258,10 @@ class LLM:
             return []
         options = sampling, seed, stop, stop_tokens, salt, template_args, skip_special_tokens
         shaping = logprobs, top_logprobs, processor
-        batch = self._batcher.generate(listed, max_new_tokens, n, *options, *shaping)
-        self.usage = batch.usage
-        batch.finish(self._progress)
-        results = [samples[0] if n is None else samples for samples in batch.results()]
+        pending = self._submitter.generate(listed, max_new_tokens, n, *options, *shaping)
+        self.usage = pending.usage
+        pending.wait()
+        results = [samples[0] if n is None else samples for samples in pending.results()]
         return results[0] if isinstance(prompts, str) else results
 
     # fmt: off
@@ -283,9 +284,8 @@ class LLM:
         A conversation is a list such as `[{"role": "user", "content": "Hello"}]`. The options and
         the results are those of `generate`.
         """
-        if isinstance(messages, list | tuple) and all(
-            isinstance(m, list | tuple) for m in messages
-        ):
+        lists = list | tuple
+        if isinstance(messages, lists) and all(isinstance(each, lists) for each in messages):
             return self.generate(messages, max_new_tokens, **options)
         return self.generate([checked_messages(messages)], max_new_tokens, **options)[0]
 
@@ -310,10 +310,10 @@ class LLM:
         A stream runs only a little ahead of its reader, and may be dropped at any point.
         """
         options = sampling, seed, stop, stop_tokens, salt, template_args, skip_special_tokens
-        reading: Any = {"processor": processor, "as_read": True}
-        return self._pieces(
-            self._batcher.generate([prompt], max_new_tokens, None, *options, **reading)
+        pending = self._submitter.generate(
+            [prompt], max_new_tokens, None, *options, processor=processor, waits_for_reader=True
         )
+        return self._pieces(pending)
 
     # fmt: off
     @overload
@@ -349,8 +349,8 @@ class LLM:
             raise TypeError("submit() takes one prompt, got a list of them: call it for each")
         options = sampling, seed, stop, stop_tokens, salt, template_args, skip_special_tokens
         shaping = logprobs, top_logprobs, processor
-        batch = self._batcher.generate([prompt], max_new_tokens, n, *options, *shaping)
-        return Request(batch, has_n=n is not None)
+        pending = self._submitter.generate([prompt], max_new_tokens, n, *options, *shaping)
+        return Request(pending, has_n=n is not None)
 
     @explains_slips
     def score(
@@ -374,10 +374,10 @@ class LLM:
         if not (listed := listed_pairs(pairs)):
             self.usage = Usage()
             return []
-        batch = self._batcher.score(listed, salt, template_args)
-        self.usage = batch.usage
-        batch.finish(self._progress)
-        return batch.results()
+        pending = self._submitter.score(listed, salt, template_args)
+        self.usage = pending.usage
+        pending.wait()
+        return pending.results()
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Writes the cached prefixes to a file, with a fingerprint of the weights and config."""
@@ -391,9 +391,9 @@ class LLM:
         """
         self._engine.restore(path)
 
-    def _pieces(self, batch: TextBatch) -> Generator[str, None, None]:
-        self.usage = batch.usage
+    def _pieces(self, pending: PendingTexts) -> Generator[str, None, None]:
+        self.usage = pending.usage
         try:
-            yield from batch.pieces()
+            yield from pending.pieces()
         finally:
-            batch.cancel()
+            pending.cancel()

@@ -59,7 +59,7 @@ def _checked_message(given: Any) -> Message:
     if holds_data(message):
         return message
 
-    # A field with another name than "content" is a mistake, but a null one is not.
+    # An assistant's "content" may be null. It may be missing only beside a call or a refusal.
     is_silent = calls or (message.get("role") == "assistant" and "content" in _all_fields(given))
     content = message.get("content", message.get("refusal", "" if is_silent else None))
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list | tuple):
@@ -93,7 +93,7 @@ def _not_text(part: Any) -> ValueError:
 
 
 def _all_fields(value: Any) -> Mapping[str, Any]:
-    """Of a mapping, or of one of the OpenAI client's objects."""
+    """The fields of a mapping, or of one of the OpenAI client's objects. Others have none."""
     value = value.model_dump() if hasattr(value, "model_dump") else value
     return value if isinstance(value, Mapping) else {}
 

@@ -43,7 +43,7 @@ def key_of(seed: Any, count: int, secret_key: Callable[[], jax.Array]) -> jax.Ar
     """One key for the call, or one for each prompt."""
 
     def bits(seed: int | None) -> Any:
-        """Those of `jax.random.key(seed)`, which without x64 drops a large seed's upper half."""
+        """The data of `jax.random.key(seed)`, which without x64 would lose the upper 32 bits."""
         if seed is None:
             return jax.random.key_data(secret_key())
         if whole_number("seed", seed, least=0) >= 2**64:
@@ -56,7 +56,7 @@ def key_of(seed: Any, count: int, secret_key: Callable[[], jax.Array]) -> jax.Ar
 
 
 def salts_of(salt: Any, count: int) -> np.ndarray:
-    """`uint32[count, 4]`."""
+    """Each prompt's salt, as `uint32[count, 4]`."""
 
     def one(salt: Salt, rows: int = 1) -> Any:
         return checked_salt(salt if isinstance(salt, np.ndarray | None) else make_salt(salt), rows)

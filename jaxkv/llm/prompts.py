@@ -26,7 +26,7 @@ _LISTS = list | tuple | range | np.ndarray | jax.Array
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """Its methods raise a `PromptError` for the first prompt or pair that cannot be run."""
+    """Tokenizes prompts and pairs, or raises a `PromptError` for the first that cannot be run."""
 
     tokenizer: Tokenizer
     vocab_size: int
@@ -35,7 +35,7 @@ class Encoder:
     def prompts(self, prompts: Sequence[Any], args: Sequence[TemplateArgs]) -> list[np.ndarray]:
         encoded = []
         for index, (prompt, template_args) in enumerate(zip(prompts, args, strict=True)):
-            with _blaming(index):
+            with _as_prompt_error(index):
                 ids = self._context(prompt, template_args)
                 if len(ids) >= self.max_seq_len:
                     raise ValueError(
@@ -51,7 +51,7 @@ class Encoder:
         """The ids of each whole text, and where in them its continuation starts."""
         encoded = []
         for index, (pair, template_args) in enumerate(zip(pairs, args, strict=True)):
-            with _blaming(index):
+            with _as_prompt_error(index):
                 ids, start = self._pair(*pair, template_args)
                 if len(ids) > self.max_seq_len + 1:
                     raise ValueError(
@@ -73,7 +73,7 @@ class Encoder:
             raise TypeError(f"a continuation is a string or token ids, got {continuation!r:.60}")
         head = self._context(context, args)
         if not isinstance(continuation, str):
-            return np.concatenate([head, self._given(continuation)]), len(head)
+            return np.concatenate([head, self._from_caller(continuation)]), len(head)
         if isinstance(context, str):
             # A token that spans the two, such as " rain" of "It is ra" and "in", is scored.
             whole = self._context(context + continuation, args)
@@ -81,11 +81,11 @@ class Encoder:
             if start := int(is_same.cumprod().sum()):
                 return whole, start
         tail = self.tokenizer.encode_after(head.tolist(), continuation, self.max_seq_len)
-        return np.concatenate([head, self._known(tail)]), len(head)
+        return np.concatenate([head, self._from_tokenizer(tail)]), len(head)
 
     def _context(self, prompt: Any, args: TemplateArgs) -> np.ndarray:
         if is_token_ids(prompt):
-            return self._given(prompt)
+            return self._from_caller(prompt)
         if isinstance(prompt, _LISTS) and getattr(prompt, "ndim", 1) == 1 and len(prompt) == 0:
             raise ValueError("it must have at least one message or token id, got none")
         if is_list_of_strings(prompt):
@@ -95,17 +95,17 @@ class Encoder:
             )
         if not (ids := self.tokenizer.encode(prompt, args, self.max_seq_len)):
             raise ValueError("it is empty, and this model has no BOS token to start from")
-        return self._known(ids)
+        return self._from_tokenizer(ids)
 
-    def _known(self, ids: list[int]) -> np.ndarray:
+    def _from_tokenizer(self, ids: list[int]) -> np.ndarray:
         if max(ids, default=0) >= self.vocab_size:
             raise ValueError(
                 f"the model knows token ids below {self.vocab_size}, its tokenizer gave {max(ids)}"
             )
         return np.array(ids, np.int32)
 
-    def _given(self, value: Any) -> np.ndarray:
-        ids = checked_ids(value)
+    def _from_caller(self, value: Any) -> np.ndarray:
+        ids = _checked_ids(value)
         if (outside := np.flatnonzero((ids < 0) | (ids >= self.vocab_size))).size:
             hint = ". Leave the padding out" if ids[outside[0]] == NONE else ""
             raise ValueError(
@@ -116,7 +116,7 @@ class Encoder:
 
 
 def is_token_ids(prompt: Any) -> bool:
-    """Whether it is meant as such. `checked_ids` looks at all of it."""
+    """Whether a prompt is meant as token ids, to judge by its first item. The rest may be bad."""
     if not isinstance(prompt, _LISTS) or getattr(prompt, "ndim", 1) == 0 or len(prompt) == 0:
         return False
     return hasattr(prompt, "dtype") or _is_number(prompt[0])
@@ -127,13 +127,13 @@ def is_list_of_strings(prompt: Any) -> bool:
 
 
 def unpadded_ids(value: Any) -> list[int]:
-    ids = checked_ids([value] if _is_number(value) else value)
+    ids = _checked_ids([value] if _is_number(value) else value)
     if (outside := ids[(ids < NONE) | (ids > MAX_INDEX)]).size:
         raise ValueError(f"token ids must be in 0 .. {MAX_INDEX}, or -1, got {outside[0]}")
     return ids[ids != NONE].tolist()
 
 
-def checked_ids(value: Any) -> np.ndarray:
+def _checked_ids(value: Any) -> np.ndarray:
     with contextlib.suppress(ValueError):  # NumPy refuses a ragged list.
         ids = np.asarray(value)
         if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size):
@@ -183,7 +183,7 @@ def _is_number(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _blaming(index: int) -> Iterator[None]:
+def _as_prompt_error(index: int) -> Iterator[None]:
     try:
         yield
     except CheckpointError:

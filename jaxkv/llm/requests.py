@@ -18,8 +18,8 @@ from jaxkv.llm.tokenizer import Tokenizer
 Result = TypeVar("Result")
 
 
-class Batch:
-    """The prompts of one call. It joins the running batch, and leaves once nothing refers to it."""
+class PendingCall:
+    """A call that has joined the running batch. It is cancelled once nothing refers to it."""
 
     def __init__(self, engine: Engine, call: Call) -> None:
         self._engine, self._call = engine, call
@@ -28,14 +28,12 @@ class Batch:
         self.cancel = weakref.finalize(self, engine.cancel, self.ticket)
         engine.submit(self.ticket)
 
-    def finish(self, progress: bool) -> None:
-        """Waits for its end, with a progress bar. If that is interrupted, it cancels."""
-        call, ticket = self._call, self.ticket
+    def wait(self) -> None:
+        """Runs the batch until this call is over, with a progress bar. An interrupt cancels it."""
+        call, ticket, shown = self._call, self.ticket, self._engine.shows_progress
         work = "Scoring" if call.scores else "Generating"
         try:
-            with progress_bar(
-                progress, desc=work, total=call.expected_tokens, unit=" tokens"
-            ) as bar:
+            with progress_bar(shown, desc=work, total=call.expected_tokens, unit=" tokens") as bar:
                 while not (bar.disable or ticket.is_over):
                     self._engine.wait(ticket, lambda: self.usage.new_tokens > bar.n)
                     bar.total = call.expected_tokens
@@ -58,15 +56,17 @@ class Batch:
             warnings.warn(f"{cause}, so {failed} of {len(jobs)} {outcome}", stacklevel=2)
 
 
-class ScoringBatch(Batch):
+class PendingScores(PendingCall):
+    """Pairs of a context and a continuation that are being scored."""
+
     def results(self) -> list[Likelihood]:
         self._warn_of_errors()
         call = self._call
         return list(map(_likelihood, call.jobs, call.prompts, call.requests.limits.tolist()))
 
 
-class TextBatch(Batch):
-    """Samples that become text, by the `options` of each prompt."""
+class PendingTexts(PendingCall):
+    """Samples that are being generated. Each prompt's `options` say how they become text."""
 
     def __init__(
         self, engine: Engine, call: Call, tokenizer: Tokenizer, options: Sequence[TextOptions]
@@ -123,7 +123,10 @@ class TextBatch(Batch):
 
 
 class StopStrings:
-    """A call's `ends_after`: it follows the text of each running sample that has stop strings."""
+    """Follows the text of each running sample, to end it at a stop string.
+
+    It is a `Call`'s `ends_after`, and so returns how many tokens a sample keeps, or None.
+    """
 
     def __init__(self, tokenizer: Tokenizer, options: Sequence[TextOptions]) -> None:
         self._tokenizer, self._options = tokenizer, options
@@ -148,35 +151,35 @@ class Request(Generic[Result]):
     Iterate over it for its text in pieces, as they are made.
     """
 
-    def __init__(self, batch: TextBatch, has_n: bool) -> None:
-        self._batch, self._has_n = batch, has_n
+    def __init__(self, pending: PendingTexts, has_n: bool) -> None:
+        self._pending, self._has_n = pending, has_n
 
     def __iter__(self) -> Iterator[str]:
         if self._has_n:
             raise ValueError("a request with n cannot be iterated over: call its result()")
-        return self._batch.pieces()
+        return self._pending.pieces()
 
     @property
     def done(self) -> bool:
         """Whether `result` would return without running the model."""
-        return self._batch.ticket.is_over or not self._batch.cancel.alive
+        return self._pending.ticket.is_over or not self._pending.cancel.alive
 
     @property
     def usage(self) -> Usage:
         """What it has taken so far, as `LLM.usage` tells of a call."""
-        return self._batch.usage
+        return self._pending.usage
 
     def result(self) -> Result:
         """Runs the batch until this request has ended, and returns what `generate` would.
 
         After `cancel`, that is the text so far, and its `finish` is `Finish.RUNNING`.
         """
-        (samples,) = self._batch.results()
+        (samples,) = self._pending.results()
         return samples if self._has_n else samples[0]  # type: ignore[return-value]
 
     def cancel(self) -> None:
         """Ends it before the next step. What it computed stays in the prefix cache."""
-        self._batch.cancel()
+        self._pending.cancel()
 
 
 def _ends_in_stop_token(call: Call, job: Job) -> bool:

@@ -100,4 +100,5 @@ class PromptError(ValueError):
 
 
 def progress_bar(shown: bool, **options: Any) -> tqdm:
-    return tqdm(leave=False, disable=None if shown else True, **options)  # None: on a terminal.
+    """A bar that leaves no trace. Even if it is `shown`, it needs a terminal or a notebook."""
+    return tqdm(leave=False, disable=None if shown else True, **options)

@@ -1,4 +1,4 @@
-"""How large the weights and the pool are."""
+"""The defaults of an `LLM`: the dtype of its weights, and the size of its pool."""
 
 import bisect
 import dataclasses
@@ -29,8 +29,8 @@ from jaxkv.placement import Placement, device_of
 
 _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _SHARE_OF_DEVICE = 0.45  # Leaves room for activations, or for a second pool during a restore.
-_BLIND_BUDGET = 2**30  # For each accelerator that does not say how much memory it has.
-_USUAL_MAX_SEQ_LEN = 4096  # For a model that does not say how many positions it was made for.
+_FALLBACK_BUDGET = 2**30  # For each accelerator that does not say how much memory it has.
+_DEFAULT_MAX_SEQ_LEN = 4096  # For a model that does not say how many positions it was made for.
 
 
 def parse_bytes(size: int | float | str) -> int | float:
@@ -64,57 +64,60 @@ def pool_config(
     num_checkpoints: int | None = None,
 ) -> CacheConfig:
     """The largest pool within the budget. Any one sequence up to its `max_seq_len` fits in it."""
-    usual = model.config.max_positions if isinstance(model, Decoder) else _USUAL_MAX_SEQ_LEN
-    longest = usual if max_seq_len is None else max_seq_len
+    limit = model.config.max_positions if isinstance(model, Decoder) else _DEFAULT_MAX_SEQ_LEN
+    longest = limit if max_seq_len is None else max_seq_len
     slots = (16 if placement.platform == "cpu" else 64) if max_seqs is None else max_seqs
-    one = CacheConfig(layers, 1, slots, longest, block_size, dtype, num_checkpoints)
-    free, block = _free_memory(placement), block_bytes(one, placement.platform)
-    budget = _usual_budget(model, one, placement, free) if memory is None else memory
-    if budget < block:
+    minimal = CacheConfig(layers, 1, slots, longest, block_size, dtype, num_checkpoints)
+    free, per_block = _free_memory(placement), block_bytes(minimal, placement.platform)
+    budget = _default_budget(model, minimal, placement, free) if memory is None else memory
+    if budget < per_block:
         raise ValueError(
-            f"memory must hold a block of {block:,} bytes, got {budget:,}. Give a unit, as in 2GiB"
+            f"memory must hold a block of {per_block:,} bytes, got {budget:,}. "
+            "Give a unit, as in 2GiB"
         )
 
+    # A `max_seq_len` that was given must fit. The default one shrinks to what the pool holds.
     wanted = block_size if max_seq_len is None else longest
-    needed = one.peak_blocks(wanted) * block
-    if recurrent_layers(one):
-        share = min(budget / 2, budget - needed) if block else budget
-        one = _with_fewer_states(one, share, max_seqs, num_checkpoints, placement)
-    states = _states_bytes(one, placement)
+    needed = minimal.peak_blocks(wanted) * per_block
+    if recurrent_layers(minimal):
+        share = min(budget / 2, budget - needed) if per_block else budget
+        minimal = _with_fewer_states(minimal, share, max_seqs, num_checkpoints, placement)
+    states = _states_bytes(minimal, placement)
     if states and budget < needed + states:
         raise ValueError(
-            f"a sequence of {wanted:,} tokens, max_seqs={one.max_seqs} recurrent states and "
-            f"num_checkpoints={one.num_checkpoints} need a memory of {needed + states:,} bytes, "
-            f"got {int(budget):,}. Each state or checkpoint takes "
-            f"{state_bytes(one) * placement.shards:,}"
+            f"a sequence of {wanted:,} tokens, max_seqs={minimal.max_seqs} recurrent states and "
+            f"num_checkpoints={minimal.num_checkpoints} need a memory of {needed + states:,} "
+            f"bytes, got {int(budget):,}. Each state or checkpoint takes "
+            f"{state_bytes(minimal) * placement.shards:,}"
         )
-    # That counts the states once, and the budget has them on every shard.
-    own_budget = budget - states + states // placement.shards
-    blocks = largest_within(own_budget, one, placement.platform).num_blocks
+    # Every shard holds all the states, but `largest_within` counts them only once.
+    config_budget = budget - states + states // placement.shards
+    blocks = largest_within(config_budget, minimal, placement.platform).num_blocks
     if memory is None:  # A small model has no use for all of it.
-        blocks = min(blocks, 4 * one.max_seqs * one.peak_blocks(longest))
-    elif free is not None and blocks * block + states > free:
+        blocks = min(blocks, 4 * minimal.max_seqs * minimal.peak_blocks(longest))
+    elif free is not None and blocks * per_block + states > free:
         raise ValueError(f"memory must be at most the {free:,} bytes at hand, got {memory:,}")
-    blocks = int(agreed(np.int32(blocks), placement.mesh))
+    blocks = int(from_first_process(np.int32(blocks), placement.mesh))
 
-    fitting = bisect.bisect_right(range(1, longest + 1), blocks, key=one.peak_blocks)
+    # The length of the longest sequence that so many blocks hold.
+    fitting = bisect.bisect_right(range(1, longest + 1), blocks, key=minimal.peak_blocks)
     if fitting < (2 if max_seq_len is None else longest):
         raise ValueError(
             f"a sequence of {wanted:,} tokens needs a memory of {needed:,} bytes, "
             f"got {int(budget):,}"
         )
-    return dataclasses.replace(one, num_blocks=blocks, max_seq_len=fitting)
+    return dataclasses.replace(minimal, num_blocks=blocks, max_seq_len=fitting)
 
 
-def agreed(value: Any, mesh: Mesh | None) -> Any:
+def from_first_process(value: Any, mesh: Mesh | None) -> Any:
     """The first process's value, where a mesh spans several and each would pick its own."""
     spans = mesh is not None and mesh.is_multi_process
     return np.asarray(multihost_utils.broadcast_one_to_all(value) if spans else value)
 
 
-def _usual_budget(model: Any, config: CacheConfig, placement: Placement, free: int | None) -> int:
+def _default_budget(model: Any, config: CacheConfig, placement: Placement, free: int | None) -> int:
     if free is None:
-        budget = _BLIND_BUDGET * placement.shards
+        budget = _FALLBACK_BUDGET * placement.shards
         warnings.warn(
             f"this {placement.platform.upper()} does not report its free memory, so the cache gets "
             f"at most {budget >> 30} GiB. Set memory to choose its size",
@@ -147,7 +150,7 @@ def _with_fewer_states(
     if num_checkpoints is None:
         num_checkpoints = min(max(rows - max_seqs, max_seqs, 2), 2 * max_seqs)
     counts = np.array([max_seqs, num_checkpoints], np.int32)
-    slots, checkpoints = agreed(counts, placement.mesh).tolist()
+    slots, checkpoints = from_first_process(counts, placement.mesh).tolist()
     return dataclasses.replace(config, num_blocks=1, max_seqs=slots, num_checkpoints=checkpoints)
 
 

@@ -44,7 +44,7 @@ class Forms:
         self._failed: set[Any] = set()
 
     def fitted(self, messages: list[Message]) -> list[Message]:
-        """From `checked_messages`."""
+        """The messages, which come from `checked_messages`, in forms that the template takes."""
         if "developer" not in self._source:
             messages = _without_developer(messages)
         return list(map(self._fitted, messages))
@@ -96,6 +96,7 @@ class Forms:
         return self._shows((as_text, content), probe)
 
     def _shows(self, form: Any, probe: Message) -> bool:
+        """Whether the template renders the marks in `probe` unmangled. `form` keys the answer."""
         if form not in self._known and form not in self._failed:
             question = {"role": "user", "content": "?"}
             orders = {"user": [probe], "system": [probe, question]}
@@ -110,7 +111,7 @@ class Forms:
 
 
 def _without_developer(messages: list[Message]) -> list[Message]:
-    """Such a message becomes a system message, or joins the one before: templates take only one."""
+    """Makes each developer message a system message, or part of one that comes just before it."""
     kept: list[Message] = []
     for message in messages:
         if message["role"] == "developer":

@@ -10,15 +10,16 @@ import tokenizers
 
 from jaxkv.llm.messages import Message, Messages, checked_messages
 from jaxkv.llm.template_forms import Forms, source_for
-from jaxkv.llm.tokenizer_files import import_transformers, read_tokenizer
+from jaxkv.llm.tokenizer_files import read_tokenizer
 from jaxkv.models import hub
 from jaxkv.models.hub import CheckpointError
+from jaxkv.models.library import import_transformers
 
 MAX_CHARACTERS = 2**24  # Tokenizing takes some hundred bytes of memory for each.
 
 _SLICE = 2**16  # The characters that are counted at a time, in a text that may be far too long.
 _CONTEXT = 8  # The tokens before a continuation that may have a say in how it is tokenized.
-_MOST_TRANSIENT = 16
+_MAX_TRANSIENT = 16
 # A caller's template arguments must not change the form of the result.
 _ONE_LIST = {"return_dict": False, "return_tensors": None, "padding": False, "truncation": False}
 
@@ -30,8 +31,7 @@ class Tokenizer:
       pretrained: transformers' tokenizer.
       backend: The `tokenizers.Tokenizer` inside it.
       special: The text of each special token, by id.
-      start: What it puts before every text: a BOS, or nothing.
-      word: The ids of a short word.
+      word: The ids of a short word, which stands in for the text that an output goes on from.
     """
 
     def __init__(self, pretrained: Any) -> None:
@@ -48,7 +48,7 @@ class Tokenizer:
         self.word = self._ids("a")
         framed, size = pretrained.encode("a"), len(self.word)
         place = next((i for i in range(len(framed)) if framed[i : i + size] == self.word), 0)
-        self.start: list[int] = framed[:place]
+        self._bos: list[int] = framed[:place]  # What it puts before every text. It may be empty.
         self._known_forms: dict[str, dict[Any, bool]] = {}  # By template.
 
     @classmethod
@@ -76,12 +76,12 @@ class Tokenizer:
         """
         if not isinstance(prompt, str):
             return self._encode_chat(checked_messages(prompt), template_args, max_seq_len)
-        self._check(prompt, max_seq_len)
-        ids, start = self._ids(prompt), self.start
+        self._check_text(prompt, max_seq_len)
+        ids, bos = self._ids(prompt), self._bos
         skipped = 0
-        while start and ids[skipped : skipped + len(start)] == start:
-            skipped += len(start)
-        return start + ids[skipped:]
+        while bos and ids[skipped : skipped + len(bos)] == bos:
+            skipped += len(bos)
+        return bos + ids[skipped:]
 
     def encode_after(
         self, context: Sequence[int], text: str, max_seq_len: int | None = None
@@ -90,7 +90,7 @@ class Tokenizer:
 
         Tokenized alone, the text would get the space that SentencePiece starts a text with.
         """
-        self._check(text, max_seq_len)
+        self._check_text(text, max_seq_len)
         for before in self.decode(context[-_CONTEXT:], skip_special_tokens=False), "\n":
             head, whole = self._ids(before), self._ids(before + text)
             if head and whole[: len(head)] == head:
@@ -111,7 +111,7 @@ class Tokenizer:
             return 0
         lasting = next((n for n, id in enumerate(first) if second[n : n + 1] != [id]), len(first))
         # A template that rewrites earlier messages too leaves no such point near the end.
-        return 0 if (transient := len(first) - lasting) > _MOST_TRANSIENT else transient
+        return 0 if (transient := len(first) - lasting) > _MAX_TRANSIENT else transient
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)
@@ -148,7 +148,7 @@ class Tokenizer:
         render = functools.partial(apply, tokenize=False, sanitize_control_tokens=False)
         closed = functools.partial(render, continue_final_message=False)
         messages = Forms(source, closed, self._known_forms.setdefault(source, {})).fitted(messages)
-        self._check(render(messages), max_seq_len)
+        self._check_text(render(messages), max_seq_len)
         # The text is not tokenized as it is, because transformers can tell which of its special
         # tokens the template wrote, and some tokenizers ask it to keep those alone.
         return apply(messages, tokenize=True, tokenizer_kwargs={"verbose": False})
@@ -163,7 +163,8 @@ class Tokenizer:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ValueError(f"the chat template refused the conversation: {error}") from error
 
-    def _check(self, text: str, max_seq_len: int | None) -> None:
+    def _check_text(self, text: str, max_seq_len: int | None) -> None:
+        """Refuses what is not Unicode or is far too long, before all of it is tokenized."""
         if len(text) > MAX_CHARACTERS:
             fitting = f", and fit in max_seq_len={max_seq_len}" if max_seq_len else ""
             raise ValueError(

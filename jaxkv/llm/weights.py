@@ -61,19 +61,21 @@ class Weights:
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the largest matrix."""
+        """The dtype of the largest matrix."""
         floats = [w for w in self.flat.weights if w.dtype.name in FLOAT_DTYPES]
         return max(floats, key=np.size).dtype if floats else jnp.dtype(jnp.float32)
 
     def vocab_size(self, config: CacheConfig) -> int:
-        """The width of its logits. This also checks, and warns of, how it suits such a cache."""
+        """The width of its logits. It raises or warns if the model does not suit such a cache."""
         if isinstance(self.model, Decoder):
             sizes = config.num_blocks, config.max_seqs, config.max_seq_len, config.block_size
             self.model.cache_config(*sizes, config.dtype)
-            if not self._is_reshaped:  # Otherwise a trace shows its faults before it is taken.
+            # A replacement of another structure is traced, so that a faulty one is refused here.
+            if not self._is_reshaped:
                 return self.model.config.vocab_size
-        where: Any = {"mesh": self._placement.mesh, "head_axis": self._placement.head_axis}
-        return eager.vocab_of(self.flat, jax.eval_shape(lambda: jaxkv.init(config, **where)))
+        mesh, head_axis = self._placement.mesh, self._placement.head_axis
+        cache = jax.eval_shape(lambda: jaxkv.init(config, mesh=mesh, head_axis=head_axis))
+        return eager.vocab_of(self.flat, cache)
 
     def check_alive(self) -> None:
         if any(weight.is_deleted() for weight in self.flat.weights):
@@ -83,9 +85,10 @@ class Weights:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of the architecture and of every bit of the weights, however they are sharded.
+        """A hash of the architecture and of every bit of the weights, however they are sharded.
 
-        Users' files hold it, so it must not change. Without the defaults, fields may be added.
+        Users' files hold it, so it must not change. It leaves out the config's fields that have
+        their defaults, so that new fields can be added.
         """
         self.check_alive()
         if not (weights := [weight for weight in self.flat.weights if not is_key(weight)]):
@@ -103,7 +106,7 @@ class Weights:
             }
         digest = hashlib.sha256(repr(sorted(config.items())).encode())
         for weight in weights:
-            # Of a copy, as JAX would keep the host's view for as long as the array lives.
+            # A copy is gathered, as JAX would keep the host's view for as long as the array lives.
             values = multihost_utils.process_allgather(weight.copy(), tiled=True)
             digest.update(f"{weight.dtype}{weight.shape}".encode())
             digest.update(np.ascontiguousarray(values).view(np.uint8).data)
@@ -123,16 +126,16 @@ def _layers_of(model: Any, layers: Sequence[LayerSpec] | None) -> Sequence[Layer
 
 
 def _shardings(model: Any, weights: list[jax.Array], placement: Placement) -> list[Any]:
-    """Every array is committed to its devices, as a mix of both kinds would compile anew."""
+    """Where each weight goes. All are committed, as a change in that would compile anew."""
     if (whole := placement.sharding()) is None:
         if any(len(weight.sharding.device_set) > 1 for weight in weights):
             raise ValueError("the weights lie on several devices: give LLM their mesh, as mesh=")
         committed = (device for w in weights if w.committed for device in w.sharding.device_set)
         return [next(committed, device_of(None))] * len(weights)
-    usual: Any = [whole] * len(weights)
+    defaults: Any = [whole] * len(weights)
     if isinstance(model, Decoder):
-        usual = jax.tree.leaves(weight_shardings(model, whole.mesh, placement.head_axis))  # type: ignore[arg-type]
+        defaults = jax.tree.leaves(weight_shardings(model, whole.mesh, placement.head_axis))  # type: ignore[arg-type]
     return [
         weight.sharding if getattr(weight.sharding, "mesh", None) == whole.mesh else sharding
-        for weight, sharding in zip(weights, usual, strict=True)
+        for weight, sharding in zip(weights, defaults, strict=True)
     ]

@@ -9,11 +9,8 @@ from jaxkv.models import hub
 from jaxkv.models.hub import CheckpointError
 from jaxkv.models.tensors import tensors_in
 
-CONFIG, _SAFETENSORS, _PICKLE = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-)
+CONFIG = "adapter_config.json"
+_SAFETENSORS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 FILES = CONFIG, _SAFETENSORS, _PICKLE
 
 

@@ -23,8 +23,9 @@ from jaxkv.models.config import DecoderConfig
 from jaxkv.models.decoder import Decoder
 from jaxkv.models.hub import CheckpointError
 from jaxkv.models.layouts import Layout
-from jaxkv.models.sharding import check_mesh, weight_names, weight_shardings
+from jaxkv.models.sharding import weight_names, weight_shardings
 from jaxkv.models.tensors import INDEX_FILE, STORED_DTYPES, Tensor, file_names, list_tensors
+from jaxkv.placement import Placement
 
 _CONFIGS = "config.json", adapters.CONFIG
 _HEAD = "lm_head.weight"
@@ -38,9 +39,9 @@ def load_config(name_or_folder: hub.Source, revision: str | None = None) -> Deco
 def load_layers(name_or_folder: hub.Source, revision: str | None = None) -> Sequence[LayerSpec]:
     """A checkpoint's layers, also where its quantised weights, RoPE or experts cannot be run."""
     rope = "rope_scaling", "rope_parameters"
-    beside_the_point = *families.QUANTIZATION_FIELDS, *rope, "enable_moe_block"
+    irrelevant = *families.QUANTIZATION_FIELDS, *rope, "enable_moe_block"
     folder = hub.fetch(name_or_folder, _CONFIGS, revision)
-    return read_config(folder, ignoring=beside_the_point)[0].layers
+    return read_config(folder, ignoring=irrelevant)[0].layers
 
 
 def load(
@@ -70,7 +71,7 @@ def load(
     """
     dtype = checked_dtype(dtype, FLOAT_DTYPES)
     if mesh is not None:
-        check_mesh(mesh, head_axis)
+        Placement.of(mesh, head_axis)  # This refuses a bad one before anything is downloaded.
     folder = hub.fetch(name_or_folder, [*_CONFIGS, INDEX_FILE], revision)
     config, family = read_config(folder)
     if (folder / adapters.CONFIG).exists():
@@ -79,7 +80,7 @@ def load(
 
     # The weights are fetched last, so that a refusal costs no download.
     folder = fetch_weights(name_or_folder, folder, revision, progress)
-    tensors = _text_model(list_tensors(folder), family.spare(config))
+    tensors = _text_model(list_tensors(folder), family.redundant(config))
     _check_dtypes(tensors)
     table = family.all_names(config)
     if any(name.endswith("experts.gate_up_proj") for name in tensors):
@@ -100,18 +101,18 @@ def load(
 
     weights = []
     total = sum(leaf.size for _, leaf in leaves)
-    hidden = None if progress else True  # To tqdm, None is "unless on a terminal".
+    hidden = None if progress else True  # To tqdm, None is "shown only on a terminal".
     with tqdm(
         desc="Loading weights", total=total, unit="", unit_scale=True, leave=False, disable=hidden
     ) as bar:
         for (layout, leaf), sharding in zip(leaves, shardings, strict=True):
-            weights.append(_put(tensors, layout, leaf, sharding))
+            weights.append(_to_device(tensors, layout, leaf, sharding))
             bar.update(leaf.size)
     return jax.tree.unflatten(treedef, weights)
 
 
 def fetch_weights(source: hub.Source, folder: Path, revision: str | None, progress: bool) -> Path:
-    """Completes a `folder` that `hub.fetch` gave for the index."""
+    """The folder with all files of weights. `folder` must have their index, if there is one."""
     files = file_names(folder)
     if all((folder / name).exists() for name in files):
         return folder
@@ -131,25 +132,25 @@ def read_config(
         raise CheckpointError(f"{path}: {error}") from error
 
 
-def _text_model(tensors: dict[str, Tensor], spare: str) -> dict[str, Tensor]:
+def _text_model(tensors: dict[str, Tensor], redundant: str) -> dict[str, Tensor]:
     """The tensors by their unwrapped names, without those that a text model has no use for."""
     kept: dict[str, Tensor] = {}
     skipped: dict[str, list[str]] = {}
     for name, tensor in tensors.items():
-        if re.fullmatch(spare, names.unwrapped(name)):
+        if re.fullmatch(redundant, names.unwrapped(name)):
             continue
         if kind := names.unused_kind(name):
             skipped.setdefault(kind, []).append(name)
         elif (first := kept.setdefault(names.unwrapped(name), tensor)) is not tensor:
             raise CheckpointError(f"{tensor.file}: {first.name} and {name} name the same weight")
     if skipped:
-        parts = " and ".join(f"{kind} ({_some(found)})" for kind, found in skipped.items())
+        parts = " and ".join(f"{kind} ({_first_few(found)})" for kind, found in skipped.items())
         warnings.warn(f"loading the text model only, and skipping {parts}", stacklevel=3)
     return kept
 
 
 def _tie(tensors: dict[str, Tensor], embedding_name: str) -> bool:
-    """Leaves the embedding in place of the head, unless they differ. Either may be absent."""
+    """Whether the embedding can be the head too. If so, `tensors` is left with it alone."""
     if _HEAD not in tensors:
         return True
     head = tensors[_HEAD]
@@ -180,9 +181,11 @@ def _matched(
     """The tensors under the names in `shapes`, if they are exactly those and have those shapes."""
     wanted = {names.unwrapped(name): name for name in shapes}
     if missing := [name for key, name in wanted.items() if key not in tensors]:
-        raise CheckpointError(f"{folder} lacks {_some(missing)}, which config.json calls for")
+        raise CheckpointError(f"{folder} lacks {_first_few(missing)}, which config.json calls for")
     if extra := [tensor.name for key, tensor in tensors.items() if key not in wanted]:
-        raise CheckpointError(f"{folder} holds {_some(extra)}, for which config.json has no place")
+        raise CheckpointError(
+            f"{folder} holds {_first_few(extra)}, for which config.json has no place"
+        )
     for key, name in wanted.items():
         if (tensor := tensors[key]).shape != shapes[name]:
             raise CheckpointError(
@@ -192,12 +195,12 @@ def _matched(
     return {name: tensors[key] for key, name in wanted.items()}
 
 
-def _some(found: list[str]) -> str:
+def _first_few(found: list[str]) -> str:
     more = f" and {len(found) - 3} more" if len(found) > 3 else ""
     return f"the tensor{'s' * (len(found) > 1)} {', '.join(found[:3])}{more}"
 
 
-def _put(
+def _to_device(
     tensors: dict[str, Tensor], layout: Layout, leaf: Any, sharding: Sharding | None
 ) -> jax.Array:
     def read(index: tuple[slice, ...] | None = None) -> np.ndarray:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jaxkv.checks import positive_number, whole_number
+from jaxkv.checks import positive_number, set_whole_numbers, whole_number
 from jaxkv.config import checked_layers
 from jaxkv.layers import LatentAttention, LayerSpec, MultiHeadLayer, SlidingWindow
 from jaxkv.models.parts.attention import AttentionConfig
@@ -100,16 +100,15 @@ class DecoderConfig:
 
     def __post_init__(self) -> None:
         settle = functools.partial(object.__setattr__, self)
-        for name in ("vocab_size", "hidden_size", "mlp_size", "num_heads", "max_positions"):
-            settle(name, whole_number(name, getattr(self, name)))
+        set_whole_numbers(self, vocab_size=1, hidden_size=1, mlp_size=1, num_heads=1)
+        set_whole_numbers(self, max_positions=1, block_input_size=0)
         for name in ("norm_eps", "embedding_scale"):
             settle(name, positive_number(name, getattr(self, name)))
         for name in ("attention_scale", "attention_soft_cap", "logit_soft_cap"):
             if getattr(self, name) is not None:
                 settle(name, positive_number(name, getattr(self, name)))
         if self.sharing_mlp_size is not None:
-            settle("sharing_mlp_size", whole_number("sharing_mlp_size", self.sharing_mlp_size))
-        settle("block_input_size", whole_number("block_input_size", self.block_input_size, least=0))
+            set_whole_numbers(self, sharing_mlp_size=1)
         for name, known in ("activation", ACTIVATIONS), ("norm", NORMS):
             if (value := getattr(self, name)) not in known:
                 raise ValueError(f"{name} must be one of {', '.join(known)}, got {value!r}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jaxkv.models.hub import matching
 
-_KEYSTONE = "config.json"  # Nothing loads without it, so it is first to go and last to come.
+_CONFIG = "config.json"  # Nothing loads without it, so it is first to go and last to come.
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def replacing(folder: Path, outdated: Sequence[str], misleading: Sequence[str]) 
     Args:
       folder: It is made if need be. It may be a mount point, so the draft lies within it.
       outdated: Patterns of the old files that are deleted even if no new one has their name.
-      misleading: Patterns of those that are moved into a subfolder in that case.
+      misleading: Patterns of the old files that go into a subfolder if no new one has their name.
     """
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
@@ -38,9 +38,9 @@ def replacing(folder: Path, outdated: Sequence[str], misleading: Sequence[str]) 
         strays = [name for name in matching(folder, misleading) if name not in replaced]
         aside = folder / scratch.name.replace(".saving", "replaced")
         _move_all_or_none(
-            [(folder / name, old / name) for name in sorted(replaced, key=_KEYSTONE.__ne__)]
+            [(folder / name, old / name) for name in sorted(replaced, key=_CONFIG.__ne__)]
             + [(folder / name, aside / name) for name in strays]
-            + [(draft / name, folder / name) for name in sorted(new, key=_KEYSTONE.__eq__)]
+            + [(draft / name, folder / name) for name in sorted(new, key=_CONFIG.__eq__)]
         )
     except BaseException:
         if not matching(old, ["**/*"]):  # Or they could not be put back, and are the only copy.

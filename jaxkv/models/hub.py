@@ -35,7 +35,7 @@ TOKENIZER_FILES = (
 
 # Seconds to wait for the hub's list of files, with the weights in the local cache and without.
 _SHORT_WAIT, _LONG_WAIT = 3.0, 20.0
-_STALL_LASTS = 60.0  # Loading takes several fetches, and only the first should have to wait.
+_STALL_LASTS = 60.0  # Seconds. Of a load's several fetches, only the first has to wait.
 _stalled_until: dict[tuple[str, float], float] = {}  # By the hub's address and the wait.
 
 

@@ -19,13 +19,13 @@ class Layout:
     A weight is `[outputs, inputs]` and a bias `[outputs]`, after any axis of experts.
 
     Attributes:
-      name: The tensor's. With `EXPERT` in it, each expert has a tensor of its own.
+      name: The tensor's name. With `EXPERT` in it, each expert has a tensor of its own.
       offset: How much greater the weight is than the tensor.
       transposed: Whether a matrix is stored as `[inputs, outputs]`.
       depthwise: Whether a `[kernel, channels]` weight is stored as `[channels, 1, kernel]`.
       part, parts: The weight is this one of so many whose outputs one tensor holds.
-      run: How many of its outputs lie together there. With a run of 1, gate and up are stored as
-        g0 u0 g1 u1. None is all of them: g0 g1 u0 u1.
+      run_length: How many of its outputs lie together in that tensor. With 1, gate and up are
+        stored as g0 u0 g1 u1. None is all of them: g0 g1 u0 u1.
       is_bias: Whether the outputs are the last axis.
     """
 
@@ -36,7 +36,7 @@ class Layout:
     depthwise: bool = False
     part: int = 0
     parts: int = 1
-    run: int | None = None
+    run_length: int | None = None
     is_bias: bool = False
 
     def stored_shapes(self, shape: Shape) -> dict[str, Shape]:
@@ -55,7 +55,7 @@ class Layout:
     def read(
         self, tensors: Mapping[str, Tensor], shape: Shape, dtype: np.dtype, index: Sequence[slice]
     ) -> np.ndarray:
-        """The part of the weight at `index`. Beside it, one matrix is held at a time."""
+        """The part of the weight at `index`. It holds at most one other matrix in memory."""
         stored = self.stored_shapes(shape)
         if stored == {self.name: shape} and not self._is_swapped:
             values = tensors[self.name].read(dtype, tuple(index))
@@ -76,7 +76,7 @@ class Layout:
         return values
 
     def encoded(self, parts: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """The tensors for all `parts` weights that share this name, with no offset left on them."""
+        """The tensors that store the weights with this name. The caller subtracts `offset`."""
         values, *others = parts
         if EXPERT in self.name:
             return {self._name_for(expert): matrix for expert, matrix in enumerate(values)}
@@ -110,5 +110,5 @@ class Layout:
     def _in_runs(self, values: np.ndarray, parts: int) -> np.ndarray:
         """Splits the axis of outputs, which holds so many parts, into `[runs, run]`."""
         axis = values.ndim + self._outputs
-        run = self.run or values.shape[axis] // parts
+        run = self.run_length or values.shape[axis] // parts
         return values.reshape(*values.shape[:axis], -1, run, *values.shape[axis + 1 :])

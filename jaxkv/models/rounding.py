@@ -18,8 +18,8 @@ from jaxkv.models.config import DecoderConfig
 from jaxkv.nnx.attention import Attention
 from jaxkv.nnx.linear import Linear
 
-# Of a score, before the softmax. The relative error of attention's output is about the same.
-MOST_ERROR = 0.1
+# An error in a score, before the softmax, gives about the same relative error in the output.
+_MAX_SCORE_ERROR = 0.1
 
 _FLOAT8_ERROR = 0.026  # The root mean square of the relative error of three bits of mantissa.
 _checked: set[tuple[DecoderConfig, np.dtype]] = set()
@@ -28,15 +28,18 @@ _checked: set[tuple[DecoderConfig, np.dtype]] = set()
 def check_pool(config: DecoderConfig, blocks: Sequence[Any], dtype: DTypeLike) -> None:
     """Warns if the weights are at hand and show that the pool is too coarse for them."""
     if _is_at_risk(config, dtype) and _is_concrete(blocks):
-        _judge(config, blocks, jnp.dtype(dtype))
+        _warn_if_too_coarse(config, blocks, jnp.dtype(dtype))
 
 
 def check_pool_once(config: DecoderConfig, blocks: Sequence[Any], dtype: DTypeLike) -> None:
-    """The same for a pool whose config was made by hand, and which a trace may be first to see."""
+    """`check_pool` for a cache whose config did not come from `Decoder.cache_config`.
+
+    Under `jit` the weights have no values, so there it only warns that they are unchecked.
+    """
     if not _is_at_risk(config, dtype) or (config, jnp.dtype(dtype)) in _checked:
         return
     if _is_concrete(blocks):
-        _judge(config, blocks, jnp.dtype(dtype))
+        _warn_if_too_coarse(config, blocks, jnp.dtype(dtype))
     else:
         warnings.warn(
             f"a KV cache in {jnp.dtype(dtype)} may be too coarse for this model, whose K has a "
@@ -53,8 +56,8 @@ def score_error(attention: Attention, dtype: DTypeLike) -> float:
     It reads vectors alone, on the host, so it compiles nothing and suits every update of a model.
     """
     head_dim = attention.spec.head_dim
-    q = _sizes(attention.q_proj, attention.q_norm, head_dim)
-    k = _sizes(attention.k_proj, attention.k_norm, head_dim)
+    q = _magnitudes(attention.q_proj, attention.q_norm, head_dim)
+    k = _magnitudes(attention.k_proj, attention.k_norm, head_dim)
     if jnp.issubdtype(dtype, jnp.integer):  # The error is uniform within a step.
         errors = k.max(axis=1, keepdims=True) / jnp.iinfo(dtype).max / 12**0.5
     else:
@@ -73,14 +76,14 @@ def _is_concrete(blocks: Sequence[Any]) -> bool:
     return not any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(blocks))
 
 
-def _judge(config: DecoderConfig, blocks: Sequence[Any], dtype: np.dtype) -> None:
+def _warn_if_too_coarse(config: DecoderConfig, blocks: Sequence[Any], dtype: np.dtype) -> None:
     _checked.add((config, dtype))
     layers = [getattr(block, "attention", None) for block in blocks]  # A user may replace any.
     errors = [
         score_error(one, dtype) if isinstance(one, Attention) else 0.0
         for one in layers[: len(config.layers)]  # The others share these blocks' K.
     ]
-    if (error := max(errors)) > MOST_ERROR:
+    if (error := max(errors)) > _MAX_SCORE_ERROR:
         cause = "norm's scale" if config.qk_norm else "bias"
         warnings.warn(
             f"a KV cache in {dtype} is too coarse for this model: K's {cause} is so large that "
@@ -90,13 +93,13 @@ def _judge(config: DecoderConfig, blocks: Sequence[Any], dtype: np.dtype) -> Non
         )
 
 
-def _sizes(projection: Any, norm: Any, head_dim: int) -> np.ndarray:
+def _magnitudes(projection: Any, norm: Any, head_dim: int) -> np.ndarray:
     """`[heads, head_dim]`: the usual size of q's or k's features, if the product's are about 1."""
     if isinstance(norm, nnx.RMSNorm) and norm.scale is not None:
-        squares = np.square(_own_share(norm.scale.get_value()))
+        squares = np.square(_local_part(norm.scale.get_value()))
     else:  # The layer may lie within an adapter.
         layers = (m for _, m in nnx.iter_graph(projection) if isinstance(m, Linear | nnx.Linear))
-        biases = (_own_share(layer.bias.get_value()) for layer in layers if layer.bias is not None)
+        biases = (_local_part(layer.bias.get_value()) for layer in layers if layer.bias is not None)
         squares = 1 + np.square(next(biases, np.zeros(head_dim)))
     if head_dim % 2:  # Such a head has no two halves to rotate.
         return np.sqrt(squares.reshape(-1, head_dim))
@@ -104,7 +107,7 @@ def _sizes(projection: Any, norm: Any, head_dim: int) -> np.ndarray:
     return np.sqrt(np.tile(pairs, 2))
 
 
-def _own_share(vector: Any) -> np.ndarray:
+def _local_part(vector: Any) -> np.ndarray:
     """The part that this process holds, which is whole heads. The others check theirs."""
     if isinstance(vector, jax.Array) and not vector.is_fully_addressable:
         shards = {shard.index[0].start or 0: shard.data for shard in vector.addressable_shards}

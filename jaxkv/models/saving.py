@@ -84,7 +84,7 @@ def save(
     multimodal = families.MULTIMODAL.get(fields["model_type"])
     if multimodal:
         source = fetch_weights(like, source, revision, progress=True)
-    carried = _carried(source, target, multimodal, family.spare(config))
+    carried = _carried(source, target, multimodal, family.redundant(config))
 
     def tensors() -> Tensors:
         for name, values in _stored_weights(parts, config, family, dtype):
@@ -134,7 +134,7 @@ def _restated(stated: dict[str, Any], is_tied: bool, dtype: np.dtype) -> dict[st
 
 
 def _carried(
-    source: Path, target: Path, multimodal: families.Multimodal | None, spare: str
+    source: Path, target: Path, multimodal: families.Multimodal | None, redundant: str
 ) -> dict[str, Tensor]:
     """The tensors of `like` that `load` skipped and that the new checkpoint keeps, by new name."""
     is_only_copy = (
@@ -147,7 +147,7 @@ def _carried(
             carried[multimodal.towers + name if multimodal else name] = tensor
         elif is_only_copy and kind == names.OTHER_HEAD:
             carried[name] = tensor
-        elif is_only_copy and re.fullmatch(spare, name):
+        elif is_only_copy and re.fullmatch(redundant, name):
             carried[stored] = tensor
     return carried
 

@@ -22,13 +22,6 @@ def weight_names(path: jax.tree_util.KeyPath) -> list[str]:
     return jax.tree_util.keystr(path, simple=True, separator=" ").split()[:-1]
 
 
-def check_mesh(mesh: Mesh, head_axis: str | None) -> None:
-    if not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
-    if head_axis not in (*mesh.axis_names, None):
-        raise ValueError(f"head_axis must be one of {mesh.axis_names}, got {head_axis!r}")
-
-
 def weight_shardings(model: Decoder, mesh: Mesh, head_axis: str | None = "model") -> Any:
     """A tree like `model`, which may be abstract, of tensor-parallel shardings.
 
@@ -49,7 +42,7 @@ def weight_shardings(model: Decoder, mesh: Mesh, head_axis: str | None = "model"
 
 
 def _split_axis(names: list[str], rank: int) -> int | None:
-    """A weight ends in `[outputs, inputs]`, and a bias in `[outputs]`."""
+    """The axis to split, if any. A matrix ends in `[outputs, inputs]`, a bias in `[outputs]`."""
     is_matrix = rank > 1 and names[-1] != "bias"
     if "input_gate" in names:  # It is too small to be worth an all-reduce.
         return None

@@ -1,11 +1,9 @@
 """The lines of OpenAI's batch files: an envelope, and in its `body` a request to an API."""
 
 import reprlib
-from typing import Any
 
 from jaxkv.request_files import conversations
-
-Fields = dict[str, Any]
+from jaxkv.request_files.request import Fields
 
 # Each field that says how to sample, and the name that it has in `LLM`. Of two, the later wins.
 SETTINGS = {
@@ -41,7 +39,7 @@ def body_of(line: Fields) -> Fields:
 
 
 def present(fields: Fields) -> Fields:
-    """Those that are not null, with those that OpenAI's client would send from `extra_body`."""
+    """The fields that are not null. As in OpenAI's client, those in `extra_body` join the rest."""
     if isinstance(extra := fields.get("extra_body"), dict):
         fields = fields | {"extra_body": None} | extra
     return {name: value for name, value in fields.items() if value is not None}

@@ -4,8 +4,7 @@ import reprlib
 from typing import Any
 
 from jaxkv.request_files import batches, conversations, prompts
-from jaxkv.request_files.batches import Fields
-from jaxkv.request_files.request import FinalTurn, Request, has_system
+from jaxkv.request_files.request import Fields, FinalTurn, Request, has_system
 
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _SWITCHES = ("continue_final_message", "add_generation_prompt", "enable_thinking")
@@ -17,16 +16,16 @@ _USED = {
     *("add_special_tokens", "attention_mask", "cache_salt"),
 }
 _MEDIA = "only text can be read"
-# The fields that are refused, each with its reason. Only the second kind can also change a prompt
-# that a server has rendered or tokenized.
-_NOT_IN_TEXT = {
+# The fields that are refused, each with its reason. Those of the first table are harmless beside a
+# prompt that a server has already rendered or tokenized.
+_REFUSED_UNLESS_RENDERED = {
     **dict.fromkeys(["image", "images", "image_data", "video", "videos"], _MEDIA),
     **dict.fromkeys(["audio", "audios", "multi_modal_data", "prompt_embeds"], _MEDIA),
     "chat_template": "the model's own template is applied",
     "history": 'give the earlier turns in "messages"',
     "web_search_options": "nothing is searched",
 }
-_NOT_IN_ANY_PROMPT = {
+_ALWAYS_REFUSED = {
     **dict.fromkeys(
         ["message_mode", "assistant_responses", "previous_response_id"],
         "each line must hold its whole conversation",
@@ -44,11 +43,18 @@ _NEUTRAL = {
     "response_format": {"type": "text"},
     "text.format": {"format": {"type": "text"}},
 }
-# Outside a batch any field may be a data set's own column, so only these are told of.
-_FOR_OUTPUT = {*batches.SETTINGS, "sampling_params", "response_format", "tool_choice", "logit_bias"}
+# Outside a batch any field may be a data set's own column, so only these are warned of as unused.
+_OUTPUT_SETTINGS = {
+    *batches.SETTINGS,
+    "sampling_params",
+    "response_format",
+    "tool_choice",
+    "logit_bias",
+}
 
 
 def from_object(line: Fields, where: str, is_trace: bool) -> Request:
+    """The request on a line of a batch file, a data set or a server's log."""
     fields = batches.present(line)
     is_batch = isinstance(line.get("body"), dict) and fields.keys().isdisjoint(prompts.FIELDS)
     if is_batch:
@@ -59,11 +65,11 @@ def from_object(line: Fields, where: str, is_trace: bool) -> Request:
     elif {"finish", "prompt_tokens"} <= fields.keys():  # As `generate --json` prints a reply.
         fields = {name: value for name, value in fields.items() if name not in ("text", "tokens")}
 
-    _refuse(fields, _NOT_IN_ANY_PROMPT)
+    _refuse(fields, _ALWAYS_REFUSED)
     source, prompt = prompts.prompt_of(fields, is_trace)
     args: Fields = {}
-    if not _is_finished(fields, source):
-        _refuse(fields, _NOT_IN_TEXT)
+    if not _is_rendered(fields, source):
+        _refuse(fields, _REFUSED_UNLESS_RENDERED)
         prompt, args = _with_system(prompt, fields), _template_args(fields, source)
         _check_special_tokens(fields, prompt)
         if args and not isinstance(prompt, str | list):
@@ -83,12 +89,12 @@ def _final_turn(fields: Fields, source: str) -> FinalTurn:
     return FinalTurn.UNKNOWN if source == "messages" and "prompt" not in fields else FinalTurn.REPLY
 
 
-def _is_finished(fields: Fields, source: str) -> bool:
+def _is_rendered(fields: Fields, source: str) -> bool:
     """Whether the prompt was made from the line's other fields, and so has them in it."""
-    if source in ("messages", "conversations"):
+    if source in prompts.TURN_FIELDS:
         return False
-    has_turns = bool(fields.get("messages") or fields.get("conversations"))
-    has_text = "prompt" in fields or "text" in fields
+    has_turns = any(fields.get(name) for name in prompts.TURN_FIELDS)
+    has_text = any(name in fields for name in prompts.TEXT_FIELDS)
     return source == "hash_ids" or has_turns or (source in prompts.ID_FIELDS and has_text)
 
 
@@ -148,8 +154,8 @@ def _template_args(fields: Fields, source: str) -> Fields:
 
 
 def _check_special_tokens(fields: Fields, prompt: Any) -> None:
-    usual = isinstance(prompt, str)
-    if isinstance(prompt, str | list) and fields.get("add_special_tokens", usual) != usual:
+    default = isinstance(prompt, str)
+    if isinstance(prompt, str | list) and fields.get("add_special_tokens", default) != default:
         raise ValueError(
             '"add_special_tokens" changes the prompt, and cannot be used: a text gets the '
             "tokenizer's special tokens, and a conversation those of its template"
@@ -159,7 +165,9 @@ def _check_special_tokens(fields: Fields, prompt: Any) -> None:
 def _settings(fields: Fields, is_batch: bool) -> tuple[Fields, tuple[str, ...]]:
     """The sampling settings that are used, and the names of the fields that are not."""
     if not is_batch:
-        return {}, tuple(name for name in fields if name in _FOR_OUTPUT and _is_set(fields, name))
+        return {}, tuple(
+            name for name in fields if name in _OUTPUT_SETTINGS and _is_set(fields, name)
+        )
     settings = {ours: fields[name] for name, ours in batches.SETTINGS.items() if name in fields}
     known = _USED | batches.SETTINGS.keys() | batches.BOOKKEEPING
     return settings, tuple(name for name in fields if name not in known and _is_set(fields, name))

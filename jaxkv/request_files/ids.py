@@ -7,7 +7,7 @@ import reprlib
 from typing import Any
 
 from jaxkv.config import MAX_INDEX
-from jaxkv.request_files.request import Hashes
+from jaxkv.request_files.request import Fields, Hashes
 
 PADDING = ",; \t"  # A spreadsheet fills up its shorter rows, and its empty ones, with empty cells.
 
@@ -53,7 +53,7 @@ def from_json(value: Any, name: str, mask: Any = None) -> array.array:
     return array.array("i", _integers(value, name, range(MAX_INDEX + 1)))
 
 
-def hashes(fields: dict[str, Any]) -> Hashes:
+def hashes(fields: Fields) -> Hashes:
     """The prompt of a line in Mooncake's format."""
     ids = _integers(fields["hash_ids"], '"hash_ids"', range(-(2**63), 2**64))
     length = fields.get("input_length")

@@ -4,13 +4,13 @@ import reprlib
 from typing import Any
 
 from jaxkv.request_files import conversations, ids
-from jaxkv.request_files.batches import Fields
+from jaxkv.request_files.request import Fields
 
 ID_FIELDS = ("prompt_token_ids", "token_ids", "input_ids", "tokens")
-_TEXT_FIELDS = ("prompt", "text")
-_TURN_FIELDS = ("messages", "conversations")
+TEXT_FIELDS = ("prompt", "text")
+TURN_FIELDS = ("messages", "conversations")
 
-FIELDS = (*_TEXT_FIELDS, *_TURN_FIELDS, *ID_FIELDS, "hash_ids")
+FIELDS = (*TEXT_FIELDS, *TURN_FIELDS, *ID_FIELDS, "hash_ids")
 
 
 def prompt_of(fields: Fields, is_trace: bool) -> tuple[str, Any]:
@@ -24,7 +24,7 @@ def prompt_of(fields: Fields, is_trace: bool) -> tuple[str, Any]:
     texts, turns, tokens = (
         # A number under such a name, say "tokens", is a count beside the prompt.
         [name for name in names if isinstance(fields.get(name), list | str)]
-        for names in (_TEXT_FIELDS, _TURN_FIELDS, ID_FIELDS)
+        for names in (TEXT_FIELDS, TURN_FIELDS, ID_FIELDS)
     )
     if tokens and (is_trace or not (texts or turns)):
         name = tokens[0]
@@ -102,7 +102,7 @@ def _why_none(fields: Fields) -> str:
     if "hash_ids" in fields:
         return 'a model cannot be run on "hash_ids". They are for `jaxkv replay`'
     if name := next((name for name in FIELDS if name in fields), None):
-        expected = "a string or a list" if name in _TEXT_FIELDS else "a list"
+        expected = "a string or a list" if name in TEXT_FIELDS else "a list"
         return f'"{name}" must be {expected}, got {reprlib.repr(fields[name])}'
     return (
         'expected a field "prompt", "messages", "conversations", "body", "token_ids" or '

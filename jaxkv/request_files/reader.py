@@ -78,7 +78,7 @@ def _guess(name: str, suffix: str, first_line: str, is_trace: bool) -> str:
 
 
 def _tell_of_data_in_text(where: str, is_trace: bool) -> None:
-    """An error in a trace. In a typed file it is a warning, as `1, 2, 3,` may be a prompt."""
+    """Raises in a trace. In a typed file it only warns, as `1, 2, 3,` may be a prompt."""
     if is_trace:
         raise ValueError(
             f"{where}: expected text, as on the first line, got JSON or token ids. Remove any "

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+Fields = dict[str, Any]  # A JSON object.
 Messages = list[dict[str, Any]]  # The tokenizer checks their fields.
 
 
@@ -23,9 +24,7 @@ class FinalTurn(enum.Enum):
     REPLY = enum.auto()  # A data set's answer, which is no part of the prompt.
     PREFILL = enum.auto()  # The start of the answer, which the model continues.
     HISTORY = enum.auto()  # A turn like any other, which a new one follows.
-    UNKNOWN = (
-        enum.auto()
-    )  # Logs and data sets both write `messages`. It is history, with a warning.
+    UNKNOWN = enum.auto()  # Logs and data sets write alike. It counts as history, with a warning.
 
 
 class Defaults(NamedTuple):

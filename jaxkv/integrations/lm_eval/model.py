@@ -67,8 +67,8 @@ class HarnessLM(TemplateLM):
         if not isinstance(pretrained, LLM):
             # Each choice computes the last, part-filled block of its question again.
             block_size = 4 if Placement.of().platform == "cpu" else 16
-            usual: dict[str, Any] = {"max_seq_len": max_length, "block_size": block_size}
-            pretrained = LLM(pretrained, **usual | options)
+            defaults: dict[str, Any] = {"max_seq_len": max_length, "block_size": block_size}
+            pretrained = LLM(pretrained, **defaults | options)
         self.llm, self.tokenizer = pretrained, pretrained.tokenizer
         longest = self.llm.cache.config.max_seq_len
         self.max_length, self.max_gen_toks = max_length or longest, max_gen_toks

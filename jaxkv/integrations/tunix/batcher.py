@@ -67,7 +67,10 @@ class Batcher:
                 sample.set_exception(error)
 
     def _start_groups(self) -> None:
-        """In their order. One that needs other programs waits until the queues are empty."""
+        """Submits the waiting groups in their order, as far as there is room.
+
+        A larger layout, or another temperature, must wait until the queues are empty.
+        """
         waiting = self._waiting.copy()
         sizes = [len(group.samples) for group in waiting]
         wanted = sum(sizes) + sum(map(len, self._running))
@@ -92,7 +95,7 @@ class Batcher:
             self._recent.appendleft((prompt, replica))
 
     def _replica_for(self, prompt: bytes, most_running: int) -> int:
-        """One that has had this prompt or an earlier turn of it, or else the least busy."""
+        """A replica that has had this prompt or an earlier turn of it, or else the least busy."""
         loads = [len(running) for running in self._running]
         hits = (replica for earlier, replica in self._recent if prompt.startswith(earlier))
         return next((hit for hit in hits if loads[hit] <= most_running), loads.index(min(loads)))

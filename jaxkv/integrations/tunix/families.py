@@ -19,7 +19,7 @@ _LLAMA_ROPE = Rope(1_000_000)
 
 
 def architecture_of(actor: Any) -> DecoderConfig:
-    """Refuses an actor of any other class, subclasses included, as it may compute anything."""
+    """Refuses an actor of an unknown class, even a subclass, as that may compute anything."""
     family = getattr(actor, "_unquantized_type", type(actor))  # Qwix makes a subclass for LoRA.
     if family not in _FAMILIES:
         known = ", ".join(each.__name__ for each in _FAMILIES)

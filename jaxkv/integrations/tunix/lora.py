@@ -23,7 +23,7 @@ class Adapter(NamedTuple):
 
 
 def adapters_of(actor: nnx.Module) -> tuple[Adapter, ...]:
-    """Refuses an actor that Qwix has quantised."""
+    """The actor's LoRA adapters. Refuses an actor that Qwix has quantised."""
     provider = getattr(actor, "_qwix_provider", None)
     rules = [] if provider is None else provider._rules
     for rule in rules:

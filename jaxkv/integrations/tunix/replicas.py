@@ -45,12 +45,12 @@ class Layout:
 
     @property
     def capacity(self) -> int:
-        """Of each queue: a sample that runs in each slot, and one that waits to take its place."""
+        """A queue holds a sample that runs in each slot, and one that waits to take its place."""
         return 2 * self.config.max_seqs
 
 
 class Replicas:
-    """Every array here has a first axis of replicas, which is split over the mesh."""
+    """The replicas' caches and queues, stacked on a first axis that is split over the mesh."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -160,5 +160,5 @@ def _on_each_replica(layout: Layout, work: Callable[[Any, Any], Any], own: Any, 
 
 
 def _for_the_host(layout: Layout, tree: Any) -> Any:
-    """Whole on every device, so that each process of a cluster can read it."""
+    """`tree`, whole on every device, so that each process of a cluster can read it."""
     return jax.lax.with_sharding_constraint(tree, NamedSharding(layout.mesh, jax.P()))

@@ -24,9 +24,9 @@ _UNSUPPORTED = {
 
 
 def check_config(config: RolloutConfig) -> None:
-    for name, usual in _UNSUPPORTED.items():
-        if (value := getattr(config, name)) != usual:
-            raise ValueError(f"{name}={value} is not supported: leave it at {usual}")
+    for name, default in _UNSUPPORTED.items():
+        if (value := getattr(config, name)) != default:
+            raise ValueError(f"{name}={value} is not supported: leave it at {default}")
     whole_number("max_tokens_to_generate", config.max_tokens_to_generate, least=0)
     whole_number("kv_cache_size", config.kv_cache_size)
 
@@ -80,6 +80,6 @@ def grouped(
 
 
 def _seed_words(seed: Any) -> list[int]:
-    """Of None, an integer or a PRNG key."""
+    """The entropy for NumPy in a seed that is None, an integer or a PRNG key."""
     words = jax.random.key_data(seed) if is_key(seed) else 0 if seed is None else seed
     return np.ravel(words).astype(np.uint64).tolist()

@@ -59,7 +59,7 @@ class Rollout(BaseRollout):
         self._tokenizer = tokenizer if is_adapted else TokenizerAdapter(tokenizer)
         if mesh is None or mesh.empty:
             mesh = Mesh([device_of(None)], "tp")
-        # Neither is named `mesh`, which Tunix would adopt in place of its own.
+        # Tunix would adopt an attribute named `mesh` in place of its own mesh.
         self._given_mesh, self._mesh = mesh, arranged(mesh, rollout_config)
         layers, dtype = self._conversion.architecture.layers, self._conversion.dtype
         smallest = CacheConfig(layers, 1, 1, rollout_config.kv_cache_size, dtype=dtype)
@@ -174,7 +174,7 @@ class Rollout(BaseRollout):
 
 @jax.jit
 def _logprobs(model: Decoder, tokens: jax.Array, places: jax.Array, targets: jax.Array) -> Any:
-    """Of `targets[B, T]`, each as the token after one of the `places[B, T]` of `tokens`."""
+    """The logprob of each of `targets[B, T]`, as the token after that place in `tokens`."""
     logits = jnp.take_along_axis(model.forward(tokens), places[..., None], axis=1)
     return jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], axis=2)[..., 0]
 

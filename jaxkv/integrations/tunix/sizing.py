@@ -47,7 +47,7 @@ class Sizer:
             )
 
     def grown(self, samples: int, largest_group: int, max_seq_len: int) -> Layout:
-        """With a slot for each sample. Slots at least double, as a new layout compiles anew."""
+        """The layout with a slot for each sample. Slots at least double, as each size compiles."""
         config = self._layout.config
         # A group runs on one replica, so that three groups of 8 need 16 slots on each of two.
         wanted = math.ceil(samples / (self._layout.replicas * largest_group)) * largest_group

@@ -68,7 +68,7 @@ def weights_of(actor: nnx.Module, updates: Any = ()) -> Weights:
 
 
 def moved(weights: Weights, mesh: Mesh) -> Weights:
-    """On the devices of the mesh that Tunix gave the rollout. Nothing is copied that is there.
+    """The weights on the devices of the rollout's mesh. Nothing is copied that is there.
 
     They stay split as they are if they can, as `device_put` would split them anew through the host.
     """
@@ -109,7 +109,7 @@ def _renamed(conversion: Conversion, weights: Weights) -> Iterator[tuple[str, ja
         return stored + 1 if conversion.is_gemma else stored
 
     def qkv(attention: str) -> list[jax.Array]:
-        """Each as `[heads, head_dim, width]`. Gemma stacks those that have the same heads."""
+        """The three weights as `[heads, head_dim, width]`. Gemma stacks those of one shape."""
         if not conversion.is_gemma:
             return [take(f"{attention}/{each}_proj/w").transpose(1, 2, 0) for each in "qkv"]
         if f"{attention}/qkv_einsum/w" in weights:

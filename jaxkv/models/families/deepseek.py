@@ -73,11 +73,11 @@ def _names(config: DecoderConfig) -> Names:
     }
 
 
-def _spare(config: DecoderConfig) -> str:
+def _redundant(config: DecoderConfig) -> str:
     """One more layer may follow the last. It drafts the token after the next."""
     drafting = rf"layers\.{len(config.layers)}\..*"
     is_empty = config.experts is not None and not config.experts.shared_width
     return rf"{drafting}|.*\.shared_experts\..*" if is_empty else drafting
 
 
-DEEPSEEK_V3 = Family("DeepseekV3", _parts, _names, spare=_spare, ignored=("mlp_bias",))
+DEEPSEEK_V3 = Family("DeepseekV3", _parts, _names, redundant=_redundant, ignored=("mlp_bias",))

@@ -31,7 +31,7 @@ class Family:
       parts: Gives the options of the `DecoderConfig`, from the completed config.json.
       names: Gives the tensors whose names or layouts are not Llama's.
       norm_offset: 1 if a norm is stored as `scale - 1`.
-      spare: Gives a pattern of the unwrapped names that published checkpoints hold to no purpose.
+      redundant: Gives a pattern of the unwrapped names that checkpoints hold and nothing reads.
       respell: Changes config.json before transformers completes it.
       ignored: The fields of other families that transformers does not read in this one.
       head: How the name of the class with a language model's head ends.
@@ -41,7 +41,7 @@ class Family:
     parts: Callable[[Fields], Options]
     names: Callable[[DecoderConfig], Names] = lambda config: {}
     norm_offset: int = 0
-    spare: Callable[[DecoderConfig], str] = lambda config: ""
+    redundant: Callable[[DecoderConfig], str] = lambda config: ""
     respell: Callable[[Fields], Fields] = lambda stated: stated
     ignored: tuple[str, ...] = ()
     head: str = "ForCausalLM"
@@ -86,8 +86,8 @@ def sizes(fields: Fields) -> Options:
     }
 
 
-def heads_of(fields: Fields) -> tuple[int, int]:
-    """`num_kv_heads` and `head_dim`."""
+def _heads_of(fields: Fields) -> tuple[int, int]:
+    """The `num_kv_heads` and `head_dim` of an attention layer."""
     heads = fields.count("num_attention_heads")
     head_dim = fields.count("head_dim", fields.count("hidden_size") // heads)
     return fields.count("num_key_value_heads", heads), head_dim
@@ -106,9 +106,9 @@ def layers_of(
       others: The specs of the types that are neither plain full attention nor a plain window.
       may_slide: Whether the family heeds `sliding_window`.
     """
-    specs: dict[str, LayerSpec] = {FULL: FullAttention(*heads_of(fields))}
+    specs: dict[str, LayerSpec] = {FULL: FullAttention(*_heads_of(fields))}
     if may_slide and fields.get("sliding_window") is not None:
-        specs[SLIDING] = SlidingWindow(*heads_of(fields), fields.count("sliding_window", least=2))
+        specs[SLIDING] = SlidingWindow(*_heads_of(fields), fields.count("sliding_window", least=2))
     specs |= others or {}
     if fields.get("layer_types") is None:
         return [specs.get(default, specs[FULL])] * fields.count("num_hidden_layers")

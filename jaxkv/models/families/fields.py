@@ -11,7 +11,7 @@ from typing import Any
 from jaxkv.checks import positive_number, whole_number
 from jaxkv.models.library import import_transformers
 
-MAX_LAYERS = MAX_EXPERTS = 4096  # A damaged count must not keep a loop over them going.
+_MAX_LAYERS = MAX_EXPERTS = 4096  # A damaged count must not keep a loop over them going.
 
 # What transformers would act on or object to, although it does not change the model's logits.
 _INERT = re.compile(
@@ -60,26 +60,26 @@ class Fields(dict[str, Any]):
         return items
 
     def refuse(self, name: str, reason: str) -> None:
-        """For a field that, if it is set, changes the model in a way that is not implemented."""
+        """Raises if this field is set, as it changes the model in a way that is not implemented."""
         if self.get(name):
             raise ValueError(f"{name}={self[name]!r:.60} is not supported: {reason}")
 
 
 def completed(stated: Mapping[str, Any]) -> Fields:
-    """With transformers' defaults, and with old spellings turned into today's."""
+    """The fields with transformers' defaults, and with old spellings turned into today's."""
     kind = _config_class(stated["model_type"])
     given = Fields(copy.deepcopy(dict(stated)))
     for name in filter(_INERT.fullmatch, stated):
         del given[name]
     depth = kind.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     for name in given.keys() & {"num_hidden_layers", depth}:
-        given.count(name, most=MAX_LAYERS)
+        given.count(name, most=_MAX_LAYERS)
     try:
         config = kind(**given)
         aliases = {name for pair in kind.attribute_map.items() for name in pair}
         fields = config.to_dict() | {n: getattr(config, n) for n in aliases if hasattr(config, n)}
     except Exception as error:  # Whatever a field of the wrong kind leads to.
-        _name_a_wrong_size(given, kind)
+        _check_sizes(given, kind)
         cause = " ".join(str(error).split())
         raise ValueError(
             f"transformers cannot read it ({type(error).__name__}: {cause})"
@@ -94,7 +94,8 @@ def _config_class(model_type: str) -> Any:
     return type(strict.__name__, (strict,), {"__validators__": {}})
 
 
-def _name_a_wrong_size(given: Fields, kind: Any) -> None:
+def _check_sizes(given: Fields, kind: Any) -> None:
+    """Names the field if a bad size is why transformers failed, as its own error would not."""
     for field in dataclasses.fields(kind):
         if type(field.default) is int and given.get(field.name) is not None:
             given.count(field.name, least=min(field.default, 1))

@@ -93,7 +93,7 @@ def _gemma4_layers(fields: Fields) -> list[LayerSpec]:
     return specs
 
 
-def _gemma4_spare(config: DecoderConfig) -> str:
+def _gemma4_redundant(config: DecoderConfig) -> str:
     sharing = range(len(config.layers), len(config.layers) + len(config.shared_layers))
     return rf"layers\.({'|'.join(map(str, sharing))})\.self_attn\.[kv]_(proj|norm)\..*"
 
@@ -115,7 +115,7 @@ GEMMA4 = Family(
     "Gemma4",
     _gemma4,
     lambda config: _NAMES,
-    spare=_gemma4_spare,
+    redundant=_gemma4_redundant,
     ignored=("mlp_bias",),
     respell=_rope_by_layer_type,
 )

@@ -47,7 +47,7 @@ GPT2 = Family(
     "GPT2",
     _parts,
     lambda config: _NAMES,
-    spare=lambda config: r"h\.\d+\.attn\.(masked_)?bias",  # The causal mask.
+    redundant=lambda config: r"h\.\d+\.attn\.(masked_)?bias",  # The causal mask.
     ignored=("num_key_value_heads", "head_dim", "layer_types"),
     head="LMHeadModel",
 )

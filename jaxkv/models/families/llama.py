@@ -34,7 +34,7 @@ def _olmo3(fields: Fields) -> Options:
 
 
 def _scale_full_layers_alone(stated: Fields) -> Fields:
-    """Olmo 3 was trained so. Some versions of transformers read and write one RoPE for all."""
+    """Olmo 3 scales the RoPE of its full layers alone, even where config.json has one for all."""
     flat = stated.section("rope_scaling") or stated.section("rope_parameters")
     if FULL in flat or SLIDING in flat:
         return stated

@@ -1,5 +1,7 @@
 """Qwen2, Qwen3 with and without experts, and Qwen3.5."""
 
+import functools
+
 from jaxkv.layers import MultiHeadLayer
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.families.family import Family, Options, activation_of, layers_of, like_llama
@@ -64,9 +66,10 @@ def _qwen3_5(fields: Fields) -> Options:
 
 def _qwen3_5_names(config: DecoderConfig) -> Names:
     head_dim = next((s.head_dim for s in config.layers if isinstance(s, MultiHeadLayer)), None)
+    q_and_gate = functools.partial(Layout, "self_attn.q_proj", parts=2, run_length=head_dim)
     return {
-        "block.attention.q_proj": Layout("self_attn.q_proj", part=0, parts=2, run=head_dim),
-        "block.attention.gate_proj": Layout("self_attn.q_proj", part=1, parts=2, run=head_dim),
+        "block.attention.q_proj": q_and_gate(part=0),
+        "block.attention.gate_proj": q_and_gate(part=1),
         "block.recurrent.qkv_proj": "linear_attn.in_proj_qkv",
         "block.recurrent.gate_proj": "linear_attn.in_proj_z",
         "block.recurrent.beta_proj": "linear_attn.in_proj_b",

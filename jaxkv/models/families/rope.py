@@ -10,7 +10,8 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 def respelled(stated: Fields) -> Fields:
     """Settles or refuses the spellings of RoPE that transformers would silently misread."""
-    scaling, _ = stated.section("rope_scaling"), stated.section("rope_parameters")
+    scaling = stated.section("rope_scaling")
+    stated.section("rope_parameters")  # This raises if it is no object.
     if _is_nested(scaling):
         raise ValueError(f"only rope_parameters may be nested by layer type, got {scaling}")
     if "type" not in scaling:
@@ -86,7 +87,8 @@ def yarn_temperature(factor: float, weight: float = 1.0) -> float:
 
 
 def _yarn_amplitude(stated: Fields, factor: float) -> float:
-    if stated.get("mscale") and stated.get("mscale_all_dim"):  # The second scales whole scores.
+    if stated.get("mscale") and stated.get("mscale_all_dim"):
+        # DeepSeek's attention scale has the second in it, so here it is divided out.
         own, shared = stated.number("mscale"), stated.number("mscale_all_dim")
         return yarn_temperature(factor, own) / yarn_temperature(factor, shared)
     return yarn_temperature(factor)

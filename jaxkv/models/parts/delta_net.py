@@ -109,7 +109,7 @@ class GatedDeltaNet(RecurrentMixer):
 
 
 class _Cell(struct.PyTreeNode):
-    """All between the projections and the norm. It is a `SpanCell`."""
+    """The `SpanCell` that does everything between the input projections and the output norm."""
 
     conv: CausalConv
     config: DeltaNetConfig = struct.field(pytree_node=False)
@@ -121,8 +121,8 @@ class _Cell(struct.PyTreeNode):
         # A token that is not finite, or whose square is not, would spoil those before it in its
         # chunk. So the span ends there, and the outputs from there on are NaN, as is the memory.
         token = iota(len(qkv))[:, None]
-        is_sound = is_finite((qkv * qkv).sum(1, keepdims=True) + beta + jnp.exp(log_decay))
-        end = jnp.where(is_sound, count, jnp.minimum(token, count)).min()
+        is_usable = is_finite((qkv * qkv).sum(1, keepdims=True) + beta + jnp.exp(log_decay))
+        end = jnp.where(is_usable, count, jnp.minimum(token, count)).min()
         inputs = jax.tree.map(lambda x: jnp.where(token < end, x, 0), inputs)
         state, y = self._advance(state, inputs, count)
         memory = jnp.where(end < count, jnp.nan, state["memory"])

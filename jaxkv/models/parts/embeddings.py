@@ -12,7 +12,7 @@ from jaxkv.nnx.linear import Linear, typed_sharding
 
 
 def table(rows: int, features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:
-    """It is a `Linear`, so that the tokens' table can be the output head too."""
+    """An embedding table. It is a `Linear`, so that the tokens' can be the output head too."""
     return Linear(features, rows, bias=False, dtype=dtype, rngs=rngs)
 
 

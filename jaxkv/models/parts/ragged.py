@@ -2,7 +2,7 @@
 
 The rows are sorted by expert, and `sizes[e]` of them are expert e's. That is `lax.ragged_dot`, but
 only a TPU has a kernel for it. Elsewhere XLA multiplies every row by every expert. So there each
-expert's rows are cut into tiles of one height, which a CPU visits in turn and a GPU all at once.
+expert's rows are cut into tiles of one size, which a CPU visits in turn and a GPU all at once.
 """
 
 import functools
@@ -61,25 +61,25 @@ multiply.defvjp(_forward, _backward)
 
 
 class _Tiles(NamedTuple):
-    """Runs of up to `height` rows of one expert, in order. Only the first `used` have rows."""
+    """Runs of up to `tile_rows` rows of one expert, in order. Only the first `used` have rows."""
 
-    height: int
+    tile_rows: int
     used: jax.Array
     expert: jax.Array  # int32[tiles]
     start: jax.Array  # int32[tiles] The first row.
     end: jax.Array  # int32[tiles] Where the rows of the tile's expert end.
 
 
-def _tiles(sizes: jax.Array, num_rows: int, height: int) -> _Tiles:
+def _tiles(sizes: jax.Array, num_rows: int, tile_rows: int) -> _Tiles:
     active = min(len(sizes), num_rows)
-    counts, ends = (sizes + height - 1) // height, running_total(sizes)
-    expert, nth = locate(counts, iota(active + (num_rows - active) // height))
-    start = gather_clipped(ends - sizes, expert) + nth * height
-    return _Tiles(height, sum_i32(counts), expert, start, gather_clipped(ends, expert))
+    counts, ends = (sizes + tile_rows - 1) // tile_rows, running_total(sizes)
+    expert, nth = locate(counts, iota(active + (num_rows - active) // tile_rows))
+    start = gather_clipped(ends - sizes, expert) + nth * tile_rows
+    return _Tiles(tile_rows, sum_i32(counts), expert, start, gather_clipped(ends, expert))
 
 
-def _cpu_height(num_rows: int, experts: int, max_rows: int) -> int:
-    """Enough for most experts under even routing, as a second tile reads the weight again."""
+def _cpu_tile_rows(num_rows: int, experts: int, max_rows: int) -> int:
+    """Enough rows for most experts under even routing, as a second tile reads the weight again."""
     mean = num_rows / experts
     return min(math.ceil(mean + 2 * math.sqrt(mean)), max_rows, _MAX_CPU_TILE)
 
@@ -96,7 +96,7 @@ def _contract(
 ) -> jax.Array:
     """Contracts each row with that axis of its expert's weight."""
     static: dict[str, Any] = {"axis": axis, "max_rows": max_rows}
-    if index is not None:  # Made on a CPU alone.
+    if index is not None:  # Only a CPU picks its weights by a traced index.
         y = _in_turn(rows, OneOf(index, stacks), sizes, **static)
     else:
         y = lax.platform_dependent(
@@ -117,12 +117,12 @@ def _in_turn(
     rows: jax.Array, stack: jax.Array | OneOf, sizes: jax.Array, *, axis: int, max_rows: int
 ) -> jax.Array:
     """A loop over the tiles that have rows. What one writes past its end, the next overwrites."""
-    tiles = _tiles(sizes, len(rows), _cpu_height(len(rows), len(sizes), max_rows))
-    padded = jnp.pad(rows, ((0, tiles.height), (0, 0)))
+    tiles = _tiles(sizes, len(rows), _cpu_tile_rows(len(rows), len(sizes), max_rows))
+    padded = jnp.pad(rows, ((0, tiles.tile_rows), (0, 0)))
     shape = (stack.weights[0] if isinstance(stack, OneOf) else stack).shape
 
     def one_tile(nth: jax.Array, y: jax.Array) -> jax.Array:
-        tile = lax.dynamic_slice_in_dim(padded, tiles.start[nth], tiles.height)
+        tile = lax.dynamic_slice_in_dim(padded, tiles.start[nth], tiles.tile_rows)
         weight = _weight_of(stack, tiles.expert[nth])
         axes = ((axis - 1,), (1,)), ((), ())
         product = lax.dot_general(weight, tile, axes, preferred_element_type=jnp.float32)
@@ -153,26 +153,26 @@ def _at_once(
         vectors = jnp.expand_dims(rows, _OUTPUTS + _INPUTS - axis).astype(jnp.float32)
         return (weights * vectors).sum(axis)
 
-    height, starts = min(max_rows, _GPU_TILE), running_total(sizes) - sizes
+    tile_rows, starts = min(max_rows, _GPU_TILE), running_total(sizes) - sizes
 
     def products(weights: jax.Array, starts: jax.Array, tile: jax.Array) -> jax.Array:
-        tiles = gather_clipped(rows, starts[:, None] + iota(height)[None])
+        tiles = gather_clipped(rows, starts[:, None] + iota(tile_rows)[None])
         axes = ((2,), (axis,)), ((0,), (0,))
         y = lax.dot_general(tiles, weights, axes, preferred_element_type=jnp.float32)
-        return gather_clipped(y, (tile, place % height))
+        return gather_clipped(y, (tile, place % tile_rows))
 
     # Every expert has a first tile, so those read the weights where they lie.
     first = products(stack, starts, expert)
-    if max_rows == height:
+    if max_rows == tile_rows:
         return first
-    counts = jnp.maximum(sizes - 1, 0) // height
-    owner, nth = locate(counts, iota((len(rows) - 1) // height))
+    counts = jnp.maximum(sizes - 1, 0) // tile_rows
+    owner, nth = locate(counts, iota((len(rows) - 1) // tile_rows))
     further = products(
         gather_clipped(stack, owner),
-        gather_clipped(starts, owner) + (nth + 1) * height,
-        gather_clipped(running_total(counts) - counts, expert) + place // height - 1,
+        gather_clipped(starts, owner) + (nth + 1) * tile_rows,
+        gather_clipped(running_total(counts) - counts, expert) + place // tile_rows - 1,
     )
-    return jnp.where(place[:, None] < height, first, further)
+    return jnp.where(place[:, None] < tile_rows, first, further)
 
 
 def _outer_products(
@@ -186,10 +186,10 @@ def _outer_products(
         return lax.ragged_dot_general(left, right, sizes, axes, preferred_element_type=jnp.float32)
 
     def in_turn(left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
-        tiles = _tiles(sizes, len(left), _cpu_height(len(left), len(sizes), max_rows))
+        tiles = _tiles(sizes, len(left), _cpu_tile_rows(len(left), len(sizes), max_rows))
 
         def one_tile(nth: jax.Array, total: jax.Array) -> jax.Array:
-            row, expert = tiles.start[nth] + iota(tiles.height), tiles.expert[nth]
+            row, expert = tiles.start[nth] + iota(tiles.tile_rows), tiles.expert[nth]
             is_own = row[:, None] < tiles.end[nth]
             a, b = (jnp.where(is_own, gather_clipped(x, row), 0) for x in (left, right))
             product = lax.dot_general(a, b, over_rows, preferred_element_type=jnp.float32)

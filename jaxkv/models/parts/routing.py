@@ -82,7 +82,7 @@ def _best(scores: jax.Array, count: int) -> jax.Array:
 
 
 def _take(scores: jax.Array, chosen: jax.Array) -> jax.Array:
-    """`take_along_axis`, whose gradient needs no scatter."""
+    """`take_along_axis`, written so that its gradient needs no scatter."""
     return jnp.where(_one_hot(chosen, scores.shape[-1]), scores[:, None], 0).sum(axis=-1)
 
 

@@ -1,4 +1,4 @@
-"""From the arguments of a call to a batch that has joined the engine's."""
+"""Checks and tokenizes the arguments of an `LLM`'s call, and submits it to the engine."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -16,11 +16,11 @@ from jaxkv.llm import options
 from jaxkv.llm.detokenizer import TextOptions
 from jaxkv.llm.engine import Engine
 from jaxkv.llm.prompts import Encoder, Pair, Prompt, TemplateArgs, is_token_ids
-from jaxkv.llm.requests import ScoringBatch, StopStrings, TextBatch
+from jaxkv.llm.requests import PendingScores, PendingTexts, StopStrings
 from jaxkv.llm.tokenizer import Tokenizer
 
 
-class Batcher:
+class Submitter:
     """Checks everything first, so that a call that is refused has changed nothing.
 
     `LLM.generate` describes the arguments. `stop_tokens` serve the calls that name none.
@@ -48,9 +48,9 @@ class Batcher:
         logprobs: str = "model",
         top_logprobs: int = 0,
         processor: Any = None,
-        as_read: bool = False,
-    ) -> TextBatch:
-        """With `as_read`, the batch runs only as far as its pieces are read."""
+        waits_for_reader: bool = False,
+    ) -> PendingTexts:
+        """With `waits_for_reader`, the call runs only a little ahead of what has been read."""
         config, count = self._engine.config, len(prompts)
         template_args = options.template_args_of(template_args, count)
         ids = self._encoder.prompts(prompts, template_args)
@@ -75,16 +75,16 @@ class Batcher:
         call = Call(
             config,
             ids,
-            dataclasses.replace(requests, transient=self._transient(prompts, template_args)),
+            dataclasses.replace(requests, transient=self._transient_tokens(prompts, template_args)),
             1 if n is None else whole_number("n", n),
             vocab=self.vocab_size,
             reserves=count > 1,
             ends_after=StopStrings(self._tokenizer, texts) if any(stops) else None,
         )
-        call.read = 0 if as_read else None
-        return TextBatch(self._engine, call, self._tokenizer, texts)
+        call.read = 0 if waits_for_reader else None
+        return PendingTexts(self._engine, call, self._tokenizer, texts)
 
-    def score(self, pairs: list[Pair], salt: Any, template_args: Any) -> ScoringBatch:
+    def score(self, pairs: list[Pair], salt: Any, template_args: Any) -> PendingScores:
         count = len(pairs)
         encoded = self._encoder.pairs(pairs, options.template_args_of(template_args, count))
         texts, starts = zip(*encoded, strict=True)
@@ -93,9 +93,12 @@ class Batcher:
         requests = Requests(lengths, limits, options.salts_of(salt, count), settings=None)
         # Keeping rows vacant for the other choices of a question would leave steps half empty.
         call = Call(self._engine.config, texts, requests, reserves=False)
-        return ScoringBatch(self._engine, call)
+        return PendingScores(self._engine, call)
 
-    def _transient(self, prompts: list[Prompt], template_args: list[TemplateArgs]) -> np.ndarray:
+    def _transient_tokens(
+        self, prompts: list[Prompt], template_args: list[TemplateArgs]
+    ) -> np.ndarray:
+        """For each prompt, how many of its last tokens the conversation's next turn will lack."""
         counts, known = np.zeros(len(prompts), np.int32), {}
         for index, (prompt, args) in enumerate(zip(prompts, template_args, strict=True)):
             if not isinstance(prompt, str) and not is_token_ids(prompt):
