@@ -15,6 +15,7 @@ from benchmarks import (
     recurrent,
     replay,
     scheduler,
+    throughput,
     tunix_rollouts,
     windows,
 )
@@ -26,6 +27,7 @@ PARTS = {
         attention,
         windows,
         quantization,
+        throughput,
         generation,
         scheduler,
         evaluation,

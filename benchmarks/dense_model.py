@@ -64,10 +64,10 @@ def _decode(model: Decoder, cache: Dense, logits: jax.Array, start: int, new: in
     return lax.scan(step, (cache, sample(logits, 0)), start + jnp.arange(new - 1))
 
 
-def prefill(model: Decoder, prompts: jax.Array, n: int, new: int, once: bool) -> Any:
-    """A cache of `n` rows for each prompt, from one prefill that is copied or from `n` of them."""
-    passes = [_prefill(model, prompts, prompts.shape[1] + new) for _ in range(1 if once else n)]
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *(passes * (n if once else 1)))
+def prefill(model: Decoder, prompts: jax.Array, n: int, new: int) -> Any:
+    """A cache of `n` rows for each prompt, from one prefill that is copied."""
+    prefilled = _prefill(model, prompts, prompts.shape[1] + new)
+    return jax.tree.map(lambda x: jnp.concatenate([x] * n), prefilled)
 
 
 def decode(model: Decoder, prefilled: Any, start: int, new: int) -> Any:

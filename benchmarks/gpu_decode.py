@@ -13,8 +13,8 @@ from flax import nnx
 
 import jaxkv
 from benchmarks import dense_model
-from benchmarks.generation import Workload, random_tokens
 from benchmarks.harness import on_a_gpu, once, ratio, table
+from benchmarks.workload import Workload, random_tokens
 from jaxkv.models import Decoder, DecoderConfig
 
 PROMPT, NEW = 1024, 129
@@ -39,7 +39,7 @@ def llama(name: str, config: DecoderConfig, batches: tuple[int, ...]) -> None:
 
 def dense_seconds(model: Decoder, prompts: jax.Array) -> float:
     """Of decoding alone. Each row has its own copy of the first prompt's K and V."""
-    prefilled = dense_model.prefill(model, prompts[:1], len(prompts), NEW, once=True)
+    prefilled = dense_model.prefill(model, prompts[:1], len(prompts), NEW)
     jax.block_until_ready(prefilled)
     return once(lambda: dense_model.decode(model, prefilled, PROMPT, NEW))
 

@@ -1,14 +1,17 @@
 """Timing, peers and tables for every benchmark."""
 
+import contextlib
 import functools
 import json
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -58,10 +61,45 @@ def run_peer(script: str, variable: str = "JAXKV_PEER_PYTHON", **arguments: Any)
     try:
         done = subprocess.run(command, capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
-        print(f"SKIPPED the peer {script}: {cause}. See docs/benchmarks.md to install it.")
+        skip_peer(script, getattr(error, "stderr", None) or str(error))
         return None
     return json.loads(done.stdout.splitlines()[-1])
+
+
+class PeerError(Exception):
+    """A peer is missing, or has failed."""
+
+
+def skip_peer(name: str, log: str) -> None:
+    cause = log.strip().splitlines()[-1]
+    print(f"SKIPPED the peer {name}: {cause}. See docs/benchmarks.md to install it.")
+
+
+@contextlib.contextmanager
+def served_peer(script: str, variable: str) -> Iterator[Callable[..., Any]]:
+    """Keeps `peers/<script>.py` running, and gives a function that sends it one line of JSON.
+
+    The function returns the answer, or raises `PeerError`. See `peers/serving.py` for the peer.
+    """
+    command = [os.environ.get(variable, sys.executable), str(PEERS / f"{script}.py"), MODEL]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with tempfile.TemporaryFile("w+") as log:
+        try:
+            process = subprocess.Popen(command, stderr=log, **pipes)
+        except OSError as error:
+            raise PeerError(str(error)) from None
+
+        def ask(**request: Any) -> Any:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(f"{json.dumps(request)}\n".encode())
+            if answer := process.stdout.readline():
+                return json.loads(answer)
+            status = process.wait()
+            log.seek(0)
+            raise PeerError(log.read().strip() or f"it ended with status {status}")
+
+        with process:
+            yield ask
 
 
 def ratio(slower: float | None, faster: float | None) -> str:
@@ -69,12 +107,24 @@ def ratio(slower: float | None, faster: float | None) -> str:
     return "-" if slower is None or faster is None else f"{slower / faster:.2f}x"
 
 
+def _cpu() -> str:
+    """Its name, and on x86 Linux the instructions that decide the speed of a matrix product."""
+    cores, path = f"{os.cpu_count()} cores", Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", path.read_text() if path.exists() else "", re.M))
+    if "model name" not in fields or "flags" not in fields:
+        return f"{platform.machine()} CPU, {cores}"
+    flags = set(fields["flags"].split())
+    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "no AVX2"
+    bfloat16 = "with" if flags & {"avx512_bf16", "amx_bf16"} else "no"
+    return f"{fields['model name']}, {cores}, {vectors}, {bfloat16} bfloat16 instructions"
+
+
 def hardware() -> str:
     """The device and the JAX version that the figures belong to."""
     device = jax.devices()[0]
     name = device.device_kind
     if device.platform == "cpu":
-        name = f"{platform.machine()} CPU, {os.cpu_count()} cores"
+        name = _cpu()
     return f"{name}, JAX {jax.__version__}"
 
 

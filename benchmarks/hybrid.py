@@ -13,8 +13,8 @@ import numpy as np
 from flax import nnx
 
 import jaxkv
-from benchmarks.generation import random_tokens
 from benchmarks.harness import once, ratio, run_peer, table
+from benchmarks.workload import random_tokens
 from jaxkv.cli.random_model import write_tokenizer
 from jaxkv.config import recurrent_layers, state_bytes
 from jaxkv.models.checkpoint import load_layers
@@ -65,13 +65,13 @@ def beside_transformers(llm: jaxkv.LLM, folder: Path) -> Iterator[tuple[str, ...
         runs = [generate(engine, prompts.tolist(), new) for _ in range(REPEATS)]
         ours = min(run[part] for run in runs)
         if peer is None:
-            yield name, f"{ours:.2f}", "-", "-", "1x", "-"
+            yield name, f"{ours:.2f}", "-", "-", "-"
             continue
         theirs = min(run[part] for run in peer[nth])
         assert runs[0]["tokens"] == peer[nth][0]["tokens"]
         error = np.abs(np.subtract(runs[0]["logprobs"], peer[nth][0]["logprobs"])).max()
         assert error < 1e-3
-        yield name, f"{ours:.2f}", f"{theirs:.2f}", ratio(theirs, ours), "1x", f"{error:.0e}"
+        yield name, f"{ours:.2f}", f"{theirs:.2f}", ratio(theirs, ours), f"{error:.0e}"
 
 
 def next_turn(llm: jaxkv.LLM) -> Iterator[tuple[str, ...]]:
@@ -90,11 +90,11 @@ def next_turn(llm: jaxkv.LLM) -> Iterator[tuple[str, ...]]:
     error = abs(logprob - warm[0][1])
     assert error < 1e-3
     name = f"First token of {TURN} that follow {HISTORY:,} cached, against jaxkv without them"
-    yield name, f"{best:.2f}", f"{cold:.2f}", ratio(cold, best), "10x", f"{error:.0e}"
+    yield name, f"{best:.2f}", f"{cold:.2f}", ratio(cold, best), f"{error:.0e}"
 
 
 def speed() -> None:
-    header = "Work", "jaxkv, s", "Peer, s", "Ratio", "Target", "Logprobs differ by"
+    header = "Work", "jaxkv, s", "Peer, s", "Ratio", "Logprobs differ by"
     with tempfile.TemporaryDirectory() as name:
         write_checkpoint(folder := Path(name))
         llm = jaxkv.LLM(folder, jnp.float32, progress=False)

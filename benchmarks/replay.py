@@ -44,8 +44,8 @@ def conversation() -> None:
         hits, slower = outcome.hit_tokens // trace.block_size, theirs.get("seconds")
         assert theirs.get("hit_blocks", hits) == hits, f"vLLM: {theirs}, jaxkv: {outcome}"
         times = f"{seconds:.2f}", f"{slower:.2f}" if slower else "-", ratio(slower, seconds)
-        rows.append((f"{outcome.num_blocks:,}", f"{hits:,}", *times, "3x"))
-    header = ("Blocks", "Hit blocks", "jaxkv, s", "vLLM, s", "Faster", "Target")
+        rows.append((f"{outcome.num_blocks:,}", f"{hits:,}", *times))
+    header = ("Blocks", "Hit blocks", "jaxkv, s", "vLLM, s", "Faster")
     table(f"Replaying {trace.requests:,} requests", header, rows)
     compiling = cold[0][0] - ours[0][0]
     print(f"\nOnce for all pools: {reading:.2f} s to read, {compiling:.1f} s to compile.")

@@ -86,8 +86,8 @@ def first_token() -> None:
         assert peer is None or peer["token"] == token
         runs.append((first, second, peer["seconds"] if peer else np.nan))
     first, second, theirs = map(statistics.median, zip(*runs, strict=True))
-    row = f"{first:.1f}", f"{theirs:.1f}", ratio(first, theirs), "1x", f"{second:.1f}"
-    header = "jaxkv, s", "Tunix, s", "Ratio", "Target", "jaxkv's second token, s"
+    row = f"{first:.1f}", f"{theirs:.1f}", ratio(first, theirs), f"{second:.1f}"
+    header = "jaxkv, s", "Tunix, s", "Ratio", "jaxkv's second token, s"
     table("SmolLM2, from the first call to the first token", header, [row])
 
 
@@ -103,9 +103,9 @@ def _edits(way: str) -> tuple[float, float]:
 def edits() -> None:
     def row(way: str) -> tuple[str, ...]:
         first, edited = in_new_process(_edits, way)
-        return way, f"{first:.1f}", f"{edited:.1f}", ratio(edited, first), "0.5x"
+        return way, f"{first:.1f}", f"{edited:.1f}", ratio(edited, first)
 
-    header = "Call", "First compile, s", "The five edits, s", "Ratio", "Target"
+    header = "Call", "First compile, s", "The five edits, s", "Ratio"
     title = "Changing the prompts' number and width, max_new_tokens, n and the stop tokens"
     table(title, header, map(row, ["`generate`", "`LLM`"]))
 
@@ -149,8 +149,8 @@ def streams() -> None:
     assert batch() == interleaved()
     runs = [(once(interleaved), once(batch)) for _ in range(5)]
     apart, together = map(statistics.median, zip(*runs, strict=True))
-    row = f"{apart:.2f}", f"{together:.2f}", ratio(apart, together), "1.3x"
-    header = "Four interleaved streams, s", "One batch of the four, s", "Ratio", "Target"
+    row = f"{apart:.2f}", f"{together:.2f}", ratio(apart, together)
+    header = "Four interleaved streams, s", "One batch of the four, s", "Ratio"
     table("SmolLM2, 48 tokens each", header, [row])
 
 

@@ -10,17 +10,17 @@ def rollouts() -> None:
         return
     ours, best = run["jaxkv"], min(run["tunix"].values())
 
-    def row(work: str, ours: float, theirs: float, target: str = "") -> tuple[str, ...]:
-        return work, f"{ours:.2f}", f"{theirs:.2f}", ratio(theirs, ours), target
+    def row(work: str, ours: float, theirs: float) -> tuple[str, ...]:
+        return work, f"{ours:.2f}", f"{theirs:.2f}", ratio(theirs, ours)
 
     rows = [
         *(row(f"Tunix in calls of {size}", ours, time) for size, time in run["tunix"].items()),
-        row("Tunix at its best", ours, best, "2.7x"),
+        row("Tunix at its best", ours, best),
         row("The same, and jaxkv's weight sync", ours + run["sync"], best),
-        ("The weight sync alone", f"{run['sync']:.2f}", "-", "-", ""),
+        ("The weight sync alone", f"{run['sync']:.2f}", "-", "-"),
     ]
     title = "SmolLM2, {prompts} prompts of {length} tokens x {samples} samples of {new}"
-    header = "Work", "jaxkv, s", "Tunix, s", "Ratio", "Target"
+    header = "Work", "jaxkv, s", "Tunix, s", "Ratio"
     table(title.format(**shape), header, rows, note=run["hardware"])
 
 

@@ -1,11 +1,11 @@
-"""The work of `benchmarks.generation` in transformers: float32, SDPA, greedy, warm."""
+"""The work of `benchmarks.throughput` in transformers: float32, SDPA, greedy, warm."""
 
-import json
-import sys
+import copy
 import time
 
 import torch
 import transformers
+from serving import serve
 
 
 class Stopwatch(transformers.LogitsProcessor):
@@ -19,8 +19,16 @@ class Stopwatch(transformers.LogitsProcessor):
         return scores
 
 
-def generate(model, prompts: list[list[int]], new: int) -> dict[str, float]:
-    tokens, watch = torch.tensor(prompts), Stopwatch()
+def load(name: str) -> transformers.PreTrainedModel:
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name,
+        dtype=torch.float32,
+        use_kernels=False,  # Those on the hub are for GPUs.
+    )
+
+
+def generate(model, tokens: torch.Tensor, new: int, **options) -> dict[str, float]:
+    watch = Stopwatch()
     model.generate(
         tokens,
         attention_mask=torch.ones_like(tokens),
@@ -28,41 +36,23 @@ def generate(model, prompts: list[list[int]], new: int) -> dict[str, float]:
         min_new_tokens=new,
         max_new_tokens=new,
         logits_processor=[watch],
+        **options,
     )
-    start, first, *_, last = watch.times
-    return {"first": first - start, "decode": last - first, "total": last - start}
+    start, first, last = watch.times[0], watch.times[1], watch.times[-1]
+    return {"prefill": first - start, "decode": last - first}
 
 
-def generate_batch(model, prompts: list[list[int]], new: int, rows: int) -> float:
-    """Continuous batching with prefix sharing. A fresh manager for each call starts it cold.
-
-    On a CPU each query is scored against the keys of all `rows`, so few of them are fastest.
-    """
-    batching = transformers.ContinuousBatchingConfig(
-        num_blocks=128, max_batch_tokens=256, max_requests_per_batch=rows, allow_block_sharing=True
-    )
-    settings = transformers.GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1)
-    start = time.perf_counter()
-    results = model.generate_batch(prompts, settings, batching, warmup=False)
-    assert [len(result.generated_tokens) for result in results.values()] == [new] * len(prompts)
-    return time.perf_counter() - start
-
-
-@torch.inference_mode()
-def main(name: str, prompts: list[list[int]], new: int, repeats: int, rows: list[int]) -> dict:
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name,
-        dtype=torch.float32,
-        use_kernels=False,  # Those on the hub are for GPUs.
-    )
-    generate(model, [prompt[:16] for prompt in prompts], 4)
-    runs = [generate(model, prompts, new) for _ in range(repeats)]
-    best = {part: min(run[part] for run in runs) for part in runs[0]}
-    if rows:
-        generate_batch(model, [prompt[:16] for prompt in prompts], 2, rows[0])
-        best["batch"] = min(generate_batch(model, prompts, new, each) for each in rows)
-    return best
+def prepare(model, rows: int, length: int, new: int, cold: bool):
+    tokens = torch.randint(100, 30_000, (1, length)).repeat(rows, 1)
+    generate(model, tokens[:, :16], 2)
+    if cold:
+        return lambda: generate(model, tokens, new)
+    # Only decoding is timed, so each row starts from its own copy of one prefill.
+    cache = model(tokens[:1, :-1], logits_to_keep=1).past_key_values
+    cache.batch_repeat_interleave(rows)
+    return lambda: generate(model, tokens, new, past_key_values=copy.deepcopy(cache))
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(**json.loads(sys.argv[1]))))
+    with torch.inference_mode():
+        serve(load, prepare)
