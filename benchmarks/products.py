@@ -26,6 +26,7 @@ class Layout(NamedTuple):
     weight: str
     x: str
     weight_first: bool
+    widened: bool = False  # Converts the weight to float32, for a CPU with no bfloat16 products.
 
 
 LAYOUTS = (
@@ -57,6 +58,7 @@ def _forward(weights: Weights, x: jax.Array, layout: Layout, num_logits: int) ->
     features, y = layout.x.index("i"), layout.x.replace("i", "o")
 
     def product(weight: jax.Array, x: jax.Array) -> jax.Array:
+        weight = weight.astype(jnp.float32) if layout.widened else weight
         operands = [(weight, layout.weight), (x.astype(weight.dtype), layout.x)]
         (a, a_axes), (b, b_axes) = operands if layout.weight_first else operands[::-1]
         assert (a_axes + b_axes).replace("i", "") == y  # The result needs no transpose.
@@ -84,6 +86,10 @@ def _pass(dtype: str, layout: Layout, rows: int, num_logits: int) -> Timed:
     return lambda: once(lambda: program(weights, x))
 
 
+def _layouts(dtype: str) -> Sequence[Layout]:
+    return LAYOUTS if dtype == "float32" else (*LAYOUTS, LAYOUTS[0]._replace(widened=True))
+
+
 def _fastest(passes: Sequence[Timed], trials: int) -> int:
     return int(np.min([[timed() for timed in passes] for _ in range(trials)], axis=0).argmin())
 
@@ -91,14 +97,15 @@ def _fastest(passes: Sequence[Timed], trials: int) -> int:
 def prefill(dtype: str, prompts: int, length: int) -> Timed:
     """The layers on every token, and the output head on one token of each prompt."""
     rows = min(PREFILL_ROWS, prompts * length)
-    passes = [_pass(dtype, layout, rows, 0) for layout in LAYOUTS]
+    passes = [_pass(dtype, layout, rows, 0) for layout in _layouts(dtype)]
     best = _fastest(passes, trials=2)
-    last = _pass(dtype, LAYOUTS[best], rows, prompts)
+    last = _pass(dtype, _layouts(dtype)[best], rows, prompts)
     return lambda: sum(passes[best]() for _ in range(prompts * length // rows - 1)) + last()
 
 
 def decode(dtype: str, rows: int, steps: int) -> Timed:
-    sizes = (1, 2) if rows == 1 else (rows,)  # A row of padding can bring a faster kernel.
-    passes = [_pass(dtype, layout, size, size) for size in sizes for layout in LAYOUTS]
+    # In bfloat16, a row of padding can bring a faster kernel.
+    sizes = (1, 2) if rows == 1 and dtype == "bfloat16" else (rows,)
+    passes = [_pass(dtype, layout, size, size) for size in sizes for layout in _layouts(dtype)]
     step = passes[_fastest(passes, trials=3)]
     return lambda: steps * statistics.mean(step() for _ in range(DECODE_STEPS))

@@ -39,6 +39,11 @@ class Work(NamedTuple):
         """Of decoding. The first new token comes from the prefill."""
         return self.new - 1
 
+    @property
+    def blocks(self) -> int:
+        """Of jaxkv's pool: each prompt's once, and each row's own."""
+        return self.prompts * (self.length // 16) + self.rows * (self.new // 16 + 1)
+
 
 Run = Callable[[], dict[str, float]]  # The seconds of the phases "prefill" and "decode".
 Prepare = Callable[[Work], Run]
@@ -49,13 +54,12 @@ def ours(dtype: str) -> Iterator[Prepare]:
     """Decoding takes what a whole call takes beyond a call for one new token."""
 
     def prepare(work: Work) -> Run:
-        blocks = work.prompts * (work.length // 16) + work.rows * (work.new // 16 + 1)
         sampling = {"n": work.samples, "sampling": jaxkv.Sampling(), "key": jax.random.key(0)}
         prompts, options = (
             random_tokens(work.prompts, work.length),
             sampling if work.samples > 1 else {},
         )
-        call = Workload(smollm2(dtype), prompts, work.new, blocks, work.rows, **options)
+        call = Workload(smollm2(dtype), prompts, work.new, work.blocks, work.rows, **options)
 
         def run() -> dict[str, float]:
             first = call.time(new=1, cold=work.cold)
@@ -87,7 +91,7 @@ def llama_cpp(dtype: str) -> Iterator[Prepare]:
     """A new `llama-batched-bench` for each run. It warms itself, and samples no tokens.
 
     It prefills one prompt, which stands for each of the others, and gives every row its own copy
-    of the K and V, untimed.
+    of the K and V, untimed. Its defaults are fastest: K and V in float16, and passes of 512 tokens.
     """
     folder = Path(os.environ.get("JAXKV_LLAMA_CPP", ""))
     program = folder / "build/bin/llama-batched-bench"
@@ -95,11 +99,12 @@ def llama_cpp(dtype: str) -> Iterator[Prepare]:
     if not (program.exists() and weights.exists()):
         raise PeerError("JAXKV_LLAMA_CPP must name the folder that build_llama_cpp.sh has filled")
 
-    def run(work: Work) -> dict[str, float]:
+    def run_with(flash_attention: str, work: Work) -> dict[str, float]:
         options = {
             "--model": weights,
             "--threads": os.cpu_count(),
             "--ctx-size": work.rows * (work.length + work.new),
+            "--flash-attn": flash_attention,
             "--output-format": "jsonl",
             "-npp": work.length,
             "-ntg": max(work.steps, 1),
@@ -109,6 +114,11 @@ def llama_cpp(dtype: str) -> Iterator[Prepare]:
         done = subprocess.run([program, "-pps", *words], capture_output=True, text=True, check=True)
         (result,) = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
         return {"prefill": work.prompts * result["t_pp"], "decode": result["t_tg"]}
+
+    def run(work: Work) -> dict[str, float]:
+        # Flash attention is the faster, but in decoding a single row, where either may win.
+        settings = ("on", "off") if work.rows == 1 and work.steps else ("on",)
+        return min((run_with(each, work) for each in settings), key=lambda run: run["decode"])
 
     yield lambda work: functools.partial(run, work)
 

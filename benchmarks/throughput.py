@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks.harness import PeerError, skip_peer, table
 from benchmarks.sides import SIDES, Run, Work
+from benchmarks.workload import smollm2
 
 Seconds = dict[Work, dict[str, list[dict[str, float]]]]  # By work, side, round and phase.
 
@@ -106,6 +107,10 @@ def float32() -> None:
 
 def rollouts() -> None:
     compare(ROLLOUT_RATES, "float32", "products", "llama.cpp", "Tunix", "dense")
+    length = ROLLOUTS.length + ROLLOUTS.new
+    config = smollm2("float32").cache_config(ROLLOUTS.blocks, ROLLOUTS.rows, length)
+    dense = ROLLOUTS.rows * length * config.block_bytes / config.block_size
+    print(f"\nK and V: {config.pool_bytes / 2**30:.2f} GiB, and {dense / 2**30:.2f} if dense.")
 
 
 def bfloat16() -> None:

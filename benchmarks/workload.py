@@ -42,7 +42,7 @@ class Workload:
         lowered = jax.jit(call, donate_argnums=1).lower(model, self.cache, prompts, limits)
         self.call = lowered.compile()
         self.compile_time = time.perf_counter() - start
-        self.time(new=2)
+        self.time(new=min(new, 2))
 
     def time(self, new: int | None = None, cold: bool = False) -> float:
         limits = np.full(len(self.prompts), new or self.new)

@@ -15,6 +15,7 @@ cmake -S "$source" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=O
   -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 cmake --build "$folder/build" --target llama-batched-bench --parallel "$(getconf _NPROCESSORS_ONLN)"
 
+# The converter imports sentencepiece, even for a model that does not use it.
 python3 -m pip --python "$python" install --quiet --upgrade --target "$folder/converter" sentencepiece
 export PYTHONPATH=$folder/converter
 checkpoint=$("$python" -c "from huggingface_hub import snapshot_download
