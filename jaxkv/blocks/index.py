@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxkv.blocks.digest import LANES
+from jaxkv.blocks.threads import gather_rows
 from jaxkv.config import INDEX_WAYS as WAYS
 from jaxkv.loops import iota, loops_freely, running_total, sum_i32, while_loop
 from jaxkv.masked import NONE, at, gather_clipped
@@ -91,7 +92,7 @@ class Index(struct.PyTreeNode):
             way = (first_way + nearest) % WAYS
             # `max`, as `set` picks any winner, and replicas on other devices must pick the same.
             buckets = at(index.buckets, (bucket, way), racing).max(blocks)
-            won = racing & (gather_clipped(buckets, (bucket, way)) == blocks)
+            won = racing & (gather_rows(buckets, bucket) == blocks[:, None]).any(axis=1)
             entry = at(index.entry, blocks, won).set(bucket * WAYS + way)
             index = index.replace(buckets=buckets, entry=entry)
             return index, jnp.where(won, blocks, owner), racing & ~won
@@ -120,7 +121,7 @@ class Index(struct.PyTreeNode):
         )
 
     def _ways(self, digests: jax.Array) -> jax.Array:
-        return gather_clipped(self.buckets, self.bucket_of(digests))
+        return gather_rows(self.buckets, self.bucket_of(digests))
 
     def _tagged(self, ways: jax.Array, digests: jax.Array) -> jax.Array:
         """The block in `ways[C, WAYS]` that matches in one lane: a quarter of the reads."""

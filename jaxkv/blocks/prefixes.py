@@ -10,6 +10,7 @@ from jax import lax
 from jaxkv.blocks import digest, rows
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
+from jaxkv.blocks.threads import HASH_CHUNK
 from jaxkv.config import recurrent_layers, table_width
 from jaxkv.loops import Items, branch, for_items, iota, running_total, sum_i32
 from jaxkv.masked import NONE, at, gather_clipped
@@ -109,7 +110,7 @@ def publish(
         slot = gather_clipped(slots, items.row)
         logical_block = gather_clipped(low, items.row) + items.nth
         blocks = state.blocks_at(slot, logical_block)
-        terms = digest.term(state.key, logical_block, gather_clipped(state.tokens, blocks[:, 0]))
+        terms = digest.term(state.key, logical_block, state.tokens_in(blocks[:, 0]))
         running, prefixes = _extend(state.seqs.digest, slot, terms, items)
         state = state.replace(seqs=state.seqs.replace(digest=running))
 
@@ -125,7 +126,7 @@ def publish(
         def merge(state: BlockState) -> BlockState:
             # Two prefixes with one digest would share every later digest too. Should that ever
             # happen, this chunk's sequences keep their blocks to themselves from here on.
-            same_tokens = state.contains(owner, gather_clipped(state.tokens, blocks))
+            same_tokens = state.contains(owner, state.tokens_in(blocks))
             collides = (duplicate & ~same_tokens).any()
             merged, withdrawn = duplicate & ~collides, public & collides
             pool = state.pool.unpublish(blocks, withdrawn)
@@ -135,6 +136,7 @@ def publish(
 
         return branch(duplicate.any(), merge, state, pool.platform)
 
+    usual = min(usual, HASH_CHUNK)
     return for_items(counts, visit, state, platform=state.pool.platform, most=most, usual=usual)
 
 
@@ -173,8 +175,8 @@ def _find(state: BlockState, prompts: Prompts, reusable: jax.Array, seed: jax.Ar
         blocks=jnp.full((*shape, groups), NONE, jnp.int32),
         checkpoints=None if state.checkpoints is None else jnp.full(shape, NONE, jnp.int32),
     )
-    most = shape[0] * shape[1]
-    return for_items(reusable, visit, (seed, nothing), platform=state.pool.platform, most=most)[1]
+    start, most, platform = (seed, nothing), shape[0] * shape[1], state.pool.platform
+    return for_items(reusable, visit, start, platform=platform, most=most, usual=HASH_CHUNK)[1]
 
 
 def _hit_and_match(state: BlockState, found: Lookups) -> tuple[jax.Array, jax.Array]:

@@ -12,6 +12,7 @@ from jaxkv.blocks import digest
 from jaxkv.blocks.checkpoints import Checkpoints
 from jaxkv.blocks.digest import LANES
 from jaxkv.blocks.pool import Pool
+from jaxkv.blocks.threads import gather_rows
 from jaxkv.config import CacheConfig, checkpoint_count, groups_of, table_width
 from jaxkv.loops import iota
 from jaxkv.masked import NONE, at, gather_clipped
@@ -123,9 +124,13 @@ class BlockState(struct.PyTreeNode):
         """The `[B, G]` index into the tables that `blocks_at` reads."""
         return slots[:, None], iota(self.groups)[None], logical_block[:, None]
 
+    def tokens_in(self, blocks: jax.Array) -> jax.Array:
+        """`int32[..., block_size]`: the tokens that each block holds."""
+        return gather_rows(self.tokens, blocks)
+
     def contains(self, blocks: jax.Array, tokens: jax.Array) -> jax.Array:
         """Whether each block holds exactly its `tokens[..., block_size]`."""
-        return (gather_clipped(self.tokens, blocks) == tokens).all(axis=-1)
+        return (self.tokens_in(blocks) == tokens).all(axis=-1)
 
     def digest_through(
         self, blocks: jax.Array, logical_block: jax.Array

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxkv.batch import Batch
-from jaxkv.blocks import digest, rows
+from jaxkv.blocks import rows
+from jaxkv.blocks.appending import append, block_bounds
 from jaxkv.blocks.checkpoints import AT_JUNCTION, AT_LATEST, AT_PROMPT_END, Checkpoints
 from jaxkv.blocks.endings import trim_live
 from jaxkv.blocks.prefixes import publish
 from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
 from jaxkv.config import CacheConfig
-from jaxkv.loops import branch, iota, row_of, running_total, sum_i32
-from jaxkv.masked import NONE, at, at_least_two, gather_clipped
+from jaxkv.loops import branch, iota, row_of, running_total
+from jaxkv.masked import NONE, at_least_two, gather_clipped
 from jaxkv.status import Status
 
 
@@ -87,11 +88,9 @@ def allocate(
     slots = jnp.where(ok, slots, 0)
     batch = Batch(slots, offsets, starts, counts, token_rows, positions, mask, width, packed)
 
-    state = _append(state, batch, tokens.ravel(), jnp.where(ok, fresh, 0), fresh_ends - fresh)
-    stamp = at(state.seqs.stamp, slots, counts > 0).add(_stamp_increments(batch, tokens.ravel()))
-    state = state.replace(seqs=state.seqs.replace(stamp=stamp))
+    state = append(state, batch, tokens.ravel(), jnp.where(ok, fresh, 0), fresh_ends - fresh)
     state = state.with_seqs(slots, counts > 0, pending=counts)
-    allocation = Allocation(batch, status, asked, gather_clipped(stamp, slots), config)
+    allocation = Allocation(batch, status, asked, gather_clipped(state.seqs.stamp, slots), config)
     return rows.tally_refusals(state, status), allocation
 
 
@@ -102,7 +101,7 @@ def commit(state: BlockState, step: Allocation, trim: bool) -> tuple[BlockState,
     counts = step.open_counts(state)
     ends, is_open = batch.starts + counts, counts > 0
     state = state.with_seqs(batch.seqs, is_open, length=ends, pending=0)
-    most, usual = _block_bounds(batch, size)
+    most, usual = block_bounds(batch, size)
     low = batch.starts // size
     state = publish(state, batch.seqs, low, ends // size - low, most, usual)
     state, saves = _checkpoint(state, batch.seqs, is_open & (ends % size == 0), ends // size)
@@ -119,40 +118,6 @@ def next_checkpoint_length(state: BlockState) -> jax.Array:
         return jnp.full_like(seqs.length, longest)
     points = seqs.resume * state.config.block_size
     return jnp.where(points > seqs.length[:, None], points, longest).min(axis=1)
-
-
-def _append(
-    state: BlockState, batch: Batch, tokens: jax.Array, fresh: jax.Array, fresh_before: jax.Array
-) -> BlockState:
-    """Adds new blocks to each row's tables, and writes its tokens into their blocks.
-
-    Args:
-      tokens: `int32[N]`.
-      fresh: `int32[B]`: the logical blocks that each row adds.
-      fresh_before: `int32[B]`: those that the rows before it add.
-    """
-    size, groups = state.config.block_size, state.groups
-    most, usual = (bound * groups for bound in _block_bounds(batch, size))
-    state, taken = state.take(sum_i32(fresh) * groups, most, usual)
-
-    logical_block, offset = jnp.divmod(batch.positions, size)
-    entries = state.entries_at(gather_clipped(batch.seqs, batch.rows), logical_block)
-    shift = gather_clipped(fresh_before - state.blocks_for(batch.starts), batch.rows)
-    nth_taken = (logical_block + shift)[:, None] * groups + iota(groups)[None]
-    mask, offset = batch.mask[:, None], offset[:, None]
-    state = state.with_entries(entries, mask & (offset == 0), gather_clipped(taken, nth_taken))
-    blocks = gather_clipped(state.seqs.tables, entries)
-    return state.replace(tokens=at(state.tokens, (blocks, offset), mask).set(tokens[:, None]))
-
-
-def _stamp_increments(batch: Batch, tokens: jax.Array) -> jax.Array:
-    """`uint32[B, 2]`: one more step for each row, and a hash of the row's tokens."""
-    hashes = jnp.where(batch.mask, digest.scramble(tokens, batch.positions), 0)
-    if batch.packed:
-        sums = jax.ops.segment_sum(hashes, batch.rows, len(batch.seqs), indices_are_sorted=True)
-    else:
-        sums = hashes.reshape(-1, batch.width).sum(axis=1, dtype=jnp.uint32)
-    return jnp.stack([jnp.ones_like(sums), sums], axis=1)
 
 
 def _checkpoint(
@@ -177,10 +142,3 @@ def _checkpoint(
     checkpoints, ids = branch(mask.any(), record, unchanged, state.pool.platform)
     saves = Copies.where(ids != NONE, slots, state.checkpoint_rows(ids))
     return state.replace(checkpoints=checkpoints), saves
-
-
-def _block_bounds(batch: Batch, block_size: int) -> tuple[int, int]:
-    """The most logical blocks that a step can start or fill, and a count that it seldom passes."""
-    tokens = len(batch.mask)
-    most = min(tokens, len(batch.seqs) * -(-batch.width // block_size))
-    return min(most, tokens // block_size + len(batch.seqs)), -(-2 * tokens // block_size)
