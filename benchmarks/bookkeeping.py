@@ -105,20 +105,15 @@ def micros(time: float | None) -> str:
 
 def against_vllm(bench: Bench) -> Iterator[tuple[object, ...]]:
     peer = run_peer("vllm_bookkeeping", num_blocks=SMALL, steps=STEPS) or {}
-    for work, batch, target in (
-        ("decode", 256, 30),
-        ("decode", 32, 10),
-        ("hit", 1, 4),
-        ("miss", 1, 4),
-    ):
+    for work, batch in ("decode", 256), ("decode", 32), ("hit", 1), ("miss", 1):
         ours, theirs = bench.time(work, batch), peer.get(f"{work} {batch}")
-        yield work, batch, micros(ours), micros(theirs), ratio(theirs, ours), f"{target}x"
+        yield work, batch, micros(ours), micros(theirs), ratio(theirs, ours)
 
 
 def against_pool_size(small: Bench, large: Bench) -> Iterator[tuple[object, ...]]:
     for work, batch in itertools.product(("decode", "hit", "miss"), (1, 256)):
         quick, slow = small.time(work, batch), large.time(work, batch)
-        yield work, batch, micros(quick), micros(slow), ratio(slow, quick), "at most 3x"
+        yield work, batch, micros(quick), micros(slow), ratio(slow, quick)
 
 
 def from_python(cache: jaxkv.Cache) -> Iterator[tuple[object, ...]]:
@@ -144,12 +139,12 @@ def from_python(cache: jaxkv.Cache) -> Iterator[tuple[object, ...]]:
 
 
 def vllm() -> None:
-    header = ("Work", "Batch", "jaxkv, µs", "vLLM, µs", "Faster", "Target")
+    header = ("Work", "Batch", "jaxkv, µs", "vLLM, µs", "Faster")
     table("Bookkeeping in a compiled loop", header, list(against_vllm(Bench(SMALL))))
 
 
 def pool_size() -> None:
-    header = ("Work", "Batch", f"{SMALL:,} blocks, µs", f"{LARGE:,} blocks, µs", "Slower", "Target")
+    header = ("Work", "Batch", f"{SMALL:,} blocks, µs", f"{LARGE:,} blocks, µs", "Slower")
     table("Bookkeeping on a larger pool", header, against_pool_size(Bench(SMALL), Bench(LARGE)))
 
 

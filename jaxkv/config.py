@@ -141,7 +141,10 @@ class Groups:
 
 
 def groups_of(config: CacheConfig) -> Groups:
-    """The largest groups that leave no block part-empty."""
+    """The largest equal groups of like layers.
+
+    For example, 4 full layers and 20 windows make one group of the former and five of the latter.
+    """
     return _groups(tuple(config.layers))
 
 
@@ -178,7 +181,7 @@ def block_bytes(config: CacheConfig, platform: str | None = None) -> int:
 
 
 def largest_within(bytes: int | float, one: Config, platform: str | None = None) -> Config:
-    """`one`, a config of one block, with as many blocks as `bytes` hold on the platform."""
+    """The one-block config `one`, grown to as many as `bytes` hold on the platform."""
     if not isinstance(bytes, numbers.Real):
         raise TypeError(f"bytes must be a number, got {bytes!r}")
     block, states = block_bytes(one, platform), _state_pool_bytes(one)
@@ -223,7 +226,7 @@ def is_quantized(config: CacheConfig) -> bool:
 
 
 def checked_layers(layers: Any) -> tuple[LayerSpec, ...]:
-    """`layers` as a tuple of specs, or an error that names the first that is none."""
+    """`layers` as a tuple of specs, or an error that names the first item that is not a spec."""
     kinds = ", ".join(kind.__name__ for kind in KINDS.values())
     expected = f"layers must be a sequence of layer specs ({kinds})"
     try:
@@ -239,7 +242,7 @@ def checked_layers(layers: Any) -> tuple[LayerSpec, ...]:
 
 
 def _padded_lanes(config: CacheConfig) -> Lanes | None:
-    """The rows that a TPU's kernel may store a token in, if they hold any padding."""
+    """How a TPU's kernel would store a token, or None if it would add no padding or is unused."""
     specs = groups_of(config).specs
     lanes = Lanes(*specs[0].page_shape[:2])
     is_served = (

@@ -22,18 +22,18 @@ class _Pieces(NamedTuple):
 
 
 def append(
-    state: BlockState, batch: Batch, tokens: jax.Array, fresh: jax.Array, fresh_before: jax.Array
+    state: BlockState, batch: Batch, tokens: jax.Array, new_blocks: jax.Array, new_before: jax.Array
 ) -> BlockState:
     """Adds new blocks to each row's tables, writes its tokens into them, and stamps its slot.
 
     Args:
       tokens: `int32[N]`.
-      fresh: `int32[B]`: the logical blocks that each row adds.
-      fresh_before: `int32[B]`: those that the rows before it add.
+      new_blocks: `int32[B]`: the logical blocks that each row adds.
+      new_before: `int32[B]`: those that the rows before it add.
     """
     size, groups = state.config.block_size, state.groups
     most, usual = (bound * groups for bound in block_bounds(batch, size))
-    state, taken = state.take(sum_i32(fresh) * groups, most, usual)
+    state, taken = state.take(sum_i32(new_blocks) * groups, most, usual)
 
     # A CPU pays for each index that it scatters to, so there long rows go a block at a time.
     by_block = state.pool.platform == "cpu" and len(tokens) >= 2 * size * len(batch.seqs)
@@ -44,7 +44,7 @@ def append(
 
     logical_block, offset = jnp.divmod(pieces.start, size)
     entries = state.entries_at(gather_clipped(batch.seqs, pieces.row), logical_block)
-    shift = gather_clipped(fresh_before - state.blocks_for(batch.starts), pieces.row)
+    shift = gather_clipped(new_before - state.blocks_for(batch.starts), pieces.row)
     nth_taken = (logical_block + shift)[:, None] * groups + iota(groups)[None]
     opens_block = pieces.mask[:, :1] & (offset[:, None] == 0)
     state = state.with_entries(entries, opens_block, gather_clipped(taken, nth_taken))

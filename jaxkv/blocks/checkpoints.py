@@ -1,8 +1,9 @@
 """Checkpoints: who holds each snapshot of the recurrent layers' states, and under which digest.
 
 A state is as large as a thousand tokens of K and V, so there are few checkpoints, in a pool of
-their own. One is taken whenever a step ends on a block boundary. A sequence holds up to three,
-and those that it lets go stay findable until they are evicted.
+their own. One is taken whenever a step ends on a block boundary. A sequence holds up to three: its
+latest, the one at its prompt's end, and the one at its *junction*, where its prompt parts from
+earlier ones. Those that it lets go stay findable until they are evicted.
 
 For example, a prompt ends in logical block 10, and parts from earlier prompts at boundary 6. Its
 prefill stops at boundaries 4, 6 and 10, and it then decodes past 11 and 12. It now holds 6 as its
@@ -18,14 +19,14 @@ from flax import struct
 
 from jaxkv.blocks.pool import Pool
 from jaxkv.loops import branch, iota, running_total, sum_i32
-from jaxkv.masked import NONE, at, at_least_two, gather_clipped
+from jaxkv.masked import NONE, at, at_least_two, gather_clipped, take_rows
 
-# The places in which a sequence holds checkpoints, in the order in which it releases them.
+# A sequence has three holds, each on one checkpoint or none. It releases them in this order.
 AT_PROMPT_END, AT_LATEST, AT_JUNCTION = range(3)
 HOLDS = 3
 
-# What is known of a checkpoint's use. It only ever rises.
-PASSED = 0  # A sequence went by. Once nobody holds it, it is spare.
+# A checkpoint's role: what is known of its use. It only ever rises.
+PASSED = 0  # A step happened to end there. Once nobody holds it, it is the first to be evicted.
 RESUME_POINT = 1  # A prompt or a sequence has ended there, or a request has hit it.
 JUNCTION = 2  # Prompts part there, so every request that starts from it keeps it held.
 
@@ -40,18 +41,18 @@ class Holds(NamedTuple):
     def nothing(cls, rows: int) -> Self:
         return cls(jnp.full((rows, HOLDS), NONE, jnp.int32), jnp.zeros((rows, HOLDS), jnp.int32))
 
-    def placing(self, ids: jax.Array, boundaries: jax.Array, place: jax.Array | int) -> "Holds":
-        """These holds, with one checkpoint of each row, `ids[B]`, put in its `place`."""
-        here = is_place(jnp.broadcast_to(place, ids.shape))
+    def with_hold(self, ids: jax.Array, boundaries: jax.Array, hold: jax.Array | int) -> "Holds":
+        """These holds, with one checkpoint of each row, `ids[B]`, put in its `hold`."""
+        here = _one_hot(jnp.broadcast_to(hold, ids.shape))
         return Holds(
             jnp.where(here, ids[:, None], self.ids),
             jnp.where(here, boundaries[:, None], self.boundaries),
         )
 
 
-def is_place(place: jax.Array) -> jax.Array:
-    """`bool[B, HOLDS]`: true at each row's `place[B]`."""
-    return iota(HOLDS)[None] == place[:, None]
+def _one_hot(hold: jax.Array) -> jax.Array:
+    """`bool[B, HOLDS]`: true at each row's `hold[B]`."""
+    return iota(HOLDS)[None] == hold[:, None]
 
 
 class Checkpoints(struct.PyTreeNode):
@@ -64,12 +65,12 @@ class Checkpoints(struct.PyTreeNode):
         return cls(pool, jnp.zeros(pool.size, jnp.int32), Holds.nothing(max_seqs))
 
     def held_by(self, slots: jax.Array) -> Holds:
-        return Holds(*(gather_clipped(field, slots) for field in self.holds))
+        return take_rows(self.holds, slots)
 
     def start(
         self, slots: jax.Array, found: jax.Array, hit: jax.Array, prompt_end: jax.Array
     ) -> tuple[Self, jax.Array]:
-        """Gives new sequences the checkpoints that they hit. Also returns those, or NONE.
+        """Lets new sequences hold the checkpoints that they hit. Also returns those, or NONE.
 
         Args:
           slots: `int32[B]`, distinct where there is a hit.
@@ -88,8 +89,8 @@ class Checkpoints(struct.PyTreeNode):
         # A repeated prompt, such as a sample that waited for a slot, keeps its junction held as the
         # first did. A conversation's next turn has moved on from it.
         junction = jnp.where((junction == hit) | (hit == prompt_end), junction, 0)
-        new = Holds.nothing(len(slots)).placing(ending_at(junction), junction, AT_JUNCTION)
-        new = new.placing(ids, hit, jnp.where(hit == prompt_end, AT_PROMPT_END, AT_LATEST))
+        new = Holds.nothing(len(slots)).with_hold(ending_at(junction), junction, AT_JUNCTION)
+        new = new.with_hold(ids, hit, jnp.where(hit == prompt_end, AT_PROMPT_END, AT_LATEST))
         return promoted.exchange(slots, new, hit[:, None] > 0), ids
 
     def record(
@@ -97,7 +98,7 @@ class Checkpoints(struct.PyTreeNode):
         slots: jax.Array,
         mask: jax.Array,
         boundaries: jax.Array,
-        place: jax.Array,
+        hold: jax.Array,
         digests: jax.Array,
         public: jax.Array,
     ) -> tuple[Self, jax.Array]:
@@ -106,7 +107,7 @@ class Checkpoints(struct.PyTreeNode):
         Args:
           slots: `int32[B]`, distinct under `mask[B]`.
           boundaries: `int32[B]`: where the sequences stand.
-          place: `int32[B]`: where each holds the new checkpoint. Its latest is let go in any case.
+          hold: `int32[B]`: the hold that gets the new checkpoint. The latest is let go in any case.
           digests: `uint32[B, LANES]` of their tokens.
           public: `bool[B]`: whether a row may find other checkpoints, and let others find its own.
 
@@ -116,8 +117,8 @@ class Checkpoints(struct.PyTreeNode):
         rows, nothing, public = iota(len(slots)), Holds.nothing(len(slots)), public & mask
         found = jnp.where(public, self.pool.index.find(digests), NONE)
         # Letting go comes first, so that a sequence can reuse its previous checkpoint.
-        replaced = mask[:, None] & (is_place(place) | is_place(jnp.full_like(place, AT_LATEST)))
-        exchanged = self.exchange(slots, nothing.placing(found, boundaries, place), replaced)
+        replaced = mask[:, None] & (_one_hot(hold) | _one_hot(jnp.full_like(hold, AT_LATEST)))
+        exchanged = self.exchange(slots, nothing.with_hold(found, boundaries, hold), replaced)
 
         # Rows with equal tokens, such as greedy samples, share what the first of them takes.
         equal = (digests[:, None] == digests[None]).all(axis=2) & public[:, None] & public[None]
@@ -131,21 +132,18 @@ class Checkpoints(struct.PyTreeNode):
         pool = pool.hold(ids, is_new & ~takes & (ids != NONE))
 
         role = at(exchanged.role, targets, targets != NONE).set(PASSED)
-        earned = jnp.select(
-            [place == AT_JUNCTION, place == AT_PROMPT_END], [JUNCTION, RESUME_POINT]
-        )
+        earned = jnp.select([hold == AT_JUNCTION, hold == AT_PROMPT_END], [JUNCTION, RESUME_POINT])
         recorded = exchanged.replace(pool=pool, role=role)._promoted(ids, earned.astype(jnp.int32))
-        return recorded._with_holds(
-            slots, nothing.placing(ids, boundaries, place), replaced
-        ), targets
+        new = nothing.with_hold(ids, boundaries, hold)
+        return recorded._with_holds(slots, new, replaced), targets
 
     def rewind(
         self, slots: jax.Array, mask: jax.Array, ids: jax.Array, boundaries: jax.Array
     ) -> Self:
         """Makes `ids[B]` the sequences' latest checkpoints, and lets go of any past them."""
         is_past = self.held_by(slots).boundaries > boundaries[:, None]
-        replaced = mask[:, None] & (is_past | is_place(jnp.full_like(ids, AT_LATEST)))
-        new = Holds.nothing(len(slots)).placing(ids, boundaries, AT_LATEST)
+        replaced = mask[:, None] & (is_past | _one_hot(jnp.full_like(ids, AT_LATEST)))
+        new = Holds.nothing(len(slots)).with_hold(ids, boundaries, AT_LATEST)
         return self.exchange(slots, new, replaced)
 
     def release(self, slots: jax.Array, mask: jax.Array) -> Self:
@@ -169,10 +167,12 @@ class Checkpoints(struct.PyTreeNode):
         return branch(mask.any(), swap, self, self.pool.platform)
 
     def _promoted(self, ids: jax.Array, role: jax.Array | int) -> Self:
+        """Raises the roles of checkpoints to at least `role`. Skips NONE."""
         mask, (ids, role) = at_least_two(ids != NONE, (ids, jnp.full_like(ids, role)))
         return self.replace(role=at(self.role, ids, mask).max(role))
 
     def _with_holds(self, slots: jax.Array, new: Holds, mask: jax.Array) -> Self:
+        """Sets holds under `mask[B, HOLDS]`, and leaves the reference counts to the caller."""
         index = slots[:, None], iota(HOLDS)[None]
         fields = (at(old, index, mask).set(x) for old, x in zip(self.holds, new, strict=True))
         return self.replace(holds=Holds(*fields))

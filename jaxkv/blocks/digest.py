@@ -52,23 +52,29 @@ def threefry(key: jax.Array, words: Words) -> Words:
 
 def seed(key: jax.Array, salt: jax.Array) -> jax.Array:
     """The digest of the empty prefix: `uint32[B, 4]` from `salt: uint32[B, 4]`."""
-    return term(~key, jnp.zeros(len(salt), jnp.int32), salt)  # Its own key: a salt is no token.
+    # The key is inverted, so that no block of tokens gives the same term as a salt.
+    return term(~key, jnp.zeros(len(salt), jnp.int32), salt)
 
 
 @jax.jit
 def term(key: jax.Array, logical_block: jax.Array, tokens: jax.Array) -> jax.Array:
-    """`uint32[C, 4]`: what blocks of `tokens[C, block_size]` add to a digest at these places."""
+    """`uint32[C, 4]`: what each of `tokens[C, block_size]` adds to a digest at its place."""
     low, high = jnp.split(jnp.pad(tokens, ((0, 0), (0, -tokens.shape[1] % 4))), 2, axis=1)
     words = jnp.broadcast_arrays(logical_block[:, None], iota(low.shape[1])[None], low, high)
     a, b, c, d = (word.astype(jnp.uint32) for word in words)
-    # One reduction of all four lanes, over two pairs or more. With four sums, or none, XLA on CPU
-    # recomputes the rounds that they share, and takes a thousand times as long.
+    # All four lanes are summed in one reduction, and the padding above gives it at least two items.
+    # With a sum for each lane, or no sum, XLA on a CPU recomputes the rounds that the lanes share,
+    # and takes a thousand times as long.
     sums = lax.reduce(threefry(key, (a, b, c, d)), (np.uint32(0),) * LANES, _add_lanes, (1,))
     return jnp.stack(sums, axis=1)
 
 
-def place(logical_block: jax.Array, group: jax.Array | int, groups: int) -> jax.Array:
-    """`uint32[..., 4]`: what tells apart the blocks that the layer groups keep for one prefix."""
+def table_offset(logical_block: jax.Array, group: jax.Array | int, groups: int) -> jax.Array:
+    """`uint32[..., 4]`: what is added to a prefix's digest to list one group's block under it.
+
+    Every layer group has a block of its own for the same prefix, and the index must tell
+    them apart.
+    """
     entry = (logical_block * groups + group).astype(jnp.uint32)[..., None]
     return entry * _ODD.reshape((1,) * (entry.ndim - 1) + (LANES,))
 

@@ -1,4 +1,4 @@
-"""Letting go: of sequences, of blocks that a layer no longer sees, and of cached prefixes."""
+"""Freeing blocks: those of ended sequences, those that a layer no longer sees, and cached ones."""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxkv.masked import NONE, gather_clipped
 
 @jax.jit
 def release(state: BlockState, slots: jax.Array) -> BlockState:
-    live, seqs = rows.is_live(state, slots) & rows.is_first_mention(state, slots), state.seqs
+    live, seqs = rows.can_change(state, slots), state.seqs
     held = state.blocks_for(gather_clipped(seqs.length + seqs.pending, slots))
     everything = Ranges(gather_clipped(seqs.first, slots), held[:, None], live)
     state = free_ranges(state, slots, everything)
@@ -23,8 +23,7 @@ def release(state: BlockState, slots: jax.Array) -> BlockState:
 
 @jax.jit
 def trim(state: BlockState, slots: jax.Array) -> BlockState:
-    live = rows.is_live(state, slots) & rows.is_first_mention(state, slots)
-    return trim_live(state, slots, live)
+    return trim_live(state, slots, rows.can_change(state, slots))
 
 
 def trim_live(

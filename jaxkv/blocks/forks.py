@@ -17,10 +17,9 @@ def fork(
 ) -> tuple[BlockState, jax.Array, Copies, Copies]:
     """Returns the state, the status, the blocks to copy, and the live states to copy."""
     children = jnp.where(parents == NONE, NONE, children)
-    usable = rows.is_empty(state, children) & rows.is_first_mention(state, children)
     status = rows.first_error(
         children,
-        (~(usable & rows.is_live(state, parents)), Status.BAD_SEQ),
+        (~(rows.can_start(state, children) & rows.is_live(state, parents)), Status.BAD_SEQ),
         (gather_clipped(state.seqs.pending, parents) > 0, Status.UNCOMMITTED),
     )
     inherited = {
@@ -54,7 +53,7 @@ def copy_blocks(
     sources: jax.Array,
     mask: jax.Array,
 ) -> tuple[BlockState, Copies]:
-    """Puts new blocks with the tokens of `sources[B, G]` at one logical block of each row."""
+    """Gives each row private copies of `sources[B, G]`, at its `logical_block[B]`."""
     mask = jnp.broadcast_to(mask, sources.shape)
     state, taken = state.take(sum_i32(mask), mask.size)
     targets = gather_clipped(taken, running_total(mask.ravel()) - 1).reshape(mask.shape)

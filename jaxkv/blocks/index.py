@@ -16,13 +16,14 @@ from jaxkv.config import INDEX_WAYS as WAYS
 from jaxkv.loops import iota, loops_freely, running_total, sum_i32, while_loop
 from jaxkv.masked import NONE, at, gather_clipped
 
-# What each lane of a digest is used for.
+# What the lanes of a digest are used for. A search compares the tag of each way, and then the whole
+# digest of just one.
 _BUCKET, _TAG, _FIRST_WAY = 0, 1, 2
 
 
 class Index(struct.PyTreeNode):
     buckets: jax.Array  # int32[num_blocks, WAYS] Blocks, or NONE.
-    digest: jax.Array  # uint32[num_blocks, LANES] Of the prefix that ends with the block.
+    digest: jax.Array  # uint32[num_blocks, LANES] Kept for every full block, findable or not.
     entry: jax.Array  # int32[num_blocks] bucket * WAYS + way; NONE unless the block is findable.
 
     @classmethod
@@ -44,10 +45,11 @@ class Index(struct.PyTreeNode):
     def insert(
         self, blocks: jax.Array, digests: jax.Array, mask: jax.Array, platform: str
     ) -> tuple[Self, jax.Array]:
-        """Lists distinct, recorded blocks. Returns the block now found for each, or NONE.
+        """Makes distinct blocks findable, under the digests that `record` has given them.
 
-        That is another block where one had the digest already, or won it in this call. Of
-        duplicates in one call, the highest block wins.
+        Also returns each digest's owner: the block now found under it, or NONE if its bucket is
+        full. A block that had the digest already keeps it. Of duplicates in one call, the highest
+        block wins.
         """
         if loops_freely(platform):
             return self._insert_by_racing(blocks, digests, mask)
@@ -102,7 +104,7 @@ class Index(struct.PyTreeNode):
         return index, index._confirmed(owner, digests)
 
     def _insert_by_sorting(self, blocks: jax.Array, digests: jax.Array, mask: jax.Array) -> Self:
-        """One pass: the nth new tag of a bucket takes the nth of its free ways."""
+        """Inserts with no loop: the nth new tag of a bucket takes the nth of its free ways."""
         is_new = mask & (self._tagged(self._ways(digests), digests) == NONE)
         bucket = jnp.where(is_new, self.bucket_of(digests), NONE)
         bucket, tag, blocks = jax.lax.sort((bucket, digests[:, _TAG], ~blocks), num_keys=3)
@@ -121,12 +123,14 @@ class Index(struct.PyTreeNode):
         )
 
     def _ways(self, digests: jax.Array) -> jax.Array:
+        """`int32[C, WAYS]`: what each digest's bucket holds."""
         return gather_rows(self.buckets, self.bucket_of(digests))
 
     def _tagged(self, ways: jax.Array, digests: jax.Array) -> jax.Array:
-        """The block in `ways[C, WAYS]` that matches in one lane: a quarter of the reads."""
+        """The block in `ways[C, WAYS]` whose digest agrees in the tag lane alone, or NONE."""
         matches = gather_clipped(self.digest, (ways, _TAG)) == digests[:, _TAG, None]
         return jnp.where(matches, ways, NONE).max(axis=1)
 
     def _confirmed(self, blocks: jax.Array, digests: jax.Array) -> jax.Array:
+        """`blocks`, with NONE for those whose digest differs in any lane."""
         return jnp.where((gather_clipped(self.digest, blocks) == digests).all(axis=1), blocks, NONE)

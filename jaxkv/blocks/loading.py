@@ -6,7 +6,7 @@ import jax
 
 from jaxkv.blocks.pool import Pool
 from jaxkv.loops import Items, for_items
-from jaxkv.masked import at, gather_clipped
+from jaxkv.masked import at, gather_clipped, take_rows
 
 
 class Loaded(NamedTuple):
@@ -15,21 +15,21 @@ class Loaded(NamedTuple):
     digest: jax.Array  # uint32[num_blocks, LANES]
     findable: jax.Array  # bool[num_blocks]
     spare: jax.Array  # bool[num_blocks]
-    holders: jax.Array  # int32[num_blocks]
+    holders: jax.Array  # int32[num_blocks] The sequences that hold each.
 
 
 @jax.jit
 def load(pool: Pool, blocks: Loaded, count: jax.Array) -> tuple[Pool, jax.Array]:
     """An empty `pool` with the first `count` of `blocks` in it, and the id that each has got.
 
-    Each goes the way that it went in use: it is taken, published, held by its sequences, and
-    dropped. So the index and the queues come out as the bookkeeping itself keeps them.
+    Each block is taken, published, held by its sequences and dropped, as it was when in use.
+    So the index and the queues come out as the bookkeeping itself keeps them.
     """
     pool, taken = pool.take(count, pool.size)
 
     def visit(pool: Pool, items: Items) -> Pool:
         ids = gather_clipped(taken, items.nth)
-        saved = Loaded(*(gather_clipped(field, items.nth) for field in blocks))
+        saved = take_rows(blocks, items.nth)
         pool, _ = pool.publish(ids, saved.digest, items.mask, items.mask & saved.findable)
         pool = pool.replace(refcount=at(pool.refcount, ids, items.mask).add(saved.holders))
         return pool.drop(ids, items.mask, saved.spare)

@@ -69,7 +69,11 @@ class Pool(struct.PyTreeNode):
     def take(
         self, wanted: jax.Array, most: int, usual: int | None = None
     ) -> tuple[Self, jax.Array]:
-        """Holds the `wanted` idle blocks that are next in line: the first of `int32[most]`."""
+        """Allocates the `wanted` idle blocks that are next in line, evicting what they cache.
+
+        Returns the pool, and `int32[most]`: the blocks, padded with NONE. `most` bounds `wanted`,
+        and `usual` is a number that it seldom passes.
+        """
 
         def claim(carry: tuple[Self, jax.Array], popped: Popped) -> tuple[Self, jax.Array]:
             pool, taken = carry
@@ -94,12 +98,13 @@ class Pool(struct.PyTreeNode):
     def drop(self, blocks: jax.Array, mask: jax.Array, spare: jax.Array | bool = False) -> Self:
         """Removes a reference from blocks, in order, and queues those that lose their last.
 
-        They may repeat. Unless all are unfindable, call `with_room` once beforehand.
+        They may repeat. Findable ones under `spare` join the tier that is evicted first. Unless
+        all are unfindable, call `with_room` once beforehand.
         """
         refcount = at(self.refcount, blocks, mask).add(-1)
         freed = mask & (gather_clipped(refcount, blocks) == 0)
         # A block that is named twice must join its queue once, at its last mention. A held block
-        # has no place in a queue, so that field is free to find the highest mention with.
+        # is in no queue, so its `place` serves as scratch space to find that mention.
         mention = iota(len(blocks))
         place = at(self.queues.place, blocks, freed).max(mention)
         freed &= gather_clipped(place, blocks) == mention
@@ -108,7 +113,7 @@ class Pool(struct.PyTreeNode):
         return self.replace(refcount=refcount, queues=queues)._touched(blocks, mask)
 
     def with_room(self) -> Self:
-        """The pool, ready for any number of calls of `drop`."""
+        """The pool, with room in its queues for any number of calls of `drop`."""
         return self.replace(queues=self.queues.with_room(self.platform))
 
     def publish(
@@ -128,7 +133,7 @@ class Pool(struct.PyTreeNode):
         return self.replace(index=self.index.remove(blocks, mask))
 
     def evict(self, wanted: jax.Array) -> Self:
-        """Blanks the `wanted` cached blocks that are next in line."""
+        """Makes the `wanted` cached blocks that are next in line blank."""
 
         def forget(carry: tuple[Self, None], popped: Popped) -> tuple[Self, None]:
             pool, (blocks, _, mask) = carry[0], popped
@@ -144,7 +149,7 @@ class Pool(struct.PyTreeNode):
 
     @functools.partial(jax.jit, static_argnames="most")
     def eviction_order(self, most: int) -> jax.Array:
-        """`int32[most]`: the cached blocks that are next in line, then NONE."""
+        """`int32[most]`: the cached blocks that are next in line, padded with NONE."""
 
         def note(carry: tuple[Self, jax.Array], popped: Popped) -> tuple[Self, jax.Array]:
             return carry[0], at(carry[1], popped.rank, popped.mask).set(popped.blocks)
@@ -186,5 +191,6 @@ class Pool(struct.PyTreeNode):
         return while_loop(lambda carry: carry[0] < wanted, body, start, max_steps=pops)[1:]
 
     def _touched(self, blocks: jax.Array, mask: jax.Array) -> Self:
+        """Advances the clock, and sets the blocks' LRU counters to it."""
         clock = self.clock + 1
         return self.replace(clock=clock, last_used=at(self.last_used, blocks, mask).set(clock))

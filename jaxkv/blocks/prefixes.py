@@ -34,11 +34,12 @@ class Lookups(NamedTuple):
     """The result of looking up each logical block of each prompt."""
 
     blocks: jax.Array  # int32[B, logical blocks, G] NONE for a miss.
-    checkpoints: jax.Array | None  # int32[B, logical blocks] The one at the block's end, or NONE.
+    checkpoints: jax.Array | None  # int32[B, logical blocks] At each block's end, or NONE.
 
 
 @jax.jit
 def lookup(state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.Array) -> jax.Array:
+    """`int32[B]`: the cached tokens that `admit` would reuse."""
     prompts = Prompts.padded(tokens, state.config.block_size)
     status = rows.first_error(jnp.zeros_like(lengths), *_prompt_errors(state, prompts, lengths))
     reusable = _reusable(state, lengths, status == int(Status.OK))
@@ -50,15 +51,21 @@ def lookup(state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.A
 def admit(
     state: BlockState, slots: jax.Array, tokens: jax.Array, lengths: jax.Array, salt: jax.Array
 ) -> tuple[BlockState, jax.Array, jax.Array, Copies]:
+    """`admit_from`, for prompts that are padded to `tokens[B, T]`."""
     return admit_from(state, slots, Prompts.padded(tokens, state.config.block_size), lengths, salt)
 
 
 def admit_from(
     state: BlockState, slots: jax.Array, prompts: Prompts, lengths: jax.Array, salt: jax.Array
 ) -> tuple[BlockState, jax.Array, jax.Array, Copies]:
-    """Returns the state, the cached tokens, the status, and the recurrent states to load."""
-    usable = rows.is_empty(state, slots) & rows.is_first_mention(state, slots)
-    errors = (~usable, Status.BAD_SEQ), *_prompt_errors(state, prompts, lengths)
+    """Starts sequences in empty slots, holding their cached prefixes.
+
+    Returns the state, the cached tokens, the status, and the recurrent states to load.
+    """
+    errors = (
+        (~rows.can_start(state, slots), Status.BAD_SEQ),
+        *_prompt_errors(state, prompts, lengths),
+    )
     status = rows.first_error(slots, *errors)
     ok = rows.accepted(slots, status)
     reusable, seed = _reusable(state, lengths, ok), digest.seed(state.key, salt)
@@ -180,7 +187,7 @@ def _find(state: BlockState, prompts: Prompts, reusable: jax.Array, seed: jax.Ar
 
 
 def _hit_and_match(state: BlockState, found: Lookups) -> tuple[jax.Array, jax.Array]:
-    """Two boundaries of each prompt, as `int32[B]`.
+    """Each prompt's hit and its match, as `int32[B]` boundaries.
 
     The hit is the last boundary from which every layer can resume. The match is how far the
     prompt agrees with earlier requests, which may be further. For example, a second question
@@ -228,6 +235,6 @@ def _extend(
 
 
 def _in_each_group(state: BlockState, prefixes: jax.Array, logical_block: jax.Array) -> jax.Array:
-    """`uint32[C * G, LANES]`: what each group lists the last block of `prefixes[C]` under."""
-    places = digest.place(logical_block[:, None], iota(state.groups)[None], state.groups)
-    return (prefixes[:, None] + places).reshape(-1, digest.LANES)
+    """`uint32[C * G, LANES]`: the digest of each group's last block of `prefixes[C]`."""
+    offsets = digest.table_offset(logical_block[:, None], iota(state.groups)[None], state.groups)
+    return (prefixes[:, None] + offsets).reshape(-1, digest.LANES)

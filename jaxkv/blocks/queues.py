@@ -22,6 +22,8 @@ TIERS = 3
 
 
 class Popped(NamedTuple):
+    """A chunk of a ring. The blocks under the mask have left it."""
+
     blocks: jax.Array  # int32[C]
     rank: jax.Array  # int32[C] Numbers the blocks under the mask 0, 1, 2, ...
     mask: jax.Array  # bool[C]
@@ -30,9 +32,9 @@ class Popped(NamedTuple):
 class Queues(struct.PyTreeNode):
     rings: jax.Array  # int32[TIERS * capacity] Blocks, and negative holes.
     place: jax.Array  # int32[num_blocks] Where in `rings` the block stands; NONE while it is held.
-    head: jax.Array  # int32[TIERS] The next to be taken, from the start of its ring.
-    span: jax.Array  # int32[TIERS] Blocks and holes from the head on.
-    live: jax.Array  # int32[TIERS] Blocks alone.
+    head: jax.Array  # int32[TIERS] Where in its ring each tier's oldest entry is.
+    span: jax.Array  # int32[TIERS] The entries from the head to the tail, holes included.
+    live: jax.Array  # int32[TIERS] The blocks among those entries.
 
     @classmethod
     def all_blank(cls, num_blocks: int, usable: jax.Array | int) -> Self:
@@ -60,10 +62,9 @@ class Queues(struct.PyTreeNode):
         tier = jnp.broadcast_to(jnp.int32(tier), blocks.shape)
         joins = (tier[:, None] == iota(TIERS)[None]) & mask[:, None]
         arrived = running_total(joins)
-        behind = gather_clipped(self.head + self.span, tier) + sum_i32(
-            jnp.where(joins, arrived - 1, 0), 1
-        )
-        place = tier * self.capacity + behind % self.capacity
+        tail = gather_clipped(self.head + self.span, tier)
+        rank_in_tier = sum_i32(jnp.where(joins, arrived - 1, 0), axis=1)
+        place = tier * self.capacity + (tail + rank_in_tier) % self.capacity
         return self.replace(
             rings=at(self.rings, place, mask).set(blocks),
             place=at(self.place, blocks, mask).set(place),
@@ -72,15 +73,15 @@ class Queues(struct.PyTreeNode):
         )
 
     def pop(self, tier: jax.Array, most: jax.Array, chunk: int) -> tuple[Self, Popped]:
-        """Takes up to `most` blocks from the first `chunk` places of a tier, so perhaps none.
+        """Takes up to `most` blocks from the first `chunk` places of a tier, holes included.
 
-        Their `place` is left for the caller to set.
+        The blocks' `place` is left for the caller to set.
         """
         popped, passed = self._front(tier, most, chunk)
         return self._advanced(_only(tier, passed), _only(tier, sum_i32(popped.mask))), popped
 
     def pop_at_once(self, lowest: int, wanted: jax.Array, most: int) -> tuple[Self, Popped]:
-        """`pop` with no loop: `wanted` blocks of the tiers from `lowest` on, in a chunk of `most`.
+        """Takes `wanted` blocks from tier `lowest` on, as a chunk of `most`, with no loop.
 
         It looks at the front of each ring, and at whole rings only if holes leave too few there.
         """
@@ -131,7 +132,7 @@ class Queues(struct.PyTreeNode):
         return TIERS * -(-self.capacity // chunk)
 
     def _front(self, tier: jax.Array, most: jax.Array, chunk: int) -> tuple[Popped, jax.Array]:
-        """Up to `most` blocks in a tier's first `chunk` places, and the places that they reach."""
+        """Up to `most` blocks in a tier's first `chunk` places, and how far the head may move."""
         ahead = iota(chunk)
         blocks = gather_clipped(
             self.rings, tier * self.capacity + (self.head[tier] + ahead) % self.capacity
@@ -148,7 +149,7 @@ class Queues(struct.PyTreeNode):
 
 
 def _compacted(queues: Queues, platform: str) -> Queues:
-    """Pops each findable tier once from end to end, and pushes its blocks straight back."""
+    """Closes the holes, by popping each findable tier whole and pushing its blocks back."""
     chunk = chunk_size(platform, queues.capacity) if loops_freely(platform) else queues.capacity
 
     def requeue(carry: tuple[Queues, jax.Array]) -> tuple[Queues, jax.Array]:
@@ -169,4 +170,5 @@ def _compacted(queues: Queues, platform: str) -> Queues:
 
 
 def _only(tier: jax.Array | int, value: jax.Array | int) -> jax.Array:
+    """`int32[TIERS]`: `value` for one tier, and 0 for the others."""
     return jnp.where(iota(TIERS) == tier, jnp.int32(value), 0)

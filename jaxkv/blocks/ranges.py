@@ -39,7 +39,7 @@ class Ranges(NamedTuple):
         carry: Carry,
         usual: int | None = None,
     ) -> Carry:
-        """Visits the rows in order, each from its last block down, with all groups abreast.
+        """Visits the rows in order, each from its last block down, the groups taking turns.
 
         `usual` is a count of entries that is seldom passed, if the caller knows one.
         """
@@ -80,7 +80,7 @@ def free_ranges(
     is_spare: Callable[[TableEntries], jax.Array | bool] = lambda _: False,
     usual: int | None = None,
 ) -> BlockState:
-    """Clears ranges of the slots' tables and drops their blocks. Tails will be evicted first."""
+    """Clears ranges of the slots' tables and drops their blocks, each row's last one first."""
 
     def visit(state: BlockState, entries: TableEntries) -> BlockState:
         blocks = gather_clipped(state.seqs.tables, entries.of(slots))

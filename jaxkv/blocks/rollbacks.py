@@ -17,7 +17,7 @@ from jaxkv.blocks.ranges import Ranges, TableEntries, free_ranges
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.config import recurrent_layers
 from jaxkv.loops import iota, running_total, sum_i32, while_loop
-from jaxkv.masked import NONE, after_reading, at, gather_clipped
+from jaxkv.masked import NONE, after_reading, at, gather_clipped, take_rows
 from jaxkv.status import Status
 
 
@@ -25,9 +25,9 @@ class _Cuts(NamedTuple):
     """Where each row's sequence will end."""
 
     slots: jax.Array  # int32[B]
-    logical_block: jax.Array  # int32[B] That of the first token that is removed.
-    blocks: jax.Array  # int32[B, G] The blocks there. NONE where trimmed or not reached.
-    reopens: jax.Array  # bool[B] Whether those are full now, and will be left part-filled.
+    logical_block: jax.Array  # int32[B] The one that holds the first token to be removed.
+    blocks: jax.Array  # int32[B, G] The table's blocks there. NONE where trimmed or not reached.
+    reopens: jax.Array  # bool[B] Whether the cut leaves full blocks part-filled.
     tail: Ranges  # The logical blocks that are removed whole.
 
 
@@ -37,21 +37,21 @@ def rollback(
 ) -> tuple[BlockState, jax.Array, Copies, Copies]:
     """Returns the state, the status, the blocks to copy, and the recurrent states to load."""
     size = state.config.block_size
-    old, first = (gather_clipped(field, slots) for field in (state.seqs.length, state.seqs.first))
+    old, first = take_rows((state.seqs.length, state.seqs.first), slots)
     logical_block, offset = jnp.divmod(lengths, size)
     blocks, was_full = state.blocks_at(slots, logical_block), logical_block < old // size
     running = _digest_before(state, slots, logical_block, blocks, was_full)
 
-    # A chunked layer needs no block at the start of a chunk, but the digest there needs one.
     needed, kept = state.first_needed(lengths), state.blocks_for(lengths)[:, None]
     is_lost = ((needed < first) & (needed < kept)).any(axis=1)
+    # A chunked layer needs no block at the start of a chunk, but the digest is read from one.
     is_lost |= was_full & (blocks == NONE).all(axis=1)
     checkpoint = _checkpoint_at(state, slots, lengths, running)
     if recurrent_layers(state.config):
         is_lost |= (lengths < old) & (checkpoint == NONE)
     status = rows.first_error(
         slots,
-        *rows.can_change(state, slots),
+        *rows.resize_errors(state, slots),
         ((lengths < 0) | (lengths > old), Status.BAD_LENGTH),
         ((lengths > 0) & is_lost, Status.TRIMMED),
     )
@@ -63,7 +63,7 @@ def rollback(
     ok = rows.accepted(slots, status)
 
     state = free_ranges(state, slots, tail._replace(mask=ok))
-    # A copy overwrites the pool's tokens, which the digests were computed from.
+    # A copy writes to `state.tokens`, so it must wait until the digests have been read from them.
     state, copies = _make_private(state, cuts, after_reading(running[:, 0], ok & cuts.reopens))
     moves = ok & (lengths < old)
     if state.checkpoints is not None:
@@ -133,7 +133,7 @@ def _fits(state: BlockState, cuts: _Cuts) -> jax.Array:
 def _other_holders(
     state: BlockState, cuts: _Cuts, entries: TableEntries, blocks: jax.Array, served: jax.Array
 ) -> jax.Array:
-    """`int32[C]`: who else holds the `blocks` at `entries`, after the earlier `served[B]` rows.
+    """`int32[C]`: how many others hold `blocks`, once the earlier `served[B]` rows have left.
 
     All holders of a block have it in the same group and at the same logical block, so one entry
     of each earlier row's table shows whether that row holds it.

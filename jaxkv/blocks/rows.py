@@ -19,23 +19,21 @@ def is_live(state: BlockState, slots: jax.Array) -> jax.Array:
     return in_range(state, slots) & (gather_clipped(state.seqs.length, slots) != NONE)
 
 
-def is_empty(state: BlockState, slots: jax.Array) -> jax.Array:
-    return in_range(state, slots) & (gather_clipped(state.seqs.length, slots) == NONE)
+def can_start(state: BlockState, slots: jax.Array) -> jax.Array:
+    """Whether each row's slot is empty, and named by no earlier row."""
+    is_empty = in_range(state, slots) & (gather_clipped(state.seqs.length, slots) == NONE)
+    return is_empty & _is_first_mention(state, slots)
 
 
-def is_first_mention(state: BlockState, slots: jax.Array) -> jax.Array:
-    """Whether no earlier row names the row's slot."""
-    rows = iota(len(slots))
-    if len(slots) == 1:
-        return rows == 0
-    unnamed = jnp.full(state.config.max_seqs, len(slots), jnp.int32)
-    return gather_clipped(at(unnamed, slots, in_range(state, slots)).min(rows), slots) == rows
+def can_change(state: BlockState, slots: jax.Array) -> jax.Array:
+    """Whether each row's slot is live, and named by no earlier row."""
+    return is_live(state, slots) & _is_first_mention(state, slots)
 
 
-def can_change(state: BlockState, slots: jax.Array) -> list[Error]:
-    """The errors of rows that would grow or cut a sequence."""
+def resize_errors(state: BlockState, slots: jax.Array) -> list[Error]:
+    """What keeps a row from growing or shortening the sequence in its slot."""
     return [
-        (~(is_live(state, slots) & is_first_mention(state, slots)), Status.BAD_SEQ),
+        (~can_change(state, slots), Status.BAD_SEQ),
         (gather_clipped(state.seqs.pending, slots) > 0, Status.UNCOMMITTED),
     ]
 
@@ -49,11 +47,12 @@ def first_error(slots: jax.Array, *errors: Error) -> jax.Array:
 
 
 def accepted(slots: jax.Array, status: jax.Array) -> jax.Array:
+    """`bool[B]`: the rows that are neither padding nor refused."""
     return (slots != NONE) & (status == int(Status.OK))
 
 
 def serve_in_order(status: jax.Array, needs_block: jax.Array, short: jax.Array) -> jax.Array:
-    """Refuses the rows that need a block, from the first that the pool is `short` for on."""
+    """Refuses the first row that is `short` of blocks, and each later one that needs a block."""
     rows = iota(len(status))
     first_short = jnp.where(needs_block & short, rows, len(status)).min()
     return jnp.where(needs_block & (rows >= first_short), int(Status.OUT_OF_BLOCKS), status)
@@ -61,3 +60,12 @@ def serve_in_order(status: jax.Array, needs_block: jax.Array, short: jax.Array) 
 
 def tally_refusals(state: BlockState, status: jax.Array) -> BlockState:
     return state.tally(refusals=sum_i32(status != int(Status.OK)))
+
+
+def _is_first_mention(state: BlockState, slots: jax.Array) -> jax.Array:
+    """Whether no earlier row names the row's slot."""
+    rows = iota(len(slots))
+    if len(slots) == 1:
+        return rows == 0
+    unnamed = jnp.full(state.config.max_seqs, len(slots), jnp.int32)
+    return gather_clipped(at(unnamed, slots, in_range(state, slots)).min(rows), slots) == rows

@@ -20,9 +20,10 @@ from jaxkv.masked import NONE, at, gather_clipped
 TOTALS = ("prompt_tokens", "hit_tokens", "evictions", "refusals")
 
 # A sequence's resume points: the boundaries at which later requests are likely to start.
-HIT = 0  # Where its own hit ended.
-MATCH = 1  # Where it parts from earlier requests, even if a window or a state kept it from hitting.
-PROMPT = 2  # Before its prompt's last token, where the same prompt will hit.
+# Windows and recurrent layers keep what is needed to resume there, in preference to the rest.
+HIT = 0  # The end of the cached prefix that it reused.
+MATCH = 1  # The end of what it shares with earlier requests, whether it could reuse that or not.
+PROMPT = 2  # The last one before its prompt's last token, where the same prompt will hit.
 RESUME_POINTS = 3
 
 
@@ -38,7 +39,10 @@ class Copies(NamedTuple):
 
 
 class Sequences(struct.PyTreeNode):
-    """A part-filled block is always private and unfindable, so appending never has to copy."""
+    """What is known of the sequence in each slot.
+
+    A part-filled last block is always private and unfindable, so appending never has to copy.
+    """
 
     tables: jax.Array  # int32[max_seqs, G, table_width] NONE where trimmed or not yet reached.
     first: jax.Array  # int32[max_seqs, G] The lowest logical block that has not been trimmed.
@@ -48,7 +52,7 @@ class Sequences(struct.PyTreeNode):
     seed: jax.Array  # uint32[max_seqs, LANES] The digest of the empty prefix, under the salt.
     digest: jax.Array  # uint32[max_seqs, LANES] The digest of the full blocks.
     publishes: jax.Array  # bool[max_seqs] Whether blocks become findable as they fill.
-    resume: jax.Array  # int32[max_seqs, RESUME_POINTS]
+    resume: jax.Array  # int32[max_seqs, RESUME_POINTS] Its resume points, as boundaries.
 
     @classmethod
     def empty(cls, config: CacheConfig, key: jax.Array) -> Self:
@@ -75,7 +79,7 @@ class BlockState(struct.PyTreeNode):
     checkpoints: Checkpoints | None  # None if the cache keeps none.
     seqs: Sequences
     totals: jax.Array  # uint32[len(TOTALS), 2] The low and high words of each.
-    key: jax.Array  # uint32[LANES] Of the digests.
+    key: jax.Array  # uint32[LANES] The secret key that digests are computed with.
     config: CacheConfig = struct.field(pytree_node=False)
 
     @classmethod
@@ -109,7 +113,7 @@ class BlockState(struct.PyTreeNode):
         return (jnp.maximum(length, 0) + self.config.block_size - 1) // self.config.block_size
 
     def first_needed(self, length: jax.Array) -> jax.Array:
-        """`int32[..., G]`: the first logical block that each group needs to go on from `length`."""
+        """`int32[..., G]`: the first logical block that each group sees from position `length`."""
         groups, size = groups_of(self.config), self.config.block_size
         first = {spec: spec.first_visible(length) // size for spec in groups.distinct_specs}
         return jnp.stack([first[spec] for spec in groups.specs], axis=-1)
@@ -135,13 +139,13 @@ class BlockState(struct.PyTreeNode):
     def digest_through(
         self, blocks: jax.Array, logical_block: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The digests of the prefixes that end with full `blocks[B, G]`, and a block of each row.
+        """`uint32[B, LANES]`: the digest of the prefix that ends with the full `blocks[B, G]`.
 
-        Any one group's block will do, so the others may be NONE.
+        Any one group's block will do, so the others may be NONE. That one is also returned.
         """
         group, block = jax.lax.argmax(blocks, 1, jnp.int32), blocks.max(axis=1)
         recorded = gather_clipped(self.pool.index.digest, block)
-        return recorded - digest.place(logical_block, group, self.groups), block
+        return recorded - digest.table_offset(logical_block, group, self.groups), block
 
     def checkpoint_rows(self, ids: jax.Array) -> jax.Array:
         """The rows of recurrent state that hold checkpoints. The slots' own rows come first.
@@ -168,7 +172,7 @@ class BlockState(struct.PyTreeNode):
     def take(
         self, wanted: jax.Array, most: int, usual: int | None = None
     ) -> tuple[Self, jax.Array]:
-        """`Pool.take`, with the evictions counted."""
+        """Takes idle blocks by `Pool.take` and adds those that were cached to the evictions."""
         evicted = jnp.maximum(wanted - self.pool.blank, 0)
         pool, blocks = self.pool.take(wanted, most, usual)
         return self.replace(pool=pool).tally(evictions=evicted), blocks
@@ -182,7 +186,7 @@ class BlockState(struct.PyTreeNode):
 
 
 def exact_total(totals: ArrayLike, name: str) -> Any:
-    """One of the running totals, on the host: an int, or int64 where they are stacked."""
+    """One of the running totals, on the host: an int, or int64 for stacked `totals`."""
     words = np.asarray(totals)[..., TOTALS.index(name), :].astype(np.int64)
     total = words[..., 1] << 32 | words[..., 0]
     return total if total.ndim else int(total)

@@ -15,7 +15,7 @@ from jaxkv.blocks.prefixes import publish
 from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
 from jaxkv.config import CacheConfig
 from jaxkv.loops import branch, iota, row_of, running_total
-from jaxkv.masked import NONE, at_least_two, gather_clipped
+from jaxkv.masked import NONE, at_least_two, gather_clipped, take_rows
 from jaxkv.status import Status
 
 
@@ -26,7 +26,7 @@ class Allocation(struct.PyTreeNode):
     status: jax.Array  # int32[B]
     asked: jax.Array  # int32[B] Tokens that belong to the row, accepted or not; 0 for padding.
     stamp: jax.Array  # uint32[B, 2] The slot's stamp while this step is open.
-    config: CacheConfig = struct.field(pytree_node=False)  # Of the cache that it was made on.
+    config: CacheConfig = struct.field(pytree_node=False)  # That of the cache that made it.
 
     @property
     def step_count(self) -> jax.Array:
@@ -42,7 +42,7 @@ class Allocation(struct.PyTreeNode):
         batch, seqs = self.batch, state.seqs
         if self.config != state.config:
             return jnp.zeros(len(batch.seqs), bool)
-        # A GPU would give `all` a launch of its own.
+        # The two words are compared apart, as a GPU would give `all` a launch of its own.
         same_count, same_hash = (gather_clipped(seqs.stamp, batch.seqs) == self.stamp).T
         return (
             (same_count & same_hash)
@@ -59,6 +59,7 @@ class Allocation(struct.PyTreeNode):
 def allocate(
     state: BlockState, slots: jax.Array, tokens: jax.Array, counts: jax.Array
 ) -> tuple[BlockState, Allocation]:
+    """Opens a step of padded `tokens[B, T]` or packed `tokens[T]`, and takes its new blocks."""
     config, width, packed = state.config, tokens.shape[-1], tokens.ndim == 1
     if packed:
         ends = running_total(jnp.clip(counts, 0, width))
@@ -71,14 +72,14 @@ def allocate(
     starts = jnp.maximum(gather_clipped(state.seqs.length, slots), 0)
     status = rows.first_error(
         slots,
-        *rows.can_change(state, slots),
+        *rows.resize_errors(state, slots),
         ((counts < 0) | (counts > room), Status.BAD_LENGTH),
         (counts > config.max_seq_len - starts, Status.TOO_LONG),
     )
-    fresh = state.blocks_for(starts + counts) - state.blocks_for(starts)
-    fresh = jnp.where(rows.accepted(slots, status), fresh, 0)
-    fresh_ends = running_total(fresh)
-    status = rows.serve_in_order(status, fresh > 0, fresh_ends > state.pool.idle // state.groups)
+    new_blocks = state.blocks_for(starts + counts) - state.blocks_for(starts)
+    new_blocks = jnp.where(rows.accepted(slots, status), new_blocks, 0)
+    demand = running_total(new_blocks)
+    status = rows.serve_in_order(status, new_blocks > 0, demand > state.pool.idle // state.groups)
     ok = rows.accepted(slots, status)
     asked, counts = jnp.where(slots == NONE, 0, jnp.clip(counts, 0, room)), jnp.where(ok, counts, 0)
 
@@ -88,7 +89,7 @@ def allocate(
     slots = jnp.where(ok, slots, 0)
     batch = Batch(slots, offsets, starts, counts, token_rows, positions, mask, width, packed)
 
-    state = append(state, batch, tokens.ravel(), jnp.where(ok, fresh, 0), fresh_ends - fresh)
+    state = append(state, batch, tokens.ravel(), jnp.where(ok, new_blocks, 0), demand - new_blocks)
     state = state.with_seqs(slots, counts > 0, pending=counts)
     allocation = Allocation(batch, status, asked, gather_clipped(state.seqs.stamp, slots), config)
     return rows.tally_refusals(state, status), allocation
@@ -96,7 +97,7 @@ def allocate(
 
 @functools.partial(jax.jit, static_argnames="trim")
 def commit(state: BlockState, step: Allocation, trim: bool) -> tuple[BlockState, Copies | None]:
-    """Returns the state, and the live states to copy into checkpoints."""
+    """Closes a step. Returns the state, and the live states to copy into checkpoints."""
     batch, size = step.batch, state.config.block_size
     counts = step.open_counts(state)
     ends, is_open = batch.starts + counts, counts > 0
@@ -127,16 +128,14 @@ def _checkpoint(
     if (checkpoints := state.checkpoints) is None:
         return state, None
     mask, (slots, boundaries) = at_least_two(mask, (slots, boundaries))
-    resume, digests, public = (
-        gather_clipped(field, slots)
-        for field in (state.seqs.resume, state.seqs.digest, state.seqs.publishes)
-    )
+    seqs = state.seqs
+    resume, digests, public = take_rows((seqs.resume, seqs.digest, seqs.publishes), slots)
     # A match that reaches the prompt's end is a repeated prompt, and no junction.
-    place = jnp.where(boundaries == resume[:, MATCH], AT_JUNCTION, AT_LATEST)
-    place = jnp.where(boundaries == resume[:, PROMPT], AT_PROMPT_END, place).astype(jnp.int32)
+    hold = jnp.where(boundaries == resume[:, MATCH], AT_JUNCTION, AT_LATEST)
+    hold = jnp.where(boundaries == resume[:, PROMPT], AT_PROMPT_END, hold).astype(jnp.int32)
 
     def record(carry: tuple[Checkpoints, jax.Array]) -> tuple[Checkpoints, jax.Array]:
-        return carry[0].record(slots, mask, boundaries, place, digests, public)
+        return carry[0].record(slots, mask, boundaries, hold, digests, public)
 
     unchanged = checkpoints, jnp.full_like(slots, NONE)
     checkpoints, ids = branch(mask.any(), record, unchanged, state.pool.platform)

@@ -35,8 +35,9 @@ def int_array(name: str, value: Any, *shapes: Shape, dtype: Any = np.int32) -> j
             raise ValueError(
                 f"{name} must fit in {np.dtype(dtype)}, got {array[converted != array][0]}"
             )
-        return converted  # type: ignore[return-value]  # jit takes it faster than asarray does.
-    array = replicated(array)  # As the bookkeeping is.
+        # It stays a NumPy array, which `jit` moves to the device faster than `jnp.asarray` does.
+        return converted  # type: ignore[return-value]
+    array = replicated(array)  # Every device holds all of the bookkeeping.
     return array if array.dtype == dtype else array.astype(dtype)
 
 
@@ -63,7 +64,7 @@ def checked_layer(config: CacheConfig, layer: Any) -> int | jax.Array:
 
 
 def checked_salt(salt: Any, rows: int) -> jax.Array:
-    """`uint32[rows, 4]`. No salt is the salt of zeros."""
+    """`salt` as `uint32[rows, 4]`. None stands for zeros."""
     if isinstance(salt, str | bytes | int):
         raise TypeError(f"salt must be an array such as make_salt({salt!r}), got {salt!r}")
     salt = np.zeros(LANES, np.uint32) if salt is None else salt
@@ -88,7 +89,7 @@ def checked_key(key: Any) -> jax.Array:
 
 
 def checked_sinks(sinks: Any, heads: int) -> jax.Array:
-    """`float[heads]`."""
+    """`sinks` as `float[heads]`: one for each query head."""
     sinks = float_array("sinks", sinks)
     if sinks.shape != (heads,):
         raise ValueError(

@@ -23,12 +23,12 @@ from jaxkv.status import Status
 
 
 class Shape(NamedTuple):
-    """How the model sees a step."""
+    """The static shape in which the model sees a step."""
 
     rows: int  # No more rows than this may have tokens.
     packed: bool  # If not, no row may have more than one token.
     num_logits: int = 1
-    tokens: int | None = None  # If given, a packed step has no more, and is cut to so many.
+    tokens: int | None = None  # If given, a packed step has at most so many, and is cut to that.
 
 
 def admit_one(
@@ -41,8 +41,8 @@ def admit_one(
 ) -> tuple[Cache, Admission]:
     """`admit` for one prompt, whose tokens are given as a function of their positions.
 
-    A conversation's next turn will not repeat the prompt's last `transient` tokens. So the point
-    at which it can resume is kept before them.
+    A conversation's next turn will not repeat the prompt's last `transient` tokens, such as a
+    chat template's opening of the reply. So the prompt's resume point is moved before them.
     """
     size = cache.config.block_size
     prompts = prefixes.Prompts(
@@ -61,13 +61,13 @@ def admit_one(
 def allocate_packed(
     cache: Cache, seqs: jax.Array, tokens: jax.Array, counts: jax.Array
 ) -> tuple[Cache, Step]:
-    """`allocate`. The step can be committed, but a model needs it `reshaped`."""
+    """Opens a packed step with no attention plans. Pass it through `reshaped` for a model."""
     state, allocation = steps.allocate(cache.block_state, seqs, tokens, counts)
     return cache.replace(block_state=state), make_step(seqs, tokens, allocation, {}, 1)
 
 
 def reshaped(cache: Cache, step: Step, shape: Shape) -> tuple[Step, jax.Array]:
-    """A packed step in another shape, and `int32[B]`: where in it each row with tokens went."""
+    """A packed step in another shape, and `int32[B]`: the new row of each row that has tokens."""
     allocation, seqs, tokens = allocation_of(step), step.seqs, step.tokens
     batch, places = allocation.batch, iota(len(seqs))
     if shape.rows < len(seqs):

@@ -12,7 +12,7 @@ from jaxkv.masked import NONE, gather_clipped
 
 
 def room(cache: Cache) -> jax.Array:
-    """How much of the pool no sequence holds, to be given to `fits`."""
+    """The blocks that no sequence holds. A scheduler only passes the number on to `fits`."""
     return cache.block_state.pool.idle
 
 
@@ -21,17 +21,19 @@ def fits(config: CacheConfig, length: jax.Array, room: jax.Array | None = None) 
     return config.peak_blocks(length) <= (config.num_blocks if room is None else room)
 
 
-def can_grow(cache: Cache, lengths: jax.Array, known: jax.Array, final: jax.Array) -> jax.Array:
+def can_grow(
+    cache: Cache, num_computed: jax.Array, num_tokens: jax.Array, final_length: jax.Array
+) -> jax.Array:
     """Whether some sequences can all compute the tokens that they have, and a block's worth more.
 
     Args:
-      lengths: The tokens that each has computed.
-      known: The tokens that each has, computed or not.
-      final: The most that each will ever compute.
+      num_computed: The tokens that each has computed.
+      num_tokens: The tokens that each has, computed or not.
+      final_length: The most that each will ever compute.
     """
     config = cache.config
-    soon = jnp.minimum(known + config.block_size, final)
-    wanted = jnp.maximum(config.peak_blocks(soon) - config.blocks_needed(lengths), 0)
+    soon = jnp.minimum(num_tokens + config.block_size, final_length)
+    wanted = jnp.maximum(config.peak_blocks(soon) - config.blocks_needed(num_computed), 0)
     return sum_i32(wanted) <= room(cache)
 
 
@@ -63,7 +65,7 @@ def next_checkpoint(cache: Cache, slots: jax.Array) -> jax.Array:
 
 
 def empty_slots(cache: Cache) -> jax.Array:
-    """`bool[max_seqs]`."""
+    """`bool[max_seqs]`: the slots that hold no sequence."""
     return cache.block_state.seqs.length == NONE
 
 

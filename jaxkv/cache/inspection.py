@@ -18,7 +18,7 @@ from jaxkv.loops import iota
 from jaxkv.masked import NONE, gather_clipped
 
 
-def _running_total(name: str, doc: str) -> Any:
+def _total_property(name: str, doc: str) -> Any:
     def get(stats: "Stats") -> Any:
         words = stats._totals
         if isinstance(words, jax.core.Tracer):
@@ -47,14 +47,14 @@ class Stats(struct.PyTreeNode, repr=False):
     blank_blocks: jax.Array
     _totals: jax.Array
 
-    prompt_tokens = _running_total("prompt_tokens", "The tokens of all admitted prompts.")
-    hit_tokens = _running_total("hit_tokens", "Those of them that were found in the cache.")
-    evictions = _running_total("evictions", "Cached blocks taken for new tokens, or by `evict`.")
-    refusals = _running_total("refusals", "Rows that got a status other than `OK`.")
+    prompt_tokens = _total_property("prompt_tokens", "The tokens of all admitted prompts.")
+    hit_tokens = _total_property("hit_tokens", "Those of them that were found in the cache.")
+    evictions = _total_property("evictions", "Cached blocks taken for new tokens, or by `evict`.")
+    refusals = _total_property("refusals", "Rows that got a status other than `OK`.")
 
     def __repr__(self) -> str:
         names = ("used_blocks", "cached_blocks", "blank_blocks")
-        if isinstance(self._totals, jax.Array | np.ndarray):  # Pytrees get other leaves too.
+        if isinstance(self._totals, jax.Array | np.ndarray):  # `tree.map` can make it anything.
             return f"Stats({', '.join(f'{n}={getattr(self, n)}' for n in names + TOTALS)})"
         return f"Stats({', '.join(f'{n}={getattr(self, n)}' for n in names)})"
 

@@ -1,7 +1,8 @@
 """The calls on recurrent layers: `recur`, and `read_state` and `write_state` for one's own scan."""
 
 import functools
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ from jaxkv.recurrent import (
     scan_spans,
 )
 from jaxkv.status import Status
+
+Result = TypeVar("Result")
 
 
 def recur(
@@ -72,7 +75,7 @@ def read_state(cache: Cache, step: Step, layer: int | jax.Array) -> Any:
     In arrays of floats, NaN stands for a refused row and for a state that was already replaced.
     """
     pool, layer, spec = _recurrent_layer(cache, layer)
-    allocation_of(step)
+    allocation_of(step)  # Raises unless it is a Step.
     return _read_state(spec, pool, cache.block_state, step, layer)[0]
 
 
@@ -87,8 +90,21 @@ def write_state(cache: Cache, step: Step, layer: int | jax.Array, state: Any) ->
     return cache.replace(states=_write_state(spec, pool, cache.block_state, step, layer, state))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)
+def _jit_without_gradient(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Jits a function of a static spec, and makes differentiating it raise a helpful error."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(
+            "recur and write_state cannot be differentiated: the cache holds values, not their "
+            "gradients. Train with jaxkv.nnx.recurrence, which runs the same cell without a cache"
+        )
+
+    guarded = jax.custom_jvp(jax.jit(function, static_argnums=0), nondiff_argnums=(0,))
+    guarded.defjvp(refuse)
+    return guarded
+
+
+@_jit_without_gradient
 def _recur(
     spec: RecurrentState,
     pool: StatePool,
@@ -105,8 +121,7 @@ def _recur(
     return _stored(spec, pool, step, batch, layer, after, ~is_lost), y
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)
+@_jit_without_gradient
 def _recur_in_spans(
     spec: RecurrentState,
     pool: StatePool,
@@ -134,7 +149,7 @@ def _outputs(step: Step, batch: Batch, y: Any, refused: jax.Array, is_lost: jax.
 def _read_state(
     spec: RecurrentState, pool: StatePool, state: BlockState, step: Step, layer: Any
 ) -> tuple[Any, jax.Array]:
-    """The states before the step, and `bool[B]`: the rows for which the pool does not have that."""
+    """The states before the step, and `bool[B]`: the rows that got NaN in place of theirs."""
     is_lost = _lost_rows(spec, pool, state, step, layer)
     states = pool.read(spec, layer, allocation_of(step).batch.seqs, mask=step.seqs != NONE)
     return select_rows(is_lost, _nan_like(states), states), is_lost
@@ -143,6 +158,11 @@ def _read_state(
 def _lost_rows(
     spec: RecurrentState, pool: StatePool, state: BlockState, step: Step, layer: Any
 ) -> jax.Array:
+    """`bool[B]`: the rows whose state before the step is not to be had.
+
+    Either the row was refused or is no longer open, or this step has already overwritten the
+    state, or a traced `layer` is not a recurrent one.
+    """
     allocation = allocation_of(step)
     batch, is_padding = allocation.batch, step.seqs == NONE
     last_written = gather_clipped(pool.written, (layer, batch.seqs))
@@ -151,25 +171,12 @@ def _lost_rows(
     return ~is_padding & (is_replaced | ~is_accepted | ~pool.has(spec, layer))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)
+@_jit_without_gradient
 def _write_state(
     spec: RecurrentState, pool: StatePool, state: BlockState, step: Step, layer: Any, states: Any
 ) -> StatePool:
     batch, _ = open_batch(state, step)
     return _stored(spec, pool, step, batch, layer, states, pool.has(spec, layer))
-
-
-@_recur.defjvp
-def _refuse_to_differentiate(*_: Any) -> NoReturn:
-    raise TypeError(
-        "recur and write_state cannot be differentiated: the cache holds values, not their "
-        "gradients. Train with jaxkv.nnx.recurrence, which runs the same cell without a cache"
-    )
-
-
-_recur_in_spans.defjvp(_refuse_to_differentiate)
-_write_state.defjvp(_refuse_to_differentiate)
 
 
 def _stored(
@@ -187,7 +194,7 @@ def _stored(
 
 
 def _stamped(pool: StatePool, step: Step, layer: Any, mask: jax.Array) -> StatePool:
-    """The pool, which now knows that the step has replaced the layer's states under the mask."""
+    """Records that this step has overwritten the layer's states under the mask."""
     allocation = allocation_of(step)
     index = jnp.broadcast_to(layer, mask.shape), allocation.batch.seqs
     return pool.replace(written=at(pool.written, index, mask).set(allocation.step_count))
@@ -220,7 +227,7 @@ def _recurrent_layer(cache: Cache, layer: Any) -> tuple[StatePool, Any, Recurren
 
 def _flat_tokens(step: Step, x: Any) -> Any:
     """`x` as a pytree of `[N, ...]`."""
-    allocation_of(step)
+    allocation_of(step)  # Raises unless it is a Step.
 
     def flat(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
         array, lead = replicated(jnp.asarray(leaf)), step.tokens.shape

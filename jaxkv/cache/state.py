@@ -40,10 +40,10 @@ class Cache(struct.PyTreeNode, repr=False):
             f"{config.num_blocks:,} blocks of {config.block_size} tokens",
         ]
         if block := block_bytes(config, self.placement.platform):
-            parts.append(f"{_size(config.num_blocks * block)} of {config.dtype}")
+            parts.append(f"{_format_bytes(config.num_blocks * block)} of {config.dtype}")
         if size := state_bytes(config):
             counts = f"{config.max_seqs:,} live states and {checkpoint_count(config):,} checkpoints"
-            parts.append(f"{counts} of {_size(size)}")
+            parts.append(f"{counts} of {_format_bytes(size)}")
         return f"Cache({', '.join(parts)}{_usage(self.block_state)})"
 
 
@@ -98,6 +98,8 @@ def host_block_state(cache: Cache, caller: str) -> BlockState:
 
 @functools.cache
 def _make_block_state(placement: Placement) -> Any:
+    """A jitted function from a config and a key to empty bookkeeping on every device."""
+
     def empty(config: CacheConfig, key: jax.Array | None) -> BlockState:
         shape, dtype = (LANES,), jnp.uint32
         bits = jnp.zeros(shape, dtype) if key is None else jax.random.bits(key, shape, dtype)
@@ -106,7 +108,7 @@ def _make_block_state(placement: Placement) -> Any:
     return jax.jit(empty, static_argnums=0, out_shardings=placement.sharding())
 
 
-def _size(nbytes: int) -> str:
+def _format_bytes(nbytes: int) -> str:
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
     return f"{nbytes / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 

@@ -90,7 +90,7 @@ class PagedLayer(LayerSpec):
 
     @property
     def label(self) -> str:
-        """A word or two that tell this layer's block table from the others in a picture."""
+        """A word or two that name this layer's block table in a plot."""
         return self.tag
 
 

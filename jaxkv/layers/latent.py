@@ -12,7 +12,7 @@ from jaxkv.layers.base import PagedLayer, PageShape
 
 @dataclasses.dataclass(frozen=True)
 class LatentAttention(PagedLayer, tag="latent"):
-    """A layer that stores one vector a token, `latent_dim + rope_dim` wide, and sees them all.
+    """A layer that stores one vector a token, `latent_dim + rope_dim` wide, with no window.
 
     The vector is the key of every head, and its first `latent_dim` features are the value.
     """
@@ -28,8 +28,8 @@ class LatentAttention(PagedLayer, tag="latent"):
 
     @property
     def page_shape(self) -> PageShape:
-        # The rotary features are the only ones that are no value, so they carry the NaN of a
-        # token that was not finite. A layer that has none stores one zero to carry it.
+        # A token that was not finite is marked by a NaN in its key part, as values must stay
+        # finite. That part is the rotary features, or one extra zero if the layer has none.
         return PageShape(heads=1, key_dim=max(self.rope_dim, 1), value_dim=self.latent_dim)
 
     @property

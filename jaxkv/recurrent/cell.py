@@ -1,4 +1,4 @@
-"""Holds a user's cell and states to the layer's spec, with the cache and without it."""
+"""Checks a user's cell and states against the layer's spec, with the cache and without it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,10 @@ Cell = Callable[[Any, Any], tuple[Any, Any]]  # From a state and a token's x to 
 
 
 def checked_cell(cell: Cell, spec: RecurrentState) -> Cell:
-    """`cell`, with each new state checked and rounded. Where steps end then changes nothing."""
+    """`cell`, with each new state checked, and rounded to the dtypes that it is stored in.
+
+    As every token rounds it, the result does not depend on how a sequence is cut into steps.
+    """
     expected = "cell(state, x_t) -> (state, y_t)"
     if not callable(cell):
         raise TypeError(f"cell must be callable as {expected}, got {cell!r:.60}")
@@ -47,5 +50,6 @@ def checked_state(name: str, state: Any, spec: RecurrentState, rows: int | None 
 
 
 def _generality(dtype: Any) -> int:
+    """Ranks the kinds of dtype, so that a float is never silently stored as an integer."""
     kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
     return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))

@@ -22,7 +22,7 @@ class StatePool(struct.PyTreeNode):
     """
 
     arrays: list[list[jax.Array]]  # By distinct spec, then by leaf of its state.
-    written: jax.Array  # uint32[layers, max_seqs] The count of the slot's step that last wrote.
+    written: jax.Array  # uint32[layers, max_seqs] The `step_count` of each state's last write.
     config: CacheConfig = struct.field(pytree_node=False)
     placement: Placement = struct.field(pytree_node=False)
 
@@ -84,8 +84,8 @@ class StatePool(struct.PyTreeNode):
         """Sets one layer's states in the distinct `rows[B]` under the mask."""
         spec_index, index = self._locate(spec, layer, rows)
         leaves = jax.tree.leaves(state)
-        # XLA copies the pool for a write that does not depend on the read. A leaf that is only the
-        # last token would be such a write, so each write is made to depend on all the leaves.
+        # XLA copies the pool for a write that does not depend on the read. A new state need
+        # not: a leaf may hold just the last token. So each write is made to depend on all leaves.
         for leaf in leaves:
             mask = after_reading(leaf.ravel()[0].astype(bool).astype(jnp.int32), mask)
         mask, (index, leaves) = at_least_two(mask, (index, leaves))
@@ -125,7 +125,7 @@ class StatePool(struct.PyTreeNode):
         return self.replace(arrays=arrays)
 
     def take_rows(self, rows: jax.Array) -> list[list[jax.Array]]:
-        """Like `arrays`, with each as `[n, layers, ...]`: `rows[n]`, or zeros for a row of -1."""
+        """`rows[n]` of all layers, as `[n, layers, ...]` for each of `arrays`. -1 gives zeros."""
 
         def take(array: jax.Array) -> jax.Array:
             taken = gather_clipped(array, self._in_all_layers(array, rows))
@@ -142,6 +142,7 @@ class StatePool(struct.PyTreeNode):
         return self.replace(arrays=jax.tree.map(put, self.arrays, values))
 
     def _in_all_layers(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+        """`int32[n, layers]`: where in `array` each of its layers keeps `rows[n]`."""
         return iota(len(array) // self.rows)[None] * self.rows + rows[:, None]
 
     def _locate(

@@ -40,8 +40,8 @@ def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> t
     rows = len(batch.counts)
     if batch.width == 1:
         return advance(jnp.int32(0), batch.offsets, batch.counts, (states, y))
-    side_by_side = 1 if platform == "cpu" else 8  # A CPU pays in full for a row that has ended.
-    if not batch.packed or rows <= side_by_side:
+    per_pass = 1 if platform == "cpu" else 8  # A CPU pays in full for a row that has ended.
+    if not batch.packed or rows <= per_pass:
         return run(0, batch.offsets, batch.counts, (states, y))
 
     # A packed step is often many rows of one token beside a long one. All take their first token
@@ -50,11 +50,11 @@ def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> t
     longest_first = jnp.argsort(-batch.counts).astype(jnp.int32)
 
     def run_some(done: jax.Array, carry: Any) -> Any:
-        (states, y), place = carry, done * side_by_side + iota(side_by_side)
+        (states, y), place = carry, done * per_pass + iota(per_pass)
         row, is_real = gather_clipped(longest_first, place), place < rows
         offsets, counts = take_rows((batch.offsets, batch.counts), row)
         some, y = run(1, offsets, jnp.where(is_real, counts, 0), (take_rows(states, row), y))
         return put_rows(states, row, is_real, some), y
 
-    rounds = -(-sum_i32(batch.counts > 1) // side_by_side)
-    return fori_loop(rounds, run_some, carry, max_steps=-(-rows // side_by_side))
+    rounds = -(-sum_i32(batch.counts > 1) // per_pass)
+    return fori_loop(rounds, run_some, carry, max_steps=-(-rows // per_pass))

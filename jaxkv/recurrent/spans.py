@@ -17,8 +17,9 @@ from jaxkv.recurrent.pool import StatePool
 # `[T, ...]`. The new state is that after the first `count` tokens. The rest of x is zeros.
 SpanCell = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
 
-CPU_SPAN = 64  # What is made from this many tokens stays in a core's cache.
-ACCELERATOR_SPAN, SIDE_BY_SIDE = 128, 8
+CPU_SPAN = 64  # Tokens in a span. The temporaries of so many stay in a core's cache.
+ACCELERATOR_SPAN = 128
+ROWS_PER_PASS = 8  # The long rows of a packed step that an accelerator runs at once.
 
 
 def scan_spans(
@@ -51,7 +52,10 @@ def _row_by_row(
     x: Any,
     y: Any,
 ) -> tuple[StatePool, Any]:
-    """A CPU pays in full for padding, and its cache holds the state of about one row."""
+    """Runs one row after another, each from the pool and back into it.
+
+    A CPU pays in full for padding, and its cache holds the state of about one row.
+    """
 
     def run(chosen: jax.Array, span: int, carry: Any) -> Any:
         chosen_first = jnp.argsort(~chosen).astype(jnp.int32)
@@ -61,9 +65,9 @@ def _row_by_row(
             seq, offset, count = take_rows((batch.seqs, batch.offsets, batch.counts), row)
 
             def one_span(nth: jax.Array, carry: Any) -> Any:
-                (state, y), fed = carry, nth * span
+                (state, y), computed = carry, nth * span
                 state, outputs, tokens, is_real = _feed(
-                    cell, x, span, state, offset + fed, count - fed
+                    cell, x, span, state, offset + computed, count - computed
                 )
                 return state, put_rows(y, tokens, is_real, outputs)
 
@@ -80,7 +84,7 @@ def _row_by_row(
 
 
 def _side_by_side(cell: SpanCell, batch: Batch, x: Any, carry: Any, platform: str) -> Any:
-    """An accelerator pays for each pass, and little for the padding in it."""
+    """Runs many rows at once, as an accelerator pays for each pass and little for padding."""
 
     def advance(span: int, offsets: jax.Array, counts: jax.Array, carry: Any) -> Any:
         old, y = carry
@@ -92,14 +96,14 @@ def _side_by_side(cell: SpanCell, batch: Batch, x: Any, carry: Any, platform: st
         return advance(batch.width, batch.offsets, batch.counts, carry)
 
     # Rows of one token go together. Each later pass feeds a span to the few rows that have the
-    # most left, which takes as few passes as the longest row or the sum of all allows.
+    # most tokens left. No other order takes fewer passes.
     is_single = batch.counts == 1
     carry = advance(1, batch.offsets, is_single.astype(jnp.int32), carry)
-    span, lanes = min(batch.width, ACCELERATOR_SPAN), min(len(batch.counts), SIDE_BY_SIDE)
+    span, per_pass = min(batch.width, ACCELERATOR_SPAN), min(len(batch.counts), ROWS_PER_PASS)
 
     def one_pass(_start: jax.Array, _size: int, carry: Any) -> Any:
         left, (states, y) = carry
-        counts, rows = jax.lax.top_k(left, lanes)
+        counts, rows = jax.lax.top_k(left, per_pass)
         offsets = gather_clipped(batch.offsets + batch.counts, rows) - counts
         some, y = advance(span, offsets, counts, (take_rows(states, rows), y))
         left = put_rows(left, rows, True, jnp.maximum(counts - span, 0))
@@ -107,16 +111,19 @@ def _side_by_side(cell: SpanCell, batch: Batch, x: Any, carry: Any, platform: st
 
     left = jnp.where(is_single, 0, batch.counts)
     spans = -(-left // span)
-    passes = jnp.maximum(spans.max(), -(-sum_i32(spans) // lanes))
+    passes = jnp.maximum(spans.max(), -(-sum_i32(spans) // per_pass))
     most_spans = len(batch.rows) // span + min(len(batch.counts), len(batch.rows) // 2)
-    most = max(-(-batch.width // span), -(-most_spans // lanes))
+    most = max(-(-batch.width // span), -(-most_spans // per_pass))
     return in_passes(passes, one_pass, (left, carry), sizes=[1], most=most, platform=platform)[1]
 
 
 def _feed(
     cell: SpanCell, x: Any, span: int, state: Any, offset: jax.Array, left: jax.Array
 ) -> tuple[Any, Any, jax.Array, jax.Array]:
-    """Feeds a span of one row. Also gives the span's tokens, and which of them are the row's."""
+    """Runs the cell on `span` tokens from `offset`, of which the first `left` are the row's.
+
+    Returns the state, the outputs, the tokens' indices, and a mask of those that are the row's.
+    """
     tokens, is_real = offset + iota(span), iota(span) < left
     inputs = take_rows(x, tokens)
     inputs = select_rows(is_real, inputs, jax.tree.map(jnp.zeros_like, inputs))

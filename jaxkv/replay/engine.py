@@ -21,12 +21,12 @@ from jaxkv.placement import Placement
 from jaxkv.replay.stand_ins import stand_in_config
 from jaxkv.replay.trace import BATCH_REQUESTS, BATCH_TOKENS, Prompts, Trace
 
-_CHUNK_BLOCKS = 512  # Layers are trimmed after so many, or sooner if the pool needs that.
-_STEP_BLOCKS = 16  # Fed at a time. Few are quick, as most prompts are short.
+_CHUNK_BLOCKS = 512  # A prefill is trimmed after so many blocks, or sooner if the pool is small.
+_STEP_BLOCKS = 16  # The blocks of one step. Padding costs time, and most prompts are short.
 
 
 class Outcome(NamedTuple):
-    """What one pool made of a trace."""
+    """The result of replaying a trace on a pool of one size."""
 
     num_blocks: int
     hit_tokens: int
@@ -87,7 +87,7 @@ def _largest_chunks(config: CacheConfig, lengths: np.ndarray, blocks: int) -> np
 def _padded(
     prompts: Prompts, chunks: np.ndarray, config: CacheConfig
 ) -> tuple[Prompts, np.ndarray]:
-    """The prompts that fit and their chunks, in one shape, with room to slice past the last."""
+    """The prompts that fit and their chunks, padded so that all batches share one program."""
 
     def pad(values: np.ndarray, size: int = BATCH_REQUESTS) -> np.ndarray:
         return np.pad(values, [(0, size - len(values))] + [(0, 0)] * (values.ndim - 1))
@@ -101,6 +101,7 @@ def _padded(
 
 @functools.partial(jax.jit, donate_argnames="state")
 def _serve_all(state: BlockState, prompts: Prompts, chunks: jax.Array) -> BlockState:
+    """Admits, prefills and releases each prompt in turn, trimming after each of its chunks."""
     slot, longest = jnp.zeros(1, jnp.int32), state.config.max_seq_len
     step = min(_STEP_BLOCKS * state.config.block_size, longest)
 
@@ -113,9 +114,8 @@ def _serve_all(state: BlockState, prompts: Prompts, chunks: jax.Array) -> BlockS
         def feed(carry: tuple[jax.Array, BlockState]) -> tuple[jax.Array, BlockState]:
             done, state = carry
             left = jnp.minimum(length - done, chunk - (done - cached[0]) % chunk)
-            counts = jnp.minimum(
-                jnp.minimum(left, step), steps.next_checkpoint_length(state) - done
-            )
+            to_checkpoint = steps.next_checkpoint_length(state) - done
+            counts = jnp.minimum(jnp.minimum(left, step), to_checkpoint)
             state, allocation = steps.allocate(state, slot, tokens_from(done, step), counts)
             state, _ = steps.commit(state, allocation, trim=False)
             return done + counts[0], endings.trim_live(state, slot, counts == left)

@@ -1,4 +1,8 @@
-"""A config whose bookkeeping does on a trace's fed tokens what the model's does on real ones."""
+"""A scaled-down config, whose bookkeeping does on a trace what the model's would.
+
+A trace of hashes has one id for each block of, say, 512 real tokens. The replay feeds 16 tokens
+that stand in for them. A window of 1,024 real tokens must then act as one of 32.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,12 +15,12 @@ from jaxkv.replay.trace import Trace
 
 @dataclasses.dataclass(frozen=True)
 class _GroupStandIn(PagedLayer):
-    """One layer for a whole group of the model, where a block of `real` tokens is `fed` fewer."""
+    """One layer that stands for a whole group of the model, on smaller blocks."""
 
     spec: PagedLayer
     group: int  # Keeps like groups from being merged into one.
-    real: int
-    fed: int
+    real: int  # The tokens in one of the model's blocks.
+    fed: int  # The tokens that are fed for such a block.
 
     @property
     def page_shape(self) -> PageShape:
@@ -34,7 +38,7 @@ class _GroupStandIn(PagedLayer):
 def stand_in_config(
     trace: Trace, layers: Sequence[LayerSpec], num_blocks: int, num_checkpoints: int | None
 ) -> CacheConfig:
-    """One slot, and pools that are no larger than asked for, nor than the trace can fill."""
+    """A config of one slot. Its pools are smaller than given if the trace cannot fill them."""
     real, fed = trace.block_size, trace.fed_block_size
     model, width = CacheConfig(layers, 1, 1, 1), -(-trace.longest // fed)
     specs = groups_of(model).specs if groups_of(model).size else ()

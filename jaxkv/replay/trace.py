@@ -25,7 +25,7 @@ class Kind(enum.Enum):
 
 
 _USUAL_BLOCK_SIZE = {Kind.HASHES: 512, Kind.TOKENS: 16}
-_STAND_INS = 16  # The tokens that stand in for a hashed block, whose real ones are unknown.
+_TOKENS_PER_HASH = 16  # These stand in for a hashed block, whose real tokens are unknown.
 
 
 class Prompts(NamedTuple):
@@ -38,7 +38,7 @@ class Prompts(NamedTuple):
 
 
 class Trace:
-    """Prompts as the cache is fed them, and their sizes.
+    """A trace's prompts, as the tokens that the replay feeds to the cache, and their sizes.
 
     Attributes:
       block_size: The real tokens in a block.
@@ -49,7 +49,7 @@ class Trace:
 
     def __init__(self, spool: IO[bytes], kind: Kind, block_size: int | None) -> None:
         self.kind, self.block_size = kind, block_size or _USUAL_BLOCK_SIZE[kind]
-        self.fed_block_size = _STAND_INS if kind is Kind.HASHES else self.block_size
+        self.fed_block_size = _TOKENS_PER_HASH if kind is Kind.HASHES else self.block_size
         self.requests = self.prompt_tokens = self.blocks = self.longest = 0
         self._spool, self._batches = spool, 0
 
@@ -60,8 +60,10 @@ class Trace:
             ids, lengths, salts = (np.load(self._spool) for _ in range(3))
             room = lengths
             if self.kind is Kind.HASHES:
-                ids = np.repeat(ids, _STAND_INS // 2).view(np.int32)  # Each hash is two words.
-                room = lengths + -lengths % _STAND_INS
+                ids = np.repeat(ids, _TOKENS_PER_HASH // 2).view(
+                    np.int32
+                )  # Each hash is two words.
+                room = lengths + -lengths % _TOKENS_PER_HASH
             yield Prompts(ids, np.cumsum(room, dtype=np.int32) - room, lengths, salts)
 
     def _add_batch(self, requests: Iterator[Request]) -> bool:
@@ -76,7 +78,7 @@ class Trace:
             ids += own_ids
             self.prompt_tokens += length
             blocks += -(-length // self.block_size)
-            fed = blocks * _STAND_INS if self.kind is Kind.HASHES else len(ids)
+            fed = blocks * _TOKENS_PER_HASH if self.kind is Kind.HASHES else len(ids)
             if fed >= BATCH_TOKENS:
                 break
         if lengths:
@@ -106,7 +108,7 @@ class Trace:
 
     def _fed_length(self, length: int) -> int:
         full, rest = divmod(length, self.block_size)
-        return full * _STAND_INS + (rest > 0) if self.kind is Kind.HASHES else length
+        return full * _TOKENS_PER_HASH + (rest > 0) if self.kind is Kind.HASHES else length
 
 
 def _kind(request: Request) -> Kind:

@@ -26,7 +26,10 @@ def config_text(config: CacheConfig) -> str:
 
 
 def saved_config(reader: Reader, given: CacheConfig | None) -> CacheConfig:
-    """The file's config. A layer that `given` describes alike is taken from there."""
+    """The file's config. Where a layer of `given` would be saved the same, that spec is used.
+
+    This is how a recurrent state gets back a class of the user's, which a file cannot rebuild.
+    """
     try:
         fields = parse_json(reader.metadata["config"], "config")
         layers = fields.pop("layers")

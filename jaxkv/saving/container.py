@@ -52,7 +52,7 @@ def write(
     metadata: Mapping[str, str],
     tensors: Mapping[str, tuple[Tensor, Iterable[np.ndarray]]],
 ) -> None:
-    """Writes tensors, each from its runs of rows."""
+    """Writes tensors, each from its chunks of rows."""
     # Wide types go first, so that every tensor of bookkeeping or K and V is aligned.
     names = sorted(tensors, key=lambda name: -tensors[name][0].dtype.itemsize)
     layout = {name: tensors[name][0] for name in names}
@@ -98,11 +98,11 @@ class Reader:
 
     def whole(self, name: str) -> np.ndarray:
         dtype, shape = self.tensors[name]
-        runs = list(self.runs(name, max(shape[0], 1)))
-        return runs[0] if runs else np.empty(shape, dtype)
+        chunks = list(self.chunks(name, max(shape[0], 1)))
+        return chunks[0] if chunks else np.empty(shape, dtype)
 
-    def runs(self, name: str, most: int) -> Iterator[np.ndarray]:
-        """A tensor, `most` rows at a time. The last run comes only if the checksum agrees."""
+    def chunks(self, name: str, most: int) -> Iterator[np.ndarray]:
+        """A tensor, `most` rows at a time. The last chunk comes only if the checksum agrees."""
         dtype, (count, *row) = self.tensors[name]
         position, checksum = self._starts[name], 0
         for done in range(0, count, most):

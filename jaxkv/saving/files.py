@@ -12,7 +12,7 @@ from jaxkv.saving.schema import Path
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file for its owner alone, which takes the place of `path` once it is safely on disk."""
+    """A file that only its owner can read, which replaces `path` once it is safely on disk."""
     target = os.path.realpath(os.path.expanduser(path))
     folder, name = os.path.split(target)
     draft = None

@@ -74,16 +74,16 @@ def _restore(
     mesh: Mesh | None,
     head_axis: str | None,
 ) -> Cache:
-    its_config = saved_config(reader, config)
-    config = config or its_config
-    check_compatible(its_config, config)
+    file_config = saved_config(reader, config)
+    config = config or file_config
+    check_compatible(file_config, config)
     if (theirs := reader.metadata.get("fingerprint")) != fingerprint:
         raise CacheError(
             f"it was saved with the fingerprint {theirs!r}, got {fingerprint!r}. K and V are only "
             "of use to the weights that made them"
         )
-    saved = schema.saved_contents(reader, its_config)
-    saved_checkpoints = schema.saved_checkpoints(reader, its_config)
+    saved = schema.saved_contents(reader, file_config)
+    saved_checkpoints = schema.saved_checkpoints(reader, file_config)
     _check_sequences_fit(saved, config)
 
     cache = init(config, mesh=mesh, head_axis=head_axis)
@@ -121,15 +121,15 @@ def _check_sequences_fit(saved: Contents, config: CacheConfig) -> None:
 
 
 def _loaded(
-    pool: Pool, states: np.ndarray, digests: np.ndarray, mentions: np.ndarray
+    pool: Pool, states: np.ndarray, digests: np.ndarray, references: np.ndarray
 ) -> tuple[Any, np.ndarray]:
     """An empty pool on the host, filled with as many of a file's last blocks as it has room for.
 
-    `mentions` has a saved block's index for each sequence that holds it. Also returns each saved
+    `references` has a saved block's index for each sequence that holds it. Also returns each saved
     block's id, or NONE if it is left out.
     """
     left_out = max(len(states) - pool.size, 0)
-    holders = np.bincount(mentions, minlength=len(states)).astype(np.int32)
+    holders = np.bincount(references, minlength=len(states)).astype(np.int32)
     fields: Any = digests, states != schema.PRIVATE, states == schema.SPARE, holders
     blocks = Loaded(*jax.tree.map(lambda field: _padded(field[left_out:], pool.size), fields))
     pool, ids = jax.tree.map(np.array, load(pool, blocks, np.int32(len(states) - left_out)))
@@ -165,13 +165,13 @@ def _with_checkpoints(
     if state.checkpoints is None:
         return state, np.full(len(saved.checkpoint_state), NONE, np.int32)
     holds, is_held = state.checkpoints.holds, saved.seq_checkpoints != NONE
-    mentions = saved.seq_checkpoints[is_held]
+    references = saved.seq_checkpoints[is_held]
     pool, ids = _loaded(
-        state.checkpoints.pool, saved.checkpoint_state, saved.checkpoint_digest, mentions
+        state.checkpoints.pool, saved.checkpoint_state, saved.checkpoint_digest, references
     )
     state.checkpoints.role[ids[ids != NONE]] = saved.checkpoint_role[ids != NONE]
     row, which = np.nonzero(is_held)
-    holds.ids[slots[row], which], holds.boundaries[slots] = ids[mentions], saved.seq_boundaries
+    holds.ids[slots[row], which], holds.boundaries[slots] = ids[references], saved.seq_boundaries
     state = state.replace(checkpoints=state.checkpoints.replace(pool=pool))
     return state, np.asarray(state.checkpoint_rows(ids))
 
@@ -181,27 +181,27 @@ def _with_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) ->
     config = pages.config
 
     def store(pages: Pages, blocks: np.ndarray, kv: np.ndarray, scales: Any = None) -> Pages:
-        return _import_in_place(pages, schema.first_alike(config, group), blocks, kv, scales)
+        return _import_in_place(pages, schema.storage_spec(config, group), blocks, kv, scales)
 
     names = schema.pages_layout(config, group, len(blocks))
-    most = schema.run_length(config.block_bytes, config.num_blocks)
-    return _streamed(pages, reader, names, blocks, most, store)
+    chunk_rows = schema.rows_per_chunk(config.block_bytes, config.num_blocks)
+    return _streamed(pages, reader, names, blocks, chunk_rows, store)
 
 
 def _with_states(states: StatePool, reader: Reader, rows: np.ndarray) -> StatePool:
     """The pool, with the live states and the checkpoints read into `rows`."""
 
-    def store(states: StatePool, rows: np.ndarray, *runs: np.ndarray) -> StatePool:
+    def store(states: StatePool, rows: np.ndarray, *chunks: np.ndarray) -> StatePool:
         arrays, treedef = jax.tree.flatten(states.arrays)
         values = (
-            run.view(array.dtype).reshape(*run.shape[:2], *array.shape[1:])
-            for run, array in zip(runs, arrays, strict=True)
+            chunk.view(array.dtype).reshape(*chunk.shape[:2], *array.shape[1:])
+            for chunk, array in zip(chunks, arrays, strict=True)
         )
         return _put_in_place(states, rows, rows != NONE, jax.tree.unflatten(treedef, values))
 
     names = schema.states_layout(states.config, len(rows))
-    most = schema.run_length(state_bytes(states.config), states.rows)
-    return _streamed(states, reader, names, rows, most, store)
+    chunk_rows = schema.rows_per_chunk(state_bytes(states.config), states.rows)
+    return _streamed(states, reader, names, rows, chunk_rows, store)
 
 
 def _streamed(
@@ -209,18 +209,20 @@ def _streamed(
     reader: Reader,
     names: Iterable[str],
     targets: np.ndarray,
-    most: int,
+    chunk_rows: int,
     store: Callable[..., Storage],
 ) -> Storage:
-    """Calls `store(storage, targets, *runs)` on `most` rows of the named tensors at a time.
+    """Calls `store(storage, targets, *chunks)` on `chunk_rows` rows of the named tensors at a time.
 
     A row whose target is NONE is read all the same, for the tensor's checksum.
     """
-    for nth, runs in enumerate(zip(*(reader.runs(name, most) for name in names), strict=True)):
-        some = _padded(targets[nth * most : (nth + 1) * most], most, NONE)
+    streams = [reader.chunks(name, chunk_rows) for name in names]
+    for nth, chunks in enumerate(zip(*streams, strict=True)):
+        some = _padded(targets[nth * chunk_rows : (nth + 1) * chunk_rows], chunk_rows, NONE)
         if (some != NONE).any():
-            # Waiting only now lets the host read one run ahead, and no more.
-            storage = store(jax.block_until_ready(storage), some, *(_padded(x, most) for x in runs))
+            padded = [_padded(chunk, chunk_rows) for chunk in chunks]
+            # Waiting only now lets the host read one chunk ahead, and no more.
+            storage = store(jax.block_until_ready(storage), some, *padded)
     return storage
 
 

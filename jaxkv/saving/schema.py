@@ -17,9 +17,11 @@ from jaxkv.saving.container import Reader, Tensor, damaged
 Path = str | os.PathLike[str]
 
 # The state of a block or a checkpoint. Idle ones come first in the file, in the order of eviction.
+# A HELD one is findable, and a PRIVATE one is held but unfindable.
 SPARE, CACHED, HELD, PRIVATE = range(4)
+# The file's order, which must stay as it is if the bookkeeping's own changes.
 TOTALS = ("prompt_tokens", "hit_tokens", "evictions", "refusals")
-RUN_BYTES = 4 * 2**20  # Of K and V, or of states, that are moved at once.
+RUN_BYTES = 4 * 2**20  # The bytes of K and V, or of states, that are moved at once.
 
 
 class Contents(NamedTuple):
@@ -54,7 +56,7 @@ class CheckpointContents(NamedTuple):
 
 
 def contents_layout(config: CacheConfig, blocks: int, seqs: int, entries: int) -> dict[str, Tensor]:
-    """The type of each field of `Contents`, where the block tables have `entries` in all."""
+    """The dtype and shape of each field of `Contents`. The tables have `entries` in all."""
     return _tensors(
         key=("uint32", 4),
         clock=("uint32", 1),
@@ -76,7 +78,7 @@ def contents_layout(config: CacheConfig, blocks: int, seqs: int, entries: int) -
 
 
 def checkpoints_layout(checkpoints: int, seqs: int) -> dict[str, Tensor]:
-    """The type of each field of `CheckpointContents`."""
+    """The dtype and shape of each field of `CheckpointContents`."""
     return _tensors(
         checkpoint_state=("uint8", checkpoints),
         checkpoint_role=("uint8", checkpoints),
@@ -100,27 +102,21 @@ def pages_layout(config: CacheConfig, group: int, blocks: int) -> dict[str, Tens
 
 def states_layout(config: CacheConfig, rows: int) -> dict[str, Tensor]:
     """The bytes of the live states and then the checkpoints, in the order of the pool's arrays."""
-    return _tensors(
-        **{
-            f"states_{layers[0]}_{nth}": (
-                "uint8",
-                rows,
-                len(layers),
-                leaf.size * leaf.dtype.itemsize,
-            )
-            for spec, layers in layers_by_spec(config).items()
-            for nth, leaf in enumerate(jax.tree.leaves(spec.state))
-        }
-    )
+    layout = {}
+    for spec, layers in layers_by_spec(config).items():
+        for nth, leaf in enumerate(jax.tree.leaves(spec.state)):
+            shape = rows, len(layers), leaf.size * leaf.dtype.itemsize
+            layout[f"states_{layers[0]}_{nth}"] = Tensor(np.dtype(np.uint8), shape)
+    return layout
 
 
-def run_length(row_bytes: int, rows: int) -> int:
+def rows_per_chunk(row_bytes: int, rows: int) -> int:
     """The blocks or states that are moved at once. A scatter of a single one may copy the pool."""
     return max(min(RUN_BYTES // row_bytes, rows), 2)
 
 
-def first_alike(config: CacheConfig, group: int) -> PagedLayer:
-    """The first spec that stores what a group does, so that their blocks move by one program."""
+def storage_spec(config: CacheConfig, group: int) -> PagedLayer:
+    """The first spec with the same pages as a group's, so that such groups share one program."""
     specs = groups_of(config).specs
     stored = [(spec.page_shape, spec.splits_heads) for spec in specs]
     return specs[stored.index(stored[group])]
@@ -156,7 +152,7 @@ def saved_contents(reader: Reader, config: CacheConfig) -> Contents:
 
 
 def saved_checkpoints(reader: Reader, config: CacheConfig) -> CheckpointContents | None:
-    """The checkpoints' contents, checked as `saved_contents` does, or None if there can be none."""
+    """The checkpoints' contents, once checked, or None if no layer is recurrent."""
     if not recurrent_layers(config):
         return None
     checkpoints, seqs = _rows(reader, "checkpoint_state"), _rows(reader, "seq_slot")

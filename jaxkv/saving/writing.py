@@ -23,7 +23,7 @@ from jaxkv.saving.container import Tensor
 from jaxkv.saving.files import replacing
 from jaxkv.saving.schema import CheckpointContents, Contents, Path
 
-Tensors = dict[str, tuple[Tensor, Iterable[np.ndarray]]]  # Each with its runs of rows.
+Tensors = dict[str, tuple[Tensor, Iterable[np.ndarray]]]  # Each with its chunks of rows.
 
 
 def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
@@ -46,26 +46,26 @@ def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
     # A file that cannot be restored must not replace one that can.
     check(cache.replace(block_state=state))
     slots = np.flatnonzero(state.seqs.length != NONE)
-    tensors = _blocks(state, cache.pages, slots)
+    tensors = _block_tensors(state, cache.pages, slots)
     if cache.states is not None:
-        tensors |= _states(state, cache.states, slots)
+        tensors |= _state_tensors(state, cache.states, slots)
     metadata = {"fingerprint": fingerprint, "config": config_text(cache.config)}
     with replacing(path) as file:
         container.write(file, metadata, tensors)
 
 
-def _blocks(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensors:
+def _block_tensors(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensors:
     """The tensors of the blocks and of the sequences in `slots`, from bookkeeping on the host."""
     config, pool, seqs, size = state.config, state.pool, state.seqs, state.config.block_size
     row, group, logical_block = np.nonzero(
         schema.table_mask(config, seqs.first[slots], seqs.length[slots])
     )
-    held, mention, entries = np.unique(
+    held, first_entry, entries = np.unique(
         seqs.tables[slots[row], group, logical_block], return_index=True, return_inverse=True
     )
     blocks, block_state = _in_file_order(pool, held)
     idle = len(blocks) - len(held)
-    held_tokens = np.minimum(seqs.length[slots[row]] - logical_block * size, size)[mention]
+    held_tokens = np.minimum(seqs.length[slots[row]] - logical_block * size, size)[first_entry]
     # What a part-filled block has not yet overwritten is left from its last owner.
     filled = np.concatenate([np.full(idle, size), held_tokens])
     contents = Contents(
@@ -73,7 +73,7 @@ def _blocks(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensors:
         clock=np.reshape(pool.clock, 1),
         totals=np.array([exact_total(state.totals, name) for name in schema.TOTALS]),
         block_state=block_state,
-        block_group=np.concatenate([state.group[blocks[:idle]], group[mention]]),
+        block_group=np.concatenate([state.group[blocks[:idle]], group[first_entry]]),
         block_tokens=np.where(np.arange(size) < filled[:, None], state.tokens[blocks], 0),
         block_digest=np.where(filled[:, None] == size, pool.index.digest[blocks], 0),
         block_last_used=pool.last_used[blocks],
@@ -89,15 +89,16 @@ def _blocks(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensors:
     tensors = _whole(
         contents, schema.contents_layout(config, len(blocks), len(slots), len(entries))
     )
-    for owner in range(state.groups):
-        its = contents.block_group == owner
-        layout = schema.pages_layout(config, owner, int(its.sum()))
+    for nth_group in range(state.groups):
+        in_group = contents.block_group == nth_group
+        layout = schema.pages_layout(config, nth_group, int(in_group.sum()))
         for part, (name, tensor) in enumerate(layout.items()):
-            tensors[name] = tensor, _page_runs(pages, owner, part, blocks[its], filled[its])
+            chunks = _page_chunks(pages, nth_group, part, blocks[in_group], filled[in_group])
+            tensors[name] = tensor, chunks
     return tensors
 
 
-def _states(state: Any, states: StatePool, slots: np.ndarray) -> Tensors:
+def _state_tensors(state: Any, states: StatePool, slots: np.ndarray) -> Tensors:
     """The tensors of the checkpoints, and of the live states in `slots`."""
     _check_unwritten(state, states)
     ids = statuses = roles = np.zeros(0, np.int32)
@@ -116,11 +117,12 @@ def _states(state: Any, states: StatePool, slots: np.ndarray) -> Tensors:
     live = np.where(state.seqs.length[slots] > 0, slots, NONE)
     rows = np.concatenate([live, state.checkpoint_rows(ids)]).astype(np.int32)
     for nth, (name, tensor) in enumerate(schema.states_layout(state.config, len(rows)).items()):
-        tensors[name] = tensor, _state_runs(states, nth, rows)
+        tensors[name] = tensor, _state_chunks(states, nth, rows)
     return tensors
 
 
 def _check_unwritten(state: BlockState, states: StatePool) -> None:
+    """Raises if an open step has overwritten a state, as the file needs the one before it."""
     seqs = state.seqs
     is_replaced = (np.asarray(states.written) == seqs.stamp[None, :, 0]).any(axis=0)
     if len(lost := np.flatnonzero(is_replaced & (seqs.pending > 0) & (seqs.length > 0))):
@@ -139,22 +141,23 @@ def _in_file_order(pool: Any, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def _whole(contents: Any, layout: dict[str, Tensor]) -> Tensors:
+    """The fields of `contents` as tensors that are each written in one chunk."""
     return {
         name: (tensor, [getattr(contents, name).astype(tensor.dtype, copy=False)])
         for name, tensor in layout.items()
     }
 
 
-def _page_runs(
+def _page_chunks(
     pages: Any, group: int, part: int, blocks: np.ndarray, filled: np.ndarray
 ) -> Iterator[np.ndarray]:
     """The values (`part` 0) or scales (1) of blocks, with zeros past their `filled` tokens."""
     config, export = pages.config, _to_every_device(_export_part, pages.placement)
-    most = schema.run_length(config.block_bytes, config.num_blocks)
-    spec = schema.first_alike(config, group)
-    for start in range(0, len(blocks), most):
-        run, tokens = blocks[start : start + most], filled[start : start + most]
-        rows = np.asarray(export(pages, np.resize(run, most), (spec, part)))[: len(run)]
+    chunk_rows = schema.rows_per_chunk(config.block_bytes, config.num_blocks)
+    spec = schema.storage_spec(config, group)
+    for start in range(0, len(blocks), chunk_rows):
+        chunk, tokens = blocks[start : start + chunk_rows], filled[start : start + chunk_rows]
+        rows = np.asarray(export(pages, np.resize(chunk, chunk_rows), (spec, part)))[: len(chunk)]
         if len(part_filled := np.flatnonzero(tokens < config.block_size)):
             rows = rows.copy()
             for row in part_filled:
@@ -162,13 +165,13 @@ def _page_runs(
         yield rows
 
 
-def _state_runs(states: StatePool, nth: int, rows: np.ndarray) -> Iterator[np.ndarray]:
+def _state_chunks(states: StatePool, nth: int, rows: np.ndarray) -> Iterator[np.ndarray]:
     """`rows` of the pool's `nth` array, with zeros for a row of NONE."""
-    most = schema.run_length(state_bytes(states.config), states.rows)
+    chunk_rows = schema.rows_per_chunk(state_bytes(states.config), states.rows)
     export = _to_every_device(_export_leaf, states.placement)
-    for start in range(0, len(rows), most):
-        run = rows[start : start + most]
-        yield np.asarray(export(states, np.resize(run, most), nth))[: len(run)]
+    for start in range(0, len(rows), chunk_rows):
+        chunk = rows[start : start + chunk_rows]
+        yield np.asarray(export(states, np.resize(chunk, chunk_rows), nth))[: len(chunk)]
 
 
 def _export_part(pages: Pages, blocks: jax.Array, which: tuple[PagedLayer, int]) -> Any:
