@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxkv.batch import Batch
-from jaxkv.blocks import digest, rows
+from jaxkv.blocks import rows
+from jaxkv.blocks.appending import append, block_bounds
 from jaxkv.blocks.checkpoints import AT_JUNCTION, AT_LATEST, AT_PROMPT_END, Checkpoints
 from jaxkv.blocks.endings import trim_live
 from jaxkv.blocks.prefixes import publish
 from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
 from jaxkv.config import CacheConfig
-from jaxkv.loops import branch, iota, row_of, running_total, sum_i32
-from jaxkv.masked import NONE, at, at_least_two, gather_clipped
+from jaxkv.loops import branch, iota, row_of, running_total
+from jaxkv.masked import NONE, at_least_two, gather_clipped, take_rows
 from jaxkv.status import Status
 
 
@@ -25,7 +26,7 @@ class Allocation(struct.PyTreeNode):
     status: jax.Array  # int32[B]
     asked: jax.Array  # int32[B] Tokens that belong to the row, accepted or not; 0 for padding.
     stamp: jax.Array  # uint32[B, 2] The slot's stamp while this step is open.
-    config: CacheConfig = struct.field(pytree_node=False)  # Of the cache that it was made on.
+    config: CacheConfig = struct.field(pytree_node=False)  # That of the cache that made it.
 
     @property
     def step_count(self) -> jax.Array:
@@ -41,7 +42,7 @@ class Allocation(struct.PyTreeNode):
         batch, seqs = self.batch, state.seqs
         if self.config != state.config:
             return jnp.zeros(len(batch.seqs), bool)
-        # A GPU would give `all` a launch of its own.
+        # The two words are compared apart, as a GPU would give `all` a launch of its own.
         same_count, same_hash = (gather_clipped(seqs.stamp, batch.seqs) == self.stamp).T
         return (
             (same_count & same_hash)
@@ -58,6 +59,7 @@ class Allocation(struct.PyTreeNode):
 def allocate(
     state: BlockState, slots: jax.Array, tokens: jax.Array, counts: jax.Array
 ) -> tuple[BlockState, Allocation]:
+    """Opens a step of padded `tokens[B, T]` or packed `tokens[T]`, and takes its new blocks."""
     config, width, packed = state.config, tokens.shape[-1], tokens.ndim == 1
     if packed:
         ends = running_total(jnp.clip(counts, 0, width))
@@ -70,14 +72,14 @@ def allocate(
     starts = jnp.maximum(gather_clipped(state.seqs.length, slots), 0)
     status = rows.first_error(
         slots,
-        *rows.can_change(state, slots),
+        *rows.resize_errors(state, slots),
         ((counts < 0) | (counts > room), Status.BAD_LENGTH),
         (counts > config.max_seq_len - starts, Status.TOO_LONG),
     )
-    fresh = state.blocks_for(starts + counts) - state.blocks_for(starts)
-    fresh = jnp.where(rows.accepted(slots, status), fresh, 0)
-    fresh_ends = running_total(fresh)
-    status = rows.serve_in_order(status, fresh > 0, fresh_ends > state.pool.idle // state.groups)
+    new_blocks = state.blocks_for(starts + counts) - state.blocks_for(starts)
+    new_blocks = jnp.where(rows.accepted(slots, status), new_blocks, 0)
+    demand = running_total(new_blocks)
+    status = rows.serve_in_order(status, new_blocks > 0, demand > state.pool.idle // state.groups)
     ok = rows.accepted(slots, status)
     asked, counts = jnp.where(slots == NONE, 0, jnp.clip(counts, 0, room)), jnp.where(ok, counts, 0)
 
@@ -87,22 +89,20 @@ def allocate(
     slots = jnp.where(ok, slots, 0)
     batch = Batch(slots, offsets, starts, counts, token_rows, positions, mask, width, packed)
 
-    state = _append(state, batch, tokens.ravel(), jnp.where(ok, fresh, 0), fresh_ends - fresh)
-    stamp = at(state.seqs.stamp, slots, counts > 0).add(_stamp_increments(batch, tokens.ravel()))
-    state = state.replace(seqs=state.seqs.replace(stamp=stamp))
+    state = append(state, batch, tokens.ravel(), jnp.where(ok, new_blocks, 0), demand - new_blocks)
     state = state.with_seqs(slots, counts > 0, pending=counts)
-    allocation = Allocation(batch, status, asked, gather_clipped(stamp, slots), config)
+    allocation = Allocation(batch, status, asked, gather_clipped(state.seqs.stamp, slots), config)
     return rows.tally_refusals(state, status), allocation
 
 
 @functools.partial(jax.jit, static_argnames="trim")
 def commit(state: BlockState, step: Allocation, trim: bool) -> tuple[BlockState, Copies | None]:
-    """Returns the state, and the live states to copy into checkpoints."""
+    """Closes a step. Returns the state, and the live states to copy into checkpoints."""
     batch, size = step.batch, state.config.block_size
     counts = step.open_counts(state)
     ends, is_open = batch.starts + counts, counts > 0
     state = state.with_seqs(batch.seqs, is_open, length=ends, pending=0)
-    most, usual = _block_bounds(batch, size)
+    most, usual = block_bounds(batch, size)
     low = batch.starts // size
     state = publish(state, batch.seqs, low, ends // size - low, most, usual)
     state, saves = _checkpoint(state, batch.seqs, is_open & (ends % size == 0), ends // size)
@@ -121,40 +121,6 @@ def next_checkpoint_length(state: BlockState) -> jax.Array:
     return jnp.where(points > seqs.length[:, None], points, longest).min(axis=1)
 
 
-def _append(
-    state: BlockState, batch: Batch, tokens: jax.Array, fresh: jax.Array, fresh_before: jax.Array
-) -> BlockState:
-    """Adds new blocks to each row's tables, and writes its tokens into their blocks.
-
-    Args:
-      tokens: `int32[N]`.
-      fresh: `int32[B]`: the logical blocks that each row adds.
-      fresh_before: `int32[B]`: those that the rows before it add.
-    """
-    size, groups = state.config.block_size, state.groups
-    most, usual = (bound * groups for bound in _block_bounds(batch, size))
-    state, taken = state.take(sum_i32(fresh) * groups, most, usual)
-
-    logical_block, offset = jnp.divmod(batch.positions, size)
-    entries = state.entries_at(gather_clipped(batch.seqs, batch.rows), logical_block)
-    shift = gather_clipped(fresh_before - state.blocks_for(batch.starts), batch.rows)
-    nth_taken = (logical_block + shift)[:, None] * groups + iota(groups)[None]
-    mask, offset = batch.mask[:, None], offset[:, None]
-    state = state.with_entries(entries, mask & (offset == 0), gather_clipped(taken, nth_taken))
-    blocks = gather_clipped(state.seqs.tables, entries)
-    return state.replace(tokens=at(state.tokens, (blocks, offset), mask).set(tokens[:, None]))
-
-
-def _stamp_increments(batch: Batch, tokens: jax.Array) -> jax.Array:
-    """`uint32[B, 2]`: one more step for each row, and a hash of the row's tokens."""
-    hashes = jnp.where(batch.mask, digest.scramble(tokens, batch.positions), 0)
-    if batch.packed:
-        sums = jax.ops.segment_sum(hashes, batch.rows, len(batch.seqs), indices_are_sorted=True)
-    else:
-        sums = hashes.reshape(-1, batch.width).sum(axis=1, dtype=jnp.uint32)
-    return jnp.stack([jnp.ones_like(sums), sums], axis=1)
-
-
 def _checkpoint(
     state: BlockState, slots: jax.Array, mask: jax.Array, boundaries: jax.Array
 ) -> tuple[BlockState, Copies | None]:
@@ -162,25 +128,16 @@ def _checkpoint(
     if (checkpoints := state.checkpoints) is None:
         return state, None
     mask, (slots, boundaries) = at_least_two(mask, (slots, boundaries))
-    resume, digests, public = (
-        gather_clipped(field, slots)
-        for field in (state.seqs.resume, state.seqs.digest, state.seqs.publishes)
-    )
+    seqs = state.seqs
+    resume, digests, public = take_rows((seqs.resume, seqs.digest, seqs.publishes), slots)
     # A match that reaches the prompt's end is a repeated prompt, and no junction.
-    place = jnp.where(boundaries == resume[:, MATCH], AT_JUNCTION, AT_LATEST)
-    place = jnp.where(boundaries == resume[:, PROMPT], AT_PROMPT_END, place).astype(jnp.int32)
+    hold = jnp.where(boundaries == resume[:, MATCH], AT_JUNCTION, AT_LATEST)
+    hold = jnp.where(boundaries == resume[:, PROMPT], AT_PROMPT_END, hold).astype(jnp.int32)
 
     def record(carry: tuple[Checkpoints, jax.Array]) -> tuple[Checkpoints, jax.Array]:
-        return carry[0].record(slots, mask, boundaries, place, digests, public)
+        return carry[0].record(slots, mask, boundaries, hold, digests, public)
 
     unchanged = checkpoints, jnp.full_like(slots, NONE)
     checkpoints, ids = branch(mask.any(), record, unchanged, state.pool.platform)
     saves = Copies.where(ids != NONE, slots, state.checkpoint_rows(ids))
     return state.replace(checkpoints=checkpoints), saves
-
-
-def _block_bounds(batch: Batch, block_size: int) -> tuple[int, int]:
-    """The most logical blocks that a step can start or fill, and a count that it seldom passes."""
-    tokens = len(batch.mask)
-    most = min(tokens, len(batch.seqs) * -(-batch.width // block_size))
-    return min(most, tokens // block_size + len(batch.seqs)), -(-2 * tokens // block_size)
