@@ -2,22 +2,37 @@
 
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import jax
 import pytest
+
+from tests.compiling import CHEAP_OPTIONS, OLD_EMITTERS, compile_cheaply
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 if jax.default_backend() == "cpu":
-    # Compiling is nearly all that the tests cost. This leaves XLA's own passes, and so its copies
-    # and buffers, as they are, and only spares LLVM its optimising.
+    # Compiling is nearly all that the tests cost. This flag leaves XLA's own passes, and so its
+    # copies and buffers, as they are, and only spares LLVM its optimising.
     jax.config.update("jax_disable_most_optimizations", True)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+    compile_cheaply()
 else:  # An accelerator would round the operands of a float32 product.
     jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_configure(config):
+    """Workers and the processes that tests start share a compilation cache, which starts empty."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="jaxkv-programs-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        jax.config.update("jax_compilation_cache_dir", folder.name)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_report_header():
@@ -31,6 +46,12 @@ def room_to_compile():
     if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def usual_buffers(monkeypatch):
+    """Programs get the copies and buffers that they have for users."""
+    monkeypatch.delitem(CHEAP_OPTIONS, OLD_EMITTERS, raising=False)
 
 
 @pytest.fixture(scope="module")

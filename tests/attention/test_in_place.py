@@ -13,6 +13,7 @@ from jaxkv import CacheConfig, FullAttention, SlidingWindow
 from jaxkv.attention import copy_blocks
 from tests.attention.oracle import DTYPES
 
+pytestmark = pytest.mark.usefixtures("usual_buffers")
 LAYERS = [FullAttention(2, 32), SlidingWindow(2, 32, 20)] * 2
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import jaxkv
 
+pytestmark = pytest.mark.usefixtures("usual_buffers")
 BLOCKS = 50_000
 CONFIG = jaxkv.CacheConfig(
     [jaxkv.FullAttention(1, 1), jaxkv.SlidingWindow(1, 1, 64)], BLOCKS, 256, max_seq_len=2048

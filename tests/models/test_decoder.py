@@ -108,6 +108,7 @@ def test_chunked_layers_match_the_cache_free_path_and_other_kinds_are_refused():
         dataclasses.replace(config, layers=[jaxkv.LatentAttention(8, 2)])
 
 
+@pytest.mark.usefixtures("usual_buffers")
 def test_a_step_copies_no_weight_and_branches_only_on_a_cpu(monkeypatch):
     layers = [jaxkv.FullAttention(2, 8)] * 4
     config = models.DecoderConfig(

@@ -126,6 +126,7 @@ def test_one_token_runs_in_bfloat16():
     assert_close(y, reference(moe, X[0, 0], np.True_), 0.02)
 
 
+@pytest.mark.usefixtures("usual_buffers")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_step_copies_an_expert_and_never_a_whole_weight(dtype):
     config = ExpertsConfig(num_experts=64, top_k=2, width=256, routing=SoftmaxRouting())

@@ -249,6 +249,7 @@ def test_projections_may_be_split_over_a_mesh(kind, axis_type):
     assert_close(y, [reference(mixer, row) for row in x])
 
 
+@pytest.mark.usefixtures("usual_buffers")
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
 @each_kind
 @pytest.mark.parametrize(("rows", "shape"), [(1, (1, 1)), (4, (32,))])

@@ -11,6 +11,8 @@ from jax import ShapeDtypeStruct
 import jaxkv
 from jaxkv import CacheConfig, RecurrentState
 
+pytestmark = pytest.mark.usefixtures("usual_buffers")
+
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
 @pytest.mark.parametrize(("rows", "shape"), [(1, (1, 1)), (4, (32,))])
