@@ -25,7 +25,9 @@ else:  # An accelerator would round the operands of a float32 product.
 
 
 def pytest_configure(config):
-    """Workers and the processes that tests start share a compilation cache, which starts empty."""
+    # Otherwise xdist ends with the files of fewest tests, which are among the longest.
+    config.option.loadscopereorder = False
+    # Workers and the processes that tests start share a compilation cache, which starts empty.
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="jaxkv-programs-")
         config.add_cleanup(folder.cleanup)

@@ -1,8 +1,13 @@
-"""Marks for cases that a plain `pytest` leaves to `pytest -m slow`."""
+"""Marks for the cases that a plain `pytest` leaves to CI."""
 
 import pytest
 
 
+def slow(*values):
+    """One slow case."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def slow_but(usual, cases):
     """Parameters for `cases`, of which all but the `usual` ones are slow."""
-    return [pytest.param(case, marks=() if case in usual else pytest.mark.slow) for case in cases]
+    return [case if case in usual else slow(case) for case in cases]

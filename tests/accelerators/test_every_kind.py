@@ -12,10 +12,11 @@ from tests.accelerators.test_many_devices import COLLECTIVE, mesh_of, shardings
 from tests.attention.oracle import Session
 from tests.attention.test_options import SINKS, SLOPES, alibi
 from tests.generation import toy
+from tests.marks import slow
 
 LAYERS = [toy.STATE, jaxkv.FullAttention(2, 8), jaxkv.LatentAttention(6, 2)]
 CONFIG = jaxkv.CacheConfig(LAYERS, num_blocks=32, max_seqs=2, max_seq_len=24, block_size=4)
-KINDS = [AxisType.Auto, AxisType.Explicit]
+KINDS = [slow(AxisType.Auto), AxisType.Explicit]
 PARAMS = {
     "slopes": SLOPES,
     "sinks": SINKS,

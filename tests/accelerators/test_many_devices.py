@@ -22,6 +22,7 @@ from tests.accelerators import tiny
 from tests.accelerators.programs import PROGRAMS, abstract_model
 from tests.attention.oracle import Session
 from tests.examples.pages import run_page
+from tests.marks import slow
 from tests.platforms import pretend_to_be_on
 
 COLLECTIVE = re.compile(r"all-(?:gather|reduce|to-all)|collective-permute|reduce-scatter")
@@ -139,9 +140,9 @@ def test_two_processes_give_one_devices_tokens(model):
     ("program", "device", "backend"),
     [
         ("functions", "cpu", "portable"),
-        ("functions", "gpu", "portable"),
+        slow("functions", "gpu", "portable"),
         ("decode", "cpu", "portable"),
-        ("decode", "gpu", "portable"),
+        slow("decode", "gpu", "portable"),
         ("decode", "h100", "pallas"),
         ("decode", "tpu", "pallas"),
     ],

@@ -12,6 +12,7 @@ import jaxkv
 from jaxkv import CacheConfig, FullAttention, SlidingWindow
 from jaxkv.attention import copy_blocks
 from tests.attention.oracle import DTYPES
+from tests.marks import slow_but
 
 pytestmark = pytest.mark.usefixtures("usual_buffers")
 LAYERS = [FullAttention(2, 32), SlidingWindow(2, 32, 20)] * 2
@@ -47,7 +48,7 @@ def decode_loop(cache, step, x, turns, chained=True):
     return jax.lax.fori_loop(0, turns, one_step, (cache, x))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", slow_but([jnp.float32, jnp.bfloat16], DTYPES))
 def test_a_decode_loop_at_batch_1(dtype):
     assert_in_place(decode_loop, *shapes(LAYERS[:1] * 3, dtype), jnp.ones((1, 1, 2, 32)), 5)
 

@@ -11,6 +11,7 @@ import pytest
 import jaxkv
 from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
 from tests.attention.oracle import DTYPES, Session, assert_close
+from tests.marks import slow, slow_but
 
 LAYERS = [
     FullAttention(2, 8),
@@ -127,10 +128,9 @@ def test_sinks_and_what_a_score_mod_closes_over_may_be_traced(session):
     assert_close(attend(SLOPES, SINKS)[1], want)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "atol"), [*zip(DTYPES, [2e-5, 4e-3, 3e-2, 4e-2, 0.3], strict=True)]
-)
-def test_latent_pages_take_every_dtype_and_store_the_vector_once(dtype, atol):
+@pytest.mark.parametrize("dtype", slow_but([jnp.int8], DTYPES))
+def test_latent_pages_take_every_dtype_and_store_the_vector_once(dtype):
+    atol = dict(zip(DTYPES, [2e-5, 4e-3, 3e-2, 4e-2, 0.3], strict=True))[dtype]
     config = dataclasses.replace(CONFIG, layers=[LatentAttention(20, 4)] * 2, dtype=dtype)
     size = jnp.dtype(dtype).itemsize
     assert config.block_bytes == 2 * 4 * (24 * size + (2 * 4 if size == 1 else 0))
@@ -144,7 +144,7 @@ def test_latent_pages_take_every_dtype_and_store_the_vector_once(dtype, atol):
 
 
 @pytest.mark.parametrize(
-    "spec", [LatentAttention(6, 2), LatentAttention(4, 4), LatentAttention(8, 0)]
+    "spec", [LatentAttention(6, 2), slow(LatentAttention(4, 4)), slow(LatentAttention(8, 0))]
 )
 def test_a_latent_that_is_not_finite_reaches_exactly_the_queries_that_see_it(spec):
     session = Session(dataclasses.replace(CONFIG, layers=[spec]))

@@ -27,6 +27,7 @@ from jaxkv.attention import (
 from jaxkv.placement import Chip, Placement
 from tests.accelerators.lowering import lowered_for_tpu
 from tests.attention.oracle import Bare, Session, pages_for
+from tests.marks import slow
 from tests.platforms import pretend_to_be_on
 
 CONFIG = CacheConfig([FullAttention(2, 128), SlidingWindow(2, 128, 6)], 48, 3, 32, block_size=4)
@@ -94,7 +95,7 @@ def rounded(*dtypes):
     ("spec", "group", "q_dtype", "atol"),
     [
         (FullAttention(5, 64), 3, jnp.float32, 2e-5),  # Three slabs, the last half empty.
-        (SlidingWindow(2, 256, 6), 1, jnp.bfloat16, 2e-2),
+        slow(SlidingWindow(2, 256, 6), 1, jnp.bfloat16, 2e-2),
     ],
 )
 def test_heads_of_other_widths_are_folded_into_rows(spec, group, q_dtype, atol):

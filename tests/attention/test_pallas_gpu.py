@@ -15,6 +15,7 @@ from jaxkv.attention import pallas_gpu
 from tests import platforms
 from tests.accelerators import tiny
 from tests.attention.oracle import Bare, Session
+from tests.marks import slow
 
 LONG = CacheConfig([FullAttention(2, 24), SlidingWindow(2, 24, 200)], 1300, 3, 1050, block_size=5)
 SHORT = CacheConfig([FullAttention(2, 8)], 30, 3, 40, block_size=4)
@@ -68,9 +69,9 @@ def test_a_nan_reaches_exactly_the_queries_that_see_it():
     ("dtype", "q_dtype", "atol", "in_pairs"),
     [
         (jnp.bfloat16, jnp.bfloat16, 4e-2, False),
-        (jnp.float16, jnp.float16, 5e-3, False),
+        slow(jnp.float16, jnp.float16, 5e-3, False),
         (jnp.int8, jnp.bfloat16, 5e-2, True),
-        (jnp.float8_e4m3fn, jnp.float32, 0.2, False),
+        slow(jnp.float8_e4m3fn, jnp.float32, 0.2, False),
     ],
 )
 def test_narrow_pools_of_layers_that_differ_in_shape(dtype, q_dtype, atol, in_pairs, monkeypatch):
@@ -108,6 +109,7 @@ def test_sinks_lse_and_reading_alone_on_a_mesh():
     np.testing.assert_array_equal(np.asarray(y)[1], np.asarray(before)[1])
 
 
+@pytest.mark.slow
 def test_generate_gives_the_greedy_tokens():
     model, cache = tiny.decoder(), jaxkv.init(tiny.CONFIG)
     assert jaxkv.attention_backend(cache) == "pallas"

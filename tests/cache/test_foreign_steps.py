@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxkv
+from tests.marks import slow
 
 LAYERS = [jaxkv.FullAttention(1, 2), jaxkv.RecurrentState(jax.ShapeDtypeStruct((), jnp.float32))]
 CONFIG = jaxkv.CacheConfig(LAYERS, num_blocks=6, max_seqs=2, max_seq_len=16, block_size=4)
@@ -45,7 +46,7 @@ def opened(config=CONFIG, key=None, slot=1, before=(1, 2), tokens=(3, 4)):
         {"tokens": [3, 5]},
         {"key": jax.random.key(1)},
         {"config": dataclasses.replace(CONFIG, layers=LAYERS * 2)},
-        {"config": dataclasses.replace(CONFIG, max_seqs=3), "slot": 2},
+        slow({"config": dataclasses.replace(CONFIG, max_seqs=3), "slot": 2}),
     ],
     ids=["longer", "shorter", "history", "tokens", "key", "layers", "slot"],
 )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxkv
+from tests.marks import slow
 
 pytestmark = pytest.mark.usefixtures("usual_buffers")
 BLOCKS = 50_000
@@ -25,7 +26,7 @@ def life(cache, seqs, tokens, lengths):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
-@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("batch", [1, slow(8)])
 def test_no_call_copies_the_pool_or_the_tables(batch):
     cache = jax.eval_shape(lambda: jaxkv.init(CONFIG))
     row, tokens = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(batch,), (batch, 64)])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from tests.cache.mirror import CHUNKED, FULL, HYBRID, MIXED, RECURRENT, ROWS, WIDTH, Mirror, rows
+from tests.marks import slow
 from tests.platforms import pretend_to_be_on
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -17,7 +18,7 @@ CONFIGS = {
     "hybrid": HYBRID,
     "recurrent": RECURRENT,
 }
-USUAL = ("mixed", None), ("hybrid", None), ("hybrid", "gpu")  # They have every kind of layer.
+USUAL = ("mixed", None), ("hybrid", "gpu")  # They have every kind of layer.
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
@@ -124,7 +125,7 @@ class Lives(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("name", "platform"),
     [
-        pytest.param(name, platform, marks=() if (name, platform) in USUAL else pytest.mark.slow)
+        (name, platform) if (name, platform) in USUAL else slow(name, platform)
         for name in CONFIGS
         for platform in (None, "gpu")
     ],

@@ -8,6 +8,7 @@ import pytest
 
 from tests.examples.pages import ROOT, run_page
 from tests.llm.tiny import write_checkpoint
+from tests.marks import slow_but
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 TESTED_ELSEWHERE = [
@@ -20,10 +21,12 @@ def text_of(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if "```python" in text_of(page) and page not in TESTED_ELSEWHERE],
-)
+WITH_CODE = [
+    page for page in PAGES if "```python" in text_of(page) and page not in TESTED_ELSEWHERE
+]
+
+
+@pytest.mark.parametrize("page", slow_but(["README.md", "docs/concepts.md"], WITH_CODE))
 @pytest.mark.filterwarnings("ignore:max_seq_len=2048 is past")
 def test_the_code_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
     """A tiny checkpoint stands in for the one on the hub."""

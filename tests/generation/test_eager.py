@@ -12,7 +12,7 @@ from jaxkv.generation.host import programs, shapes
 from jaxkv.generation.host.compiler import Compiler
 from tests.compiling import compiles_nothing
 from tests.generation import toy
-from tests.marks import slow_but
+from tests.marks import slow, slow_but
 from tests.platforms import pretend_to_be_on
 
 LAYERS = [toy.FULL]
@@ -147,6 +147,7 @@ def test_a_processor_sees_its_sample_and_the_arrays_that_it_closes_over_now():
     assert out.finish[:, 0].tolist() == [Finish.LENGTH, Finish.ERROR]  # No token was allowed.
 
 
+@pytest.mark.slow
 def test_a_processors_state_may_be_a_key():
     def drawn(key):
         return jax.random.randint(key, (), 0, toy.VOCAB)
@@ -165,7 +166,7 @@ def test_a_processors_state_may_be_a_key():
         assert out.processor_state[request, 0] == key
 
 
-@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+@pytest.mark.parametrize("impl", ["threefry2x32", slow("rbg"), slow("unsafe_rbg")])
 def test_a_request_with_a_key_of_its_own_draws_as_it_would_alone(impl):
     keys = jax.random.split(jax.random.key(0, impl=impl), 3)
     prompts, lengths = random_prompts(3, 6)

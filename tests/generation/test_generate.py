@@ -22,7 +22,7 @@ from jaxkv.generation.requests import checked_prompts, checked_requests
 from jaxkv.generation.results import as_generation
 from jaxkv.generation.whole import checked_model, filled_queue
 from tests.generation import toy
-from tests.marks import slow_but
+from tests.marks import slow, slow_but
 
 R, T, NEW, SIZE, BUDGET, LONGEST, SLOTS = 8, 48, 12, 4, 16, 56, 4
 MOST_STEPS = 1500
@@ -110,9 +110,9 @@ def engine(kind, n=3):
     return Engine(KINDS[kind], n)
 
 
-every_kind = pytest.mark.parametrize("kind", slow_but(["full", "mixed", "hybrid"], KINDS))
+every_kind = pytest.mark.parametrize("kind", slow_but(["full", "hybrid"], KINDS))
 recurrent = pytest.mark.parametrize("kind", slow_but(["hybrid"], ["hybrid", "recurrent"]))
-either = pytest.mark.parametrize("kind", ["full", "mixed"])
+either = pytest.mark.parametrize("kind", ["full", slow("mixed")])
 
 
 def random_prompts(rng):
@@ -124,7 +124,7 @@ def random_prompts(rng):
 
 
 @every_kind
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", slow_but(range(6), range(12)))
 def test_outputs_do_not_depend_on_the_pool_the_slots_or_the_neighbours(kind, seed):
     e, rng = engine(kind), np.random.default_rng(seed)
     prompts, limits = random_prompts(rng), rng.integers(1, NEW + 1, R)
@@ -217,6 +217,7 @@ def test_with_a_state_a_repeated_prompt_hits_up_to_its_last_whole_block(kind, le
     assert e.run(jaxkv.invalidate(cache), prompts)[1].cached[0] == 0
 
 
+@pytest.mark.slow
 def test_with_a_state_a_turn_hits_all_that_the_last_computed_and_its_repeat_all_of_it():
     """Every slot has a conversation, and there are only the default two checkpoints for each."""
     e, prompts = engine("hybrid", n=1), [[slot, 1, 2][: slot % 3 + 1] for slot in range(SLOTS)]
@@ -269,6 +270,7 @@ def test_checkpoints_are_evicted_in_lru_order(kind):
     assert jaxkv.lookup(cache, prompts, [6] * len(prompts)).tolist() == [4, 0, 0] + [4] * 7
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_a_longer_reply_passes_is_not_evicted_early():
     e, prompt = engine("hybrid", n=1), [1, 2, 3]
     cache, out = e.run(e.cache(usable_checkpoints=3), [prompt], np.full(R, 3))
@@ -276,9 +278,11 @@ def test_a_checkpoint_that_a_longer_reply_passes_is_not_evicted_early():
     assert jaxkv.lookup(cache, [[*prompt, *out.tokens[0, 0, :3]]], [6]) == 4
 
 
-@pytest.mark.parametrize("checkpoints", slow_but([1], [0, 1]))
-def test_too_few_checkpoints_cost_hits_and_nothing_else(checkpoints):
-    e, prompts = engine("recurrent"), random_prompts(np.random.default_rng(0))
+@pytest.mark.parametrize(
+    ("kind", "checkpoints"), [("hybrid", 1), slow("recurrent", 1), slow("recurrent", 0)]
+)
+def test_too_few_checkpoints_cost_hits_and_nothing_else(kind, checkpoints):
+    e, prompts = engine(kind), random_prompts(np.random.default_rng(0))
     if not checkpoints:
         e = Engine([toy.STATE], 1)
         e.config = dataclasses.replace(e.config, num_checkpoints=0)
@@ -287,6 +291,7 @@ def test_too_few_checkpoints_cost_hits_and_nothing_else(checkpoints):
     e.assert_from_the_model(prompts, out)
 
 
+@pytest.mark.slow
 def test_layers_that_hold_no_block_between_steps():
     e, prompts = Engine([jaxkv.ChunkedAttention(1, toy.DIM, 1)], 1), [[1, 2, 3]]
     config = dataclasses.replace(e.config, num_blocks=1, max_seqs=1, block_size=1)

@@ -121,7 +121,7 @@ def run_alone(kind, prompt, options, index, versions):
 
 
 @pytest.mark.parametrize("kind", slow_but(["all"], KINDS))
-@pytest.mark.parametrize("seed", slow_but(range(4), range(24)))
+@pytest.mark.parametrize("seed", slow_but(range(2), range(24)))
 def test_each_sample_equals_its_run_alone_whatever_comes_and_goes(kind, seed):
     program, rng = Program(kind), np.random.default_rng(seed)
     stems, live, ended = rng.integers(toy.VOCAB, size=(2, T)), {}, []

@@ -160,7 +160,7 @@ def assert_grpo_trains(cluster, learner=None):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
-    "rules", [pytest.param(LORA, id="lora"), pytest.param((), id="plain", marks=pytest.mark.slow)]
+    "rules", [pytest.param(LORA, id="lora"), pytest.param((), id="plain", marks=pytest.mark.exhaustive)]
 )
 def test_logprobs_are_those_of_tunix(family, rules):
     actor = make_actor(family, rules)
@@ -368,7 +368,7 @@ def test_bad_sizes_are_refused_by_name():
         rollout_of(actor, mesh_of([0, 1]), dataclasses.replace(CONFIG, tensor_parallel_size=3))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "meshes", "options"),
     [
@@ -382,7 +382,7 @@ def test_grpo_trains_every_weight(family, meshes, options):
     assert_grpo_trains(cluster)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_replicas_of_shards_go_their_own_ways_with_one_kv_head_in_bfloat16():
     actor = make_actor("gemma3", num_kv_heads=1)
     config = dataclasses.replace(CONFIG, data_type=jnp.bfloat16, data_parallel_size=2)
@@ -394,7 +394,7 @@ def test_replicas_of_shards_go_their_own_ways_with_one_kv_head_in_bfloat16():
     assert 1e-4 < np.abs(padded(out.logprobs) - expected)[seen].mean() < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_small_pool_grows_with_the_calls_up_to_its_memory():
     actor = make_actor("qwen2")
     rollout = rollout_of(actor, memory="32KiB")
@@ -404,7 +404,7 @@ def test_a_small_pool_grows_with_the_calls_up_to_its_memory():
     assert (config.max_seqs, config.max_seq_len, config.pool_bytes) == (8, 100, 32 * 1024)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_agentic_learner_trains():
     from tunix.rl.agentic import agentic_grpo_learner as agentic
 

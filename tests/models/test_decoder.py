@@ -46,7 +46,7 @@ def prefill_packed(model, cache, tokens):
     return model(cache, step)[1][:, 0]
 
 
-@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("axis_type", slow_but([AxisType.Auto], AXIS_TYPES))
 def test_a_packed_step_on_a_mesh_matches_transformers(axis_type):
     mesh = jax.make_mesh((2, 2), ("data", "tp"), (axis_type,) * 2, devices=jax.devices("cpu"))
     model = models.load(FIXTURES / "llama3", mesh=mesh, head_axis="tp")
@@ -60,7 +60,7 @@ def test_a_packed_step_on_a_mesh_matches_transformers(axis_type):
 
 
 @pytest.mark.parametrize("axis_type", slow_but([AxisType.Explicit], AXIS_TYPES))
-@pytest.mark.parametrize("name", slow_but(["qwen3_5", "gemma4", "deepseek_v3"], UNLIKE_LLAMA))
+@pytest.mark.parametrize("name", slow_but(["deepseek_v3"], UNLIKE_LLAMA))
 def test_every_part_runs_on_a_mesh(name, axis_type):
     mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu"))
     model, (tokens, logits) = models.load(FIXTURES / name, mesh=mesh), expected(name)
@@ -184,9 +184,7 @@ def test_loaded_and_random_models_share_one_trace():
     chex.assert_trees_all_equal_shapes_and_dtypes(first, random)
 
 
-@pytest.mark.parametrize(
-    "name", slow_but(["gemma3", "gemma4", "deepseek_v3"], ["gemma3", *UNLIKE_LLAMA])
-)
+@pytest.mark.parametrize("name", slow_but(["gemma3"], ["gemma3", *UNLIKE_LLAMA]))
 def test_the_gradient_is_the_slope_of_the_loss(name):
     model, (tokens, _) = fixture_model(name), expected(name)
 

@@ -15,6 +15,7 @@ from jaxkv.models.parts import ragged
 from jaxkv.models.parts.experts import ExpertsConfig
 from jaxkv.models.parts.routing import SigmoidRouting, SoftmaxRouting
 from jaxkv.nnx.linear import OneOf
+from tests.marks import slow
 
 FEATURES = 16
 SIZES = {"num_experts": 12, "top_k": 3, "width": 20}
@@ -170,7 +171,7 @@ def test_the_products_of_accelerators_equal_a_loop(sizes, num_rows, max_rows, ax
         assert_close(y[: len(experts)], expected)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", [slow(AxisType.Auto), AxisType.Explicit])
 def test_a_mesh_splits_each_expert_and_gathers_no_weight(kind):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
     moe = layer("gpt_oss")

@@ -11,6 +11,7 @@ import pytest
 import jaxkv
 from jaxkv import models
 from jaxkv.nnx import Rope
+from tests.marks import slow, slow_but
 from tests.models.checkpoints import (
     FIXTURES,
     MULTIMODAL_MODELS,
@@ -62,7 +63,9 @@ def test_forward_matches_transformers(name):
     assert_close(fixture_model(name).forward(tokens), logits)
 
 
-@pytest.mark.parametrize("name", TEXT_MODELS)
+@pytest.mark.parametrize(
+    "name", slow_but(["llama3", "gemma4", "qwen3_5", "deepseek_v3"], TEXT_MODELS)
+)
 def test_chunks_decoding_a_fork_a_file_and_a_hit_match_transformers(name, tmp_path):
     rows = Rows(name)
     config = rows.model.cache_config(num_blocks=128, max_seqs=4, max_seq_len=24, block_size=4)
@@ -85,7 +88,7 @@ def test_chunks_decoding_a_fork_a_file_and_a_hit_match_transformers(name, tmp_pa
     jaxkv.check(rows.prefill(cache, [1, 0], (3, 5), (5, 1)))
 
 
-@pytest.mark.parametrize("name", MULTIMODAL_MODELS)
+@pytest.mark.parametrize("name", slow_but(["gemma3_vision"], MULTIMODAL_MODELS))
 def test_a_multimodal_model_gives_its_text_model_and_says_so(name):
     with pytest.warns(UserWarning, match="text model only"):
         model = models.load(FIXTURES / name)
@@ -108,7 +111,7 @@ def test_window_layers_reach_the_cache(name, windows):
     assert [spec.window for spec in config.layers] == windows
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, slow(jnp.float16)])
 def test_half_precision_stays_close_and_gives_float32_logits(dtype):
     model = models.load(FIXTURES / "gemma3", dtype)
     tokens, logits = expected("gemma3")

@@ -16,6 +16,7 @@ from jaxkv.models.parts.delta_net import DeltaNetConfig, GatedDeltaNet
 from jaxkv.models.parts.delta_rule import Tokens, delta_rule
 from jaxkv.models.parts.short_conv import ShortConvConfig
 from tests.attention.oracle import spans
+from tests.marks import slow
 from tests.platforms import pretend_to_be_on
 
 FEATURES, ROWS = 8, 10
@@ -27,8 +28,8 @@ each_platform = pytest.mark.parametrize(
         ("delta", "cpu"),
         ("delta", "gpu"),
         ("conv", "cpu"),
-        pytest.param("conv", "gpu", marks=pytest.mark.slow),
-        pytest.param("delta", "tpu", marks=pytest.mark.slow),
+        slow("conv", "gpu"),
+        slow("delta", "tpu"),
     ],
 )
 
@@ -225,10 +226,8 @@ def test_the_chunked_rule_survives_repeated_keys_and_strong_decay():
         assert_close(ours, exact)
 
 
-@pytest.mark.parametrize("kind", ["delta", pytest.param("conv", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "axis_type", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit]
-)
+@pytest.mark.parametrize("kind", ["delta", slow("conv")])
+@pytest.mark.parametrize("axis_type", [slow(AxisType.Auto), AxisType.Explicit])
 def test_projections_may_be_split_over_a_mesh(kind, axis_type):
     if jax.device_count() < 4:
         pytest.skip("needs four devices")
@@ -252,7 +251,7 @@ def test_projections_may_be_split_over_a_mesh(kind, axis_type):
 @pytest.mark.usefixtures("usual_buffers")
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
 @each_kind
-@pytest.mark.parametrize(("rows", "shape"), [(1, (1, 1)), (4, (32,))])
+@pytest.mark.parametrize(("rows", "shape"), [(1, (1, 1)), slow(4, (32,))])
 def test_a_loop_over_layers_copies_no_pool_of_states(kind, rows, shape):
     mixer = build(kind)
     config = CacheConfig([mixer.spec] * 2, 1, 4, 64, num_checkpoints=9996)

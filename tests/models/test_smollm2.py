@@ -9,6 +9,7 @@ import pytest
 import jaxkv
 from jaxkv import models
 from jaxkv.models import hub
+from tests.marks import slow
 from tests.models.checkpoints import FIXTURES, assert_close
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("optimized")]
@@ -51,7 +52,9 @@ def generate_and_compare(model, cache, cases):
 
 
 @pytest.mark.parametrize(
-    "cases", [CASES, *([case] for case in CASES)], ids=["batched", *(c["name"] for c in CASES)]
+    "cases",
+    [CASES, *(slow([case]) for case in CASES)],
+    ids=["batched", *(c["name"] for c in CASES)],
 )
 def test_cold_and_warm(model, empty, cases):
     cache, _ = generate_and_compare(model, empty, cases)

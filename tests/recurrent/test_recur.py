@@ -13,6 +13,7 @@ from jax import ShapeDtypeStruct
 import jaxkv
 from jaxkv import CacheConfig, FullAttention, RecurrentState, Status
 from tests.attention.oracle import assert_close, spans
+from tests.marks import slow
 from tests.platforms import pretend_to_be_on
 
 SPEC = RecurrentState(
@@ -171,7 +172,7 @@ def test_forks_and_rollbacks_carry_the_state(session):
     session.feed([2, 2, 2], (24,))
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.complex64, jnp.int8, bool])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, slow(jnp.complex64), slow(jnp.int8), slow(bool)])
 def test_a_state_keeps_a_dtype_of_its_own_however_the_tokens_are_fed(dtype):
     spec = RecurrentState(ShapeDtypeStruct((2,), dtype))
     x = (3 * np.random.default_rng(0).standard_normal((1, 6, 2))).astype(dtype)

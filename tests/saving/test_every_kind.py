@@ -84,6 +84,7 @@ def test_running_sequences_may_hold_more_checkpoints_than_the_new_pool_has(path)
     assert_holds(restored, 3, UNPUBLISHED)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_recurrent_alone(tmp_path):
     cache = scene.build(dataclasses.replace(CONFIG, layers=[STATE], num_blocks=1))
     before = saved_bytes(cache, tmp_path)

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 import jaxkv
 from jaxkv.attention import export_blocks, import_blocks
 from jaxkv.saving import container, schema
+from tests.marks import slow
 from tests.saving import scene
 from tests.saving.scene import CONFIG, OLD, RUNNING, SALT, SALTED, UNPUBLISHED, hit, read_all
 
@@ -114,7 +115,9 @@ def test_an_empty_cache(tmp_path):
     chex.assert_trees_all_equal(restored, jaxkv.init(CONFIG))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8", "float8_e4m3fn"])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", "int8", slow("float32"), slow("float16"), slow("float8_e4m3fn")]
+)
 def test_every_dtype_comes_back_bit_for_bit(cache, tmp_path, dtype):
     cache, random = with_pages(cache, dtype=dtype), np.random.default_rng(0)
     blocks, pages = np.arange(CONFIG.num_blocks, dtype=np.int32), cache.pages
@@ -170,7 +173,7 @@ def test_a_full_bucket_costs_only_a_miss(cache, path, tmp_path):
     chex.assert_trees_all_equal(read_all(restored), read_all(cache))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", [slow(AxisType.Auto), AxisType.Explicit])
 def test_another_mesh(cache, path, tmp_path, kind):
     mesh = jax.make_mesh((2, 2), ("data", "heads"), axis_types=(kind, kind))
     restored = jaxkv.restore(path, mesh=mesh, head_axis="heads")
