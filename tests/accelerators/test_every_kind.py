@@ -82,6 +82,7 @@ def test_generate_on_a_mesh_gives_one_devices_tokens():
         np.testing.assert_allclose(out.logprobs, want.logprobs, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_step_under_a_mesh_that_is_set_gives_one_devices_logits(kind):
     def logits(cache):

@@ -57,6 +57,7 @@ def test_generate_on_four_devices_gives_one_devices_tokens_and_compiles_once(mod
     np.testing.assert_array_equal(warm.tokens, out.tokens)
 
 
+@pytest.mark.slow
 def test_attend_on_an_explicit_mesh_is_right_and_adds_no_collective():
     mesh = mesh_of((2, 2), ("data", "heads"), AxisType.Explicit)
     layers = [jaxkv.FullAttention(2, 16), jaxkv.SlidingWindow(4, 4, 3)]
@@ -110,6 +111,7 @@ def test_too_few_kv_heads_are_refused_unless_the_pool_is_replicated():
     ).pages.values.sharding.is_fully_replicated
 
 
+@pytest.mark.slow
 def test_the_replicas_of_the_docs_give_one_devices_tokens():
     page = run_page("docs/accelerators.md")
     tiny.assert_greedy(page.model, page.prompts, page.tokens)

@@ -86,6 +86,7 @@ def test_rows_that_share_a_block_of_a_full_pool_are_all_refused_a_cut_in_it():
     assert m.call("rollback", rows([0, 1]), rows([0, 2])) == [Status.OK] * 3
 
 
+@pytest.mark.slow
 def test_rows_behind_a_refused_rollback_still_leave_their_blocks_to_later_ones():
     m = Mirror(dataclasses.replace(FULL, num_blocks=3))
     m.start([0, 2], [[1] * 3, [2] * 6])

@@ -45,7 +45,7 @@ def opened(config=CONFIG, key=None, slot=1, before=(1, 2), tokens=(3, 4)):
         {"before": [2, 1]},
         {"tokens": [3, 5]},
         {"key": jax.random.key(1)},
-        {"config": dataclasses.replace(CONFIG, layers=LAYERS * 2)},
+        slow({"config": dataclasses.replace(CONFIG, layers=LAYERS * 2)}),
         slow({"config": dataclasses.replace(CONFIG, max_seqs=3), "slot": 2}),
     ],
     ids=["longer", "shorter", "history", "tokens", "key", "layers", "slot"],

@@ -18,7 +18,6 @@ CONFIGS = {
     "hybrid": HYBRID,
     "recurrent": RECURRENT,
 }
-USUAL = ("mixed", None), ("hybrid", "gpu")  # They have every kind of layer.
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
@@ -123,18 +122,18 @@ class Lives(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    ("name", "platform"),
+    ("name", "platform", "lives"),
     [
-        (name, platform) if (name, platform) in USUAL else slow(name, platform)
-        for name in CONFIGS
-        for platform in (None, "gpu")
+        ("mixed", None, 10),  # These two have every kind of layer.
+        ("hybrid", "gpu", 10),
+        *(slow(name, platform, 40) for name in CONFIGS for platform in (None, "gpu")),
     ],
 )
-def test_the_cache_does_what_the_reference_does(name, platform, monkeypatch):
+def test_the_cache_does_what_the_reference_does(name, platform, lives, monkeypatch):
     if platform:
         pretend_to_be_on(platform, monkeypatch)
     settings = hypothesis.settings(
-        max_examples=40,
+        max_examples=lives,
         stateful_step_count=50,
         derandomize=True,
         deadline=None,

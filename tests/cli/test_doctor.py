@@ -30,6 +30,7 @@ def test_it_reports_errors_and_speed(command, monkeypatch):
     assert re.search(r"Decode, 2 x 64 +[\d.]+ ms +[\d.]+x +\d+% of [\d,]+ GB/s", out)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernel_alone")
 def test_a_kernel_that_is_a_little_wrong_fails(command, monkeypatch):
     monkeypatch.setattr(results, "CASES", results.CASES[2:3])

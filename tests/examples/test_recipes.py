@@ -8,6 +8,7 @@ import jaxkv
 from jaxkv.models import Decoder
 from tests.examples.pages import run_page
 
+pytestmark = pytest.mark.slow
 LENGTHS = np.array([10, 7], np.int32)
 
 

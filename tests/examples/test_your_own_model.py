@@ -11,6 +11,7 @@ import jaxkv
 from jaxkv.nnx import Rope, causal_attention
 from tests.examples.pages import run_page
 
+pytestmark = pytest.mark.slow
 ROWS, LENGTHS = [0, 1], [12, 12]
 
 

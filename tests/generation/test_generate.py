@@ -300,6 +300,7 @@ def test_layers_that_hold_no_block_between_steps():
     e.assert_from_the_model(prompts, jax.device_get(out))
 
 
+@pytest.mark.slow
 def test_a_model_that_returns_another_cache_cannot_make_it_hang():
     config = jaxkv.CacheConfig([toy.FULL], num_blocks=4, max_seqs=2, max_seq_len=8)
 

@@ -218,6 +218,7 @@ def test_after_new_weights_a_sample_goes_on_under_them_and_hits_no_stale_prefix(
     program.assert_greedy(prompt, program.read(later))
 
 
+@pytest.mark.slow
 def test_a_slot_that_the_caller_has_taken_over_is_neither_read_nor_released():
     program = Program()
     id = program.submit_one([1, 2, 3])

@@ -160,7 +160,8 @@ def assert_grpo_trains(cluster, learner=None):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
-    "rules", [pytest.param(LORA, id="lora"), pytest.param((), id="plain", marks=pytest.mark.exhaustive)]
+    "rules",
+    [pytest.param(LORA, id="lora"), pytest.param((), id="plain", marks=pytest.mark.exhaustive)],
 )
 def test_logprobs_are_those_of_tunix(family, rules):
     actor = make_actor(family, rules)

@@ -27,6 +27,7 @@ def loaded(name, checkpoint, **options):
     return jaxkv.LLM(FIXTURES / name, tokenizer=checkpoint, **SIZES | options)
 
 
+@pytest.mark.slow
 def test_a_hybrid_checkpoint_gives_transformers_logprobs_after_a_hit(checkpoint):
     llm, (tokens, logits) = loaded("qwen3_5", checkpoint, num_checkpoints=3), expected("qwen3_5")
     for length, cached in (11, 0), (24, 8):

@@ -88,6 +88,7 @@ def test_each_sample_stops_at_its_own_prompts_string_and_leaves_the_others_alone
     assert 20 < sum(text.finish == Finish.STOP for texts in stopped for text in texts) <= 40
 
 
+@pytest.mark.slow
 def test_steps_in_bulk_run_little_past_a_stop_string(checkpoint, monkeypatch):
     """An accelerator runs many steps in one program."""
     init = device_queue.DeviceQueue.__init__

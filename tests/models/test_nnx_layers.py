@@ -113,7 +113,7 @@ MODULES = {
 }
 
 
-@pytest.mark.parametrize("name", slow_but(["sinks_and_alibi", "chunked", "latent"], MODULES))
+@pytest.mark.parametrize("name", slow_but(["sinks_and_alibi", "latent"], MODULES))
 def test_a_module_samples_what_it_trains_and_every_weight_has_a_gradient(name):
     module = jax.tree.map(lambda w: w + 0.3 * normal(*w.shape), MODULES[name](nnx.Rngs(0)))
     x, config = normal(1, 12, 12), jaxkv.CacheConfig([module.spec], 4, 1, 12, block_size=4)

@@ -226,8 +226,9 @@ def test_the_chunked_rule_survives_repeated_keys_and_strong_decay():
         assert_close(ours, exact)
 
 
-@pytest.mark.parametrize("kind", ["delta", slow("conv")])
-@pytest.mark.parametrize("axis_type", [slow(AxisType.Auto), AxisType.Explicit])
+@pytest.mark.slow
+@each_kind
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_projections_may_be_split_over_a_mesh(kind, axis_type):
     if jax.device_count() < 4:
         pytest.skip("needs four devices")

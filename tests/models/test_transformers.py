@@ -13,7 +13,6 @@ from jaxkv import models
 from jaxkv.layers import PagedLayer
 from jaxkv.models.config import rope_of
 from jaxkv.nnx.linear import Linear
-from tests.marks import slow_but
 from tests.models.checkpoints import (
     FIXTURES,
     MULTIMODAL_MODELS,
@@ -121,7 +120,9 @@ def test_a_published_config_has_the_same_weights_and_rotations(name, tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", slow_but([GPT2], [GPT2, "HuggingFaceTB/SmolLM3-3B"]))
+@pytest.mark.parametrize(
+    "name", [GPT2, pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.exhaustive)]
+)
 def test_greedy_tokens_of_trained_weights_cold_and_warm(name):
     try:
         models.load_config(name)
@@ -143,7 +144,7 @@ def test_greedy_tokens_of_trained_weights_cold_and_warm(name):
 
 
 @pytest.mark.hub
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_smollm2_with_its_tokenizer(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

@@ -76,7 +76,7 @@ def session():
     return session
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("platform", ["cpu", slow("gpu")])
 def test_padded_packed_and_decode_steps_in_any_mix(platform, monkeypatch):
     pretend_to_be_on(platform, monkeypatch)
     session = Session()

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 
 import jaxkv
 from jaxkv.saving import configs
+from tests.marks import slow
 from tests.saving import hybrid_scene as scene
 from tests.saving.hybrid_scene import CONFIG, OLD, RUNNING, STALE, STATE, UNPUBLISHED
 from tests.saving.scene import FINGERPRINT, hit, rewrite
@@ -70,7 +71,7 @@ def test_a_slot_with_no_token_is_saved_without_its_last_owners_state(path):
 
 
 @pytest.mark.parametrize(
-    ("checkpoints", "hits"), [(20, [12, 4, 12]), (4, [12, 0, 12]), (0, [0] * 3)]
+    ("checkpoints", "hits"), [slow(20, [12, 4, 12]), (4, [12, 0, 12]), slow(0, [0] * 3)]
 )
 def test_fewer_checkpoints_keep_those_that_would_be_evicted_last(path, checkpoints, hits):
     restored = jaxkv.restore(path, dataclasses.replace(CONFIG, num_checkpoints=checkpoints))
@@ -78,6 +79,7 @@ def test_fewer_checkpoints_keep_those_that_would_be_evicted_last(path, checkpoin
     assert_holds(restored, 1, RUNNING)
 
 
+@pytest.mark.slow
 def test_running_sequences_may_hold_more_checkpoints_than_the_new_pool_has(path):
     restored = jaxkv.restore(path, dataclasses.replace(CONFIG, num_checkpoints=1))
     jaxkv.check(jaxkv.release(restored, [1, 2, 3]))
