@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkv.attention import unrolled
 from jaxkv.attention.layouts import HeadMajor, Layout, TokenMajor
 from jaxkv.attention.options import LOWEST, Options, merged
 from jaxkv.attention.pages import Pages, shard_shape
@@ -95,6 +96,8 @@ class Portable:
         for schedule in plan.prefixes:
             result = _with_prefixes(layer, schedule.for_spec(view.spec_index), result)
         out, lse = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
+        if unrolled.suits(pages, q.shape[2]):
+            out = unrolled.keeping_threads(out)
         return out, lse if options.needs_lse else None
 
 
@@ -187,7 +190,10 @@ def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -
     resumed = _per_chunk(chunks.tiles == carried.tile)
     row_max = jnp.where(same_tile, scores.max(-1, keepdims=True)[None], LOWEST).max(1)
     row_max = jnp.maximum(row_max, jnp.where(resumed, carried.row_max[None], LOWEST))
-    weights, correction = jnp.exp(scores - row_max), jnp.exp(carried.row_max[None] - row_max)
+    # Flattened, the rows split evenly between a CPU's threads, as three heads would not.
+    flat_scores, flat_max = (jax.lax.collapse(x, 0, 4) for x in (scores, row_max))
+    weights = jnp.exp(flat_scores - flat_max).reshape(scores.shape)
+    correction = jnp.exp(carried.row_max[None] - row_max)
     denominator = jnp.where(same_tile, weights.sum(-1, keepdims=True)[None], 0).sum(1)
     denominator += jnp.where(resumed, correction * carried.denominator[None], 0)
 

@@ -1,5 +1,6 @@
 """The two products of attention over one pass's KV chunks, summed in float32."""
 
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -29,7 +30,7 @@ class ChunkKV(NamedTuple):
 
         A latent layer's value part is most of its key too, and `q_for_values` multiplies that.
         """
-        if unrolled.suits(self.pages, q):
+        if unrolled.suits(self.pages, math.prod(q.shape[2:4])):
             total = _scaled(unrolled.key_products(self.pages, self.page, q), self.k.scales)
         else:
             total = _scaled(_product(q, self.k.values.astype(q.dtype)), self.k.scales)
@@ -39,11 +40,11 @@ class ChunkKV(NamedTuple):
         return total + _scaled(_product(q_for_values, values.astype(q.dtype)), scales)
 
     def weighted_values(self, weights: jax.Array, factor: float, dtype: DTypeLike) -> jax.Array:
-        """`[C, H, Q, group, D]`, from `factor * weights[C, H, Q, group, K]`, multiplied in `dtype`."""
+        """`[C, H, Q, group, D]`, from `factor * weights[C, H, Q, group, K]`, in `dtype`."""
         values, scales = self.v
         if scales is not None:
             weights, factor = _scaled(weights, scales.swapaxes(2, 3) * factor), 1
-        if unrolled.suits(self.pages, weights):
+        if unrolled.suits(self.pages, math.prod(weights.shape[2:4])):
             return unrolled.weighted_values(self.pages, self.page, weights * factor)
         # The factor costs nothing where the values are copied anyway.
         return _product(weights, values.astype(dtype) * factor)

@@ -77,10 +77,10 @@ class Schedule(struct.PyTreeNode):
 
     @classmethod
     def of_prefixes(cls, config: CacheConfig, tiling: Tiling, groups: list[Grouped]) -> Self:
-        """The schedule of groups' shared blocks. Its tiles have no slot or position of their own."""
+        """The schedule of the blocks that groups share. Its tiles have no slot or position."""
         block_q, by_spec = tiling.block_q, []
         for tokens, offsets, counts, blocks in groups:
-            # Each row of a group has fewer queries than a tile, so there are no more tiles than rows.
+            # A row that shares has fewer queries than a tile, so the rows bound the tiles.
             row, nth = locate(-(-counts // block_q), iota(len(counts)))
             queries = jnp.clip(gather_clipped(counts, row) - nth * block_q, 0, block_q)
             offset, zeros = gather_clipped(offsets, row) + nth * block_q, jnp.zeros_like(row)

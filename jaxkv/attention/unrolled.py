@@ -23,12 +23,12 @@ _MOST_QUERIES = 4  # Of one KV head. With more, a matrix product repays its copy
 _ACCUMULATORS = 4  # Sums that run side by side, since each addition waits for the one before.
 
 
-def suits(pages: Pages, rows: jax.Array) -> bool:
-    """Whether this is the faster way to multiply queries or weights `[C, H, Q, group, ...]`."""
+def suits(pages: Pages, queries: int) -> bool:
+    """Whether this is the faster way for a tile with so many queries of each KV head."""
     layout = pages.layout
     return (
         isinstance(layout, HeadMajor)
-        and rows.shape[2] * rows.shape[3] <= _MOST_QUERIES
+        and queries <= _MOST_QUERIES
         and pages.config.dtype != jnp.float8_e4m3fn  # Each query would pay to widen it.
         # Each of these is the length of one product's vectors, and the number of the other's terms.
         and 8 <= layout.block_size <= 32
@@ -89,3 +89,13 @@ def _vectors(
 def _sum(terms: list[jax.Array]) -> jax.Array:
     add = functools.partial(functools.reduce, operator.add)
     return add(add(terms[nth::_ACCUMULATORS]) for nth in range(min(_ACCUMULATORS, len(terms))))
+
+
+def keeping_threads(out: jax.Array) -> jax.Array:
+    """`out` unchanged, by way of a sort of two numbers.
+
+    JAX 0.12 runs a loop on one thread if nothing in it calls a library, as a sort does. Without
+    matrix products in attention, that would befall a whole model's loop over its layers at batch 1.
+    """
+    first = (0,) * out.ndim
+    return out.at[first].set(jnp.sort(jnp.stack([out[first]] * 2))[0])

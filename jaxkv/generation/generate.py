@@ -13,6 +13,7 @@ from jaxkv.generation.host import eager
 from jaxkv.generation.host.calls import Call
 from jaxkv.generation.host.device_queue import FlatModel
 from jaxkv.generation.order import checked_order
+from jaxkv.generation.queue import shapes
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.queue.loop import run
 from jaxkv.generation.queue.reading import read_entries
@@ -70,7 +71,8 @@ def generate(
       order: In which requests start: "prefix", where those that share a prefix run together, or
         a fixed order of `batch_order`. Static.
       token_budget: The most tokens in one step. Static. By default 128 on a CPU and 1,024
-        elsewhere, or twice the rows if that is more.
+        elsewhere, or twice the rows if that is more. Under `jit` on a CPU, a large model with
+        prompts at least 512 wide gets 512.
       logprobs: "model" for the model's own, or "sampling" for those of the distribution that each
         token was drawn from. Static.
       top_logprobs: How many of the likeliest tokens to report at each place. Static.
@@ -119,8 +121,15 @@ def _generate(
     top_logprobs: int,
 ) -> tuple[Cache, Generation]:
     count, samples = len(prompts), len(arrivals.sample)
+    if token_budget is None and _gains_by_long_steps(model, cache, prompts.shape[1]):
+        token_budget = max(shapes.LONG_STEP, 2 * min(samples, cache.config.max_seqs))
     queue, entries = filled_queue(cache, prompts, arrivals, width, order, token_budget)
     queue = queue.widened(queue.settings, top_logprobs).replace(rules=rules)
     cache, queue = run(model, cache, queue, forks=samples > count)
     out = read_entries(queue, entries, jnp.ones(samples, bool), jnp.zeros_like(entries), width)
     return cache, as_generation(jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), out))
+
+
+def _gains_by_long_steps(model: Model, cache: Cache, prompt_width: int) -> bool:
+    is_large = shapes.count_weights(model) >= shapes.LARGE_MODEL
+    return is_large and cache.placement.platform == "cpu" and prompt_width >= shapes.LONG_STEP

@@ -42,8 +42,8 @@ def project(x: jax.Array, weight: jax.Array | OneOf) -> jax.Array:
         return with_weight(weight, lambda w: _product(rows, w))
 
     def weight_first(rows: jax.Array) -> jax.Array:
-        if len(rows) == 1 and rows.dtype == jnp.bfloat16:  # One row would miss the fast kernel.
-            return weight_first(jnp.concatenate([rows, rows]))[:1]
+        if len(rows) == 1 and rows.dtype == jnp.bfloat16:
+            return with_weight(weight, lambda w: _one_row_product(rows, w))
         # XLA's CPU kernels repack their right operand on every call, so that must be the small
         # one. Without the barrier the transpose is folded into the product, which swaps them back.
         return lax.optimization_barrier(with_weight(weight, lambda w: _product(w, rows))).T
@@ -51,7 +51,7 @@ def project(x: jax.Array, weight: jax.Array | OneOf) -> jax.Array:
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
     if len(rows) > FEW_ROWS:
         y = rows_first(rows)
-    elif isinstance(weight, OneOf):  # Made on a CPU alone.
+    elif isinstance(weight, OneOf):  # Only a CPU's loop over layers makes one.
         y = weight_first(rows)
     else:
         y = lax.platform_dependent(rows, cpu=weight_first, default=rows_first)
@@ -62,6 +62,16 @@ def typed_sharding(like: jax.Array, *spec: Any) -> NamedSharding | None:
     """`spec` on the mesh of `like` if that has explicit axes, where ambiguous results need one."""
     mesh = jax.typeof(like).sharding.mesh
     return NamedSharding(mesh, PartitionSpec(*spec)) if mesh.explicit_axes else None
+
+
+def _one_row_product(row: jax.Array, weight: jax.Array) -> jax.Array:
+    """`row[1, in] @ weight.T` in bfloat16 on a CPU, in the form that widens the weight as it reads.
+
+    In any other form, each version of XLA takes two to nine times as long.
+    """
+    if jax.__version_info__ < (0, 11) or typed_sharding(weight) is not None:
+        return _product(row, weight)
+    return (weight.astype(jnp.float32) * row.astype(jnp.float32)).sum(axis=1)[None]
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

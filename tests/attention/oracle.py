@@ -83,6 +83,10 @@ class History:
         drawn = [self.rng.standard_normal((*shape, count, dim), np.float32) for count in counts]
         return [*drawn, None][:3]
 
+    def remember(self, seq, layer, k, v):
+        new = np.stack([k, k if v is None else v])
+        self.kv[seq, layer] = np.hstack([self.kv.get((seq, layer), new[:, :0]), new])
+
     def expect(self, layer, seqs, counts, q, k=None, v=None, **options):
         """The output, with the log-sum-exp left in `self.lse`. With no k, nothing is added."""
         spec, rows = self.config.layers[layer], spans(counts, q.shape[:-2])
@@ -91,8 +95,7 @@ class History:
         want, self.lse = np.zeros((*q.shape[:2], width)), np.full(q.shape[:2], -np.inf)
         for seq, row in zip(seqs, rows, strict=True):
             if k is not None:
-                new = np.stack([k[row], k[row] if v is None else v[row]])
-                self.kv[seq, layer] = np.hstack([self.kv.get((seq, layer), new[:, :0]), new])
+                self.remember(seq, layer, k[row], None if v is None else v[row])
             keys, values = self.kv[seq, layer]
             want[row], self.lse[row] = dense(spec, q[row], keys, values[..., :width], **options)
         return want
@@ -179,6 +182,16 @@ class Bare(History):
             assert_close(y, want, atol)
         self.lengths += np.asarray(counts, np.int32)
 
+    def write(self, counts, shape):
+        """One step in every layer, with no attention."""
+        batch, tables = self.batch(counts, shape), self.trimmed_tables()
+        for layer, spec in enumerate(self.config.layers):
+            k, v = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), self.draw(layer, shape)[1:])
+            self.pages = _write((spec,), self.pages, tables, layer, batch, k, v)
+            for seq, row in enumerate(spans(counts, shape)):
+                self.remember(seq, layer, k[row], None if v is None else v[row])
+        self.lengths += np.asarray(counts, np.int32)
+
     def poison(self):
         self.pages = poisoned(self.pages, self.rng)
 
@@ -206,6 +219,11 @@ def _write_and_attend(static, pages, tables, layer, batch, *qkv):
     pages = write_layer(pages, view, batch, k, v)
     plan = backend.plan(pages.config, pages.placement, tables, batch)
     return attend_layer(backend, pages, view, batch, plan, q, options)[:2]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _write(specs, pages, tables, layer, batch, k, v):
+    return write_layer(pages, LayerView.of(pages.config, tables, layer, specs), batch, k, v)
 
 
 @functools.partial(jax.jit, static_argnums=1)

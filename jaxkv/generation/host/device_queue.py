@@ -13,8 +13,8 @@ from jaxkv.cache.state import Cache
 from jaxkv.generation.host import programs
 from jaxkv.generation.host.compiler import Compiler, Program
 from jaxkv.generation.host.programs import Report, Sizes, Upcoming
-from jaxkv.generation.host.shapes import StepShapes
 from jaxkv.generation.queue.arrivals import Arrivals
+from jaxkv.generation.queue.shapes import StepShapes, count_weights
 from jaxkv.generation.queue.state import Action
 from jaxkv.generation.queue.steps import Model
 from jaxkv.generation.sampler.processors import Rules
@@ -39,7 +39,7 @@ class FlatModel(struct.PyTreeNode):
 
     @functools.cached_property
     def size(self) -> int:
-        return sum(weight.size for weight in self.weights)
+        return count_weights(self.weights)
 
     def __call__(self, *arguments: Any) -> Any:
         return jax.tree.unflatten(self.treedef, self.weights)(*arguments)
@@ -100,15 +100,17 @@ class DeviceQueue:
     def prepare(self, rows: int, forks: bool) -> None:
         """Starts to compile what a run of so many rows needs, the slowest first."""
         prepare, cache, schedule = self._compiler.prepare, self.cache, self.queue.schedule
-        first, *others = self._shapes(rows).usual
+        shapes = self._shapes(rows)
         if self._is_split:
             step = prepare(programs.open_step, cache, schedule)
-            output = prepare(programs.forward, cache, schedule, self._model, step, shape=first)
+            output = prepare(
+                programs.forward, cache, schedule, self._model, step, shape=shapes.usual[0]
+            )
             prepare(programs.close_step, cache, schedule, step)
             prepare(programs.record, cache, self.queue, output)
         else:
             arguments = cache, self.queue, self._model, np.int32(0)
-            prepare(programs.run_steps, *arguments, shapes=(first, *others))
+            prepare(programs.run_steps, *arguments, shapes=shapes)
         for program in (programs.decide, programs.admit, *[programs.branch] * forks):
             prepare(program, cache, schedule)
         prepare(programs.report, cache, self.queue, width=self._width)
@@ -159,7 +161,7 @@ class DeviceQueue:
             self._compiler.wait_for(programs.processor_state)
         if not self._is_split:
             arguments = self._model, np.int32(count)
-            self._on_queue(programs.run_steps, *arguments, uses_cache=True, shapes=shapes.usual)
+            self._on_queue(programs.run_steps, *arguments, uses_cache=True, shapes=shapes)
         else:
             shape = self._prepared_shape(shapes)
             if shape.tokens is not None and shape.tokens < self._upcoming.tokens:
@@ -195,17 +197,17 @@ class DeviceQueue:
         )
 
     def _prepared_shape(self, shapes: StepShapes) -> Shape:
-        """The cheapest for the next step. Half a budget of tokens is quicker in short steps.
+        """The quickest for the next step.
 
-        The first token waits for one shape alone. The short one then compiles beside the decode
-        step. The choice never depends on which is ready, as a shape shows in the logits' last bits.
+        The first token waits for one shape alone. The others then compile beside the decode step.
+        The choice never depends on which is ready, as a shape shows in the logits' last bits.
         """
         prepare, schedule = self._compiler.prepare, self.queue.schedule
         shape, soon = shapes.usual[self._upcoming.shape], []
-        if (short := shapes.short) is not None and self._is_warm:
-            soon = [*shapes.usual, short]
-            if shape.packed and 2 * self._upcoming.tokens <= schedule.token_budget:
-                shape = short
+        if shapes.shorter and self._is_warm:
+            soon = [*shapes.usual, *(shorter.shape for shorter in shapes.shorter)]
+            suitable = (s.shape for s in shapes.shorter if self._upcoming.tokens <= s.serves)
+            shape = next(suitable, shape) if shape.packed else shape
         step = prepare(programs.open_step, self.cache, schedule)
         for each in (shape, *soon):
             prepare(programs.forward, self.cache, schedule, self._model, step, shape=each)

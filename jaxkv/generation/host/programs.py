@@ -3,7 +3,6 @@
 Those that take a `Schedule` for the queue are shared by all settings of the sampler.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
 from jaxkv.generation.queue import arrivals, decisions, handover, loop, planning, starts, steps
 from jaxkv.generation.queue.reading import read_entries
+from jaxkv.generation.queue.shapes import StepShapes
 from jaxkv.generation.queue.state import Queue, Schedule
 from jaxkv.generation.queue.steps import Model
 from jaxkv.generation.results import Samples
@@ -123,7 +123,7 @@ def record(cache: Cache, queue: Queue, output: Any) -> Outputs:
 
 
 def run_steps(
-    cache: Cache, queue: Queue, model: Model, count: jax.Array, *, shapes: Sequence[Shape]
+    cache: Cache, queue: Queue, model: Model, count: jax.Array, *, shapes: StepShapes
 ) -> Outputs:
     queue = queue.replace(schedule=queue.schedule.replace(steps=jnp.int32(0)))
     return *loop.run_steps(model, cache, queue, count, shapes), None

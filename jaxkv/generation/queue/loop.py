@@ -1,7 +1,6 @@
 """Decisions, starts and steps, joined in one compiled loop."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,25 +10,30 @@ from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
 from jaxkv.generation.queue import starts
 from jaxkv.generation.queue.decisions import decide
-from jaxkv.generation.queue.state import Action, Queue
+from jaxkv.generation.queue.planning import shortened
+from jaxkv.generation.queue.shapes import StepShapes, count_weights
+from jaxkv.generation.queue.state import Action, Queue, Schedule
 from jaxkv.generation.queue.steps import Model, close_step, forward, open_step, plan_next, record
 from jaxkv.generation.queue.table import NEVER
-from jaxkv.loops import one_of, when, while_loop
+from jaxkv.loops import one_of, sum_i32, when, while_loop
 
 State = tuple[Cache, Queue]
 
 
 def run(
-    model: Model, cache: Cache, queue: Queue, steps: jax.Array | int = NEVER, forks: bool = True
+    model: Model, cache: Cache, queue: Queue, steps: jax.Array | None = None, forks: bool = True
 ) -> State:
     """Runs until no entry is left, or until the next thing to do is a step too many.
 
     Without `forks`, no request may have two samples, and their code is left out.
     """
+    rows, platform = len(queue.schedule.rows), cache.placement.platform
+    shapes = StepShapes.of(queue.schedule, rows, count_weights(model), platform)
+    shapes, limit = (shapes, jnp.int32(NEVER)) if steps is None else (shapes.unsplit(), steps)
 
     def goes_on(state: State) -> jax.Array:
         schedule = state[1].schedule
-        is_spent = (schedule.action == int(Action.STEP)) & (schedule.steps >= steps)
+        is_spent = (schedule.action == int(Action.STEP)) & (schedule.steps >= limit)
         return (schedule.action != int(Action.IDLE)) & ~is_spent
 
     def iteration(state: State) -> State:
@@ -39,7 +43,7 @@ def run(
             must_branch = decided[1].action == int(Action.BRANCH)
             decided = when(must_branch, lambda s: starts.branch(*s), decided)
         cache, schedule = decided
-        return run_steps(model, cache, state[1].replace(schedule=schedule), steps, schedule.shapes)
+        return run_steps(model, cache, state[1].replace(schedule=schedule), limit, shapes)
 
     # Each step feeds the oldest entry a token or more. Between two steps, each entry can be
     # refused, and each row be started or fail to fork, only once.
@@ -50,25 +54,26 @@ def run(
 
 
 def run_steps(
-    model: Model, cache: Cache, queue: Queue, steps: jax.Array | int, shapes: Sequence[Shape]
+    model: Model, cache: Cache, queue: Queue, steps: jax.Array, shapes: StepShapes
 ) -> State:
     """Runs steps until one calls for a decision, or until the queue has counted so many."""
+    every_shape = [*shapes.usual, *(shorter.shape for shorter in shapes.shorter)]
 
     def goes_on(state: State) -> jax.Array:
         schedule = state[1].schedule
         return (schedule.action == int(Action.STEP)) & (schedule.steps < steps)
 
     def iteration(state: State) -> State:
-        queue, schedule = state[1], state[1].schedule
+        queue, (schedule, index) = state[1], _fitted(state[1].schedule, shapes)
         cache, step = open_step(state[0], schedule)
 
         def in_shape(shape: Shape, carry: tuple[Cache, Any]) -> tuple[Cache, Any]:
             return forward(model, carry[0], schedule, step, shape)
 
-        runs = [functools.partial(in_shape, shape) for shape in shapes]
+        runs = [functools.partial(in_shape, shape) for shape in every_shape]
         _, like = jax.eval_shape(runs[0], (cache, None))
         output = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
-        cache, output = one_of(schedule.shape, runs, (cache, output), cache.placement.platform)
+        cache, output = one_of(index, runs, (cache, output), cache.placement.platform)
         cache, schedule = close_step(cache, schedule, step)
         queue = record(cache, queue.replace(schedule=schedule), output)
         return cache, queue.replace(
@@ -77,3 +82,15 @@ def run_steps(
 
     most = len(queue.schedule.table) * cache.config.max_seq_len
     return while_loop(goes_on, iteration, (cache, queue), max_steps=most)
+
+
+def _fitted(schedule: Schedule, shapes: StepShapes) -> tuple[Schedule, jax.Array]:
+    """The step cut to its quickest shape, and that shape's index among `every_shape`."""
+    if not shapes.shorter:
+        return schedule, schedule.shape
+    index, most = schedule.shape, jnp.int32(schedule.token_budget)
+    is_packed = jnp.array([shape.packed for shape in shapes.usual])[schedule.shape]
+    for nth, shorter in reversed(list(enumerate(shapes.shorter, len(shapes.usual)))):
+        suits = is_packed & (sum_i32(schedule.rows.count) <= shorter.serves)
+        index, most = jnp.where(suits, nth, index), jnp.where(suits, shorter.tokens, most)
+    return shortened(schedule, most), index

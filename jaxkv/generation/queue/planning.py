@@ -32,7 +32,7 @@ def plan(cache: Cache, schedule: Schedule) -> tuple[Schedule, jax.Array]:
     return schedule.replace(rows=rows.replace(count=counts), shape=shape), starved
 
 
-def shortened(schedule: Schedule, tokens: int) -> Schedule:
+def shortened(schedule: Schedule, tokens: jax.Array | int) -> Schedule:
     """Cuts the planned step down to so many tokens. The rest are left to the next."""
     rows = schedule.rows
     return schedule.replace(rows=rows.replace(count=_within_budget(rows.count, rows, tokens)))
@@ -71,7 +71,7 @@ def _wanted(cache: Cache, schedule: Schedule, num_logits: int) -> jax.Array:
     return jnp.where(rows.running, goal - rows.computed, 0)
 
 
-def _within_budget(wanted: jax.Array, rows: Rows, budget: int) -> jax.Array:
+def _within_budget(wanted: jax.Array, rows: Rows, budget: jax.Array | int) -> jax.Array:
     """Each decoding row gets its token, and the oldest prefill half of what is left.
 
     The rest goes to the shortest prefills first. So a long prompt neither starves nor keeps a
