@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from tests.cache.mirror import CHUNKED, FULL, HYBRID, MIXED, RECURRENT, ROWS, WIDTH, Mirror, rows
-from tests.marks import slow
+from tests.marks import exhaustive, slow
 from tests.platforms import pretend_to_be_on
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -126,7 +126,9 @@ class Lives(RuleBasedStateMachine):
     [
         ("mixed", None, 10),  # These two have every kind of layer.
         ("hybrid", "gpu", 10),
-        *(slow(name, platform, 40) for name in CONFIGS for platform in (None, "gpu")),
+        *(slow(name, None, 40) for name in CONFIGS),
+        *(slow(name, "gpu", 40) for name in ("mixed", "hybrid")),
+        *(exhaustive(name, "gpu", 40) for name in ("full", "chunked", "recurrent")),
     ],
 )
 def test_the_cache_does_what_the_reference_does(name, platform, lives, monkeypatch):

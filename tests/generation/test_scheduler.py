@@ -12,7 +12,7 @@ import pytest
 import jaxkv
 from jaxkv import Finish, Sampling, scheduler
 from tests.generation import toy
-from tests.marks import slow_but
+from tests.marks import exhaustive, slow, slow_but
 
 T, NEW, SIZE, SLOTS, CAPACITY, LONGEST = 40, 16, 4, 4, 10, 56
 KINDS = {
@@ -121,7 +121,7 @@ def run_alone(kind, prompt, options, index, versions):
 
 
 @pytest.mark.parametrize("kind", slow_but(["all"], KINDS))
-@pytest.mark.parametrize("seed", slow_but(range(2), range(24)))
+@pytest.mark.parametrize("seed", [0, 1, slow(2), slow(3), *(exhaustive(n) for n in range(4, 24))])
 def test_each_sample_equals_its_run_alone_whatever_comes_and_goes(kind, seed):
     program, rng = Program(kind), np.random.default_rng(seed)
     stems, live, ended = rng.integers(toy.VOCAB, size=(2, T)), {}, []

@@ -6,10 +6,12 @@ import pytest
 
 import jaxkv
 from tests.llm import tiny
+from tests.marks import exhaustive
 from tests.models.checkpoints import FIXTURES, TEXT_MODELS, expected, fixture_model
 
 LONGEST = 32
 SIZES = {"memory": "256KiB", "max_seqs": 2, "max_seq_len": LONGEST, "block_size": 4}
+UNLIKE = "llama3", "gemma4", "qwen3_5", "lfm2", "gpt_oss", "deepseek_v3"  # In their caches.
 
 
 def exact_logprobs(model, tokens):
@@ -39,7 +41,7 @@ def test_a_hybrid_checkpoint_gives_transformers_logprobs_after_a_hit(checkpoint)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TEXT_MODELS)
+@pytest.mark.parametrize("name", [n if n in UNLIKE else exhaustive(n) for n in TEXT_MODELS])
 def test_a_second_turn_resumes_from_a_saved_first(name, checkpoint, tmp_path):
     llm, model, first = loaded(name, checkpoint), fixture_model(name), list(range(4, 15))
     (reply,) = llm.generate([first], 7, stop_tokens=())

@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 import jaxkv
 from jaxkv import models
 from jaxkv.models.block import Block
-from tests.marks import slow_but
+from tests.marks import exhaustive, slow_but
 from tests.models.checkpoints import FIXTURES, assert_close, copy_of, expected, fixture_model, lora
 from tests.platforms import pretend_to_be_on
 
@@ -59,7 +59,7 @@ def test_a_packed_step_on_a_mesh_matches_transformers(axis_type):
     assert_close(model.forward(tokens), logits)
 
 
-@pytest.mark.parametrize("axis_type", slow_but([AxisType.Explicit], AXIS_TYPES))
+@pytest.mark.parametrize("axis_type", [exhaustive(AxisType.Auto), AxisType.Explicit])
 @pytest.mark.parametrize("name", slow_but(["deepseek_v3"], UNLIKE_LLAMA))
 def test_every_part_runs_on_a_mesh(name, axis_type):
     mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu"))

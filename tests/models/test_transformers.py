@@ -13,6 +13,7 @@ from jaxkv import models
 from jaxkv.layers import PagedLayer
 from jaxkv.models.config import rope_of
 from jaxkv.nnx.linear import Linear
+from tests.marks import exhaustive
 from tests.models.checkpoints import (
     FIXTURES,
     MULTIMODAL_MODELS,
@@ -120,9 +121,7 @@ def test_a_published_config_has_the_same_weights_and_rotations(name, tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    "name", [GPT2, pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("name", [GPT2, exhaustive("HuggingFaceTB/SmolLM3-3B")])
 def test_greedy_tokens_of_trained_weights_cold_and_warm(name):
     try:
         models.load_config(name)
