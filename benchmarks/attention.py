@@ -8,6 +8,7 @@ import functools
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import numpy as np
 import jaxkv
 from benchmarks.harness import ratio, seconds, table
 from benchmarks.sequences import Work, attend, filled, ms, next_step, race, random_heads
+from jaxkv.attention import portable
 from jaxkv.doctor.scene import narrow_dtype
 from jaxkv.doctor.speed import dense_implementation
 from jaxkv.placement import Placement
@@ -39,6 +41,14 @@ class Shape(NamedTuple):
 
 
 SMOLLM2, LLAMA3 = Shape(9, 3, 64), Shape(32, 8, 128)
+DECODES = [  # Heads, rows and tokens.
+    (SMOLLM2, 16, 288),
+    (SMOLLM2, 32, 1024),
+    (Shape(12, 12, 64), 5, 400),
+    (Shape(16, 2, 128), 12, 704),
+    (Shape(16, 4, 128), 24, 1536),
+    (LLAMA3, 16, 2048),
+]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -80,9 +90,11 @@ def dense_decodes(shape: Shape, lengths: np.ndarray, longest: int) -> dict[Any, 
 
 
 def decode_rows() -> Iterator[list[str]]:
-    for shape, rows, longest in (SMOLLM2, 32, 1024), (LLAMA3, 16, 2048):
-        ragged = np.linspace(16, longest // 2 - 16, rows).astype(int)
-        for label, lengths in ("full", np.full(rows, longest)), ("a quarter", ragged):
+    for shape, rows, longest in DECODES:
+        cases = {"full": np.full(rows, longest)}
+        if longest >= 1024:
+            cases["a quarter"] = np.linspace(16, longest // 2 - 16, rows).astype(int)
+        for label, lengths in cases.items():
             cache = filled(shape.config(rows, longest), lengths - 1)
             paged = next_step(cache, shape.heads, dtype=DTYPE)
             times = race({"paged": paged, **dense_decodes(shape, lengths, longest)}, repeats=21)
@@ -93,14 +105,40 @@ def decode_rows() -> Iterator[list[str]]:
                 ms(paged_time),
                 ratio(library, paged_time),
                 ratio(min(times.values()), paged_time),
-                f"{read * lengths.mean() / longest / paged_time:.0%}",
+                ratio(paged_time, read * lengths.mean() / longest),
             ]
 
 
 def decode() -> None:
     header = ["Rows x tokens, heads", "Lengths", "Paged", f"Speed-up on `{IMPLEMENTATION}`"]
-    header += ["On the best einsum", "Of the bandwidth of reading K and V once"]
+    header += ["On the best einsum", "Time over reading K and V once"]
     table(f"Decode attention against dot_product_attention, {DTYPE.dtype}", header, decode_rows())
+
+
+def sharing_rows() -> Iterator[list[str]]:
+    rows, length = 32, 2048
+    for shape in SMOLLM2, LLAMA3:
+        config = shape.config(rows, length + 16)
+
+        def groups_of(size: int, shape: Shape = shape, config: Any = config) -> Work:
+            cache = filled(config, [length] * rows, prompts=np.arange(rows) // size)
+            return next_step(cache, shape.heads, dtype=DTYPE)
+
+        works = {size: groups_of(size) for size in (1, 32, 16, 8, 4)}
+        # The same program, compiled without the loops over shared prefixes.
+        with mock.patch.object(portable, "shared_tilings", return_value=[]):
+            jax.clear_caches()
+            works[0] = groups_of(1)
+        times = race(works, repeats=21)
+        alone, without = times.pop(1), times.pop(0)
+        speed_ups = [ratio(alone, each) for each in times.values()]
+        yield [str(shape), ms(alone), f"{alone / without - 1:+.1%}", *speed_ups]
+
+
+def sharing() -> None:
+    header = ["Heads", "Nothing shared", "Cost of being ready to share"]
+    header += [f"Speed-up in groups of {size}" for size in (32, 16, 8, 4)]
+    table("Decode attention for 32 rows whose 2,048 tokens are shared", header, sharing_rows())
 
 
 def temporaries(function: Any, *arguments: Any, **options: Any) -> str:
@@ -145,4 +183,4 @@ def calls() -> None:
     table(f"One layer's decode from Python, {SMOLLM2}", header, call_rows())
 
 
-PARTS = decode, prefill, calls
+PARTS = decode, sharing, prefill, calls

@@ -21,11 +21,16 @@ def random_heads(shape: Sequence[int], dtype: Any = np.float32) -> jax.Array:
     return jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32), dtype)
 
 
-def filled(config: jaxkv.CacheConfig, lengths: Sequence[int], chunk: int = CHUNK) -> jaxkv.Cache:
-    """A cache whose slot b holds `lengths[b]` tokens, with K and V written in every layer."""
+def filled(
+    config: jaxkv.CacheConfig, lengths: Sequence[int], chunk: int = CHUNK, prompts: Any = None
+) -> jaxkv.Cache:
+    """A cache whose slot b holds `lengths[b]` tokens, with K and V written in every layer.
+
+    Rows with equal `prompts[b]` have the same tokens, and so share their blocks.
+    """
     rows, spec = len(lengths), config.layers[0]
     seqs = np.arange(rows)
-    tokens = np.repeat(seqs[:, None], chunk, axis=1)  # No two rows share a prefix.
+    tokens = np.repeat((seqs if prompts is None else prompts)[:, None], chunk, axis=1)
 
     def fill(cache: jaxkv.Cache, lengths: jax.Array, kv: jax.Array) -> jaxkv.Cache:
         def one_chunk(turn: jax.Array, cache: jaxkv.Cache) -> jaxkv.Cache:

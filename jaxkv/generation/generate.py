@@ -81,7 +81,7 @@ def generate(
     Returns:
       The cache, and a `Generation` in the order of the prompts.
     """
-    model, is_kept = checked_model(model, checked_cache(cache))
+    model, is_reusable = checked_model(model, checked_cache(cache))
     prompts, lengths = checked_prompts("prompts", prompts, lengths)
     width, n = whole_number("max_new_tokens", max_new_tokens), whole_number("n", n)
     order, limits = checked_order(order), np.full(len(prompts), width, np.int32)
@@ -92,7 +92,7 @@ def generate(
     options = sampling, key, stop_tokens, salt, logprobs, top_logprobs, processor
     requests = checked_requests(lengths, limits, *options)
 
-    if is_kept and eager.can_run_on_host(cache, model, (prompts, vars(requests))):
+    if is_reusable and eager.can_run_on_host(cache, model, (prompts, vars(requests))):
         flat = FlatModel.of(model)
         vocab = 0 if processor is None else eager.vocab_of(flat, cache)
         rows = eager.rows_of(prompts, lengths)

@@ -53,7 +53,7 @@ def score(
     Returns:
       The cache, and `Scores` in the order of the texts.
     """
-    model, is_kept = checked_model(model, checked_cache(cache))
+    model, is_reusable = checked_model(model, checked_cache(cache))
     tokens, lengths = checked_prompts("tokens", tokens, lengths)
     starts = one_for_each("starts", starts, len(tokens))
     if token_budget is not None:
@@ -63,7 +63,7 @@ def score(
     limits = (lengths - starts.clip(min=1)).clip(min=0)
     requests = Requests(lengths, limits, checked_salt(on_host(salt), len(tokens)), settings=None)
 
-    if is_kept and eager.can_run_on_host(cache, model, (tokens, vars(requests))):
+    if is_reusable and eager.can_run_on_host(cache, model, (tokens, vars(requests))):
         call = Call(cache.config, eager.rows_of(tokens, lengths), requests)
         result = functools.partial(_gathered, call, tokens.shape[1])
         return eager.run_call(FlatModel.of(model), cache, call, result, token_budget)

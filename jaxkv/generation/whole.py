@@ -49,7 +49,7 @@ def filled_queue(
     return Queue.around(schedule).replace(settings=settings), entries
 
 
-def as_pytree(model: Model) -> tuple[Model, bool]:
+def model_as_pytree(model: Model) -> tuple[Model, bool]:
     """The model in a form whose weights cannot go stale in a compiled program.
 
     Also returns whether that form is the same at the next call, so that programs can be kept.
@@ -64,12 +64,12 @@ def as_pytree(model: Model) -> tuple[Model, bool]:
 
 
 def checked_model(model: Model, cache: Cache) -> tuple[Model, bool]:
-    """`as_pytree`, with a warning to the caller of a function that `explains_slips`."""
-    model, is_kept = as_pytree(model)
-    if not is_kept and not isinstance(jax.tree.leaves(cache)[0], jax.core.Tracer):
+    """`model_as_pytree`, with a warning to the caller of a function that `explains_slips`."""
+    model, is_reusable = model_as_pytree(model)
+    if not is_reusable and not isinstance(jax.tree.leaves(cache)[0], jax.core.Tracer):
         warnings.warn(
             "the model is not a pytree, so every call compiles anew. Pass "
             "jax.tree_util.Partial(apply, params) or an NNX module",
             stacklevel=4,
         )
-    return model, is_kept
+    return model, is_reusable

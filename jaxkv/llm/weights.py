@@ -17,7 +17,7 @@ from jaxkv.cache.arguments import is_key
 from jaxkv.config import FLOAT_DTYPES, CacheConfig, checked_layers
 from jaxkv.generation.host import eager
 from jaxkv.generation.host.device_queue import FlatModel, structure
-from jaxkv.generation.whole import as_pytree
+from jaxkv.generation.whole import model_as_pytree
 from jaxkv.layers import LayerSpec
 from jaxkv.models import Decoder
 from jaxkv.models.sharding import weight_shardings
@@ -43,8 +43,8 @@ class Weights:
         placement: Placement,
         previous: "Weights | None" = None,
     ) -> None:
-        pytree, is_kept = as_pytree(model)
-        if previous is not None and not is_kept:
+        pytree, is_reusable = model_as_pytree(model)
+        if previous is not None and not is_reusable:
             warnings.warn(
                 "the model is not a pytree, so it compiles anew. Assign "
                 "jax.tree_util.Partial(apply, params) or an NNX module",

@@ -118,11 +118,13 @@ class Attention(TokenMixer):
         return self._queries(x, positions), *self._keys_and_values(x, positions)
 
     def _queries(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        return self._placed(self._split(self.q_proj(x)), self.q_norm, positions)
+        return self._normalized_and_rotated(self._split(self.q_proj(x)), self.q_norm, positions)
 
     def _keys_and_values(self, x: jax.Array, positions: jax.Array) -> KeysAndValues:
         k = self._split(self.k_proj(x))
-        return self._placed(k, self.k_norm, positions), self._values(x, k).astype(self.dtype)
+        return self._normalized_and_rotated(k, self.k_norm, positions), self._values(x, k).astype(
+            self.dtype
+        )
 
     def _values(self, x: jax.Array, raw_keys: jax.Array) -> jax.Array:
         return self._split(self.v_proj(x))
@@ -130,8 +132,9 @@ class Attention(TokenMixer):
     def _split(self, projected: jax.Array) -> jax.Array:
         return projected.reshape(*projected.shape[:-1], -1, self.spec.head_dim)
 
-    def _placed(self, heads: jax.Array, norm: Any, positions: jax.Array) -> jax.Array:
-        """q or k, normalised and rotated to its positions."""
+    def _normalized_and_rotated(
+        self, heads: jax.Array, norm: Any, positions: jax.Array
+    ) -> jax.Array:
         heads = heads if norm is None else self._normalized(norm, heads)
         return (heads if self.rope is None else self.rope(heads, positions)).astype(self.dtype)
 

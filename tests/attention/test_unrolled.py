@@ -34,7 +34,7 @@ def test_it_gives_dense_attention_in_a_pool_of_nans(dtype, atol):
 
 
 @pytest.mark.parametrize("rows", [1, 16])
-def test_xla_fuses_every_gather_and_leaves_the_layers_their_threads(rows, optimized):
+def test_xla_fuses_every_gather_and_leaves_the_layers_their_threads(rows, usual_buffers):
     config = CacheConfig([FullAttention(3, 64)] * 2, 4096, rows, 128)
     cache, ones = jax.eval_shape(lambda: jaxkv.init(config)), np.ones(rows, np.int32)
     cache, step = jax.eval_shape(jaxkv.allocate, cache, ones, ones[:, None], ones)

@@ -97,6 +97,32 @@ def test_a_large_models_steps_are_as_small_as_their_tokens_and_rows(monkeypatch)
     assert call(jaxkv.init(config), prompts[:1], [11])[1] == [(1, 128), (1, 1)]
 
 
+def test_a_compiled_loop_fits_a_large_models_steps_to_their_tokens(monkeypatch):
+    monkeypatch.setattr(shapes, "LARGE_MODEL", 0)
+    layers, params, widths = [toy.FULL], toy.weights(0, 1), []
+    params["position"] = np.resize(params["position"], (800, toy.DIM))
+    cache = jaxkv.init(jaxkv.CacheConfig(layers, 60, 1, 800))
+    prompts = random_prompts(1, 700)[0]
+
+    def spy(params, cache, step):
+        jax.debug.callback(lambda tokens: widths.append(tokens.size), step.tokens, ordered=True)
+        return toy.model(params)(cache, step)
+
+    @jax.jit
+    def call(length):
+        return jaxkv.generate(jax.tree_util.Partial(spy, params), cache, prompts, length[None], 2)[
+            1
+        ]
+
+    for length, steps in (600, [512, 128]), (540, [512, 16, 16]), (200, [128, 128]), (390, [512]):
+        widths.clear()
+        (new,), (logprobs,) = (column[0] for column in call(length)[:2])
+        exact = toy.logprobs(params, layers, [*prompts[0, :length], *new])[length - 1 : -1]
+        np.testing.assert_allclose(logprobs, exact.max(1), atol=1e-3)
+        jax.effects_barrier()
+        assert widths == [*steps, 1]
+
+
 def test_the_callers_cache_is_not_consumed():
     cache = jaxkv.init(CONFIG)
     warm, _ = jaxkv.generate(MODEL, cache, [[1] * 9] * 2, [9, 9], 2)

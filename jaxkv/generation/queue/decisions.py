@@ -79,8 +79,8 @@ def _at_next_waiting(schedule: Schedule) -> Schedule:
 
 
 def _released(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:
-    """Releases the rows that are leaving. One whose sibling is next stays, to be taken over."""
-    gone = schedule.rows.leaving & ~parents(schedule)
+    """Releases the rows that have ended. One whose sibling is next stays, to be taken over."""
+    gone = schedule.rows.has_ended & ~parents(schedule)
     cache = release(cache, jnp.where(gone, schedule.rows.slot, NONE))
     rows = schedule.rows.updated(gone, slot=NONE, request=NONE)
     room = jnp.where((rows.slot == NONE).all(), capacity.room(cache), schedule.room)
@@ -91,7 +91,7 @@ def _examined(cache: Cache, schedule: Schedule) -> Schedule:
     """Sets the action that the entry at the cursor calls for, or `STEP` if it must stay there."""
     config, rows, table, entry = cache.config, schedule.rows, schedule.table, schedule.cursor
     waits, is_alone, can_fork = entry < schedule.size, ~rows.running.any(), parents(schedule)
-    takes_over = (can_fork & rows.leaving).any()
+    takes_over = (can_fork & rows.has_ended).any()
     vacancies = jnp.minimum(sum_i32(rows.slot == NONE), sum_i32(capacity.empty_slots(cache)))
     fits = capacity.fits(config, schedule.final_length(entry), schedule.room)
     may_start = (
@@ -108,9 +108,11 @@ def _examined(cache: Cache, schedule: Schedule) -> Schedule:
 
     entries, is_real = jnp.append(rows.entry, entry), jnp.append(rows.running, True)
     computed = jnp.where(is_real, jnp.append(rows.computed, shared.max()), 0)
-    known = jnp.where(is_real, schedule.num_tokens(entries), 0)
+    num_tokens = jnp.where(is_real, schedule.num_tokens(entries), 0)
     final = jnp.where(is_real, schedule.final_length(entries), 0)
-    starts = may_start & ~is_passed & (is_alone | capacity.can_grow(cache, computed, known, final))
+    starts = (
+        may_start & ~is_passed & (is_alone | capacity.can_grow(cache, computed, num_tokens, final))
+    )
 
     action = jnp.where(can_fork.any(), int(Action.BRANCH), int(Action.ADMIT))
     action = jnp.where(starts | takes_over, action, int(Action.STEP))
@@ -152,12 +154,12 @@ def _planned(cache: Cache, schedule: Schedule) -> Schedule:
     rows, starved = schedule.rows, starved & (schedule.action == int(Action.STEP))
     preempts, youngest = needs_preemption(schedule, starved), rows.entry.max()
     # An entry that is starved though it runs alone has lost its room to others than the queue.
-    gives_up = starved.any() & ~preempts & ~rows.count.any()
+    is_rejected = starved.any() & ~preempts & ~rows.count.any()
     status = jnp.where(preempts, WAITING, int(Finish.REJECTED)).astype(jnp.int32)
-    schedule = schedule.abandoned((preempts | gives_up) & (rows.entry == youngest), status)
+    schedule = schedule.abandoned((preempts | is_rejected) & (rows.entry == youngest), status)
     schedule = schedule.rewound(preempts, youngest).replace(
         has_preempted=schedule.has_preempted | preempts
     )
     is_idle = (schedule.action == int(Action.STEP)) & ~rows.running.any()
     action = jnp.where(is_idle, int(Action.IDLE), schedule.action)
-    return schedule.then(jnp.where(preempts | gives_up, int(Action.DECIDE), action))
+    return schedule.then(jnp.where(preempts | is_rejected, int(Action.DECIDE), action))

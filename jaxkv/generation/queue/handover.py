@@ -50,5 +50,5 @@ def taken_back(cache: Cache, schedule: Schedule) -> Schedule:
 def vacated(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:
     """Releases the sequences of the rows whose entries have left them."""
     rows = schedule.rows
-    cache = release(cache, jnp.where(rows.leaving, rows.slot, NONE))
-    return cache, schedule.replace(rows=rows.updated(rows.leaving, slot=NONE, request=NONE))
+    cache = release(cache, jnp.where(rows.has_ended, rows.slot, NONE))
+    return cache, schedule.replace(rows=rows.updated(rows.has_ended, slot=NONE, request=NONE))

@@ -68,12 +68,15 @@ def run_steps(
         cache, step = open_step(state[0], schedule)
 
         def in_shape(shape: Shape, carry: tuple[Cache, Any]) -> tuple[Cache, Any]:
-            return forward(model, carry[0], schedule, step, shape)
+            cache, output = forward(model, carry[0], schedule, step, shape)
+            # XLA would give each shape's logits a layout of their own, unless they are flat.
+            return cache, jax.tree.map(jnp.ravel, output)
 
         runs = [functools.partial(in_shape, shape) for shape in every_shape]
-        _, like = jax.eval_shape(runs[0], (cache, None))
-        output = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
+        _, like = forward.eval_shape(model, cache, schedule, step, every_shape[0])
+        output = jax.tree.map(lambda leaf: jnp.zeros(leaf.size, leaf.dtype), like)
         cache, output = one_of(index, runs, (cache, output), cache.placement.platform)
+        output = jax.tree.map(lambda flat, leaf: flat.reshape(leaf.shape), output, like)
         cache, schedule = close_step(cache, schedule, step)
         queue = record(cache, queue.replace(schedule=schedule), output)
         return cache, queue.replace(

@@ -36,8 +36,8 @@ def admit(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:
 def branch(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:
     """Starts it from a sibling: in that one's place if it is leaving, or else as a fork."""
     rows, candidates, length = schedule.rows, parents(schedule), fork_point(schedule)
-    takes_over = (candidates & rows.leaving).any()
-    parent = _first(candidates & (rows.leaving == takes_over))
+    takes_over = (candidates & rows.has_ended).any()
+    parent = _first(candidates & (rows.has_ended == takes_over))
     row = jnp.where(takes_over, parent, _first(rows.slot == NONE))
     slot = jnp.where(takes_over, rows.slot[parent], _first(empty_slots(cache)))
     cache, status = fork(cache, rows.slot[parent][None], jnp.where(takes_over, NONE, slot)[None])

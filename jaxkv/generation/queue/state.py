@@ -62,7 +62,7 @@ class Rows(struct.PyTreeNode):
         return self.entry != NONE
 
     @property
-    def leaving(self) -> jax.Array:
+    def has_ended(self) -> jax.Array:
         return (self.slot != NONE) & ~self.running
 
     def updated(self, mask: jax.Array, **fields: jax.Array | int) -> Self:
@@ -187,6 +187,7 @@ class Schedule(struct.PyTreeNode):
         )
 
     def then(self, action: jax.Array | int) -> Self:
+        """The schedule with this as its next action."""
         return self.replace(action=jnp.int32(action))
 
 

@@ -87,7 +87,7 @@ def plan_next(cache: Cache, done: Schedule, had_preempted: jax.Array) -> Schedul
     """Plans another step of the same rows, with no loop, if nothing calls for a decision."""
     schedule, starved = plan(cache, done)
     # A prefill, and the step after a preemption, may have left room for an entry to start.
-    has_changed = (done.rows.count.max() > 1) | had_preempted | done.rows.leaving.any()
+    has_changed = (done.rows.count.max() > 1) | had_preempted | done.rows.has_ended.any()
     is_stalled = needs_preemption(schedule, starved) | ~schedule.rows.count.any()
     must_decide = has_changed | has_woken(done) | is_stalled
     return schedule.then(jnp.where(must_decide, int(Action.DECIDE), int(Action.STEP)))
