@@ -7,7 +7,7 @@ which may be NaN, as a value.
 
 import dataclasses
 import math
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -63,9 +63,10 @@ class HeadMajor(Layout):
         self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
     ) -> Array:
         def write(pool: Array, part: int, token_axis: int, heads: Array) -> Array:
+            # With `at`, XLA would transpose the pool to bring the indexed axes to the front.
             shape = [self.head_dim, self.head_dim]
             shape[token_axis - 3] = self.block_size
-            starts = [jnp.where(mask, page, len(pool)), part, 0, 0, 0]
+            starts: list[Any] = [jnp.where(mask, page, len(pool)), part, 0, 0, 0]
             starts[token_axis] = offset
             index = jnp.stack(jnp.broadcast_arrays(*starts), axis=1).astype(jnp.int32)
             windows = jax.lax.ScatterDimensionNumbers((1, 2), (0, 1, token_axis), (0, 1, 2, 3, 4))

@@ -30,7 +30,7 @@ from jaxkv.attention.view import LayerView
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of
 from jaxkv.layers import PagedLayer
-from jaxkv.loops import in_passes, iota, loops_freely, when
+from jaxkv.loops import in_passes, iota, when
 from jaxkv.masked import NONE, gather_clipped, put_rows
 from jaxkv.placement import Placement
 
@@ -209,11 +209,8 @@ def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -
         new = _Result(out.swapaxes(1, 2), None if result.lse is None else lse.swapaxes(1, 2))
         return put_rows(result, chunks.tokens, chunks.is_final, new)
 
-    if (
-        len(acc) == 1
-        and chunks.tokens.shape[1] > 1
-        and loops_freely(layer.pages.placement.platform)
-    ):
+    # Most passes over a large tile do not end it, and laying out its result would take a while.
+    if chunks.tokens.shape[1] >= 32 and layer.pages.placement.platform == "cpu":
         result = when(chunks.is_final.any(), finished, result)
     else:
         result = finished(result)

@@ -61,7 +61,7 @@ class Scene(NamedTuple):
         return cls(pages, view, batch, jnp.asarray(np.concatenate(q)), *new)
 
     def plan(self, backend: Backend) -> Any:
-        return backend.plan(self.pages.config, self.pages.placement, self.batch)
+        return backend.plan(self.pages.config, self.pages.placement, self.view.tables, self.batch)
 
     def attend(
         self, backend: Backend, plan: Any, options: Options

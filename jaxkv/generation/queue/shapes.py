@@ -42,7 +42,8 @@ class StepShapes(NamedTuple):
         if not is_large or platform != "cpu":
             return cls(usual)
 
-        shorter, longer = [], schedule.token_budget
+        shorter: list[Shorter] = []
+        longer = schedule.token_budget
         medium, short = usual_token_budget(platform, rows), max(_SHORT_STEP, 2 * rows)
         for tokens, serves_quarters in (medium, 3), (short, 2):
             if 2 * tokens <= longer:

@@ -34,7 +34,7 @@ def admit(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:
 
 
 def branch(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:
-    """Starts it from a sibling: in that one's place if it is leaving, or else as a fork."""
+    """Starts it from a sibling: in that one's place if it has ended, or else as a fork."""
     rows, candidates, length = schedule.rows, parents(schedule), fork_point(schedule)
     takes_over = (candidates & rows.has_ended).any()
     parent = _first(candidates & (rows.has_ended == takes_over))

@@ -50,7 +50,9 @@ def pick(
         shaped = without_stops(shaped, settings.stop_tokens, too_early)
 
     own = below_highest(logits)
-    own -= (log_total := jnp.log(jnp.exp(own).sum(axis=1)))[:, None]
+    # Without the `where`, a CPU hands `exp` to its library of sums, which is several times slower.
+    log_total = jnp.log(jnp.where(own == -jnp.inf, 0, jnp.exp(own)).sum(axis=1))
+    own -= log_total[:, None]
     shifted, failed = below_highest(shaped), jnp.isnan(log_total)
     if shaped is not logits:
         failed |= jnp.isnan(shifted).any(axis=1)
