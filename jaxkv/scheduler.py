@@ -52,7 +52,8 @@ def init(
       max_seqs: The most of the cache's slots that it takes. By default all.
       token_capacity: The most tokens in all their prompts, and the most in all their
         `max_new_tokens`. By default `capacity * max_seq_len`, up to 4,194,304.
-      token_budget: The most tokens in one step, as for `generate`.
+      token_budget: The most tokens in one step. By default 128 on a CPU and 1,024 elsewhere, or
+        twice the rows if that is more.
       **options: `sampling`, `stop_tokens`, `logprobs`, `top_logprobs` or `processor`, as later
         given to `submit`. They set no defaults. The first `submit` that uses a penalty or such an
         option adds arrays to the queue, which the carry of a loop must have from the start.

@@ -36,11 +36,11 @@ def merged(
     out: jax.Array, lse: jax.Array, other: jax.Array, other_lse: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The output and log-sum-exp over two sets of keys, from those over each."""
-    joined = jnp.logaddexp(lse, other_lse)
-    base = jnp.where(joined == -jnp.inf, 0, joined)
-    return out * jnp.exp(lse - base)[..., None] + other * jnp.exp(other_lse - base)[
-        ..., None
-    ], joined
+    highest = jnp.maximum(jnp.maximum(lse, other_lse), LOWEST)
+    weight, other_weight = jnp.exp(lse - highest), jnp.exp(other_lse - highest)
+    total = weight + other_weight  # At least 1, unless neither has a key.
+    weighted = out * weight[..., None] + other * other_weight[..., None]
+    return weighted / jnp.maximum(total, 1)[..., None], highest + jnp.log(total)
 
 
 def with_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:

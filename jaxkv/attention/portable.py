@@ -21,8 +21,8 @@ from jaxkv.attention.sharing import find_sharing
 from jaxkv.attention.tiling import (
     chunks_per_pass,
     max_pages_seen,
+    shared_chunks_per_pass,
     shared_tilings,
-    sharing_stride,
     sum_shrink,
     tilings,
 )
@@ -67,9 +67,8 @@ class Portable:
         own = tilings(config, placement.platform, batch)
         if not (shared := shared_tilings(config, placement.platform, batch)):
             return Plan(schedules(config, own, batch))
-        stride = sharing_stride(config, placement.platform)
         sharing = [
-            find_sharing(config, tables, batch, spec, shared[0].block_q, stride)
+            find_sharing(config, placement.platform, tables, batch, spec)
             for spec in groups_of(config).distinct_specs
         ]
         prefixes = prefix_schedules(config, shared, batch, sharing)
@@ -153,6 +152,8 @@ def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
     seen = max_pages_seen(pages.config, layer.view.specs, tiling.block_q)
     max_chunks = tiles * -(-seen // tiling.pages_per_chunk)
     platform = pages.placement.platform
+    if schedule.shared_tokens is not None:
+        tiles = shared_chunks_per_pass(layer.batch, tiling)
     sizes = chunks_per_pass(
         platform,
         tiling,
@@ -169,9 +170,8 @@ def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
     _, kv_heads, group, dim = result.out.shape
     zeros = (jnp.zeros((kv_heads, tiling.block_q, group, n), jnp.float32) for n in (1, 1, dim))
     start = result, _Partial(jnp.int32(NONE), *zeros)
-    return in_passes(schedule.total, visit, start, sizes=sizes, most=max_chunks, platform=platform)[
-        0
-    ]
+    end = in_passes(schedule.total, visit, start, sizes=sizes, most=max_chunks, platform=platform)
+    return end[0]
 
 
 def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -> _Carry:
@@ -190,7 +190,7 @@ def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -
     resumed = _per_chunk(chunks.tiles == carried.tile)
     row_max = jnp.where(same_tile, scores.max(-1, keepdims=True)[None], LOWEST).max(1)
     row_max = jnp.maximum(row_max, jnp.where(resumed, carried.row_max[None], LOWEST))
-    # Flattened, the rows split evenly between a CPU's threads, as three heads would not.
+    # A CPU splits the first axis between threads. Flattened, it is long enough to split evenly.
     flat_scores, flat_max = (jax.lax.collapse(x, 0, 4) for x in (scores, row_max))
     weights = jnp.exp(flat_scores - flat_max).reshape(scores.shape)
     correction = jnp.exp(carried.row_max[None] - row_max)
@@ -236,16 +236,18 @@ def _scores(layer: _Layer, chunks: Chunks, kv: ChunkKV) -> jax.Array:
         return gather_clipped(q, chunks.tokens).swapaxes(1, 2)
 
     q, q_for_values = jax.tree.map(of_tiles, (layer.q_for_keys, layer.q_for_values))
-    if chunks.query_seqs is not None:
-        # A step from another cache may claim that rows share what they do not. Those end as NaN.
-        own = layer.view.pages(chunks.query_seqs[..., None], chunks.logical_blocks[:, None])
-        q = jnp.where((own == kv.page[:, None]).all(2)[:, None, :, None, None], q, jnp.nan)
     total = kv.key_products(q, q_for_values)
 
     head = layer.heads.reshape(1, total.shape[1], 1, -1, 1)
     query, key = chunks.q_positions[:, None, :, None, None], chunks.k_positions[:, None, None, None]
     visible = (layer.view.first_visible(query) <= key) & (key <= query)
-    return jnp.where(visible, layer.options.scores(total, head, query, key), -jnp.inf)
+    scores = layer.options.scores(total, head, query, key)
+    if chunks.query_seqs is not None:
+        # A step from another cache may claim that rows share what they do not. Those end as NaN.
+        own = layer.view.pages(chunks.query_seqs[..., None], chunks.logical_blocks[:, None])
+        is_own = (own == kv.page[:, None]).all(axis=2)
+        scores = jnp.where(is_own[:, None, :, None, None], scores, jnp.nan)
+    return jnp.where(visible, scores, -jnp.inf)
 
 
 def _per_chunk(flags: jax.Array) -> jax.Array:

@@ -41,7 +41,7 @@ class Schedule(struct.PyTreeNode):
     tile_info: jax.Array  # int32[specs, tiles, 6] What a chunk needs of its tile.
     tiling: Tiling = struct.field(pytree_node=False)
     block_size: int = struct.field(pytree_node=False)
-    # Where a tile has the queries of several rows: the tokens that its offset counts in.
+    # Over shared prefixes, a tile's queries are of several rows. Its offset points into this list.
     shared_tokens: jax.Array | None = None  # int32[specs, N]
 
     @classmethod
@@ -53,7 +53,10 @@ class Schedule(struct.PyTreeNode):
         counts: jax.Array,
         sharing: list[Sharing] | None = None,
     ) -> Self:
-        """The schedule of the rows whose `counts[B]` are not 0, less what they share by spec."""
+        """The schedule of the rows whose `counts[B]` are not 0.
+
+        `sharing` has, for each distinct spec, the first blocks of each row that are left out.
+        """
         block_q, size = tiling.block_q, config.block_size
         tile = iota(max_tiles(batch, block_q))
         if block_q == 1 or block_q >= batch.width:

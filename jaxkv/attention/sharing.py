@@ -11,14 +11,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkv.attention.tiling import (
+    LEAST_ROWS,
+    shared_chunks_per_pass,
+    shared_tilings,
+    sharing_stride,
+    tile_cost,
+    tilings,
+)
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
 from jaxkv.layers import PagedLayer
-from jaxkv.loops import iota, sum_i32, while_loop
-from jaxkv.masked import at, gather_clipped
-
-# A tile of several rows' queries costs a little less than this many rows that read for themselves.
-LEAST_ROWS = 4
+from jaxkv.loops import iota, sum_i32, when, while_loop
+from jaxkv.masked import at, gather_clipped, select_rows
 
 
 class Sharing(NamedTuple):
@@ -28,57 +33,81 @@ class Sharing(NamedTuple):
     blocks: jax.Array  # int32[B] How many of the row's first blocks its group reads. 0 for none.
 
 
+class _Nodes(NamedTuple):
+    """Where each row stands in the trie, with the other rows that have agreed with it so far."""
+
+    leader: jax.Array  # int32[B] The first of those rows.
+    is_crowded: jax.Array  # bool[B] Whether they are enough to gain by sharing.
+    cost_alone: jax.Array  # float32[B] What a block costs them on average, if each reads it.
+    cost_together: jax.Array  # float32[B] The same, if they read it in shared tiles.
+
+
 class _Descent(NamedTuple):
     depth: jax.Array  # int32[] The blocks that have been compared.
-    leader: jax.Array  # int32[B] The first row that agrees with this one so far.
-    goes_on: jax.Array  # bool[B] Whether enough rows do.
+    nodes: _Nodes
     best: Sharing
-    saving: jax.Array  # float32[B] The blocks that `best` spares the row.
+    saving: jax.Array  # float32[B] What `best` spares the row, in the units of `tile_cost`.
 
 
 def find_sharing(
-    config: CacheConfig,
-    tables: jax.Array,
-    batch: Batch,
-    spec: PagedLayer,
-    block_q: int,
-    stride: int,
+    config: CacheConfig, platform: str, tables: jax.Array, batch: Batch, spec: PagedLayer
 ) -> Sharing:
-    """The groups for the layers of one spec. It stops at the depth where no rows agree any more.
-
-    Args:
-      block_q: The queries of a shared tile. A row with as many fills tiles of its own.
-      stride: Blocks are compared, and so shared, in multiples of this.
-    """
-    own_groups = jnp.array([g for g, each in enumerate(groups_of(config).specs) if each == spec])
+    """The groups for the layers of one spec. It stops at the depth where no rows agree any more."""
+    own, shared = tilings(config, platform, batch), shared_tilings(config, platform, batch)[0]
+    groups = jnp.array([g for g, each in enumerate(groups_of(config).specs) if each == spec])
     rows, whole_blocks = iota(len(batch.seqs)), batch.starts // config.block_size
+    stride, chunk = sharing_stride(config, platform), shared.pages_per_chunk
+    decode_cost, prefill_cost = (jnp.float32(tile_cost(each)) for each in (own[0], own[-1]))
+    row_cost = jnp.where(batch.counts == 1, decode_cost, prefill_cost)
+
+    def nodes_of(agree: jax.Array) -> _Nodes:
+        size = sum_i32(agree, axis=1)
+        tiles = -(-sum_i32(jnp.where(agree, batch.counts[None], 0), axis=1) // shared.block_q)
+        divisor = jnp.maximum(size, 1).astype(jnp.float32)
+        return _Nodes(
+            leader=jnp.where(agree, rows[None], len(rows)).min(axis=1),
+            is_crowded=size >= LEAST_ROWS,
+            cost_alone=jnp.where(agree, row_cost[None], 0).sum(axis=1) / divisor,
+            cost_together=tiles.astype(jnp.float32) * tile_cost(shared) / divisor,
+        )
 
     def descend(state: _Descent) -> _Descent:
-        depth = state.depth + stride
-        places = own_groups[None, :, None], state.depth + iota(stride)[None, None]
+        depth, nodes = state.depth + stride, state.nodes
+        places = groups[None, :, None], state.depth + iota(stride)[None, None]
         blocks = gather_clipped(tables, (batch.seqs[:, None, None], *places)).reshape(len(rows), -1)
-        is_held = state.goes_on & (depth <= whole_blocks)
-        agree = (state.leader[:, None] == state.leader[None]) & is_held[:, None] & is_held[None]
-        agree &= (blocks[:, None] == blocks[None]).all(axis=2)
-        leader, size = jnp.where(agree, rows[None], len(rows)).min(axis=1), sum_i32(agree, axis=1)
-        tiles = -(-sum_i32(jnp.where(agree, batch.counts[None], 0), axis=1) // block_q)
-        spared = (size - (LEAST_ROWS - 1) * tiles) * depth
-        saving = spared.astype(jnp.float32) / jnp.maximum(size, 1).astype(jnp.float32)
-        is_better = saving > state.saving
-        best = Sharing(
-            jnp.where(is_better, leader, state.best.leader),
-            jnp.where(is_better, depth, state.best.blocks),
-        )
-        return _Descent(depth, leader, size >= LEAST_ROWS, best, jnp.maximum(saving, state.saving))
+        goes_on = nodes.is_crowded & (depth <= whole_blocks)
 
-    sees_first_block = spec.first_visible(batch.starts) < config.block_size
-    may_share = (batch.counts > 0) & (batch.counts < block_q) & sees_first_block
-    zeros = jnp.zeros_like(rows)
-    start = _Descent(
-        jnp.int32(0), zeros, may_share, Sharing(rows, zeros), zeros.astype(jnp.float32)
+        def split(nodes: _Nodes) -> _Nodes:
+            agree = (nodes.leader[:, None] == nodes.leader[None]) & goes_on[:, None] & goes_on[None]
+            return nodes_of(agree & (blocks[:, None] == blocks[None]).all(axis=2))
+
+        # Only where some row leaves its node is each row compared with each other.
+        stays = goes_on & (blocks == gather_clipped(blocks, nodes.leader)).all(axis=1)
+        nodes = when((nodes.is_crowded & ~stays).any(), split, nodes)
+
+        alone, together = (n.astype(jnp.float32) for n in (depth, -(-depth // chunk) * chunk))
+        saving = nodes.cost_alone * alone - nodes.cost_together * together
+        saving = jnp.where(nodes.is_crowded, saving, 0)
+        best = select_rows(
+            saving > state.saving, Sharing(nodes.leader, jnp.full_like(rows, depth)), state.best
+        )
+        return _Descent(depth, nodes, best, jnp.maximum(saving, state.saving))
+
+    # A row with enough queries to fill a shared tile gains nothing from the others.
+    may_share = (batch.counts > 0) & (batch.counts < shared.block_q)
+    may_share &= spec.first_visible(batch.starts) < config.block_size
+    root, nothing = nodes_of(may_share[:, None] & may_share[None]), jnp.zeros_like(rows)
+    found = while_loop(
+        lambda state: state.nodes.is_crowded.any(),
+        descend,
+        _Descent(jnp.int32(0), root, Sharing(rows, nothing), nothing.astype(jnp.float32)),
+        max_steps=table_width(config) // stride,
     )
-    most = table_width(config) // stride
-    return while_loop(lambda state: state.goes_on.any(), descend, start, max_steps=most).best
+    # The merge costs about one chunk, and half of the last pass is padding.
+    overhead = (1 + shared_chunks_per_pass(batch, shared) / 2) * chunk * tile_cost(shared)
+    return found.best._replace(
+        blocks=jnp.where(found.saving.sum() > overhead, found.best.blocks, 0)
+    )
 
 
 class Grouped(NamedTuple):

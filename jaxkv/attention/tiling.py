@@ -8,12 +8,12 @@ to.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxkv.attention.sharing import LEAST_ROWS
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
 from jaxkv.layers import PagedLayer, PageShape
 from jaxkv.loops import graded_sizes, loops_freely
 
+LEAST_ROWS = 4  # Fewer read a prefix sooner one by one than in a shared tile.
 _MOST_CHUNKS = 512  # In a pass, which compares each of its chunks with each other.
 
 
@@ -69,7 +69,7 @@ def tilings(config: CacheConfig, platform: str, batch: Batch) -> list[Tiling]:
 
 
 def shared_tilings(config: CacheConfig, platform: str, batch: Batch) -> list[Tiling]:
-    """The loops over prefixes that rows share, for small groups and for large ones.
+    """The loops over prefixes that rows share: for small groups, and then for large ones.
 
     Only those that the step could fill are compiled. A GPU has none, since finding the prefixes
     takes a loop of unknown count.
@@ -90,6 +90,16 @@ def sharing_stride(config: CacheConfig, platform: str) -> int:
     return max(_budget(platform).decode_keys // config.block_size, 1)
 
 
+def tile_cost(tiling: Tiling) -> float:
+    """About how long a tile takes over a block, where one decoding row takes 1."""
+    return 1 if tiling.block_q == 1 else 1 + tiling.block_q / 4
+
+
+def shared_chunks_per_pass(batch: Batch, tiling: Tiling) -> int:
+    """At most. It is the tiles of a step in which every row shares a prefix and decodes."""
+    return min(max(len(batch.counts) // tiling.block_q, 1), 8)
+
+
 def chunks_per_pass(
     platform: str, tiling: Tiling, keys: int, tiles: int, chunks: int, shape: PageShape, heads: int
 ) -> list[int]:
@@ -97,7 +107,7 @@ def chunks_per_pass(
 
     Args:
       keys: In one KV chunk.
-      tiles, chunks: Static bounds on those of the step.
+      tiles, chunks: The most tiles that the step is likely to have, and a bound on its chunks.
       shape, heads: What this device stores of a token, and its query heads.
     """
     budget, features = _budget(platform), shape.heads * (shape.key_dim + shape.value_dim)

@@ -30,7 +30,7 @@ def suits(pages: Pages, queries: int) -> bool:
         isinstance(layout, HeadMajor)
         and queries <= _MOST_QUERIES
         and pages.config.dtype != jnp.float8_e4m3fn  # Each query would pay to widen it.
-        # Each of these is the length of one product's vectors, and the number of the other's terms.
+        # Smaller ones would not fill a vector register, and larger ones are too many terms.
         and 8 <= layout.block_size <= 32
         and 32 <= layout.head_dim <= 128
     )

@@ -1,7 +1,7 @@
 """Keeps a CPU from splitting the bookkeeping's kernels between its threads.
 
 XLA splits a kernel whose operands have 512 KiB, or which does some 200,000 operations. These
-kernels take a microsecond or two, and JAX 0.10 then waits 5 to 40 for the second thread.
+kernels take a microsecond or two, and JAX 0.10 then waits 5 to 40 µs for the second thread.
 """
 
 import jax
@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxkv.masked import gather_clipped
 
-HASH_CHUNK = 64  # Blocks that are hashed at once. With 16 tokens each, twice as many are split.
+HASH_CHUNK = 64  # Blocks that are hashed at once. XLA would split the kernel for 128 of them.
 
 _WIDEST_SLICE = 64  # For longer rows, XLA launches each turn of a loop of slices by itself.
 

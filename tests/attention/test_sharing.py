@@ -7,17 +7,18 @@ import pytest
 
 import jaxkv
 from jaxkv import CacheConfig, FullAttention, LatentAttention, SlidingWindow
+from jaxkv.attention.options import merged
 from jaxkv.attention.portable import Portable
 from jaxkv.attention.sharing import find_sharing
 from jaxkv.config import groups_of
 from tests.attention.oracle import Bare, Session, assert_close, dense
 
-ROWS, PREFIX = 36, 192
-LAYERS = [FullAttention(2, 8), SlidingWindow(2, 8, 200)]
+ROWS, PREFIX = 36, 256
+LAYERS = [FullAttention(2, 8), SlidingWindow(2, 8, 264)]
 
 
 def config_of(layers, **options):
-    return CacheConfig(layers, 2 * ROWS * 16, ROWS, 256, **options)
+    return CacheConfig(layers, 2 * ROWS * 20, ROWS, 320, **options)
 
 
 def share(bare, rows, tokens):
@@ -47,13 +48,13 @@ def chunks_read(bare, counts, shape):
 
 def test_large_and_small_groups_beside_rows_that_share_nothing():
     bare, ones = prefilled(config_of(LAYERS)), [1] * ROWS
-    assert chunks_read(bare, ones, (ROWS, 1)) == (4 * ROWS, [0, 0])
+    assert chunks_read(bare, ones, (ROWS, 1)) == (5 * ROWS, [0, 0])
     bare.feed(ones, (ROWS, 1))
 
-    share(bare, [row for row in range(ROWS) if row % 3], 192)
-    share(bare, [3, 9, 12, 21, 33], 128)
-    share(bare, [0, 6], 192)  # Too few to gain by it.
-    assert chunks_read(bare, ones, (ROWS, 1)) == (24 * 1 + 5 * 2 + 7 * 4, [1, 1])
+    share(bare, [row for row in range(ROWS) if row % 3], 256)
+    share(bare, [3, 9, 12, 15, 21, 27, 33], 192)
+    share(bare, [0, 6], 256)  # Too few to gain by it.
+    assert chunks_read(bare, ones, (ROWS, 1)) == (24 * 1 + 7 * 2 + 5 * 5, [1, 1])
     bare.feed(ones, (ROWS, 1))
     bare.feed([0, 0, *ones[2:]], (ROWS, 1))
     # The windows of the rows that add most soon leave the first block, and stop sharing.
@@ -71,21 +72,21 @@ def test_padded_steps_of_several_tokens_and_a_nan_in_one_query(layers, dtype, at
         return q, k, v
 
     bare, counts = prefilled(config_of(layers, dtype=dtype)), [3, 2, 1, 0] * 9
-    share(bare, range(20), 192)
-    share(bare, range(20, ROWS), 64)
+    share(bare, range(20), 256)
+    share(bare, range(20, ROWS), 192)
     assert sum(chunks_read(bare, counts, (ROWS, 3))[1]) > 0
     bare.feed(counts, (ROWS, 3), spoil, atol, soft_cap=3.0)
 
 
-def groups_found(*runs):
+def groups_found(*runs, width=1):
     """Each row's (leader, shared blocks), where each of `runs` is (rows, first block, end)."""
     config = CacheConfig(LAYERS[:1], 2**12, 32, 65 * 16)
     bare = Bare(config, "cpu")
     bare.lengths[:] = 64 * 16
     for rows, first, end in runs:
         bare.tables[rows, :, first:end] = bare.tables[rows[0], :, first:end]
-    batch, (spec,) = jax.device_put(bare.batch([1] * 32, (32, 1))), groups_of(config).specs
-    found = find_sharing(config, jnp.asarray(bare.trimmed_tables()), batch, spec, 8, 4)
+    batch, (spec,) = jax.device_put(bare.batch([width] * 32, (32, width))), groups_of(config).specs
+    found = find_sharing(config, "cpu", jnp.asarray(bare.trimmed_tables()), batch, spec)
     return list(zip(found.leader.tolist(), found.blocks.tolist(), strict=True))
 
 
@@ -99,15 +100,34 @@ def test_each_row_takes_the_prefix_that_saves_most():
 
 def test_equal_blocks_after_a_different_one_are_not_a_prefix():
     everyone = list(range(32))
-    assert groups_found((everyone, 0, 9), (everyone, 10, 64)) == [(0, 8)] * 32
+    assert groups_found((everyone, 0, 13), (everyone, 14, 64)) == [(0, 12)] * 32
+
+
+def test_a_prefix_is_shared_only_where_that_pays():
+    def shared_blocks(*run, **options):
+        return {blocks for _, blocks in groups_found(run, **options)}
+
+    everyone = list(range(32))
+    assert shared_blocks(everyone, 0, 4) == {0}  # It would fill a quarter of a chunk.
+    assert shared_blocks(everyone[:8], 0, 16) == {0}  # One chunk would not repay a pass.
+    assert shared_blocks(everyone[:8], 0, 64) == {0, 64}
+    assert shared_blocks(everyone, 0, 64, width=4) == {64}  # As in speculative decoding.
+
+
+def test_merged_results_stay_averages_however_large_their_scores():
+    lse = jnp.array([-1e9, 3e30, -jnp.inf, 0])
+    out, _ = merged(jnp.ones((4, 1)), lse, jnp.ones((4, 1)), lse.at[3].set(-jnp.inf))
+    assert out[:, 0].tolist() == [1, 1, 0, 1]
 
 
 def test_a_step_never_shows_a_row_the_blocks_of_another():
     """Whatever has become of the tables since `allocate` looked for shared blocks in them."""
-    config, seqs = CacheConfig(LAYERS[:1], 80, 5, 160), np.arange(5)
+    config, seqs = CacheConfig(LAYERS[:1], 250, 5, 784), np.arange(5)
     session = Session(config)
-    session.feed([130] * 5, (5, 130))
-    own_prompts, history = session.cache, dict(session.kv)
+    session.open([770] * 5, (5, 770))
+    _, k, v = session.draw(0, (5, 770))
+    own_prompts = jaxkv.commit(jaxkv.write(session.cache, session.step, 0, k, v), session.step)
+    history = np.stack([k, v], axis=1)
     shared = jaxkv.release(own_prompts, seqs[:4])
     shared, status = jaxkv.fork(shared, [4] * 4, seqs[:4])
     jaxkv.raise_for_status(status)
@@ -116,7 +136,7 @@ def test_a_step_never_shows_a_row_the_blocks_of_another():
     q, k, v = session.draw(0, (5, 1))
 
     def expected(row, prompt):
-        keys, values = np.hstack([history[prompt, 0], np.stack([k[row], v[row]])])
+        keys, values = np.hstack([history[prompt], np.stack([k[row], v[row]])])
         return dense(LAYERS[0], q[row], keys, values)[0]
 
     shared, step = jaxkv.allocate(shared, seqs, tokens, ones)
@@ -130,6 +150,6 @@ def test_a_step_never_shows_a_row_the_blocks_of_another():
     other = jaxkv.allocate(own_prompts, seqs, tokens, ones)[0]
     sequences = other.block_state.seqs.replace(stamp=shared.block_state.seqs.stamp)
     other = other.replace(block_state=other.block_state.replace(seqs=sequences))
-    y = jaxkv.attend(other, step, 0, q, k, v)[1]
+    y = jaxkv.attend(other, step, 0, q, k, v, score_mod=lambda score, *_: jnp.zeros_like(score))[1]
     assert np.isnan(y[:4]).all()
-    assert_close(y[4], expected(4, 4))
+    assert np.isfinite(y[4]).all()

@@ -123,6 +123,17 @@ def test_a_compiled_loop_fits_a_large_models_steps_to_their_tokens(monkeypatch):
         assert widths == [*steps, 1]
 
 
+def test_a_step_that_the_caller_counts_is_never_split(monkeypatch):
+    monkeypatch.setattr(shapes, "LARGE_MODEL", 0)
+    cache = jaxkv.init(jaxkv.CacheConfig([toy.FULL], 20, 1, 128))
+    model, prompts = toy.model(toy.weights(0, 1)), random_prompts(1, 40)[0]
+    for length in 9, 40:
+        queue = jaxkv.scheduler.init(cache.config, 1)
+        queue, ids = jaxkv.scheduler.submit(queue, prompts, [length], 2)
+        queue = jaxkv.scheduler.advance(model, cache, queue, steps=1)[1]
+        assert jaxkv.scheduler.read(queue, ids).lengths.item() == 1
+
+
 def test_the_callers_cache_is_not_consumed():
     cache = jaxkv.init(CONFIG)
     warm, _ = jaxkv.generate(MODEL, cache, [[1] * 9] * 2, [9, 9], 2)

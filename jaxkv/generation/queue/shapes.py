@@ -14,7 +14,7 @@ from jaxkv.generation.queue.state import Schedule, usual_token_budget
 
 # A smaller model takes a hundred padded steps to waste the time that a CPU compiles a shape in.
 LARGE_MODEL = 2**24  # Weights.
-LONG_STEP = 512  # Tokens. A CPU takes a fifth less time for each than in a step of 128.
+LONG_STEP = 512  # Tokens. A CPU takes a fifth less time for a token than in a step of 128.
 _SHORT_STEP = 16  # Tokens. A CPU takes about twice as long for them as for one.
 
 
@@ -45,10 +45,11 @@ class StepShapes(NamedTuple):
         shorter: list[Shorter] = []
         longer = schedule.token_budget
         medium, short = usual_token_budget(platform, rows), max(_SHORT_STEP, 2 * rows)
-        for tokens, serves_quarters in (medium, 3), (short, 2):
+        # Medium steps win up to three quarters of the next longer step, and short ones up to half.
+        for tokens, quarters in (medium, 3), (short, 2):
             if 2 * tokens <= longer:
                 shape = Shape(rows, packed=True, tokens=tokens)
-                shorter.insert(0, Shorter(shape, tokens, longer * serves_quarters // 4))
+                shorter.insert(0, Shorter(shape, tokens, longer * quarters // 4))
                 longer = tokens
         return cls(usual, tuple(shorter))
 
