@@ -79,7 +79,7 @@ def test_heads_that_do_not_divide_are_replicated():
     assert not model.blocks[0].mlp.up_proj.weight[...].is_fully_replicated
     tokens, logits = expected("gemma3")
     assert_close(model.forward(tokens), logits)
-    with pytest.raises(ValueError, match=r"one of \('model',\), got 'tp'"):
+    with pytest.raises(ValueError, match=r"one of the mesh's axes \('model',\), .* got 'tp'"):
         models.load(FIXTURES / "gemma3", mesh=mesh, head_axis="tp")
 
 
