@@ -14,6 +14,7 @@ from benchmarks.gpu_compiler import CARDS, Program, compile_for, mesh_of
 from benchmarks.harness import table
 from jaxkv.doctor.scene import narrow_dtype
 from jaxkv.generation.queue.loop import run_steps
+from jaxkv.generation.queue.shapes import StepShapes
 from jaxkv.placement import Placement
 
 ROWS, MAX_SEQ_LEN, POOL_BYTES = 64, 8192, 8 << 30
@@ -71,7 +72,7 @@ def compile_step_loop(cache: jaxkv.Cache, **options: Any) -> Program:
     queue = jax.eval_shape(lambda: jaxkv.scheduler.init(cache.config, token_budget=1024, **options))
 
     def run(state: Any, model: Any, steps: Any) -> Any:
-        return run_steps(model, *state, steps, queue.schedule.shapes)
+        return run_steps(model, *state, steps, StepShapes(queue.schedule.shapes))
 
     return compile_for(cache.placement.mesh, run, (cache, queue), abstract_llama(cache), _ints())
 
