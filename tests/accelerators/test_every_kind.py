@@ -64,7 +64,7 @@ def test_attention_on_a_mesh_is_right_and_adds_no_collective(kind):
     assert not COLLECTIVE.findall(lowered.compile().as_text())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_generate_on_a_mesh_gives_one_devices_tokens():
     prompts, mesh = np.arange(18).reshape(2, 9), mesh_of((2,), kind=AxisType.Explicit)
     _, want = serve(PARAMS, jaxkv.init(CONFIG), prompts)
