@@ -67,7 +67,7 @@ def typed_sharding(like: jax.Array, *spec: Any) -> NamedSharding | None:
 def _one_row_product(row: jax.Array, weight: jax.Array) -> jax.Array:
     """`row[1, in] @ weight.T` in bfloat16 on a CPU, in the form that widens the weight as it reads.
 
-    In any other form, each version of XLA takes two to nine times as long.
+    That is a matrix product on JAX 0.10, and a sum of elementwise products on JAX 0.12.
     """
     if jax.__version_info__ < (0, 11) or typed_sharding(weight) is not None:
         return _product(row, weight)

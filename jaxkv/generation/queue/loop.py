@@ -88,7 +88,7 @@ def run_steps(
 
 
 def _fitted(schedule: Schedule, shapes: StepShapes) -> tuple[Schedule, jax.Array]:
-    """The step cut to its quickest shape, and that shape's index among `every_shape`."""
+    """The step cut to its quickest shape, and that shape's index. The usual shapes come first."""
     if not shapes.shorter:
         return schedule, schedule.shape
     index, most = schedule.shape, jnp.int32(schedule.token_budget)
