@@ -1,8 +1,20 @@
-"""Appending, compiled as for users: JAX 0.10 has miscompiled it for a pool this small."""
+"""Appending, compiled as for users: LLVM's faults show only when it optimises."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
+
+
+def test_the_compiler_splits_positions_into_blocks_and_offsets(optimized):
+    """JAX 0.10.0 does not. Its LLVM negates the absolute value of a sum of non-negative numbers."""
+
+    @jax.jit
+    def places(length):
+        return jnp.divmod(jnp.maximum(length, 0) + jnp.arange(5), 4)
+
+    np.testing.assert_array_equal(places(6), np.divmod(6 + np.arange(5), 4))
 
 
 def test_a_prompt_that_fills_the_pool_gets_every_block(optimized):
