@@ -97,6 +97,16 @@ def test_a_large_models_steps_are_as_small_as_their_tokens_and_rows(monkeypatch)
     assert call(jaxkv.init(config), prompts[:1], [11])[1] == [(1, 128), (1, 1)]
 
 
+def noting_widths(params, widths):
+    """The toy model, which appends to `widths` the tokens, real or not, of each step that runs."""
+
+    def model(params, cache, step):
+        jax.debug.callback(lambda tokens: widths.append(tokens.size), step.tokens, ordered=True)
+        return toy.model(params)(cache, step)
+
+    return jax.tree_util.Partial(model, params)
+
+
 def test_a_compiled_loop_fits_a_large_models_steps_to_their_tokens(monkeypatch):
     monkeypatch.setattr(shapes, "LARGE_MODEL", 0)
     layers, params, widths = [toy.FULL], toy.weights(0, 1), []
@@ -104,15 +114,9 @@ def test_a_compiled_loop_fits_a_large_models_steps_to_their_tokens(monkeypatch):
     cache = jaxkv.init(jaxkv.CacheConfig(layers, 60, 1, 800))
     prompts = random_prompts(1, 700)[0]
 
-    def spy(params, cache, step):
-        jax.debug.callback(lambda tokens: widths.append(tokens.size), step.tokens, ordered=True)
-        return toy.model(params)(cache, step)
-
     @jax.jit
     def call(length):
-        return jaxkv.generate(jax.tree_util.Partial(spy, params), cache, prompts, length[None], 2)[
-            1
-        ]
+        return jaxkv.generate(noting_widths(params, widths), cache, prompts, length[None], 2)[1]
 
     for length, steps in (600, [512, 128]), (540, [512, 16, 16]), (200, [128, 128]), (390, [512]):
         widths.clear()
@@ -123,15 +127,25 @@ def test_a_compiled_loop_fits_a_large_models_steps_to_their_tokens(monkeypatch):
         assert widths == [*steps, 1]
 
 
-def test_a_step_that_the_caller_counts_is_never_split(monkeypatch):
+def test_advance_splits_a_step_only_if_its_caller_does_not_count_them(monkeypatch):
     monkeypatch.setattr(shapes, "LARGE_MODEL", 0)
-    cache = jaxkv.init(jaxkv.CacheConfig([toy.FULL], 20, 1, 128))
-    model, prompts = toy.model(toy.weights(0, 1)), random_prompts(1, 40)[0]
-    for length in 9, 40:
+    cache, widths = jaxkv.init(jaxkv.CacheConfig([toy.FULL], 20, 1, 128)), []
+    model, prompts = noting_widths(toy.weights(0, 1), widths), random_prompts(1, 40)[0]
+
+    def first_token(length, steps):
+        widths.clear()
         queue = jaxkv.scheduler.init(cache.config, 1)
-        queue, ids = jaxkv.scheduler.submit(queue, prompts, [length], 2)
-        queue = jaxkv.scheduler.advance(model, cache, queue, steps=1)[1]
-        assert jaxkv.scheduler.read(queue, ids).lengths.item() == 1
+        queue, ids = jaxkv.scheduler.submit(queue, prompts, [length], 1)
+        out = jaxkv.scheduler.read(jaxkv.scheduler.advance(model, cache, queue, steps)[1], ids)
+        jax.effects_barrier()
+        assert out.lengths.item() == 1
+        return out.tokens[0, 0].item(), widths.copy()
+
+    assert first_token(9, steps=1)[1] == [16]
+    token, counted = first_token(40, steps=1)
+    assert counted == [128]
+    with compiles_nothing():
+        assert first_token(40, steps=None) == (token, [16, 16, 16])
 
 
 def test_the_callers_cache_is_not_consumed():

@@ -21,7 +21,7 @@ State = tuple[Cache, Queue]
 
 
 def run(
-    model: Model, cache: Cache, queue: Queue, steps: jax.Array | None = None, forks: bool = True
+    model: Model, cache: Cache, queue: Queue, steps: jax.Array | int = NEVER, forks: bool = True
 ) -> State:
     """Runs until no entry is left, or until the next thing to do is a step too many.
 
@@ -29,11 +29,10 @@ def run(
     """
     rows, platform = len(queue.schedule.rows), cache.placement.platform
     shapes = StepShapes.of(queue.schedule, rows, count_weights(model), platform)
-    shapes, limit = (shapes, jnp.int32(NEVER)) if steps is None else (shapes.unsplit(), steps)
 
     def goes_on(state: State) -> jax.Array:
         schedule = state[1].schedule
-        is_spent = (schedule.action == int(Action.STEP)) & (schedule.steps >= limit)
+        is_spent = (schedule.action == int(Action.STEP)) & (schedule.steps >= steps)
         return (schedule.action != int(Action.IDLE)) & ~is_spent
 
     def iteration(state: State) -> State:
@@ -43,7 +42,7 @@ def run(
             must_branch = decided[1].action == int(Action.BRANCH)
             decided = when(must_branch, lambda s: starts.branch(*s), decided)
         cache, schedule = decided
-        return run_steps(model, cache, state[1].replace(schedule=schedule), limit, shapes)
+        return run_steps(model, cache, state[1].replace(schedule=schedule), steps, shapes)
 
     # Each step feeds the oldest entry a token or more. Between two steps, each entry can be
     # refused, and each row be started or fail to fork, only once.
@@ -54,7 +53,7 @@ def run(
 
 
 def run_steps(
-    model: Model, cache: Cache, queue: Queue, steps: jax.Array, shapes: StepShapes
+    model: Model, cache: Cache, queue: Queue, steps: jax.Array | int, shapes: StepShapes
 ) -> State:
     """Runs steps until one calls for a decision, or until the queue has counted so many."""
     every_shape = [*shapes.usual, *(shorter.shape for shorter in shapes.shorter)]
@@ -64,7 +63,7 @@ def run_steps(
         return (schedule.action == int(Action.STEP)) & (schedule.steps < steps)
 
     def iteration(state: State) -> State:
-        queue, (schedule, index) = state[1], _fitted(state[1].schedule, shapes)
+        queue, (schedule, index) = state[1], _fitted(state[1].schedule, shapes, steps == NEVER)
         cache, step = open_step(state[0], schedule)
 
         def in_shape(shape: Shape, carry: tuple[Cache, Any]) -> tuple[Cache, Any]:
@@ -87,13 +86,20 @@ def run_steps(
     return while_loop(goes_on, iteration, (cache, queue), max_steps=most)
 
 
-def _fitted(schedule: Schedule, shapes: StepShapes) -> tuple[Schedule, jax.Array]:
-    """The step cut to its quickest shape, and that shape's index. The usual shapes come first."""
+def _fitted(
+    schedule: Schedule, shapes: StepShapes, may_split: jax.Array | bool
+) -> tuple[Schedule, jax.Array]:
+    """The step cut to its quickest shape, and that shape's index. The usual shapes come first.
+
+    A caller that counts steps expects each to do all that was planned. So without `may_split`,
+    a shorter shape is taken only if it holds the whole step.
+    """
     if not shapes.shorter:
         return schedule, schedule.shape
     index, most = schedule.shape, jnp.int32(schedule.token_budget)
     is_packed = jnp.array([shape.packed for shape in shapes.usual])[schedule.shape]
     for nth, shorter in reversed(list(enumerate(shapes.shorter, len(shapes.usual)))):
-        suits = is_packed & (sum_i32(schedule.rows.count) <= shorter.serves)
+        serves = jnp.where(may_split, shorter.serves, shorter.tokens)
+        suits = is_packed & (sum_i32(schedule.rows.count) <= serves)
         index, most = jnp.where(suits, nth, index), jnp.where(suits, shorter.tokens, most)
     return shortened(schedule, most), index

@@ -53,10 +53,6 @@ class StepShapes(NamedTuple):
                 longer = tokens
         return cls(usual, tuple(shorter))
 
-    def unsplit(self) -> "StepShapes":
-        """For a caller that counts steps: a shorter shape is taken only if it holds the step."""
-        return self._replace(shorter=tuple(s._replace(serves=s.tokens) for s in self.shorter))
-
 
 def count_weights(model: Any) -> int:
     return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(model))
