@@ -18,6 +18,10 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def whole_number_or_none(name: str, value: Any) -> int | None:
+    return None if value is None else whole_number(name, value)
+
+
 def set_whole_numbers(frozen: Any, **least: int) -> None:
     """Checks the named fields of a frozen dataclass, and stores them as Python ints."""
     for name, minimum in least.items():

@@ -20,6 +20,14 @@ def device_of(mesh: Mesh | None) -> Any:
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
 
 
+def free_bytes(device: Any) -> int | None:
+    """The memory that JAX can still allocate on a device, or None if the device does not say."""
+    stats = device.memory_stats() or {}
+    if not stats.get("bytes_limit"):
+        return None
+    return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
+
+
 def is_tpu_machine() -> bool:
     """What JAX found on import. Asking a device would keep `jax.distributed` from starting."""
     return (jax.config.values["jax_platforms"] or "").startswith("tpu")

@@ -14,7 +14,7 @@ from jaxkv.attention.backends import Backend
 from jaxkv.attention.codec import decode, encode
 from jaxkv.doctor.scene import Scene, narrow_dtype
 from jaxkv.layers import PagedLayer
-from jaxkv.placement import Placement, device_of
+from jaxkv.placement import Placement, device_of, free_bytes
 
 # Each row's cached and new tokens: a long decode that is split, a prefill of several tiles after a
 # prefix, an idle row, and a first token.
@@ -52,8 +52,7 @@ CASES = (
 
 def cases() -> list[Case]:
     """The cases that the device has room for. A check holds its pool twice."""
-    stats = device_of(None).memory_stats() or {}
-    free = stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0)
+    free = free_bytes(device_of(None)) or 0
     return [case for case in CASES if 3 * case.pool_bytes <= max(free, 0)]
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.cache.state import Cache, checked_cache
-from jaxkv.checks import whole_number
+from jaxkv.checks import whole_number, whole_number_or_none
 from jaxkv.generation.host import eager
 from jaxkv.generation.host.calls import Call
 from jaxkv.generation.host.device_queue import FlatModel
@@ -87,8 +87,7 @@ def generate(
     order, limits = checked_order(order), np.full(len(prompts), width, np.int32)
     if token_limits is not None:
         limits = one_for_each("token_limits", token_limits, len(prompts)).clip(0, width)
-    if token_budget is not None:
-        token_budget = whole_number("token_budget", token_budget)
+    token_budget = whole_number_or_none("token_budget", token_budget)
     options = sampling, key, stop_tokens, salt, logprobs, top_logprobs, processor
     requests = checked_requests(lengths, limits, *options)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkv.cache.arguments import checked_salt
 from jaxkv.cache.state import Cache, checked_cache
-from jaxkv.checks import whole_number
+from jaxkv.checks import whole_number_or_none
 from jaxkv.generation.host import eager
 from jaxkv.generation.host.calls import Call
 from jaxkv.generation.host.device_queue import FlatModel
@@ -56,8 +56,7 @@ def score(
     model, is_reusable = checked_model(model, checked_cache(cache))
     tokens, lengths = checked_prompts("tokens", tokens, lengths)
     starts = one_for_each("starts", starts, len(tokens))
-    if token_budget is not None:
-        token_budget = whole_number("token_budget", token_budget)
+    token_budget = whole_number_or_none("token_budget", token_budget)
     is_valid = (starts >= 0) & (starts <= lengths) & (lengths <= cache.config.max_seq_len)
     lengths = lengths * is_valid.astype(np.int32)
     limits = (lengths - starts.clip(min=1)).clip(min=0)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxkv import Cache, Sampling, models
 from jaxkv.attention import check_heads_split
-from jaxkv.checks import whole_number
+from jaxkv.checks import whole_number, whole_number_or_none
 from jaxkv.generation.sampling import GREEDY
 from jaxkv.layers import LayerSpec
 from jaxkv.llm import sizing
@@ -100,8 +100,7 @@ class LLM:
         budget = None if memory is None else sizing.parse_bytes(memory)
         placement = Placement.of(mesh, head_axis)
         block_size = whole_number("block_size", block_size, least=1)
-        if token_budget is not None:
-            token_budget = whole_number("token_budget", token_budget)
+        token_budget = whole_number_or_none("token_budget", token_budget)
         if callable(model := name_or_folder):
             if tokenizer is None:
                 raise TypeError('a model needs a tokenizer, as in tokenizer="owner/name"')

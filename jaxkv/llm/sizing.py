@@ -25,7 +25,7 @@ from jaxkv.config import (
 )
 from jaxkv.layers import LayerSpec
 from jaxkv.models import Decoder, DecoderConfig
-from jaxkv.placement import Placement, device_of
+from jaxkv.placement import Placement, device_of, free_bytes
 
 _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _SHARE_OF_DEVICE = 0.45  # Leaves room for activations, or for a second pool during a restore.
@@ -162,10 +162,8 @@ def _states_bytes(config: CacheConfig, placement: Placement) -> int:
 def _free_memory(placement: Placement) -> int | None:
     """What the devices that share the pool have left, if they say; on a CPU, the machine's RAM."""
     if placement.platform != "cpu":
-        stats = device_of(placement.mesh).memory_stats() or {}
-        if not stats.get("bytes_limit"):
-            return None
-        return (stats["bytes_limit"] - stats.get("bytes_in_use", 0)) * placement.shards
+        free = free_bytes(device_of(placement.mesh))
+        return None if free is None else free * placement.shards
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError):  # Windows does not say.
