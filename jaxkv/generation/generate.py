@@ -98,7 +98,7 @@ def generate(
         call = Call(cache.config, rows, requests, n, order=order, vocab=vocab)
 
         def result() -> Generation:
-            return as_generation(call.samples(width))
+            return as_generation(call.results(width))
 
         return eager.run_call(flat, cache, call, result, token_budget)
     arrivals = requests.all_arrivals(n, prompts.shape[1], reserves=True)

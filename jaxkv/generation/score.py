@@ -71,13 +71,13 @@ def score(
 
 
 def _gathered(call: Call, width: int) -> Scores:
-    logprobs, ends = np.zeros((len(call.jobs), width), np.float32), call.requests.lengths
+    logprobs, ends = np.zeros((len(call.samples), width), np.float32), call.requests.lengths
     starts = ends - call.requests.limits
-    for row, job, start, end in zip(logprobs, call.jobs, starts, ends, strict=True):
+    for row, sample, start, end in zip(logprobs, call.samples, starts, ends, strict=True):
         row[start:end] = np.nan
-        row[start:][: len(job.logprobs)] = job.logprobs
-    finish = np.array([job.finish for job in call.jobs], np.int32)
-    is_greedy = np.array([job.is_greedy for job in call.jobs]) & (finish == Finish.LENGTH)
+        row[start:][: len(sample.logprobs)] = sample.logprobs
+    finish = np.array([sample.finish for sample in call.samples], np.int32)
+    is_greedy = np.array([sample.is_greedy for sample in call.samples]) & (finish == Finish.LENGTH)
     return Scores(logprobs, is_greedy, finish)  # type: ignore[arg-type]
 
 

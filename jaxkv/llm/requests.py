@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from jaxkv import Finish
-from jaxkv.generation.host.calls import Call, Job
+from jaxkv.generation.host.calls import Call, HostSample
 from jaxkv.llm.detokenizer import Detokenizer, TextOptions
 from jaxkv.llm.engine import Engine, Ticket
 from jaxkv.llm.results import Completion, Likelihood, Usage, progress_bar
@@ -43,8 +43,8 @@ class PendingCall:
             self.cancel()
 
     def _warn_of_errors(self) -> None:
-        jobs = self._call.jobs
-        if failed := sum(job.finish == Finish.ERROR for job in jobs):
+        samples = self._call.samples
+        if failed := sum(sample.finish == Finish.ERROR for sample in samples):
             cause = "the model gave NaN logits"
             if self._call.requests.may_ban_every_token:
                 cause += ", or no token was allowed"
@@ -53,7 +53,7 @@ class PendingCall:
             )
             if self._engine.weights.dtype == np.float16:
                 outcome += ". It may overflow float16: try float32"
-            warnings.warn(f"{cause}, so {failed} of {len(jobs)} {outcome}", stacklevel=2)
+            warnings.warn(f"{cause}, so {failed} of {len(samples)} {outcome}", stacklevel=2)
 
 
 class PendingScores(PendingCall):
@@ -62,7 +62,7 @@ class PendingScores(PendingCall):
     def results(self) -> list[Likelihood]:
         self._warn_of_errors()
         call = self._call
-        return list(map(_likelihood, call.jobs, call.prompts, call.requests.limits.tolist()))
+        return list(map(_likelihood, call.samples, call.prompts, call.requests.limits.tolist()))
 
 
 class PendingTexts(PendingCall):
@@ -78,12 +78,12 @@ class PendingTexts(PendingCall):
         """The samples of each prompt."""
         self._engine.wait(self.ticket)
         self._warn_of_errors()
-        texts, n = list(map(self._completion, self._call.jobs)), self._call.n
+        texts, n = list(map(self._completion, self._call.samples)), self._call.n
         return [texts[i : i + n] for i in range(0, len(texts), n)]
 
     def pieces(self) -> Iterator[str]:
         """The text of the only sample, as it is made."""
-        call, (job,) = self._call, self._call.jobs
+        call, (sample,) = self._call, self._call.samples
         call.is_streamed = True
         text, is_over = Detokenizer(self._tokenizer, self._options[0]), False
         while not is_over:
@@ -91,34 +91,34 @@ class PendingTexts(PendingCall):
             known, is_over = self.usage.new_tokens, self.ticket.is_over
             if is_over:
                 self._warn_of_errors()  # First, as the reader may leave at the last piece.
-            tokens = job.tokens[text.count : None if is_over else known]
-            for piece in self._decoded(text, job, tokens, is_over):
+            tokens = sample.tokens[text.count : None if is_over else known]
+            for piece in self._decoded(text, sample, tokens, is_over):
                 call.read = None if call.read is None else text.count
                 if piece:
                     yield piece
 
     def _decoded(
-        self, text: Detokenizer, job: Job, tokens: list[int], are_last: bool
+        self, text: Detokenizer, sample: HostSample, tokens: list[int], are_last: bool
     ) -> Iterator[str]:
         """A piece for each token but a stop token, and then what was held back."""
-        if are_last and tokens and _ends_in_stop_token(self._call, job):
+        if are_last and tokens and _ends_in_stop_token(self._call, sample):
             tokens = tokens[:-1]
         yield from map(text.add, tokens)
         if are_last:
-            yield text.finish(is_cut=job.finish != Finish.STOP)
+            yield text.finish(is_cut=sample.finish != Finish.STOP)
 
-    def _completion(self, job: Job) -> Completion:
-        detokenizer = Detokenizer(self._tokenizer, self._options[job.request])
-        text = Completion("".join(self._decoded(detokenizer, job, job.tokens, are_last=True)))
-        text.tokens, text.logprobs = list(job.tokens), list(job.logprobs)
+    def _completion(self, sample: HostSample) -> Completion:
+        detokenizer = Detokenizer(self._tokenizer, self._options[sample.request])
+        text = Completion("".join(self._decoded(detokenizer, sample, sample.tokens, are_last=True)))
+        text.tokens, text.logprobs = list(sample.tokens), list(sample.logprobs)
         text.stop_string = detokenizer.stop_string
-        text.finish = job.finish if text.stop_string is None else Finish.STOP
-        text.prompt_tokens = len(self._call.prompts[job.request])
-        text.cached_tokens = self._call.jobs[job.request * self._call.n].cached
+        text.finish = sample.finish if text.stop_string is None else Finish.STOP
+        text.prompt_tokens = len(self._call.prompts[sample.request])
+        text.cached_tokens = self._call.samples[sample.request * self._call.n].cached
         if self._call.requests.top_logprobs:
-            text.top_tokens, text.top_logprobs = job.top_tokens, job.top_logprobs
-        if job.processor_state is not None:
-            text.processor_state = job.processor_state
+            text.top_tokens, text.top_logprobs = sample.top_tokens, sample.top_logprobs
+        if sample.processor_state is not None:
+            text.processor_state = sample.processor_state
         return text
 
 
@@ -130,18 +130,18 @@ class StopStrings:
 
     def __init__(self, tokenizer: Tokenizer, options: Sequence[TextOptions]) -> None:
         self._tokenizer, self._options = tokenizer, options
-        self._texts: dict[Job, Detokenizer] = {}
+        self._texts: dict[HostSample, Detokenizer] = {}
 
-    def __call__(self, job: Job) -> int | None:
-        if not (options := self._options[job.request]).stop:
+    def __call__(self, sample: HostSample) -> int | None:
+        if not (options := self._options[sample.request]).stop:
             return None
-        text = self._texts.pop(job, None) or Detokenizer(self._tokenizer, options)
-        for token in job.tokens[text.count :]:
+        text = self._texts.pop(sample, None) or Detokenizer(self._tokenizer, options)
+        for token in sample.tokens[text.count :]:
             text.add(token)
             if text.stop_string is not None:
                 return text.count
-        if job.finish == Finish.RUNNING:
-            self._texts[job] = text
+        if sample.finish == Finish.RUNNING:
+            self._texts[sample] = text
         return None
 
 
@@ -182,13 +182,13 @@ class Request(Generic[Result]):
         self._pending.cancel()
 
 
-def _ends_in_stop_token(call: Call, job: Job) -> bool:
+def _ends_in_stop_token(call: Call, sample: HostSample) -> bool:
     assert call.requests.settings is not None
-    stop_tokens = call.requests.settings.stop_tokens[job.request]
-    return job.finish == Finish.STOP and job.tokens[-1] in stop_tokens
+    stop_tokens = call.requests.settings.stop_tokens[sample.request]
+    return sample.finish == Finish.STOP and sample.tokens[-1] in stop_tokens
 
 
-def _likelihood(job: Job, text: np.ndarray, count: int) -> Likelihood:
-    logprobs = job.logprobs + [math.nan] * (count - len(job.logprobs))
-    is_greedy = job.is_greedy and job.finish == Finish.LENGTH
-    return Likelihood(text[len(text) - count :].tolist(), logprobs, is_greedy, job.cached)
+def _likelihood(sample: HostSample, text: np.ndarray, count: int) -> Likelihood:
+    logprobs = sample.logprobs + [math.nan] * (count - len(sample.logprobs))
+    is_greedy = sample.is_greedy and sample.finish == Finish.LENGTH
+    return Likelihood(text[len(text) - count :].tolist(), logprobs, is_greedy, sample.cached)

@@ -19,38 +19,40 @@ class _GroupStandIn(PagedLayer):
 
     spec: PagedLayer
     group: int  # Keeps like groups from being merged into one.
-    real: int  # The tokens in one of the model's blocks.
-    fed: int  # The tokens that are fed for such a block.
+    real_block_size: int  # The tokens in one of the model's blocks.
+    block_size: int  # The tokens that stand in for such a block.
 
     @property
     def page_shape(self) -> PageShape:
         return PageShape(1, 1, 1)
 
     def first_visible(self, position: Position) -> Position:
-        blocks, rest = position // self.fed, position % self.fed
-        first = self.spec.first_visible(blocks * self.real + rest * self.real // self.fed)
-        return first // self.real * self.fed
+        real_size, size = self.real_block_size, self.block_size
+        real_position = position // size * real_size + position % size * real_size // size
+        return self.spec.first_visible(real_position) // real_size * size
 
     def max_blocks_seen(self, queries: int, block_size: int) -> int:
-        return self.spec.max_blocks_seen(1 + -(-(queries - 1) * self.real // self.fed), self.real)
+        real_queries = 1 + -(-(queries - 1) * self.real_block_size // self.block_size)
+        return self.spec.max_blocks_seen(real_queries, self.real_block_size)
 
 
 def stand_in_config(
     trace: Trace, layers: Sequence[LayerSpec], num_blocks: int, num_checkpoints: int | None
 ) -> CacheConfig:
     """A config of one slot. Its pools are smaller than given if the trace cannot fill them."""
-    real, fed = trace.block_size, trace.fed_block_size
-    model, width = CacheConfig(layers, 1, 1, 1), -(-trace.longest // fed)
+    real_size, size = trace.block_size, trace.fed_block_size
+    model, width = CacheConfig(layers, 1, 1, 1), -(-trace.longest // size)
     specs = groups_of(model).specs if groups_of(model).size else ()
-    if width * real >= MAX_POSITION and any(spec.first_visible(width * real) for spec in specs):
+    real_length = width * real_size
+    if real_length >= MAX_POSITION and any(spec.first_visible(real_length) for spec in specs):
         raise ValueError(f"a request must have fewer than {MAX_POSITION:,} tokens for these layers")
-    stand_ins = [_GroupStandIn(spec, group, real, fed) for group, spec in enumerate(specs)]
+    stand_ins = [_GroupStandIn(spec, group, real_size, size) for group, spec in enumerate(specs)]
     return CacheConfig(
         [*stand_ins, *recurrent_layers(model).values()],
         num_blocks=min(num_blocks, unbounded_blocks(trace, layers)),
         max_seqs=1,
-        max_seq_len=width * fed,
-        block_size=fed,
+        max_seq_len=width * size,
+        block_size=size,
         num_checkpoints=num_checkpoints and min(num_checkpoints, trace.blocks),
     )
 

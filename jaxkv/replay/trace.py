@@ -60,9 +60,8 @@ class Trace:
             ids, lengths, salts = (np.load(self._spool) for _ in range(3))
             room = lengths
             if self.kind is Kind.HASHES:
-                ids = np.repeat(ids, _TOKENS_PER_HASH // 2).view(
-                    np.int32
-                )  # Each hash is two words.
+                # A hash is two words of 32 bits, and so two tokens.
+                ids = np.repeat(ids, _TOKENS_PER_HASH // 2).view(np.int32)
                 room = lengths + -lengths % _TOKENS_PER_HASH
             yield Prompts(ids, np.cumsum(room, dtype=np.int32) - room, lengths, salts)
 
@@ -78,8 +77,8 @@ class Trace:
             ids += own_ids
             self.prompt_tokens += length
             blocks += -(-length // self.block_size)
-            fed = blocks * _TOKENS_PER_HASH if self.kind is Kind.HASHES else len(ids)
-            if fed >= BATCH_TOKENS:
+            batch_tokens = blocks * _TOKENS_PER_HASH if self.kind is Kind.HASHES else len(ids)
+            if batch_tokens >= BATCH_TOKENS:
                 break
         if lengths:
             np.save(self._spool, np.asarray(ids))

@@ -70,7 +70,7 @@ def write(
 
 
 class Reader:
-    """An open file whose header is sound. A tensor is checked once it has been read to its end."""
+    """An open file whose header is intact. A tensor is checked once it has been read to its end."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, size = file, os.fstat(file.fileno()).st_size

@@ -166,7 +166,7 @@ def test_greedy_tokens_stops_and_limits(kind):
         assert (out.finish[request] == (Finish.STOP if stop in tokens else Finish.LENGTH)).all()
 
 
-def test_a_preempted_job_resumes_through_the_prefix_cache():
+def test_a_preempted_sample_resumes_through_the_prefix_cache():
     e, options = engine("full"), {"sampling": jaxkv.Sampling(temperature=100)}
     _, roomy = e.run(e.cache(), [[1]], **options)
     assert len(np.unique(roomy.tokens[0, :, :3], axis=0)) == 3  # No blocks are duplicates.
@@ -315,7 +315,7 @@ def test_a_model_that_returns_another_cache_cannot_make_it_hang():
 def test_a_finished_row_is_refilled_at_once():
     e, limits = engine("full"), np.array([NEW, 1, 1, 1, 1, 0, 0, 0])
     e.run(e.cache(), [[token] for token in range(5)], limits)
-    assert e.steps == NEW  # The twelve short jobs pass through the one row that is left.
+    assert e.steps == NEW  # The twelve short requests pass through the one row that is left.
 
 
 def test_hopeless_requests_end_at_once_and_the_rest_finish():

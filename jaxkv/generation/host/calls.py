@@ -24,8 +24,8 @@ _MOST_STEPS_PAST_AN_END = 3  # Of a sample that the host ends.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Job:
-    """One sample. Its fields are those of `Samples`, with lists that grow."""
+class HostSample:
+    """What the host knows of one sample: the fields of `Samples`, with lists that grow."""
 
     request: int
     index: int
@@ -66,18 +66,20 @@ class Call:
         order: str = "prefix",
         vocab: int = 0,
         reserves: bool = True,
-        ends_after: Callable[[Job], int | None] | None = None,
+        ends_after: Callable[[HostSample], int | None] | None = None,
     ) -> None:
         self.prompts, self.requests, self.n = prompts, requests.with_usual_columns(), n
         self._ends_after, self.scores = ends_after, requests.settings is None
         self._longest, self._reserves = config.max_seq_len + self.scores, reserves
-        self.jobs = [Job(request, index) for request in range(len(prompts)) for index in range(n)]
+        self.samples = [
+            HostSample(request, index) for request in range(len(prompts)) for index in range(n)
+        ]
         if order == "prefix":
             starts = ragged_prefix_order(prompts, requests.salt, config.block_size)
         else:
             starts = batch_order(len(prompts), order).tolist()
-        self.backlog = collections.deque(self.jobs[r * n + i] for r in starts for i in range(n))
-        self.unfinished = len(self.jobs)
+        self.backlog = collections.deque(self.samples[r * n + i] for r in starts for i in range(n))
+        self.unfinished = len(self.samples)
         self.new_tokens = self.cached_tokens = self.computed_tokens = 0
         room = self._longest if self.scores else self._longest - requests.lengths
         self._limits = np.minimum(requests.limits, room).tolist()
@@ -111,49 +113,49 @@ class Call:
     def next_chunk(self) -> tuple[Arrivals, np.ndarray]:
         """The first samples of the backlog and their prompts, in shapes that never change."""
         tokens = np.zeros(max(self._longest, _TOKENS_PER_CHUNK), np.int32)
-        request, sample, starts = np.full((3, _SAMPLES_PER_CHUNK), NONE)
+        request, index, starts = np.full((3, _SAMPLES_PER_CHUNK), NONE)
         start = end = 0
-        for nth, job in zip(range(_SAMPLES_PER_CHUNK), self.backlog, strict=False):
-            if nth == 0 or job.request != request[nth - 1]:
-                prompt = self.prompts[job.request][: self._longest]
+        for nth, sample in zip(range(_SAMPLES_PER_CHUNK), self.backlog, strict=False):
+            if nth == 0 or sample.request != request[nth - 1]:
+                prompt = self.prompts[sample.request][: self._longest]
                 if end + len(prompt) > len(tokens):
                     break
                 start, end = end, end + len(prompt)
                 tokens[start:end] = prompt
-            request[nth], sample[nth], starts[nth] = job.request, job.index, start
-        return self.requests.arrivals(request, sample, starts, self._reserves), tokens
+            request[nth], index[nth], starts[nth] = sample.request, sample.index, start
+        return self.requests.arrivals(request, index, starts, self._reserves), tokens
 
-    def update(self, job: Job, report: Any, entry: int) -> None:
-        """Updates a job from an entry of NumPy `Samples`, which end with the newest tokens."""
-        job.finish, known = Finish(report.finish[entry]), len(job.logprobs)
+    def update(self, sample: HostSample, report: Any, entry: int) -> None:
+        """Updates a sample from an entry of NumPy `Samples`, which end with the newest tokens."""
+        sample.finish, known = Finish(report.finish[entry]), len(sample.logprobs)
         if new := int(report.lengths[entry]) - known:
             assert new <= report.tokens.shape[1], "a step was not reported"
-            job.tokens += report.tokens[entry, -new:].tolist()
-            job.logprobs += report.logprobs[entry, -new:].tolist()
+            sample.tokens += report.tokens[entry, -new:].tolist()
+            sample.logprobs += report.logprobs[entry, -new:].tolist()
             if k := self.requests.top_logprobs:
-                job.top_tokens += report.top_tokens[entry, -new:, :k].tolist()
-                job.top_logprobs += report.top_logprobs[entry, -new:, :k].tolist()
-            if self._ends_after and (kept := self._ends_after(job)) is not None:
-                del job.tokens[kept:], job.logprobs[kept:]
-                del job.top_tokens[kept:], job.top_logprobs[kept:]
-                job.finish = Finish.STOP
+                sample.top_tokens += report.top_tokens[entry, -new:, :k].tolist()
+                sample.top_logprobs += report.top_logprobs[entry, -new:, :k].tolist()
+            if self._ends_after and (kept := self._ends_after(sample)) is not None:
+                del sample.tokens[kept:], sample.logprobs[kept:]
+                del sample.top_tokens[kept:], sample.top_logprobs[kept:]
+                sample.finish = Finish.STOP
         cached, computed = int(report.cached[entry]), int(report.computed[entry])
-        self.new_tokens += len(job.logprobs) - known
-        self.cached_tokens += cached - job.cached if job.index == 0 else 0
-        self.computed_tokens += computed - job.computed
-        job.cached, job.computed = cached, computed
-        if job.finish != Finish.RUNNING:
+        self.new_tokens += len(sample.logprobs) - known
+        self.cached_tokens += cached - sample.cached if sample.index == 0 else 0
+        self.computed_tokens += computed - sample.computed
+        sample.cached, sample.computed = cached, computed
+        if sample.finish != Finish.RUNNING:
             self.unfinished -= 1
-            self.expected_tokens -= self._limits[job.request] - len(job.tokens)
+            self.expected_tokens -= self._limits[sample.request] - len(sample.tokens)
 
-    def samples(self, width: int) -> Samples:
+    def results(self, width: int) -> Samples:
         """The results as NumPy arrays `[R, n, ...]`."""
         shape, k = (len(self.prompts), self.n), self.requests.top_logprobs
 
         def per_token(name: str, padding: int, dtype: Any, *more: int) -> Any:
-            column = np.full((len(self.jobs), width, *more), padding, dtype)
-            for row, job in zip(column, self.jobs, strict=True):
-                if values := getattr(job, name):
+            column = np.full((len(self.samples), width, *more), padding, dtype)
+            for row, sample in zip(column, self.samples, strict=True):
+                if values := getattr(sample, name):
                     row[: len(values)] = values
             return column.reshape(*shape, width, *more)
 
@@ -163,7 +165,10 @@ class Call:
                 return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(values[0]))
             return np.stack(values).reshape(*shape, *np.shape(values[0]))
 
-        numbers = [(len(job.tokens), job.finish, job.cached, job.computed) for job in self.jobs]
+        numbers = [
+            (len(sample.tokens), sample.finish, sample.cached, sample.computed)
+            for sample in self.samples
+        ]
         columns: Any = np.array(numbers, np.int32).T.reshape(4, *shape)
         lengths, finish, cached, computed = columns
         return Samples(
@@ -175,5 +180,7 @@ class Call:
             computed=computed,
             top_tokens=per_token("top_tokens", NONE, np.int32, k) if k else None,
             top_logprobs=per_token("top_logprobs", 0, np.float32, k) if k else None,
-            processor_state=jax.tree.map(per_sample, *(job.processor_state for job in self.jobs)),
+            processor_state=jax.tree.map(
+                per_sample, *(sample.processor_state for sample in self.samples)
+            ),
         )

@@ -51,7 +51,7 @@ def run_call(
     cache = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), cache)
     compiler = Compiler(cache, model)
     cache = copied(cache)
-    rows = min(cache.config.max_seqs, max(power_of_four(len(call.jobs)), _USUAL_ROWS))
+    rows = min(cache.config.max_seqs, max(power_of_four(len(call.samples)), _USUAL_ROWS))
     runner = Runner(model, cache, compiler, rows, token_budget)
     runner.add(call)
     while not call.done:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxkv.cache.arguments import is_key
 from jaxkv.cache.state import Cache
-from jaxkv.generation.host.calls import Call, Job
+from jaxkv.generation.host.calls import Call, HostSample
 from jaxkv.generation.host.compiler import Compiler
 from jaxkv.generation.host.device_queue import STEPS_AT_ONCE, DeviceQueue, FlatModel
 from jaxkv.generation.host.programs import Report, Sizes
@@ -113,7 +113,7 @@ class Runner:
     def _forget_queue(self) -> None:
         """The next call gets a new one, with only the sampler's options that it asks for."""
         self._device.queue = None
-        self._live: dict[int, tuple[Call, Job]] = {}  # By id.
+        self._live: dict[int, tuple[Call, HostSample]] = {}  # By id.
         self._marks: dict[int, int] = {}  # Statuses that the queue is yet to be told of.
         self._ended: list[int] = []  # Ids whose entries can be freed once room is short.
         self._has_gaps = False  # Whether entries have been freed since the queue was compacted.
@@ -127,7 +127,7 @@ class Runner:
         The count follows the calls' sizes, not the rows that still run, or the tail of each batch
         would compile all the smaller ones.
         """
-        return min(power_of_four(sum(len(call.jobs) for call in calls)), self._device.sizes.rows)
+        return min(power_of_four(sum(len(call.samples) for call in calls)), self._device.sizes.rows)
 
     def _ids_of(self, call: Call) -> list[int]:
         return [id for id, (owner, _) in self._live.items() if owner is call]
@@ -139,7 +139,8 @@ class Runner:
                 self._device.sizes = self._device.sizes._replace(scores=call.scores)
             elif self._device.sizes.scores != call.scores:
                 return  # A queue either generates or scores.
-            rules = None if call.rules is None or _same(call.rules, self._rules) else call.rules
+            has_new_rules = call.rules is not None and not _same_rules(call.rules, self._rules)
+            rules = call.rules if has_new_rules else None
             if rules is not None and any(owner.rules for owner, _ in self._live.values()):
                 return  # A queue has one processor at a time.
             arrivals, tokens = call.next_chunk()
@@ -183,19 +184,19 @@ class Runner:
             self._marks = {}
 
     def _hand_out(self, report: Report) -> None:
-        samples, self.used_blocks = report.samples, int(report.used_blocks)
-        now = np.stack([report.ids, samples.finish, samples.computed])
+        newest, self.used_blocks = report.samples, int(report.used_blocks)
+        now = np.stack([report.ids, newest.finish, newest.computed])
         changed = np.ones(now.shape[1], bool) if self._seen is None else (now != self._seen).any(0)
         for entry in np.flatnonzero(changed).tolist():
             if (id := int(report.ids[entry])) not in self._live:
                 continue
-            call, job = self._live[id]
-            call.update(job, samples, entry)
-            if job.finish != Finish.RUNNING:
+            call, sample = self._live[id]
+            call.update(sample, newest, entry)
+            if sample.finish != Finish.RUNNING:
                 if call.rules is not None:
-                    job.processor_state = self._device.processor_state(entry)
-                job.is_greedy = report.is_greedy is not None and bool(report.is_greedy[entry])
-                if samples.finish[entry] == Finish.RUNNING:  # Its call has ended it.
+                    sample.processor_state = self._device.processor_state(entry)
+                sample.is_greedy = report.is_greedy is not None and bool(report.is_greedy[entry])
+                if newest.finish[entry] == Finish.RUNNING:  # Its call has ended it.
                     self._marks[id] = FREE
                 else:
                     self._ended.append(id)
@@ -210,7 +211,8 @@ def power_of_four(count: int) -> int:
     return 4 ** ((max(count - 1, 0).bit_length() + 1) // 2)
 
 
-def _same(rules: Rules, others: Rules | None) -> bool:
+def _same_rules(rules: Rules, others: Rules | None) -> bool:
+    """Whether the functions and their arrays are equal. It uses NumPy, so that nothing compiles."""
     ours, theirs = jax.tree.flatten(rules), jax.tree.flatten(others)
     pairs = zip(ours[0], theirs[0], strict=True)
     return ours[1:] == theirs[1:] and all(a is b or _equal(a, b) for a, b in pairs)

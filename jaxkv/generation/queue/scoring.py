@@ -29,10 +29,10 @@ def token_scores(schedule: Schedule, logits: jax.Array) -> TokenScores:
     row, nth = jnp.divmod(iota(count * num_logits), num_logits)
     if count < len(rows):
         row += lax.argmax(rows.count, 0, jnp.int32)
-    entry, fed = gather_clipped(rows.entry, row), gather_clipped(rows.count, row)
+    entry, row_tokens = gather_clipped(rows.entry, row), gather_clipped(rows.count, row)
     # The logits of a position score the token at the next one.
-    position = gather_clipped(rows.computed, row) + fed - num_logits + nth + 1
-    is_wanted = (num_logits - nth <= fed) & (position >= schedule.num_tokens(entry))
+    position = gather_clipped(rows.computed, row) + row_tokens - num_logits + nth + 1
+    is_wanted = (num_logits - nth <= row_tokens) & (position >= schedule.num_tokens(entry))
     tokens, shifted = schedule.tokens_at(entry, position), below_highest(logits.reshape(-1, vocab))
     chosen = shifted.at[iota(len(row)), tokens].get(mode="fill", wrap_negative_indices=False)
     scores = TokenScores(

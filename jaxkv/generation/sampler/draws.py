@@ -75,7 +75,7 @@ def _keys(bits: jax.Array, path: jax.Array, platform: str) -> jax.Array:
         return jax.vmap(jax.random.fold_in)(keys, path[:, nth])
 
     keys = jax.random.wrap_key_data(bits, impl="threefry2x32")
-    return _repeat(path.shape[1], fold, keys, platform)
+    return _static_loop(path.shape[1], fold, keys, platform)
 
 
 def _draw(key: jax.Array, weights: jax.Array) -> jax.Array:
@@ -124,13 +124,13 @@ def _highest_cut(
         return bits | jnp.where(wanted, passed, 0) << shift
 
     def search(bits: jax.Array) -> jax.Array:
-        return _repeat(_BITS // per_pass, try_bits, bits, platform)
+        return _static_loop(_BITS // per_pass, try_bits, bits, platform)
 
     bits = branch(wanted.any(), search, jnp.zeros_like(wanted, jnp.int32), platform)
     return jnp.minimum(bits.view(jnp.float32), 1)
 
 
-def _repeat(
+def _static_loop(
     count: int, body: Callable[..., jax.Array], carry: jax.Array, platform: str
 ) -> jax.Array:
     """A loop, unrolled for a GPU, which waits for the host at a branch that holds any loop."""
