@@ -1,5 +1,7 @@
 """A pool of 8 bits is warned of where it would spoil attention, and only there."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ import jaxkv
 from jaxkv.attention import codec
 from jaxkv.models import rounding
 from jaxkv.nnx import Attention, Rope, causal_attention
+from tests.examples.pages import ROOT
 from tests.models.checkpoints import copy_of, fixture_model, lora, no_warning
 
 SIZES = {"num_blocks": 8, "max_seqs": 1, "max_seq_len": 24}
@@ -34,8 +37,15 @@ def trace(model, config):
     jax.eval_shape(run, model)
 
 
+def row_of_the_manual(label):
+    """The numbers in a row of the table of errors."""
+    page = (ROOT / "docs/accelerators.md").read_text(encoding="utf-8")
+    (cells,) = re.findall(rf"^\| {label} \|(.*)", page, re.MULTILINE)
+    return [int(number) for number in re.findall(r"\d+", cells)]
+
+
 @pytest.mark.parametrize(("dtype", "least"), [(jnp.int8, 0.7), (jnp.float8_e4m3fn, 0.1)])
-def test_the_estimate_follows_the_error_of_attention(dtype, least):
+def test_the_estimate_and_the_manual_follow_the_error_of_attention(dtype, least):
     attention = Attention(128, 4, 2, 64, rope=Rope(1e6), qkv_bias=True, rngs=nnx.Rngs(0))
     x = np.random.default_rng(0).standard_normal((256, 128), np.float32)
 
@@ -46,11 +56,14 @@ def test_the_estimate_follows_the_error_of_attention(dtype, least):
         rounded = causal_attention(q, codec.decode(codec.encode(k, v, dtype)[0]), v)
         return jnp.linalg.norm(rounded - exact) / jnp.linalg.norm(exact)
 
-    for size in 10, 60, 200:
+    sizes, percents = row_of_the_manual("Largest bias"), row_of_the_manual(dtype.__name__)
+    assert sizes
+    for size, percent in zip(sizes, percents, strict=True):
         bias = np.zeros((2, 64), np.float32)
         bias[:, [31, 29, 62, 59]] = size * np.array([1, -0.8, 0.5, 0.3])
         attention.k_proj.bias.set_value(bias.ravel())
         assert least < error(attention) / rounding.score_error(attention, dtype) < 1.3
+        assert 100 * float(error(attention)) == pytest.approx(percent, abs=1)
 
 
 def test_a_head_of_an_odd_size_is_estimated_too():
