@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.attention import unrolled
+from jaxkv.attention.cpu_compiler import computed_once, keeping_threads
 from jaxkv.attention.layouts import HeadMajor, Layout, TokenMajor
 from jaxkv.attention.options import LOWEST, Options, merged
 from jaxkv.attention.pages import Pages, shard_shape
@@ -96,7 +97,7 @@ class Portable:
             result = _with_prefixes(layer, schedule.for_spec(view.spec_index), result)
         out, lse = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
         if unrolled.suits(pages, q.shape[2]):
-            out = unrolled.keeping_threads(out)
+            out = keeping_threads(out)
         return out, lse if options.needs_lse else None
 
 
@@ -237,15 +238,26 @@ def _scores(layer: _Layer, chunks: Chunks, kv: ChunkKV) -> jax.Array:
 
     q, q_for_values = jax.tree.map(of_tiles, (layer.q_for_keys, layer.q_for_values))
     total = kv.key_products(q, q_for_values)
+    if layer.pages.placement.platform != "cpu":
+        return _masked(layer, chunks, kv.page, total)
+    flat = jax.lax.collapse(total, 0, 4)
 
-    head = layer.heads.reshape(1, total.shape[1], 1, -1, 1)
+    def masked() -> jax.Array:
+        return _masked(layer, chunks, kv.page, flat.reshape(total.shape)).reshape(flat.shape)
+
+    return computed_once(masked, flat.shape, kv.page).reshape(total.shape)
+
+
+def _masked(layer: _Layer, chunks: Chunks, page: jax.Array, products: jax.Array) -> jax.Array:
+    """The scores, from the products of the queries with the keys in `page`."""
+    head = layer.heads.reshape(1, products.shape[1], 1, -1, 1)
     query, key = chunks.q_positions[:, None, :, None, None], chunks.k_positions[:, None, None, None]
     visible = (layer.view.first_visible(query) <= key) & (key <= query)
-    scores = layer.options.scores(total, head, query, key)
+    scores = layer.options.scores(products, head, query, key)
     if chunks.query_seqs is not None:
         # A step from another cache may claim that rows share what they do not. Those end as NaN.
         own = layer.view.pages(chunks.query_seqs[..., None], chunks.logical_blocks[:, None])
-        is_own = (own == kv.page[:, None]).all(axis=2)
+        is_own = (own == page[:, None]).all(axis=2)
         scores = jnp.where(is_own[:, None, :, None, None], scores, jnp.nan)
     return jnp.where(visible, scores, -jnp.inf)
 

@@ -10,7 +10,7 @@ from jaxkv.attention.sharing import Grouped, Sharing, group_queries
 from jaxkv.attention.tiling import Tiling, max_tiles
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of
-from jaxkv.loops import iota, locate, row_of, running_total
+from jaxkv.loops import iota, locate, row_of, running_total, when
 from jaxkv.masked import gather_clipped
 
 _UNSEEN = 2**31 - 1  # A position after every query's.
@@ -147,7 +147,17 @@ def schedules(
 def prefix_schedules(
     config: CacheConfig, tilings: list[Tiling], batch: Batch, sharing: list[Sharing]
 ) -> list[Schedule]:
-    """One for each of the ascending tilings. A group takes the largest that it mostly fills."""
+    """One for each tiling. Making them compares every pair of rows, so only sharing pays for it."""
+    make = jax.jit(lambda: _prefix_schedules(config, tilings, batch, sharing))
+    empty = jax.tree.map(jnp.zeros_like, make.eval_shape())
+    has_groups = jnp.stack([each.blocks for each in sharing]).any()
+    return when(has_groups, lambda _: make(), empty)
+
+
+def _prefix_schedules(
+    config: CacheConfig, tilings: list[Tiling], batch: Batch, sharing: list[Sharing]
+) -> list[Schedule]:
+    """The tilings ascend, and a group takes the largest that it mostly fills."""
     left, found = [group_queries(batch, each) for each in sharing], []
     for tiling in reversed(tilings):
         size, taken = tiling.block_q, left

@@ -23,7 +23,7 @@ from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
 from jaxkv.layers import PagedLayer
 from jaxkv.loops import iota, sum_i32, when, while_loop
-from jaxkv.masked import at, gather_clipped, select_rows
+from jaxkv.masked import NONE, at, gather_clipped, select_rows
 
 
 class Sharing(NamedTuple):
@@ -96,7 +96,10 @@ def find_sharing(
     # A row with enough queries to fill a shared tile gains nothing from the others.
     may_share = (batch.counts > 0) & (batch.counts < shared.block_q)
     may_share &= spec.first_visible(batch.starts) < config.block_size
-    root, nothing = nodes_of(may_share[:, None] & may_share[None]), jnp.zeros_like(rows)
+    root, nothing = nodes_of(may_share[None]), jnp.zeros_like(rows)
+    root = jax.tree.map(lambda x: jnp.broadcast_to(x, rows.shape), root)
+    first_blocks = gather_clipped(tables, (batch.seqs, groups[0], 0))
+    root = root._replace(is_crowded=may_share & _has_crowd(first_blocks, may_share))
     found = while_loop(
         lambda state: state.nodes.is_crowded.any(),
         descend,
@@ -108,6 +111,12 @@ def find_sharing(
     return found.best._replace(
         blocks=jnp.where(found.saving.sum() > overhead, found.best.blocks, 0)
     )
+
+
+def _has_crowd(blocks: jax.Array, mask: jax.Array) -> jax.Array:
+    """Whether enough rows have the same block. A sort tells without comparing every pair."""
+    ordered = jnp.sort(jnp.where(mask, blocks, NONE - iota(len(blocks))))
+    return (ordered[LEAST_ROWS - 1 :] == ordered[: 1 - LEAST_ROWS]).any()
 
 
 class Grouped(NamedTuple):

@@ -90,8 +90,8 @@ def causal_attention(
     scores = jnp.where((first <= key) & (key <= query), scores, -jnp.inf)
     weights, lse = _softmax(scores)
     hidden_or_finite = (scores == -jnp.inf) | jnp.moveaxis(finite_key, -3, -1)[..., None, :]
-    sound = jnp.moveaxis(hidden_or_finite.all(-1), -1, -3).reshape(q.shape[:-1])
-    sound &= finite_q[..., 0]
+    is_defined = jnp.moveaxis(hidden_or_finite.all(-1), -1, -3).reshape(q.shape[:-1])
+    is_defined &= finite_q[..., 0]
 
     y = jnp.einsum(
         "...hgqk,...khd->...qhgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32
@@ -99,8 +99,8 @@ def causal_attention(
     y, lse = y.reshape(*q.shape[:-1], -1), jnp.moveaxis(lse, -1, -3).reshape(q.shape[:-1])
     if sinks is not None:
         y, lse = with_sinks(y, lse, checked_sinks(sinks, heads))
-    y = jnp.where(sound[..., None], y, jnp.nan).astype(q.dtype)
-    return (y, jnp.where(sound, lse, jnp.nan)) if return_lse else y
+    y = jnp.where(is_defined[..., None], y, jnp.nan).astype(q.dtype)
+    return (y, jnp.where(is_defined, lse, jnp.nan)) if return_lse else y
 
 
 def recurrence(spec: RecurrentState, cell: Cell, x: Any) -> Any:
