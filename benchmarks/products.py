@@ -27,6 +27,7 @@ class Layout(NamedTuple):
     x: str
     weight_first: bool
     widened: bool = False  # Converts the weight to float32, for a CPU with no bfloat16 products.
+    summed: bool = False  # For one row: a sum of elementwise products.
 
 
 LAYOUTS = (
@@ -59,6 +60,8 @@ def _forward(weights: Weights, x: jax.Array, layout: Layout, num_logits: int) ->
 
     def product(weight: jax.Array, x: jax.Array) -> jax.Array:
         weight = weight.astype(jnp.float32) if layout.widened else weight
+        if layout.summed:
+            return (weight * x).sum(axis=1)[None]
         operands = [(weight, layout.weight), (x.astype(weight.dtype), layout.x)]
         (a, a_axes), (b, b_axes) = operands if layout.weight_first else operands[::-1]
         assert (a_axes + b_axes).replace("i", "") == y  # The result needs no transpose.
@@ -107,5 +110,7 @@ def decode(dtype: str, rows: int, steps: int) -> Timed:
     # In bfloat16, a row of padding can bring a faster kernel.
     sizes = (1, 2) if rows == 1 and dtype == "bfloat16" else (rows,)
     passes = [_pass(dtype, layout, size, size) for size in sizes for layout in _layouts(dtype)]
+    if rows == 1 and dtype == "bfloat16":
+        passes.append(_pass(dtype, LAYOUTS[1]._replace(widened=True, summed=True), 1, 1))
     step = passes[_fastest(passes, trials=3)]
     return lambda: steps * statistics.mean(step() for _ in range(DECODE_STEPS))

@@ -57,7 +57,9 @@ def find_sharing(
     groups = jnp.array([g for g, each in enumerate(groups_of(config).specs) if each == spec])
     rows, whole_blocks = iota(len(batch.seqs)), batch.starts // config.block_size
     stride, chunk = sharing_stride(config, platform), shared.pages_per_chunk
-    decode_cost, prefill_cost = (jnp.float32(tile_cost(each)) for each in (own[0], own[-1]))
+    decode_cost, prefill_cost, shared_cost = (
+        jnp.float32(tile_cost(each, spec)) for each in (own[0], own[-1], shared)
+    )
     row_cost = jnp.where(batch.counts == 1, decode_cost, prefill_cost)
 
     def nodes_of(agree: jax.Array) -> _Nodes:
@@ -68,7 +70,7 @@ def find_sharing(
             leader=jnp.where(agree, rows[None], len(rows)).min(axis=1),
             is_crowded=size >= LEAST_ROWS,
             cost_alone=jnp.where(agree, row_cost[None], 0).sum(axis=1) / divisor,
-            cost_together=tiles.astype(jnp.float32) * tile_cost(shared) / divisor,
+            cost_together=tiles.astype(jnp.float32) * shared_cost / divisor,
         )
 
     def descend(state: _Descent) -> _Descent:
@@ -107,7 +109,7 @@ def find_sharing(
         max_steps=table_width(config) // stride,
     )
     # The merge costs about one chunk, and half of the last pass is padding.
-    overhead = (1 + shared_chunks_per_pass(batch, shared) / 2) * chunk * tile_cost(shared)
+    overhead = (1 + shared_chunks_per_pass(batch, shared) / 2) * chunk * shared_cost
     return found.best._replace(
         blocks=jnp.where(found.saving.sum() > overhead, found.best.blocks, 0)
     )

@@ -90,9 +90,12 @@ def sharing_stride(config: CacheConfig, platform: str) -> int:
     return max(_budget(platform).decode_keys // config.block_size, 1)
 
 
-def tile_cost(tiling: Tiling) -> float:
+def tile_cost(tiling: Tiling, spec: PagedLayer) -> float:
     """About how long a tile takes over a block, where one decoding row takes 1."""
-    return 1 if tiling.block_q == 1 else 1 + tiling.block_q / 4
+    if tiling.block_q == 1:
+        return 1
+    # Where dozens of heads use each key, as in a latent layer, little of the time is reading.
+    return 1 + tiling.block_q / 4 if spec.splits_heads else tiling.block_q * 3 / 4
 
 
 def shared_chunks_per_pass(batch: Batch, tiling: Tiling) -> int:

@@ -71,16 +71,16 @@ def test_padded_steps_of_several_tokens_and_a_nan_in_one_query(layers, dtype, at
         q[5, 1] = np.nan
         return q, k, v
 
-    bare, counts = prefilled(config_of(layers, dtype=dtype)), [3, 2, 1, 0] * 9
+    bare, counts = prefilled(config_of(layers, dtype=dtype)), [3, 2, 1, 0] + [1, 2, 1, 0] * 8
     share(bare, range(20), 256)
     share(bare, range(20, ROWS), 192)
     assert sum(chunks_read(bare, counts, (ROWS, 3))[1]) > 0
     bare.feed(counts, (ROWS, 3), spoil, atol, soft_cap=3.0)
 
 
-def groups_found(*runs, width=1):
+def groups_found(*runs, width=1, layer=LAYERS[0]):
     """Each row's (leader, shared blocks), where each of `runs` is (rows, first block, end)."""
-    config = CacheConfig(LAYERS[:1], 2**12, 32, 65 * 16)
+    config = CacheConfig([layer], 2**12, 32, 65 * 16)
     bare = Bare(config, "cpu")
     bare.lengths[:] = 64 * 16
     for rows, first, end in runs:
@@ -112,6 +112,15 @@ def test_a_prefix_is_shared_only_where_that_pays():
     assert shared_blocks(everyone[:8], 0, 16) == {0}  # One chunk would not repay a pass.
     assert shared_blocks(everyone[:8], 0, 64) == {0, 64}
     assert shared_blocks(everyone, 0, 64, width=4) == {64}  # As in speculative decoding.
+
+
+def test_a_latent_layer_shares_only_in_tiles_that_are_nearly_full():
+    """Its time is arithmetic, which a tile spends on its empty places too."""
+    fours = [(list(range(row, row + 4)), 0, 64) for row in range(0, 32, 4)]
+    latent = LatentAttention(16, 8)
+    assert {blocks for _, blocks in groups_found(*fours)} == {64}
+    assert {blocks for _, blocks in groups_found(*fours, layer=latent)} == {0}
+    assert groups_found((list(range(32)), 0, 64), layer=latent) == [(0, 64)] * 32
 
 
 def test_merged_results_stay_averages_however_large_their_scores():
