@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 FEW_ROWS = 128  # Up to here a product is bound by reading the weight, not by arithmetic.
+_WIDE = 1024  # A weight with fewer inputs is so quickly read that half as many rows are few.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ def project(x: jax.Array, weight: jax.Array | OneOf) -> jax.Array:
         return lax.optimization_barrier(with_weight(weight, lambda w: _product(w, rows))).T
 
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    if len(rows) > FEW_ROWS:
+    if len(rows) > (FEW_ROWS if rows.shape[1] >= _WIDE else FEW_ROWS // 2):
         y = rows_first(rows)
     elif isinstance(weight, OneOf):  # Only a CPU's loop over layers makes one.
         y = weight_first(rows)

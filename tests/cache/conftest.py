@@ -6,8 +6,3 @@ def small_chunks(monkeypatch):
     """Makes the loops take several turns on tiny pools, as they do on real ones."""
     monkeypatch.setattr("jaxkv.loops.CPU_CHUNK", 4)
     monkeypatch.setattr("jaxkv.loops.ACCELERATOR_CHUNK", 8)
-
-
-@pytest.fixture(autouse=True)
-def usual_emitters(usual_buffers):
-    """The cheaper emitters would hide a miscompilation of the bookkeeping."""

@@ -39,7 +39,7 @@ def test_causal_attention_matches_jax(window):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("rows", [1, FEW_ROWS, FEW_ROWS + 1])
+@pytest.mark.parametrize("rows", [1, FEW_ROWS // 2, FEW_ROWS + 1])
 def test_every_form_of_the_product(rows, dtype):
     x, weight = normal(rows, 1, 5).astype(dtype), normal(7, 5).astype(dtype)
     desired = x.astype(np.float32) @ weight.astype(np.float32).T
