@@ -60,6 +60,8 @@ def ours(dtype: str) -> Iterator[Prepare]:
             sampling if work.samples > 1 else {},
         )
         call = Workload(smollm2(dtype), prompts, work.new, work.blocks, work.rows, **options)
+        if not work.cold:  # A cached prompt takes a shorter step, which must be warm too.
+            call.time(new=1)
 
         def run() -> dict[str, float]:
             first = call.time(new=1, cold=work.cold)
