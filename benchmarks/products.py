@@ -94,7 +94,8 @@ def _layouts(dtype: str) -> Sequence[Layout]:
 
 
 def _fastest(passes: Sequence[Timed], trials: int) -> int:
-    return int(np.min([[timed() for timed in passes] for _ in range(trials)], axis=0).argmin())
+    """Each pass runs its trials in a row, as some are slow until they have run a few times."""
+    return int(np.argmin([min(timed() for _ in range(trials)) for timed in passes]))
 
 
 def prefill(dtype: str, prompts: int, length: int) -> Timed:
@@ -112,5 +113,5 @@ def decode(dtype: str, rows: int, steps: int) -> Timed:
     passes = [_pass(dtype, layout, size, size) for size in sizes for layout in _layouts(dtype)]
     if rows == 1 and dtype == "bfloat16":
         passes.append(_pass(dtype, LAYOUTS[1]._replace(widened=True, summed=True), 1, 1))
-    step = passes[_fastest(passes, trials=3)]
+    step = passes[_fastest(passes, trials=6)]
     return lambda: steps * statistics.mean(step() for _ in range(DECODE_STEPS))
