@@ -8,13 +8,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+# The most samples of one prompt. The host keeps a record of each, from before the first step.
+MAX_SAMPLES = 2**16
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
+
+def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     """`value` as a Python int, or an error that names the argument."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    if value > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {value}")
     return int(value)
 
 
