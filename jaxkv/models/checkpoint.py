@@ -72,6 +72,7 @@ def load(
     dtype = checked_dtype(dtype, FLOAT_DTYPES)
     if mesh is not None:
         Placement.of(mesh, head_axis)  # This refuses a bad one before anything is downloaded.
+    revision = hub.pin(name_or_folder, revision, mesh)
     folder = hub.fetch(name_or_folder, [*_CONFIGS, INDEX_FILE], revision)
     config, family = read_config(folder)
     if (folder / adapters.CONFIG).exists():

@@ -1,24 +1,26 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import functools
 import json
 import os
+import re
 import threading
 import time
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
 Source = str | os.PathLike[str]
 
-# What transformers' AutoTokenizer reads from a folder, apart from config.json.
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.*.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
+# Whoever filled the local cache may have done without these. Beside a tokenizer.json, no token
+# depends on them, and a template that is lacking is an error.
+_SPARE_FILES = (
+    "chat_template.json",
     "tokenizer.model",
     "tokenizer.model.*",
     "tiktoken.model",
@@ -28,9 +30,17 @@ TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
     "merges.txt",
+)
+# What transformers' AutoTokenizer reads from a folder, apart from config.json.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.*.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
-    "chat_template.json",
     "additional_chat_templates/*.jinja",
+    *_SPARE_FILES,
 )
 
 # Seconds to wait for the hub's list of files, with the weights in the local cache and without.
@@ -51,6 +61,22 @@ def is_source(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def pin(name_or_folder: Source, revision: str | None, mesh: Mesh | None = None) -> str | None:
+    """The commit that a revision names now, for all fetches of one load. A folder has none.
+
+    A branch may move between two fetches, or between those of a mesh's processes.
+    """
+    if re.fullmatch("[0-9a-f]{40}", revision or ""):
+        return revision
+    commit = fetch(name_or_folder, ["config.json"], revision).name  # As the local cache names it.
+    if os.path.isdir(os.path.expanduser(name_or_folder)):
+        return None
+    if mesh is not None and mesh.is_multi_process:
+        first = multihost_utils.broadcast_one_to_all(np.array(list(commit.encode()), np.int32))
+        return bytes(first.tolist()).decode()
+    return commit
+
+
 def fetch(
     name_or_folder: Source,
     patterns: Sequence[str],
@@ -61,7 +87,7 @@ def fetch(
     """The folder that holds those of the model's files that match `patterns`.
 
     A pattern that matches nothing is no error. Where the hub is offline, fails or stalls, its
-    local cache is used, which may lack some of the files.
+    local cache is used, unless that is known to lack a file that matters.
     """
     if not is_source(name_or_folder):
         raise TypeError(f"expected a hub name or a folder, got {name_or_folder!r}")
@@ -126,7 +152,10 @@ def _snapshot(name: str, patterns: list[str], revision: str | None, progress: bo
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **{**kwargs, "disable": True})
 
-    cached = _cached(name, patterns, revision)
+    try:
+        cached, lack = _cached(name, patterns, revision), None
+    except errors.LocalEntryNotFoundError as error:
+        cached, lack = None, error
     try:
         commit, files = _listing(name, revision, cached)
     except errors.RevisionNotFoundError:
@@ -136,10 +165,14 @@ def _snapshot(name: str, patterns: list[str], revision: str | None, progress: bo
             return cached
         if isinstance(error, errors.RepositoryNotFoundError):
             raise
-        raise errors.LocalEntryNotFoundError(name) from error
+        cause = lack if hasattr(lack, "snapshot_path") else error  # The first names the files.
+        raise errors.LocalEntryNotFoundError(name) from cause
 
-    wanted = filter_repo_objects(files, allow_patterns=patterns)
-    if cached and cached.name == commit and all((cached / file).exists() for file in wanted):
+    def holds(folder: Path, patterns: list[str]) -> bool:
+        wanted = filter_repo_objects(files, allow_patterns=patterns)
+        return folder.name == commit and all((folder / file).exists() for file in wanted)
+
+    if cached and holds(cached, patterns):
         return cached
     try:
         bar = None if progress else Silent
@@ -148,32 +181,24 @@ def _snapshot(name: str, patterns: list[str], revision: str | None, progress: bo
                 name, revision=revision, allow_patterns=patterns, tqdm_class=bar
             )
         )
-    except Exception as error:  # The hub lists a gated model's files even to those without a token.
-        if (cached := _cached(name, patterns, revision)) is None:
-            raise
-        message = f"some files of {name} could not be downloaded ({_gist(error)})"
-        warnings.warn(f"{message}: using those in the local cache", stacklevel=4)
-        return cached
+    except Exception:  # The hub lists a gated model's files even to those without a token.
+        if cached and holds(cached, _needed(cached, patterns)):
+            return cached
+        raise
 
 
-def _cached(name: str, patterns: list[str], revision: str | None) -> Path | None:
-    """The model's folder in the local cache, unless it is known to be of no use."""
-    import huggingface_hub
+def _cached(name: str, patterns: list[str], revision: str | None) -> Path:
+    """The model's folder in the local cache, unless it is known to lack a file that matters."""
+    from huggingface_hub import snapshot_download
 
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, local_files_only=True
-            )
-        )
-    except huggingface_hub.errors.LocalEntryNotFoundError as error:
-        if (incomplete := getattr(error, "snapshot_path", None)) is None:
-            return None
-    # Whoever filled the cache may have done without a file, such as a merges.txt beside a
-    # tokenizer.json. Nobody does without a file of weights.
-    wants_weights = any(pattern.endswith(".safetensors") for pattern in patterns)
-    folder = Path(incomplete)
-    return folder if matching(folder, patterns) and not wants_weights else None
+    find = functools.partial(snapshot_download, name, revision=revision, local_files_only=True)
+    folder = Path(find(allow_patterns=[]))
+    return Path(find(allow_patterns=_needed(folder, patterns)))
+
+
+def _needed(folder: Path, patterns: list[str]) -> list[str]:
+    has_tokenizer = (folder / "tokenizer.json").exists()
+    return [each for each in patterns if not (has_tokenizer and each in _SPARE_FILES)]
 
 
 def _listing(name: str, revision: str | None, cached: Path | None) -> tuple[str | None, list[str]]:

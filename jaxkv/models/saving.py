@@ -71,6 +71,7 @@ def save(
     if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
         raise TypeError("the model's weights have no values: save a real model, outside jit")
     target = Path(folder).expanduser()
+    revision = hub.pin(like, revision)
     source = hub.fetch(like, ["config.json", INDEX_FILE, *_COPIED_FILES], revision)
     config, family = read_config(source)
     config = dataclasses.replace(config, tie_embeddings=model.head is None)
