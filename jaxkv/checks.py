@@ -10,6 +10,7 @@ import numpy as np
 
 # The most samples of one prompt. The host keeps a record of each, from before the first step.
 MAX_SAMPLES = 2**16
+_MAX_CALL_SAMPLES = 2**24
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
@@ -18,13 +19,23 @@ def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) 
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
-    if value > most:
+    if int(value) > most:
         raise ValueError(f"{name} must be at most {most:,}, got {value}")
     return int(value)
 
 
 def whole_number_or_none(name: str, value: Any) -> int | None:
     return None if value is None else whole_number(name, value)
+
+
+def check_samples(prompts: int, n: int) -> None:
+    """Refuses so many samples that their records alone would exhaust the host."""
+    whole_number("n", n, most=MAX_SAMPLES)
+    if n > 1 and prompts * n > _MAX_CALL_SAMPLES:
+        raise ValueError(
+            f"a call may have at most {_MAX_CALL_SAMPLES:,} samples, got n={n} for each of "
+            f"{prompts:,} prompts"
+        )
 
 
 def set_whole_numbers(frozen: Any, **least: int) -> None:

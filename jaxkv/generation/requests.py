@@ -1,6 +1,7 @@
 """What callers ask for: the options that all ways to generate share, checked and made arrays."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.cache.arguments import checked_key, checked_salt, int_array, is_key
-from jaxkv.checks import whole_number
+from jaxkv.checks import check_samples, whole_number
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.sampler.draws import Draws
-from jaxkv.generation.sampler.penalties import Penalties
+from jaxkv.generation.sampler.penalties import Bans, Penalties
 from jaxkv.generation.sampler.processors import Processor, checked_processor, started
 from jaxkv.generation.sampler.settings import Settings
 from jaxkv.generation.sampling import GREEDY, Sampling, per_request
@@ -62,13 +63,14 @@ class Requests:
         """`n` samples of each request, whose prompts are the rows of a padded `[R, width]`."""
         if (count := len(self.lengths)) * width >= 2**31:
             raise ValueError(f"prompts must hold under 2**31 tokens, got [{count}, {width}]")
+        check_samples(count, n)
         request, sample = np.divmod(np.arange(count * n), n)
         return self.arrivals(request, sample, request * width, reserves)
 
     @property
     def may_ban_every_token(self) -> bool:
-        bans_stops = self.settings is not None and self.settings.min_tokens is not None
-        return bans_stops or self.processor is not None
+        has_bans = self.settings is not None and self.settings.bans is not None
+        return has_bans or self.processor is not None
 
     def with_usual_columns(self) -> "Requests":
         """These requests, with columns for random draws and for at least `USUAL_STOPS` stop tokens.
@@ -94,8 +96,12 @@ def checked_requests(
     logprobs: str = "model",
     top_logprobs: int = 0,
     processor: Any = None,
+    bans: Mapping[int, int] | None = None,
 ) -> Requests:
-    """The `Requests` for `int32[R]` lengths and limits. `generate` describes the options."""
+    """The `Requests` for `int32[R]` lengths and limits. `generate` describes the options.
+
+    `bans` has, for some tokens, how many tokens an output must have before it may get that one.
+    """
     count = len(lengths)
     if logprobs not in LOGPROBS:
         raise ValueError(f"logprobs must be one of {LOGPROBS}, got {logprobs!r}")
@@ -112,6 +118,7 @@ def checked_requests(
         stop_tokens=_checked_stop_tokens(stop_tokens, count),
         draws=_draws(sampling, *keys) if keys and is_random else None,
         penalties=Penalties(*penalties) if any(map(_may_differ, penalties, (1, 0, 0))) else None,
+        bans=_bans(bans, count) if bans else None,
         min_tokens=sampling.min_tokens if _may_differ(sampling.min_tokens, 0) else None,
         reports_draws=np.ones(count, bool) if logprobs == "sampling" else None,  # type: ignore[arg-type]
     )
@@ -160,6 +167,11 @@ def _may_differ(values: Any, neutral: int) -> bool:
 
 def _draws(sampling: Sampling, key: Any, stream: Any) -> Draws:
     return Draws(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, key, stream)
+
+
+def _bans(bans: Mapping[int, int], count: int) -> Bans:
+    columns = np.array(list(bans.items()), np.int32).T
+    return Bans(*np.broadcast_to(columns[:, None], (2, count, len(bans))))
 
 
 def _checked_keys(key: Any, count: int) -> tuple[Any, np.ndarray]:

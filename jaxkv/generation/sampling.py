@@ -38,7 +38,8 @@ class Sampling:
         tokens in the prompt or the output so far.
       presence_penalty: Is subtracted from the logit of each token in the output so far.
       frequency_penalty: Is subtracted once for each time that a token is in the output so far.
-      min_tokens: No stop token is picked until the output has this many tokens.
+      min_tokens: No stop token is picked until the output has this many tokens, unless a
+        processor allows no other.
     """
 
     temperature: Any = 1.0

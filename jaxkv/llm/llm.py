@@ -7,14 +7,14 @@ from typing import Any, Unpack, overload
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxkv import Cache, Sampling, models
+from jaxkv import Cache, Sampling
 from jaxkv.attention import check_heads_split
 from jaxkv.checks import whole_number, whole_number_or_none
 from jaxkv.generation.sampling import GREEDY
 from jaxkv.layers import LayerSpec
 from jaxkv.llm import sizing
 from jaxkv.llm.engine import Engine
-from jaxkv.llm.generation_config import GenerationConfig
+from jaxkv.llm.loading import load_parts
 from jaxkv.llm.messages import Messages, checked_messages
 from jaxkv.llm.options import Limits, Options, Salt, Stop
 from jaxkv.llm.prompts import (
@@ -30,9 +30,7 @@ from jaxkv.llm.prompts import (
 from jaxkv.llm.requests import PendingTexts, Request
 from jaxkv.llm.results import Completion, Likelihood, Usage
 from jaxkv.llm.submitter import Submitter
-from jaxkv.llm.tokenizer import Tokenizer
 from jaxkv.llm.weights import Weights
-from jaxkv.models.hub import is_source
 from jaxkv.placement import Placement
 from jaxkv.slips import explains_slips
 
@@ -101,36 +99,18 @@ class LLM:
         placement = Placement.of(mesh, head_axis)
         block_size = whole_number("block_size", block_size, least=1)
         token_budget = whole_number_or_none("token_budget", token_budget)
-        if callable(model := name_or_folder):
-            if tokenizer is None:
-                raise TypeError('a model needs a tokenizer, as in tokenizer="owner/name"')
-            if dtype is not None:
-                raise ValueError("dtype is for a checkpoint: a model runs with its own weights")
-            self._name, source = f"<{type(model).__name__}>", tokenizer
-            self._tokenizer = Tokenizer.of(tokenizer, revision)
-        else:
-            architecture, source = models.load_config(name_or_folder, revision), name_or_folder
-            check_heads_split(architecture.layers, placement)
-            dtype = sizing.default_dtype(architecture, placement) if dtype is None else dtype
-            self._name = repr(os.fspath(source))
-            self._tokenizer = (
-                Tokenizer.load(source, revision) if tokenizer is None else Tokenizer.of(tokenizer)
-            )
-            model = models.load(
-                source, dtype, revision=revision, mesh=mesh, head_axis=head_axis, progress=progress
-            )
-        self._generation_config = (
-            GenerationConfig.load(source, revision) if is_source(source) else GenerationConfig()
-        )
+        parts = load_parts(name_or_folder, dtype, tokenizer, revision, placement, progress)
+        self._name, model, self._tokenizer, self._generation_config = parts
         weights = Weights(model, layers, placement)
         check_heads_split(weights.layers, placement)
         kv_dtype = weights.dtype if kv_dtype is None else kv_dtype
         sizes = budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
         config = sizing.pool_config(model, *sizes, weights.layers, num_checkpoints)
         self._engine = Engine(weights, config, placement, progress, token_budget)
-        stop_tokens = sorted(self._tokenizer.stop_tokens | self._generation_config.stop_tokens)
         vocab_size = weights.vocab_size(config)
-        self._submitter = Submitter(self._engine, self._tokenizer, vocab_size, stop_tokens)
+        self._submitter = Submitter(
+            self._engine, self._tokenizer, vocab_size, self._generation_config
+        )
         self.usage = Usage()
 
     def __repr__(self) -> str:
@@ -167,7 +147,11 @@ class LLM:
     def checkpoint_sampling(self) -> Sampling:
         """What the checkpoint's generation_config.json asks for, to be passed as `sampling`.
 
-        It is greedy unless that file sets `do_sample`.
+        It is greedy unless that file sets `do_sample`. The tokens that the file suppresses are
+        never picked, with any `sampling`.
+
+        Raises:
+          jaxkv.models.CheckpointError: The file asks for more than a `Sampling` can say.
         """
         return self._generation_config.sampling
 
@@ -240,7 +224,7 @@ class LLM:
           sampling: How tokens are picked. Greedy by default.
           seed: Makes the samples repeatable. By default they differ from call to call.
           stop: A string or several. A sample's text ends before the first that it would hold.
-          stop_tokens: Token ids that end a sample, in place of the checkpoint's.
+          stop_tokens: Token ids that end a sample, in place of the checkpoint's tokens and strings.
           salt: Calls reuse each other's prefixes only if their salts are equal.
           template_args: More arguments for the chat template, such as `tools`.
           skip_special_tokens: If false, the text keeps them, but for the stop token.

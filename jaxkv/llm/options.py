@@ -12,7 +12,7 @@ from jaxkv.checks import whole_number
 from jaxkv.llm.prompts import TemplateArgs
 
 Limits = int | Sequence[int]
-Salt = str | bytes | int | np.ndarray | None
+Salt = str | bytes | int | np.ndarray | jax.Array | None
 Stop = str | Sequence[str] | None
 
 
@@ -56,12 +56,19 @@ def key_of(seed: Any, count: int, secret_key: Callable[[], jax.Array]) -> jax.Ar
 
 
 def salts_of(salt: Any, count: int) -> np.ndarray:
-    """Each prompt's salt, as `uint32[count, 4]`."""
+    """Each prompt's salt, as `uint32[count, 4]`. An array holds salts, and a list their names."""
 
     def one(salt: Salt, rows: int = 1) -> Any:
-        return checked_salt(salt if isinstance(salt, np.ndarray | None) else make_salt(salt), rows)
+        if not isinstance(salt, np.ndarray | jax.Array):
+            return checked_salt(None if salt is None else make_salt(salt), rows)
+        if salt.dtype != np.uint32:  # Or four tenants' numbers would be one salt, which all share.
+            raise TypeError(
+                f"a salt in an array must be uint32, from make_salt, got {salt.dtype}. For a "
+                "number for each prompt, pass a list"
+            )
+        return checked_salt(np.asarray(salt), rows)
 
-    salts = None if isinstance(salt, np.ndarray) else _each("salt", salt, count)
+    salts = None if isinstance(salt, np.ndarray | jax.Array) else _each("salt", salt, count)
     return one(salt, count) if salts is None else np.concatenate(list(map(one, salts)))
 
 

@@ -1,7 +1,7 @@
 """Checks and tokenizes the arguments of an `LLM`'s call, and submits it to the engine."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxkv.generation.sampling import per_request
 from jaxkv.llm import options
 from jaxkv.llm.detokenizer import TextOptions
 from jaxkv.llm.engine import Engine
+from jaxkv.llm.generation_config import GenerationConfig
 from jaxkv.llm.prompts import Encoder, Pair, Prompt, TemplateArgs, is_token_ids
 from jaxkv.llm.requests import PendingScores, PendingTexts, StopStrings
 from jaxkv.llm.tokenizer import Tokenizer
@@ -23,13 +24,13 @@ from jaxkv.llm.tokenizer import Tokenizer
 class Submitter:
     """Checks everything first, so that a call that is refused has changed nothing.
 
-    `LLM.generate` describes the arguments. `stop_tokens` serve the calls that name none.
+    `LLM.generate` describes the arguments.
     """
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, vocab_size: int, stop_tokens: Sequence[int]
+        self, engine: Engine, tokenizer: Tokenizer, vocab_size: int, checkpoint: GenerationConfig
     ) -> None:
-        self._engine, self._tokenizer, self._stop_tokens = engine, tokenizer, stop_tokens
+        self._engine, self._tokenizer, self._checkpoint = engine, tokenizer, checkpoint
         self.vocab_size = vocab_size
         self._encoder = Encoder(tokenizer, vocab_size, engine.config.max_seq_len)
 
@@ -54,19 +55,23 @@ class Submitter:
         config, count = self._engine.config, len(prompts)
         template_args = options.template_args_of(template_args, count)
         ids = self._encoder.prompts(prompts, template_args)
+        stops = options.stop_strings_of(stop, count)
+        if stop_tokens is None:
+            stop_tokens = sorted(self._tokenizer.stop_tokens | self._checkpoint.stop_tokens)
+            stops = [strings + self._checkpoint.stop_strings for strings in stops]
         requests = checked_requests(
             np.array([len(each) for each in ids], np.int32),
             options.limits_of(max_new_tokens, count, config.max_seq_len),
             sampling,
             options.key_of(seed, count, self._engine.secret_key),
-            options.stop_tokens_of(self._stop_tokens if stop_tokens is None else stop_tokens),
+            options.stop_tokens_of(stop_tokens),
             options.salts_of(salt, count),
             logprobs,
             top_logprobs,
             processor,
+            {id: until for id, until in self._checkpoint.bans.items() if 0 <= id < self.vocab_size},
         )
         check_top_logprobs(top_logprobs, self.vocab_size)
-        stops = options.stop_strings_of(stop, count)
         min_tokens = per_request(sampling, count).min_tokens.tolist()
         texts = [
             TextOptions(_continues(prompt), skip_special_tokens, strings, least)

@@ -11,11 +11,14 @@ import chex
 import pytest
 from huggingface_hub import constants
 
+import jaxkv
 from jaxkv import models
 from jaxkv.models import hub
+from tests.llm import tiny
 from tests.models.checkpoints import FIXTURES, assert_refused, fixture_model
 
 NAME = "owner/small"
+NEEDED = ["additional_chat_templates/tool_use.jinja", "tokenizer.json"]  # Of the tokenizer's files.
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -30,14 +33,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
             if part in path:
                 return self.reply(fault[0], b"", {"X-Error-Code": fault[1]})
+        commit = next((old for old in server.history if old in path), server.commit)
+        files = server.history.get(commit, server.files)
         if "/resolve/" in path:
-            data = server.files[path.split("/", 5)[5]]
-            return self.reply(200, data, {"X-Repo-Commit": server.commit, "ETag": digest(data)})
+            data = files[path.split("/", 5)[5]]
+            server.after_download()
+            return self.reply(200, data, {"X-Repo-Commit": commit, "ETag": digest(data)})
         listing = [
             {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
-            for name, data in server.files.items()
+            for name, data in files.items()
         ]
-        answer = listing if "/tree/" in path else {"id": NAME, "sha": server.commit}
+        answer = listing if "/tree/" in path else {"id": NAME, "sha": commit}
         return self.reply(200, json.dumps(answer).encode(), {})
 
     do_HEAD = do_GET
@@ -63,6 +69,8 @@ def server(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files = {path.name: path.read_bytes() for path in (FIXTURES / "llama3").iterdir()}
     server.files |= {"tokenizer.json": b"{}", "additional_chat_templates/tool_use.jinja": b"tools"}
+    server.files |= {"merges.txt": b""}
+    server.history, server.after_download = {}, lambda: None
     server.commit, server.faults, server.requests = "a" * 40, {}, []
     server.closing = threading.Event()
     address = f"http://127.0.0.1:{server.server_port}"
@@ -114,7 +122,7 @@ def test_a_new_commit_is_followed(server):
 @pytest.mark.parametrize("where", ["/", "/tree/"])
 def test_a_cached_model_waits_once_for_a_hub_that_stalls(server, monkeypatch, where):
     assert_loads()
-    hub.fetch(NAME, ["tokenizer.json"])
+    hub.fetch(NAME, NEEDED)
     server.faults[where] = "stall"
     monkeypatch.setattr(hub, "_SHORT_WAIT", 0.3)
     server.requests.clear()
@@ -136,7 +144,7 @@ def test_a_model_that_is_not_cached_is_an_error_while_the_hub_stalls(server, mon
 @pytest.mark.parametrize("knows_what_it_lacks", [True, False])
 def test_the_local_cache_serves_offline(server, tmp_path, monkeypatch, knows_what_it_lacks):
     assert_loads()
-    hub.fetch(NAME, ["tokenizer.json"])
+    hub.fetch(NAME, NEEDED)
     if not knows_what_it_lacks:  # As transformers and older clients leave it.
         for listings in tmp_path.glob("hub/*/trees"):
             shutil.rmtree(listings)
@@ -146,17 +154,60 @@ def test_the_local_cache_serves_offline(server, tmp_path, monkeypatch, knows_wha
     assert_loads()
     assert_loads(revision=server.commit)
     folder = hub.fetch(NAME, hub.TOKENIZER_FILES)
-    assert hub.matching(folder, hub.TOKENIZER_FILES) == ["tokenizer.json"]
+    assert hub.matching(folder, hub.TOKENIZER_FILES) == NEEDED
     assert_refused("owner/other", "owner/other .* cannot be reached")
     next(folder.glob("model-00002-*")).unlink()
     assert_refused(NAME, "not fully in the local cache|lacks model-00002")
 
 
 def test_a_cached_model_outlives_the_right_to_download_it(server):
-    hub.fetch(NAME, ["tokenizer.json"])
+    hub.fetch(NAME, NEEDED)
     server.faults["/resolve/"] = 403, "GatedRepo"
-    with pytest.warns(UserWarning, match="using those in the local cache"):
-        assert (hub.fetch(NAME, hub.TOKENIZER_FILES) / "tokenizer.json").exists()
+    assert hub.matching(hub.fetch(NAME, hub.TOKENIZER_FILES), hub.TOKENIZER_FILES) == NEEDED
+
+
+@pytest.mark.parametrize("lacking", ["generation_config.json", "tokenizer_config.json"])
+def test_a_cache_that_lacks_a_file_that_matters_is_refused(server, tmp_path, monkeypatch, lacking):
+    server.files = files_of(tmp_path / "model", 0)
+    hub.fetch(NAME, sorted(set(server.files) - {lacking}))
+    server.faults["/resolve/"] = 403, "GatedRepo"
+    with pytest.raises(models.CheckpointError, match="is gated"):
+        jaxkv.LLM(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(models.CheckpointError, match=f"not fully in the local cache.*{lacking}"):
+        jaxkv.LLM(NAME)
+
+
+def files_of(folder, version):
+    """A checkpoint whose weights, template and settings all tell its version."""
+    folder.mkdir()
+    tiny.write_checkpoint(folder, version, chat_template=f"version {version}")
+    tiny.write_json(folder / "generation_config.json", {"presence_penalty": version})
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def first_model(server, tmp_path):
+    """The branch moves on from this model as soon as one file has been downloaded."""
+    server.files, later = files_of(tmp_path / "first", 1), files_of(tmp_path / "later", 2)
+    server.history[server.commit] = server.files
+    server.after_download = lambda: vars(server).update(commit="b" * 40, files=later)
+    return models.load(tmp_path / "first")
+
+
+def test_a_load_is_of_one_commit(first_model, monkeypatch):
+    chex.assert_trees_all_equal(models.load(NAME), first_model)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    chex.assert_trees_all_equal(models.load(NAME), first_model)
+
+
+@pytest.mark.parametrize("given", ["name", "name twice", "model"])
+def test_an_llm_is_of_one_commit(first_model, given):
+    source = first_model if given == "model" else NAME
+    llm = jaxkv.LLM(source, tokenizer=None if given == "name" else NAME, memory=tiny.MEMORY)
+    chex.assert_trees_all_equal(llm.model, first_model)
+    assert llm.tokenizer.chat_template == "version 1"
+    assert llm.checkpoint_sampling.presence_penalty == 1
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxkv.cache.arguments import is_key
+from jaxkv.checks import check_samples
 from jaxkv.config import CacheConfig
 from jaxkv.generation.order import batch_order, ragged_prefix_order
 from jaxkv.generation.queue.arrivals import Arrivals
@@ -68,6 +69,7 @@ class Call:
         reserves: bool = True,
         ends_after: Callable[[HostSample], int | None] | None = None,
     ) -> None:
+        check_samples(len(prompts), n)
         self.prompts, self.requests, self.n = prompts, requests.with_usual_columns(), n
         self._ends_after, self.scores = ends_after, requests.settings is None
         self._longest, self._reserves = config.max_seq_len + self.scores, reserves

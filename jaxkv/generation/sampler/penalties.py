@@ -1,4 +1,4 @@
-"""Penalties for tokens that a sample already has, and the ban on stopping too early."""
+"""Penalties for tokens that a sample already has, and bans on those that it may not have."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,8 @@ from jaxkv.generation.sampler.history import History
 from jaxkv.loops import Items, for_items, iota
 from jaxkv.masked import at, gather_clipped
 
+FOREVER = 2**31 - 1
+
 
 class Penalties(struct.PyTreeNode):
     """Zeros change nothing."""
@@ -15,6 +17,13 @@ class Penalties(struct.PyTreeNode):
     repetition: jax.Array  # float32[B] 0 stands for 1.
     presence: jax.Array  # float32[B]
     frequency: jax.Array  # float32[B]
+
+
+class Bans(struct.PyTreeNode):
+    """Tokens that are ruled out while an output is short, or `FOREVER`. Zeros change nothing."""
+
+    tokens: jax.Array  # int32[B, bans]
+    until: jax.Array  # int32[B, bans] or [B, 1] The length of the output at which a ban is lifted.
 
 
 def penalized(
@@ -51,7 +60,9 @@ def penalized(
     return logits - penalties.presence[:, None] * jnp.minimum(in_output, 1)
 
 
-def without_stops(logits: jax.Array, stop_tokens: jax.Array, mask: jax.Array) -> jax.Array:
-    """`logits[B, V]`, with -inf for the `stop_tokens[B, stops]` of the rows under the mask."""
-    rows = jnp.broadcast_to(iota(len(logits))[:, None], stop_tokens.shape)
-    return at(logits, (rows, stop_tokens), mask[:, None]).set(-jnp.inf)
+def ban(logits: jax.Array, bans: Bans | None, generated: jax.Array) -> jax.Array:
+    """`logits[B, V]`, with -inf for the tokens that outputs of these lengths may not get."""
+    if bans is None:
+        return logits
+    rows = jnp.broadcast_to(iota(len(logits))[:, None], bans.tokens.shape)
+    return at(logits, (rows, bans.tokens), generated[:, None] < bans.until).set(-jnp.inf)

@@ -1,4 +1,4 @@
-"""The sampler's stages in their order: processor, penalties, `min_tokens`, and the draw."""
+"""The sampler's stages in their order: bans, processor, penalties, `min_tokens`, and the draw."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxkv.generation.sampler.draws import below_highest, draw
 from jaxkv.generation.sampler.history import History
-from jaxkv.generation.sampler.penalties import penalized, without_stops
+from jaxkv.generation.sampler.penalties import Bans, ban, penalized
 from jaxkv.generation.sampler.processors import Rules
 from jaxkv.generation.sampler.settings import Settings
 
@@ -40,14 +40,17 @@ def pick(
 ) -> Picked:
     """The next token of each row of `logits: float32[B, V]`. Rows outside the mask give any."""
     check_top_logprobs(top_logprobs, logits.shape[1])
-    shaped = logits
+    shaped = ban(logits, settings.bans, history.generated)
     if rules is not None and settings.processing is not None:
         shaped = rules.logits(shaped, settings.processing, history)
+        shaped = ban(shaped, settings.bans, history.generated)  # It may have undone them.
     if settings.penalties is not None:
         shaped = penalized(shaped, settings.penalties, history, mask, platform)
     if settings.min_tokens is not None:
-        too_early = history.generated < settings.min_tokens
-        shaped = without_stops(shaped, settings.stop_tokens, too_early)
+        stops = Bans(settings.stop_tokens, settings.min_tokens[:, None])
+        going_on = ban(shaped, stops, history.generated)
+        # A grammar that has come to its end allows nothing but a stop token.
+        shaped = jnp.where((going_on == -jnp.inf).all(axis=1, keepdims=True), shaped, going_on)
 
     own = below_highest(logits)
     # Without the `where`, a CPU hands `exp` to its library of sums, which is several times slower.

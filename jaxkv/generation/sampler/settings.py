@@ -9,7 +9,7 @@ from flax import struct
 
 from jaxkv.cache.arguments import is_key
 from jaxkv.generation.sampler.draws import Draws
-from jaxkv.generation.sampler.penalties import Penalties
+from jaxkv.generation.sampler.penalties import Bans, Penalties
 from jaxkv.generation.sampler.processors import Processing
 from jaxkv.masked import NONE
 
@@ -20,6 +20,7 @@ class Settings(struct.PyTreeNode):
     stop_tokens: jax.Array  # int32[B, stops] Padded with NONE.
     draws: Draws | None = None
     penalties: Penalties | None = None
+    bans: Bans | None = None
     min_tokens: jax.Array | None = None  # int32[B]
     reports_draws: jax.Array | None = None  # bool[B] True for `logprobs="sampling"`.
     processing: Processing | None = None

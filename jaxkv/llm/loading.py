@@ -1,0 +1,62 @@
+"""Gathers what an `LLM` is made of. All that comes from one name on the hub is of one commit."""
+
+import os
+from typing import Any, NamedTuple
+
+from jax.typing import DTypeLike
+
+from jaxkv import models
+from jaxkv.attention import check_heads_split
+from jaxkv.llm.generation_config import GenerationConfig
+from jaxkv.llm.sizing import default_dtype
+from jaxkv.llm.tokenizer import Tokenizer
+from jaxkv.models import hub
+from jaxkv.placement import Placement
+
+
+class Parts(NamedTuple):
+    name: str
+    model: Any
+    tokenizer: Tokenizer
+    generation_config: GenerationConfig
+
+
+def load_parts(
+    source: Any,
+    dtype: DTypeLike | None,
+    tokenizer: Any,
+    revision: str | None,
+    placement: Placement,
+    progress: bool,
+) -> Parts:
+    """`source` is a checkpoint or a model. `LLM` describes the arguments."""
+    if callable(source):
+        if tokenizer is None:
+            raise TypeError('a model needs a tokenizer, as in tokenizer="owner/name"')
+        if dtype is not None:
+            raise ValueError("dtype is for a checkpoint: a model runs with its own weights")
+        name = f"<{type(source).__name__}>"
+        if not hub.is_source(tokenizer):
+            return Parts(name, source, Tokenizer(tokenizer), GenerationConfig())
+        commit = hub.pin(tokenizer, revision, placement.mesh)
+        tokenizer, config = (
+            Tokenizer.load(tokenizer, commit),
+            GenerationConfig.load(tokenizer, commit),
+        )
+        return Parts(name, source, tokenizer, config)
+
+    commit = hub.pin(source, revision, placement.mesh)
+    architecture = models.load_config(source, commit)
+    check_heads_split(architecture.layers, placement)
+    is_own = tokenizer is None or (tokenizer == source and revision is None)
+    tokenizer = Tokenizer.load(source, commit) if is_own else Tokenizer.of(tokenizer)
+    config = GenerationConfig.load(source, commit)
+    model = models.load(
+        source,
+        default_dtype(architecture, placement) if dtype is None else dtype,
+        revision=commit,
+        mesh=placement.mesh,
+        head_axis=placement.head_axis,
+        progress=progress,
+    )
+    return Parts(repr(os.fspath(source)), model, tokenizer, config)
