@@ -1,5 +1,6 @@
 """The one decoder that serves every family."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxkv.config import FLOAT_DTYPES, CacheConfig
 from jaxkv.loops import iota
 from jaxkv.masked import NONE
 from jaxkv.models import rounding
+from jaxkv.models.architecture import architecture_text
 from jaxkv.models.block import Block, stream_norm
 from jaxkv.models.config import DecoderConfig, block_layers
 from jaxkv.models.parts.embeddings import BlockInputs, look_up, table
@@ -104,7 +106,7 @@ class Decoder(nnx.Module):
     ) -> CacheConfig:
         """The `CacheConfig` with this model's layers. `dtype` defaults to the weights'.
 
-        It warns if 8 bits are too few for this model's K.
+        It refuses 8 bits if they are too few for this model's K.
         """
         dtype = self.embedding.weight.dtype if dtype is None else dtype
         config = CacheConfig(
@@ -125,6 +127,16 @@ class Decoder(nnx.Module):
             )
         rounding.check_pool(self.config, self.blocks, config.dtype)
         return config
+
+    def _jaxkv_architecture(self) -> str | None:
+        """What the cache knows this model by, beside its weights, unless a part was changed."""
+        dtype = jax.tree.leaves(self.embedding)[-1].dtype
+        if dtype.name not in FLOAT_DTYPES:
+            return None
+        is_plain = jax.tree.structure(self) == jax.tree.structure(
+            abstract_decoder(self.config, dtype)
+        )
+        return architecture_text(self.config) if is_plain else None
 
     def _check_positions(self, name: str, length: int) -> None:
         if self.config.learned_positions and length > self.config.max_positions:
@@ -152,6 +164,12 @@ class Decoder(nnx.Module):
             logits = jax.reshard(logits, sharding)  # Sampling needs the whole vocabulary.
         cap = self.config.logit_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+@functools.lru_cache(maxsize=16)
+def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
+    """A `Decoder` of shapes alone. It is shared, so it must not be changed."""
+    return jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), dtype=dtype))
 
 
 @jax.jit

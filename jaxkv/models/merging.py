@@ -34,6 +34,11 @@ def parts_of(model: Decoder, plain: Decoder) -> list[Part]:
     return list(_parts((), model, plain))
 
 
+def has_adapters(parts: list[Part]) -> bool:
+    """Whether some projection is more than a matrix and a bias."""
+    return any(isinstance(p.plain, Linear) and not _computes_as(p.actual, Linear) for p in parts)
+
+
 def weights_of(part: Part) -> Iterator[tuple[Attributes, np.ndarray]]:
     """The part's weights on the host. What had to be merged is in float32."""
     attributes, actual, plain = part

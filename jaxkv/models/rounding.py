@@ -1,4 +1,4 @@
-"""Warns of an 8-bit pool whose rounding would drown a model's K.
+"""Refuses an 8-bit pool whose rounding would drown a model's K.
 
 One scale serves all features of a head. So under a bias of 200, int8 rounds to steps of 1.6, while
 the part of K that tells one token from another is about 1.
@@ -26,9 +26,9 @@ _checked: set[tuple[DecoderConfig, np.dtype]] = set()
 
 
 def check_pool(config: DecoderConfig, blocks: Sequence[Any], dtype: DTypeLike) -> None:
-    """Warns if the weights are at hand and show that the pool is too coarse for them."""
+    """Raises if the weights are at hand and show that the pool is too coarse for them."""
     if _is_at_risk(config, dtype) and _is_concrete(blocks):
-        _warn_if_too_coarse(config, blocks, jnp.dtype(dtype))
+        _refuse_if_too_coarse(config, blocks, jnp.dtype(dtype))
 
 
 def check_pool_once(config: DecoderConfig, blocks: Sequence[Any], dtype: DTypeLike) -> None:
@@ -39,7 +39,7 @@ def check_pool_once(config: DecoderConfig, blocks: Sequence[Any], dtype: DTypeLi
     if not _is_at_risk(config, dtype) or (config, jnp.dtype(dtype)) in _checked:
         return
     if _is_concrete(blocks):
-        _warn_if_too_coarse(config, blocks, jnp.dtype(dtype))
+        _refuse_if_too_coarse(config, blocks, jnp.dtype(dtype))
     else:
         warnings.warn(
             f"a KV cache in {jnp.dtype(dtype)} may be too coarse for this model, whose K has a "
@@ -76,8 +76,7 @@ def _is_concrete(blocks: Sequence[Any]) -> bool:
     return not any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(blocks))
 
 
-def _warn_if_too_coarse(config: DecoderConfig, blocks: Sequence[Any], dtype: np.dtype) -> None:
-    _checked.add((config, dtype))
+def _refuse_if_too_coarse(config: DecoderConfig, blocks: Sequence[Any], dtype: np.dtype) -> None:
     layers = [getattr(block, "attention", None) for block in blocks]  # A user may replace any.
     errors = [
         score_error(one, dtype) if isinstance(one, Attention) else 0.0
@@ -85,12 +84,12 @@ def _warn_if_too_coarse(config: DecoderConfig, blocks: Sequence[Any], dtype: np.
     ]
     if (error := max(errors)) > _MAX_SCORE_ERROR:
         cause = "norm's scale" if config.qk_norm else "bias"
-        warnings.warn(
+        raise ValueError(
             f"a KV cache in {dtype} is too coarse for this model: K's {cause} is so large that "
             f"rounding may put attention's weights off by {error:.0%} in layer "
-            f"{errors.index(error)}. Use 16 bits for K and V",
-            stacklevel=4,
+            f"{errors.index(error)}. Use 16 bits for K and V"
         )
+    _checked.add((config, dtype))
 
 
 def _magnitudes(projection: Any, norm: Any, head_dim: int) -> np.ndarray:

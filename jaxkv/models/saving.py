@@ -58,7 +58,8 @@ def save(
       folder: It is made if need be, and may be `like` itself.
       like: A hub name or a folder with the same architecture, usually what `load` was given. The
         configs, the tokenizer, the chat templates and any vision or audio tower come from it.
-      dtype: Of the stored matrices. The default is the model's. Merging into 16 bits rounds.
+      dtype: Of the stored matrices. By default the model's, or float32 if it has adapters, as
+        16 bits would round a small update away.
       revision: Of `like`: a branch, tag or commit on the hub.
 
     Raises:
@@ -79,7 +80,8 @@ def save(
     # In 16 bits, the weights that every decoder keeps in float32 stand out.
     plain = jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16))
     parts = merging.parts_of(model, plain)
-    dtype = checked_dtype(model.embedding.weight.dtype if dtype is None else dtype, FLOAT_DTYPES)
+    exact = jnp.float32 if merging.has_adapters(parts) else model.embedding.weight.dtype
+    dtype = checked_dtype(exact if dtype is None else dtype, FLOAT_DTYPES)
     fields = _restated(hub.read_json(source / "config.json"), config.tie_embeddings, dtype)
 
     multimodal = families.MULTIMODAL.get(fields["model_type"])

@@ -1,4 +1,4 @@
-"""A pool of 8 bits is warned of where it would spoil attention, and only there."""
+"""A pool of 8 bits is refused where it would spoil attention, and only there."""
 
 import re
 
@@ -72,23 +72,23 @@ def test_a_head_of_an_odd_size_is_estimated_too():
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BITS)
-def test_a_large_bias_is_warned_of_also_within_an_adapter(dtype):
+def test_a_large_bias_is_refused_also_within_an_adapter(dtype):
     model = with_large_bias()
     attention = model.blocks[1].attention
     attention.k_proj = lora(attention.k_proj)
     with no_warning():
         fixture_model("qwen2").cache_config(**SIZES, dtype=dtype)
         model.cache_config(**SIZES, dtype=jnp.bfloat16)
-    with pytest.warns(UserWarning, match=r"KV cache in .* K's bias .* in layer 1"):
+    with pytest.raises(ValueError, match=r"KV cache in .* K's bias .* in layer 1"):
         model.cache_config(**SIZES, dtype=dtype)
 
 
-def test_a_large_scale_of_ks_norm_is_warned_of():
+def test_a_large_scale_of_ks_norm_is_refused():
     model = copy_of(fixture_model("qwen3"))
     with no_warning():
         model.cache_config(**SIZES, dtype=jnp.int8)
     model.blocks[0].attention.k_norm.scale.set_value(np.float32([1, 1, 1, 100] * 2))
-    with pytest.warns(UserWarning, match="K's norm's scale .* in layer 0"):
+    with pytest.raises(ValueError, match=r"K's norm's scale .* in layer 0"):
         model.cache_config(**SIZES, dtype=jnp.int8)
 
 
@@ -99,7 +99,9 @@ def test_a_config_made_by_hand_does_not_go_unchecked():
         assert jax.eval_shape(lambda: model).cache_config(**SIZES, dtype=jnp.int8) == config
     with pytest.warns(UserWarning, match=r"may be too coarse .* model\.cache_config"):
         trace(model, config)
-    with pytest.warns(UserWarning, match="is too coarse"):
-        jax.eval_shape(lambda: model(*jaxkv.allocate(jaxkv.init(config), [0], [[1]], [1])))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="is too coarse"):
+            jax.eval_shape(lambda: model(*jaxkv.allocate(jaxkv.init(config), [0], [[1]], [1])))
+    fixture_model("qwen2").cache_config(**SIZES, dtype=jnp.int8)
     with no_warning():
-        trace(model, config)
+        trace(fixture_model("qwen2"), config)

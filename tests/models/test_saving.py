@@ -116,8 +116,8 @@ def test_sixteen_bits_round_a_merged_matrix_once_and_a_trained_norm_never(tmp_pa
     model.norm.scale[...] += 1e-4
     up = model.blocks[0].mlp.up_proj = lora(model.blocks[0].mlp.up_proj)
     a, b, base = (np.float32(w[...]) for w in (up.lora_a, up.lora_b, up.base_module.weight))
-    for dtype in jnp.bfloat16, jnp.float32:
-        models.save(model, tmp_path, like=FIXTURES / "gemma3", dtype=dtype)
+    for asked, dtype in (jnp.bfloat16, jnp.bfloat16), (None, jnp.float32):
+        models.save(model, tmp_path, like=FIXTURES / "gemma3", dtype=asked)
         loaded = models.load(tmp_path)
         merged = np.float32((base + (a @ b).T).astype(dtype))
         assert_close(loaded.blocks[0].mlp.up_proj.weight[...], merged, atol=1e-7)

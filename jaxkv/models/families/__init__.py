@@ -106,14 +106,18 @@ def _refuse_variants(stated: Fields) -> None:
     if model_type not in known:
         raise ValueError(f"model_type must be one of {', '.join(known)}, got {model_type!r}")
     names = stated.get("architectures") or []
-    for name in names if isinstance(names, list) else [names]:
+    names = names if isinstance(names, list) else [names]
+    if own_class := stated.section("auto_map").get("AutoModelForCausalLM"):
+        names = [*names, str(own_class).rpartition(".")[2]]
+    for name in names:
         if not _LANGUAGE_MODEL.fullmatch(str(name)):
             raise ValueError(f"the architecture must be {class_name(model_type)}, got {name!r}")
     for name in QUANTIZATION_FIELDS:
         if scheme := stated.get(name):
             method = scheme.get("quant_method", name) if isinstance(scheme, dict) else scheme
             raise ValueError(
-                f"the checkpoint is quantised ({method}): use one in bfloat16, float16 or float32"
+                f"by {name}, the checkpoint is quantised ({method}): use one in bfloat16, float16 "
+                "or float32, or remove that field if a merge has left it beside plain weights"
             )
     if stated.get("is_causal") is False:
         raise ValueError("is_causal=False is not supported: a KV cache needs causal attention")
