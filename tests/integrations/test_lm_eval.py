@@ -2,20 +2,25 @@
 
 import json
 import runpy
+import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxkv
 from benchmarks.farm_tasks import write_tasks
 from benchmarks.harness import MODEL
-from tests.examples.pages import run_page
+from tests.examples.pages import ROOT
+from tests.llm import tiny
 
 lm_eval = pytest.importorskip("lm_eval", reason="it needs the extra `eval`")
 pytest.importorskip("torch", reason="the peer needs lm_eval[hf]")
 
 from lm_eval.api.instance import Instance  # noqa: E402
+from lm_eval.api.model import CachingLM  # noqa: E402
 from lm_eval.api.registry import get_model  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
 
@@ -117,10 +122,9 @@ def test_an_llm_is_evaluated_as_it_stands(ours):
         HarnessLM(ours.llm, memory="1GiB")
 
 
-def test_the_manuals_example_runs(ours, folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    monkeypatch.setattr(jaxkv, "LLM", lambda name: ours.llm)  # Its programs have been compiled.
-    assert 0 <= run_page("docs/evaluations.md").accuracy <= 1
+def test_the_manuals_example_runs_in_a_fresh_process(ours):
+    code = "from tests.examples.pages import run_page; run_page('docs/evaluations.md')"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
 def test_the_harnesss_command_knows_the_model(ours, folder, tmp_path, monkeypatch):
@@ -132,3 +136,88 @@ def test_the_harnesss_command_knows_the_model(ours, folder, tmp_path, monkeypatc
     runpy.run_module("jaxkv.integrations.lm_eval", run_name="__main__")
     (path,) = tmp_path.rglob("results_*.json")
     assert 0 <= json.loads(path.read_text())["results"]["farm_letters"]["acc,none"] <= 1
+
+
+def _bigram(table, cache, step):
+    kv = jnp.zeros((*step.tokens.shape, 1, 8))
+    cache, _ = jaxkv.attend(cache, step, 0, kv, kv, kv)
+    return cache, table[step.last(step.tokens)]
+
+
+def reciting(folder, *tokens, spec=None, **settings):
+    """An `LLM` that follows each of these tokens with the next, and "Z" with NaN."""
+    table, ids = np.zeros((len(tiny.VOCAB),) * 2, np.float32), tiny.ids(*tokens)
+    table[ids[:-1], ids[1:]], table[tiny.ids("Z")] = 20, np.nan
+    tiny.write_json(tiny.write_tokenizer(folder, spec) / "generation_config.json", settings)
+    model, sizes = jax.tree_util.Partial(_bigram, table), {"max_seqs": 2, "max_seq_len": 32}
+    return jaxkv.LLM(model, tokenizer=folder, layers=[jaxkv.FullAttention(1, 8)], **sizes)
+
+
+def answer(harness, **settings):
+    asked = requests("generate_until", ("q", {"max_gen_toks": 12, **settings}))
+    return harness.generate_until(asked)[0]
+
+
+@pytest.mark.parametrize("end", ["<end>", "m<end>", tiny.END, str(tiny.END), "m", *tiny.ids("m")])
+def test_the_answer_follows_the_thoughts(tmp_path, end):
+    llm = reciting(tmp_path, "q", "h", "m", "<end>", "▁", "o", "k", "<unk>", "x", "</s>")
+    assert answer(HarnessLM(llm, think_end_token=end), until=["h", "<unk>"]) == "ok"
+
+
+def test_the_space_that_a_text_begins_with_is_no_stop_string(tmp_path):
+    llm = reciting(tmp_path, "q", "▁", "o", "k", "<0x20>", "x", "</s>")
+    assert answer(HarnessLM(llm), until=[" "]) == "ok"
+
+
+def test_a_tasks_settings_go_over_the_checkpoints(tmp_path):
+    stated = {"suppress_tokens": tiny.ids("h"), "top_p": 0.5, "min_new_tokens": 2, "num_beams": 4}
+    harness = HarnessLM(reciting(tmp_path, "q", "h", **stated))
+    assert not answer(harness, num_beams=1).startswith("h")
+    sampling = harness._sampling({"do_sample": True, "temperature": 0.7, "num_beams": 1})
+    assert sampling == jaxkv.Sampling(0.7, top_k=50, top_p=0.5, min_tokens=2)
+    with pytest.raises(ValueError, match="sets num_beams=4"):
+        answer(harness)
+
+
+def test_what_would_give_a_wrong_score_is_refused(tmp_path):
+    spec = tiny.tokenizer_json()
+    spec["model"]["vocab"]["ab"] = spec["model"]["vocab"].pop("6")
+    spec["model"]["merges"] = [["a", "b"]]
+    llm = reciting(tmp_path, spec=spec)
+    harness = HarnessLM(llm)
+    with pytest.raises(ValueError, match="'b' has no token of its own after 'xa'"):
+        harness.loglikelihood(requests("loglikelihood", ("xa", "c"), ("xa", "b")))
+    with pytest.raises(FloatingPointError, match="NaN logits"), pytest.warns(UserWarning):
+        harness.loglikelihood(requests("loglikelihood", ("Z", "b")))
+    with pytest.raises(FloatingPointError, match="NaN logits"), pytest.warns(UserWarning):
+        harness.generate_until(requests("generate_until", ("Z", {"max_gen_toks": 2})))
+    with pytest.raises(ValueError, match="needs a think_end_token"):
+        HarnessLM(llm, enable_thinking=True)
+    thinker = HarnessLM(llm, enable_thinking=True, think_end_token="<end>")
+    with pytest.raises(ValueError, match="for tasks that generate"):
+        thinker.loglikelihood(requests("loglikelihood", ("a", "c")))
+
+
+def test_a_small_pool_changes_no_score(ours):
+    with pytest.raises(ValueError, match=f"more memory, or .* max_length={MAX_LENGTH}"):
+        HarnessLM(ours.llm).loglikelihood_rolling(requests("", ("1 " * MAX_LENGTH,)))
+
+
+def test_results_are_stored_as_they_come(tmp_path):
+    harness = HarnessLM(reciting(tmp_path))
+    stored = CachingLM(harness, str(tmp_path / "results.db"))
+    good = requests("loglikelihood", *[("a", letter) for letter in "bcdefghijklmnopq"])
+    with pytest.raises(ValueError, match="no token of its own"):
+        stored.loglikelihood(good + requests("loglikelihood", ("a", "")))
+    expected, harness.llm = harness.loglikelihood(good[:1]) * len(good), None
+    assert len(stored.dbdict) == len(good) and stored.loglikelihood(good) == expected
+
+
+@pytest.mark.parametrize("add_bos_token", [None, True, False])
+@pytest.mark.parametrize("before", [(), ("<s>",)])
+def test_a_bos_is_added_as_on_hf(tmp_path, before, add_bos_token):
+    tiny.write_tokenizer(tiny.write_checkpoint(tmp_path), tiny.tokenizer_json(before))
+    options = {"pretrained": str(tmp_path), "add_bos_token": add_bos_token, "device": "cpu"}
+    ours, peer = HarnessLM(**options, memory=tiny.MEMORY), get_model("hf")(**options)
+    for text in "hi", "<s>hi":
+        assert ours.tok_encode(text) == peer.tok_encode(text)
