@@ -10,8 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 from flax import struct
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr, Literal, find_top_trace
 from jax.tree_util import Partial
+
+
+def is_tracing() -> bool:
+    """Whether `jit` or another transformation is under way."""
+    with jax.core.eval_context():
+        outermost = find_top_trace(())
+    return find_top_trace(()) is not outermost
 
 
 def as_pytree(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:

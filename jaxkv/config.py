@@ -139,6 +139,12 @@ class Groups:
         """Each spec once, in the order in which the model first uses it."""
         return tuple(dict.fromkeys(self.specs))
 
+    @property
+    def layers(self) -> list[list[int]]:
+        """Each group's layers, in the order of their ranks."""
+        numbered = list(enumerate(self.group_of))
+        return [[n for n, own in numbered if own == group] for group in range(len(self))]
+
 
 def groups_of(config: CacheConfig) -> Groups:
     """The largest equal groups of like layers.
@@ -218,6 +224,11 @@ def state_bytes(config: CacheConfig) -> int:
 def table_width(config: CacheConfig) -> int:
     """The logical blocks of the longest sequence."""
     return -(-config.max_seq_len // config.block_size)
+
+
+def gaps_shape(config: CacheConfig) -> tuple[int, int]:
+    """Of a block's marks for what was never written: for each token, a bit for each layer."""
+    return config.block_size, -(-groups_of(config).size // 8)
 
 
 def is_quantized(config: CacheConfig) -> bool:

@@ -1,13 +1,17 @@
 """Where a cache lives. The platform is decided here, once, and everything else reads it."""
 
 import dataclasses
+import functools
 import math
 import re
+import secrets
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -26,6 +30,31 @@ def free_bytes(device: Any) -> int | None:
     if not stats.get("bytes_limit"):
         return None
     return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
+
+
+def from_first_process(value: np.ndarray, mesh: Mesh | None) -> np.ndarray:
+    """The first process's value, where a mesh spans several and each would pick its own."""
+    if mesh is None or not mesh.is_multi_process:
+        return value
+
+    def broadcast() -> np.ndarray:
+        line = Mesh(mesh.devices.ravel(), "devices")
+        split, whole = NamedSharding(line, jax.P("devices")), NamedSharding(line, jax.P())
+        copies = jax.make_array_from_callback(
+            (line.size, *value.shape), split, lambda _: value[None]
+        )
+        return np.asarray(_jitted(_first, 0, whole)(copies))
+
+    # JAX traces thread by thread, so on another one this runs at once, also under the caller's jit.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(broadcast).result()
+
+
+def draw_secret(words: int, mesh: Mesh | None) -> np.ndarray:
+    """`uint32[words]` of the system's randomness, the same in all processes of the mesh."""
+    if mesh is None and jax.sharding.get_abstract_mesh().size == jax.device_count():
+        mesh = Mesh(jax.devices(), "devices")  # In a `shard_map`, all must compile one program.
+    return from_first_process(np.frombuffer(secrets.token_bytes(4 * words), np.uint32), mesh)
 
 
 def is_tpu_machine() -> bool:
@@ -100,8 +129,26 @@ class Placement:
         if self.mesh is None:
             is_slow_to_fill = self.platform == "cpu" and math.prod(shape) > 2**24
             return (_zeros_in_the_background if is_slow_to_fill else jnp.zeros)(shape, dtype)
-        make = jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=self.sharding(axis))
-        return make(shape, dtype)
+        return self.create(jnp.zeros, (shape, dtype), axis=axis)
+
+    def create(
+        self,
+        make: Callable[..., Any],
+        static: tuple[Any, ...],
+        *arrays: Any,
+        axis: int | None = None,
+    ) -> Any:
+        """`make(*static, *arrays)` as one program, whose results are split at `axis`."""
+        outer, sharding = jax.sharding.get_abstract_mesh(), self.sharding(axis)
+        if self.mesh is not None and outer.manual_axes:
+            if self.head_axis in outer.manual_axes:
+                raise ValueError(
+                    f"the axis {self.head_axis!r} is already mapped by shard_map, so the cache "
+                    "cannot split its heads along it. Leave it out of axis_names, or give no mesh"
+                )
+            # The whole mesh means nothing inside a `shard_map`, and would be ignored in silence.
+            sharding = NamedSharding(outer, self.split_at(axis))
+        return _jitted(make, len(static), sharding)(*static, *arrays)
 
     def storage_dtype(self, dtype: DTypeLike) -> DTypeLike:
         """The dtype of an array that holds `dtype` and is scattered into.
@@ -149,6 +196,15 @@ def replicated(array: jax.Array) -> jax.Array:
     """`array`, whole on every device if its type says that it is split over explicit axes."""
     sharding = jax.typeof(array).sharding
     return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any], static: int, sharding: NamedSharding | None) -> Any:
+    return jax.jit(function, static_argnums=range(static), out_shardings=sharding)
+
+
+def _first(rows: jax.Array) -> jax.Array:
+    return rows[0]
 
 
 def _zeros_in_the_background(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:

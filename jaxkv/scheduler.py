@@ -15,17 +15,17 @@ from jaxkv.cache.arguments import int_array
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number
 from jaxkv.config import CacheConfig
+from jaxkv.generation.model.flat import Model
+from jaxkv.generation.model.identity import bind
 from jaxkv.generation.queue import handover, loop
 from jaxkv.generation.queue.arrivals import Arrivals, accepted, appended, as_entries, compacted
 from jaxkv.generation.queue.reading import read_entries
 from jaxkv.generation.queue.state import Queue, Schedule, usual_token_budget, usual_token_capacity
-from jaxkv.generation.queue.steps import Model
 from jaxkv.generation.queue.table import FREE, NEVER, RUNNING
 from jaxkv.generation.requests import checked_prompts, checked_requests, one_for_each
 from jaxkv.generation.results import Samples
 from jaxkv.generation.sampler.processors import Rules
 from jaxkv.generation.sampling import GREEDY, Sampling, using_set_fields
-from jaxkv.generation.whole import checked_model
 from jaxkv.loops import when
 from jaxkv.placement import Placement
 from jaxkv.slips import explains_slips
@@ -136,21 +136,24 @@ def submit(
 
 
 @explains_slips
-def advance(model: Model, cache: Cache, queue: Queue, steps: Any = None) -> tuple[Cache, Queue]:
+def advance(
+    model: Model, cache: Cache, queue: Queue, steps: Any = None, *, same_weights: bool = False
+) -> tuple[Cache, Queue]:
     """Runs the batch, starting requests as there is room, for at most `steps` calls of the model.
 
-    Unfinished samples keep their slots and blocks until the next call. After new weights,
-    `invalidate` the cache: those samples then compute their history again, and go on.
+    Unfinished samples keep their slots and blocks until the next call. If that has another model,
+    they compute their history again, and go on.
 
     Args:
       model: As for `generate`.
       cache: The cache that the last call returned. Other sequences may use it in between.
       queue: The queue.
       steps: One number, which may be traced. With None it runs until every sample has ended.
+      same_weights: As for `generate`. Static.
     """
     _check_pair(cache, queue)
-    model, _ = checked_model(model, cache)
-    return _advance(model, cache, queue, int_array("steps", NEVER if steps is None else steps, ()))
+    steps = int_array("steps", NEVER if steps is None else steps, ())
+    return _advance(*bind(model, cache, same_weights), queue, steps)
 
 
 def read(queue: Queue, ids: Any, *, width: int | None = None) -> Samples:
@@ -225,8 +228,8 @@ def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
 
 @jax.jit
 def _advance(model: Model, cache: Cache, queue: Queue, steps: jax.Array) -> tuple[Cache, Queue]:
-    queue = queue.replace(schedule=handover.taken_back(cache, queue.schedule))
-    cache, queue = loop.run(model, cache, queue, steps)
+    schedule = handover.restart_stale(cache, handover.taken_back(cache, queue.schedule))
+    cache, queue = loop.run(model, cache, queue.replace(schedule=schedule), steps)
     return cache, queue.replace(schedule=handover.handed_over(cache, queue.schedule))
 
 

@@ -33,25 +33,25 @@ def write_layer(
 
 
 def read_layer(
-    pages: Pages, view: LayerView, seqs: jax.Array, lengths: jax.Array
+    pages: Pages, view: LayerView, seqs: jax.Array, is_written: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """K and V `[B, max_seq_len, H, D]` of `seqs[B]`, and which of their tokens are held."""
+    """K and V `[B, max_seq_len, H, D]` of `seqs[B]`, and which written tokens are still held."""
     config = pages.config
     dtype = jnp.float32 if is_quantized(config) else config.dtype
 
     def read(
-        pages: Pages, view: LayerView, seqs: jax.Array, lengths: jax.Array
+        pages: Pages, view: LayerView, seqs: jax.Array, is_written: jax.Array
     ) -> tuple[jax.Array, ...]:
         position = iota(config.max_seq_len)[None, :]
         held = view.blocks(seqs[:, None], position // config.block_size) >= 0
-        valid = held & (position < lengths[:, None]) & view.exists
+        valid = held & is_written & view.exists
         page = view.pages(seqs[:, None], iota(table_width(config))[None, :])
         kv = view.spec.from_page(*decode_both(*pages.take_tokens(page, view.spec)))
         k, v = (jnp.where(valid[:, :, None, None], x[:, : config.max_seq_len], 0) for x in kv)
         return k.astype(dtype), v.astype(dtype), valid
 
     axis = head_axis_of(view.spec, 2)
-    return pages.compute(read, view, seqs, lengths, heads=(None,) * 3, result=(axis, axis, None))
+    return pages.compute(read, view, seqs, is_written, heads=(None,) * 3, result=(axis, axis, None))
 
 
 def attend_layer(

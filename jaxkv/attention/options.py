@@ -1,6 +1,7 @@
 """What one attention call asks of a backend, besides its arrays."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,15 +33,29 @@ class Options(struct.PyTreeNode):
         return jnp.vectorize(lambda *one: score_mod(*one))(scores, head, q_position, k_position)
 
 
-def merged(
-    out: jax.Array, lse: jax.Array, other: jax.Array, other_lse: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The output and log-sum-exp over two sets of keys, from those over each."""
-    highest = jnp.maximum(jnp.maximum(lse, other_lse), LOWEST)
-    weight, other_weight = jnp.exp(lse - highest), jnp.exp(other_lse - highest)
-    total = weight + other_weight  # At least 1, unless neither has a key.
-    weighted = out * weight[..., None] + other * other_weight[..., None]
-    return weighted / jnp.maximum(total, 1)[..., None], highest + jnp.log(total)
+class Normalizer(NamedTuple):
+    """A softmax's denominator, `total * exp(highest)`.
+
+    As one log-sum-exp it would lose `total` to rounding where scores are as large as a mask's -1e9.
+    """
+
+    highest: jax.Array  # The highest score, or LOWEST if there is none.
+    total: jax.Array  # The sum of the weights relative to that: at least 1, or 0 if there is none.
+
+    @property
+    def lse(self) -> jax.Array:
+        return self.highest + jnp.log(self.total)
+
+
+def merge(
+    out: jax.Array, own: Normalizer, other_out: jax.Array, other: Normalizer
+) -> tuple[jax.Array, Normalizer]:
+    """The output and its normalizer over two sets of keys, from those over each."""
+    highest = jnp.maximum(own.highest, other.highest)
+    weight, other_weight = (each.total * jnp.exp(each.highest - highest) for each in (own, other))
+    total = weight + other_weight
+    weighted = out * weight[..., None] + other_out * other_weight[..., None]
+    return weighted / jnp.maximum(total, 1)[..., None], Normalizer(highest, total)
 
 
 def with_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxkv.attention import unrolled
 from jaxkv.attention.cpu_compiler import computed_once, keeping_threads
 from jaxkv.attention.layouts import HeadMajor, Layout, TokenMajor
-from jaxkv.attention.options import LOWEST, Options, merged
+from jaxkv.attention.options import LOWEST, Normalizer, Options, merge
 from jaxkv.attention.pages import Pages, shard_shape
 from jaxkv.attention.products import ChunkKV
 from jaxkv.attention.schedule import Chunks, Schedule, prefix_schedules, schedules
@@ -95,10 +95,10 @@ class Portable:
             result = _run(layer, schedule.for_spec(view.spec_index), result)
         for schedule in plan.prefixes:
             result = _with_prefixes(layer, schedule.for_spec(view.spec_index), result)
-        out, lse = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
+        out, normalizer = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
         if unrolled.suits(pages, q.shape[2]):
             out = keeping_threads(out)
-        return out, lse if options.needs_lse else None
+        return out, normalizer.lse if options.needs_lse else None
 
 
 class _Layer(NamedTuple):
@@ -115,13 +115,13 @@ class _Layer(NamedTuple):
 
 class _Result(NamedTuple):
     out: jax.Array  # float32[N, H, group, D]
-    lse: jax.Array | None  # float32[N, H, group]
+    normalizer: Normalizer | None  # Of float32[N, H, group]
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], has_lse: bool) -> "_Result":
+    def empty(cls, shape: tuple[int, ...], has_normalizer: bool) -> "_Result":
         """For queries that have seen no key."""
-        lse = jnp.full(shape[:3], -jnp.inf, jnp.float32) if has_lse else None
-        return cls(jnp.zeros(shape, jnp.float32), lse)
+        normalizer = Normalizer(*(jnp.full(shape[:3], n, jnp.float32) for n in (LOWEST, 0)))
+        return cls(jnp.zeros(shape, jnp.float32), normalizer if has_normalizer else None)
 
 
 class _Partial(NamedTuple):
@@ -139,12 +139,12 @@ _Carry = tuple[_Result, _Partial]
 def _with_prefixes(layer: _Layer, schedule: Schedule, own: _Result) -> _Result:
     """Merges in the attention over shared blocks. Where there are none, it costs one test."""
 
-    def merge(own: _Result) -> _Result:
-        shared = _run(layer, schedule, _Result.empty(own.out.shape, has_lse=True))
-        assert own.lse is not None and shared.lse is not None
-        return _Result(*merged(own.out, own.lse, shared.out, shared.lse))
+    def add_shared(own: _Result) -> _Result:
+        shared = _run(layer, schedule, _Result.empty(own.out.shape, has_normalizer=True))
+        assert own.normalizer is not None and shared.normalizer is not None
+        return _Result(*merge(own.out, own.normalizer, shared.out, shared.normalizer))
 
-    return when(schedule.total > 0, merge, own)
+    return when(schedule.total > 0, add_shared, own)
 
 
 def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
@@ -206,8 +206,8 @@ def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -
     def finished(result: _Result) -> _Result:
         # The denominator is at least 1, from the highest score, unless `score_mod` hid every key.
         out = acc / (jnp.maximum(denominator, 1) * shrink)
-        lse = (row_max + jnp.log(denominator))[..., 0]
-        new = _Result(out.swapaxes(1, 2), None if result.lse is None else lse.swapaxes(1, 2))
+        normalizer = result.normalizer and Normalizer(row_max[..., 0], denominator[..., 0])
+        new = jax.tree.map(lambda x: x.swapaxes(1, 2), _Result(out, normalizer))
         return put_rows(result, chunks.tokens, chunks.is_final, new)
 
     # Most passes over a large tile do not end it, and laying out its result would take a while.

@@ -64,4 +64,8 @@ def invalidate(state: BlockState) -> BlockState:
     if (checkpoints := state.checkpoints) is not None:
         checkpoints = checkpoints.replace(pool=checkpoints.pool.invalidate())
     seqs = state.seqs.replace(publishes=jnp.zeros_like(state.seqs.publishes))
-    return state.replace(pool=state.pool.invalidate(), checkpoints=checkpoints, seqs=seqs)
+    # A loop of the user's own may go on with any weights, and must not publish for the last model.
+    unknown = jax.tree.map(lambda field: field ^ field, state.author)
+    return state.replace(
+        pool=state.pool.invalidate(), checkpoints=checkpoints, seqs=seqs, author=unknown
+    )

@@ -7,7 +7,7 @@ from jaxkv.blocks import rows
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.loops import running_total, sum_i32
-from jaxkv.masked import NONE, after_reading, at, gather_clipped
+from jaxkv.masked import NONE, after_reading, gather_clipped, put_rows, take_rows
 from jaxkv.status import Status
 
 
@@ -59,5 +59,6 @@ def copy_blocks(
     targets = gather_clipped(taken, running_total(mask.ravel()) - 1).reshape(mask.shape)
     entries = state.entries_at(slots, logical_block)
     state = state.with_entries(entries, after_reading(sources, mask), targets)
-    tokens = at(state.tokens, targets, mask).set(gather_clipped(state.tokens, sources))
-    return state.replace(tokens=tokens), Copies.where(mask, sources, targets)
+    contents = state.tokens, state.gaps
+    tokens, gaps = put_rows(contents, targets, mask, take_rows(contents, sources))
+    return state.replace(tokens=tokens, gaps=gaps), Copies.where(mask, sources, targets)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.blocks import digest, rows
+from jaxkv.blocks.gaps import has_other_gaps
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.blocks.threads import HASH_CHUNK
@@ -43,7 +44,7 @@ def lookup(state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.A
     prompts = Prompts.padded(tokens, state.config.block_size)
     status = rows.first_error(jnp.zeros_like(lengths), *_prompt_errors(state, prompts, lengths))
     reusable = _reusable(state, lengths, status == int(Status.OK))
-    hit, _ = _hit_and_match(state, _find(state, prompts, reusable, digest.seed(state.key, salt)))
+    hit, _ = _hit_and_match(state, _find(state, prompts, reusable, state.seed_for(salt)))
     return hit * state.config.block_size
 
 
@@ -68,7 +69,7 @@ def admit_from(
     )
     status = rows.first_error(slots, *errors)
     ok = rows.accepted(slots, status)
-    reusable, seed = _reusable(state, lengths, ok), digest.seed(state.key, salt)
+    reusable, seed = _reusable(state, lengths, ok), state.seed_for(salt)
     found = _find(state, prompts, reusable, seed)
     hit, match = _hit_and_match(state, found)
     cached, last = hit * state.config.block_size, (iota(len(slots)), hit - 1)
@@ -135,7 +136,8 @@ def publish(
             # happen, this chunk's sequences keep their blocks to themselves from here on.
             same_tokens = state.contains(owner, state.tokens_in(blocks))
             collides = (duplicate & ~same_tokens).any()
-            merged, withdrawn = duplicate & ~collides, public & collides
+            merged = duplicate & ~collides & ~has_other_gaps(state, owner, blocks)
+            withdrawn = public & collides
             pool = state.pool.unpublish(blocks, withdrawn)
             state = state.replace(pool=pool.hold(owner, merged).drop(blocks, merged))
             state = state.with_seqs(slot, withdrawn, publishes=False)

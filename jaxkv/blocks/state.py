@@ -9,11 +9,12 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxkv.blocks import digest
+from jaxkv.blocks.authors import Author
 from jaxkv.blocks.checkpoints import Checkpoints
 from jaxkv.blocks.digest import LANES
 from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.threads import gather_rows
-from jaxkv.config import CacheConfig, checkpoint_count, groups_of, table_width
+from jaxkv.config import CacheConfig, checkpoint_count, gaps_shape, groups_of, table_width
 from jaxkv.loops import iota
 from jaxkv.masked import NONE, at, gather_clipped
 
@@ -49,7 +50,7 @@ class Sequences(struct.PyTreeNode):
     length: jax.Array  # int32[max_seqs] Committed tokens; NONE for an empty slot.
     pending: jax.Array  # int32[max_seqs] Tokens of the open step; 0 if there is none.
     stamp: jax.Array  # uint32[max_seqs, 2] A count of the slot's steps, and a hash of their tokens.
-    seed: jax.Array  # uint32[max_seqs, LANES] The digest of the empty prefix, under the salt.
+    seed: jax.Array  # uint32[max_seqs, LANES] The digest of the empty prefix, under model and salt.
     digest: jax.Array  # uint32[max_seqs, LANES] The digest of the full blocks.
     publishes: jax.Array  # bool[max_seqs] Whether blocks become findable as they fill.
     resume: jax.Array  # int32[max_seqs, RESUME_POINTS] Its resume points, as boundaries.
@@ -76,8 +77,12 @@ class BlockState(struct.PyTreeNode):
     pool: Pool
     tokens: jax.Array  # int32[num_blocks, block_size]
     group: jax.Array  # int32[num_blocks] The layer group of a full block.
+    gaps: jax.Array | None  # uint8[num_blocks, *gaps_shape] None if no layer has pages.
+    has_gaps: jax.Array  # bool[] Whether any step has ever left one.
     checkpoints: Checkpoints | None  # None if the cache keeps none.
     seqs: Sequences
+    written: jax.Array  # uint32[max_seqs, layers] The slot's count of steps at the last write.
+    author: Author
     totals: jax.Array  # uint32[len(TOTALS), 2] The low and high words of each.
     key: jax.Array  # uint32[LANES] The secret key that digests are computed with.
     config: CacheConfig = struct.field(pytree_node=False)
@@ -87,12 +92,17 @@ class BlockState(struct.PyTreeNode):
         checkpoints = None
         if count := checkpoint_count(config):
             checkpoints = Checkpoints.empty(Pool.all_blank(count, platform), config.max_seqs)
+        gaps = jnp.zeros((config.num_blocks, *gaps_shape(config)), jnp.uint8)
         return cls(
             pool=Pool.all_blank(config.num_blocks, platform),
             tokens=jnp.zeros((config.num_blocks, config.block_size), jnp.int32),
             group=jnp.zeros(config.num_blocks, jnp.int32),
+            gaps=gaps if gaps.size else None,
+            has_gaps=jnp.zeros((), bool),
             checkpoints=checkpoints,
             seqs=Sequences.empty(config, key),
+            written=jnp.zeros((config.max_seqs, len(config.layers)), jnp.uint32),
+            author=Author.unknown(),
             totals=jnp.zeros((len(TOTALS), 2), jnp.uint32),
             key=key,
             config=config,
@@ -107,6 +117,10 @@ class BlockState(struct.PyTreeNode):
         """`bool[G]`: whether a group ever loses sight of a token, within `max_seq_len`."""
         longest = self.config.max_seq_len
         return np.array([spec.first_visible(longest) > 0 for spec in groups_of(self.config).specs])
+
+    def seed_for(self, salt: jax.Array) -> jax.Array:
+        """`uint32[B, LANES]`: the digest of the latest model's empty prefix, under `salt[B, 4]`."""
+        return digest.seed(self.key, salt) + self.author.offset[None]
 
     def blocks_for(self, length: jax.Array) -> jax.Array:
         """The logical blocks that `length` tokens touch. An empty slot's NONE gives 0."""

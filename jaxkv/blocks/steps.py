@@ -11,6 +11,7 @@ from jaxkv.blocks import rows
 from jaxkv.blocks.appending import append, block_bounds
 from jaxkv.blocks.checkpoints import AT_JUNCTION, AT_LATEST, AT_PROMPT_END, Checkpoints
 from jaxkv.blocks.endings import trim_live
+from jaxkv.blocks.gaps import find_gap_ends, mark_gaps
 from jaxkv.blocks.prefixes import publish
 from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
 from jaxkv.config import CacheConfig
@@ -26,12 +27,8 @@ class Allocation(struct.PyTreeNode):
     status: jax.Array  # int32[B]
     asked: jax.Array  # int32[B] Tokens that belong to the row, accepted or not; 0 for padding.
     stamp: jax.Array  # uint32[B, 2] The slot's stamp while this step is open.
+    gap_ends: jax.Array  # int32[B, layers] The position after the last gap before the step.
     config: CacheConfig = struct.field(pytree_node=False)  # That of the cache that made it.
-
-    @property
-    def step_count(self) -> jax.Array:
-        """`uint32[B]`: how many steps each row's slot has had, this one included."""
-        return self.stamp[:, 0]
 
     def is_current(self, state: BlockState) -> jax.Array:
         """`bool[B]`: whether a row's slot is still as `allocate` left it.
@@ -91,7 +88,8 @@ def allocate(
 
     state = append(state, batch, tokens.ravel(), jnp.where(ok, new_blocks, 0), demand - new_blocks)
     state = state.with_seqs(slots, counts > 0, pending=counts)
-    allocation = Allocation(batch, status, asked, gather_clipped(state.seqs.stamp, slots), config)
+    stamp = gather_clipped(state.seqs.stamp, slots)
+    allocation = Allocation(batch, status, asked, stamp, find_gap_ends(state, batch), config)
     return rows.tally_refusals(state, status), allocation
 
 
@@ -101,6 +99,8 @@ def commit(state: BlockState, step: Allocation, trim: bool) -> tuple[BlockState,
     batch, size = step.batch, state.config.block_size
     counts = step.open_counts(state)
     ends, is_open = batch.starts + counts, counts > 0
+    is_token = batch.mask & gather_clipped(is_open, batch.rows)
+    state = mark_gaps(state, batch.replace(counts=counts, mask=is_token))
     state = state.with_seqs(batch.seqs, is_open, length=ends, pending=0)
     most, usual = block_bounds(batch, size)
     low = batch.starts // size

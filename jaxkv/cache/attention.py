@@ -22,6 +22,8 @@ from jaxkv.attention import (
 )
 from jaxkv.attention.backends import Backend
 from jaxkv.attention.options import with_sinks
+from jaxkv.batch import Batch
+from jaxkv.blocks import gaps, rows
 from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import (
     ScoreMod,
@@ -31,7 +33,7 @@ from jaxkv.cache.arguments import (
     float_array,
     int_array,
 )
-from jaxkv.cache.state import Cache, checked_cache
+from jaxkv.cache.state import Cache, checked_cache, with_written
 from jaxkv.cache.step import Step, allocation_of, open_batch, plans_of
 from jaxkv.config import groups_of
 from jaxkv.layers import PagedLayer
@@ -93,7 +95,7 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
     """Writes the step's K and V, then runs causal attention over each sequence so far.
 
     With neither k nor v it only reads what the layer holds, so that later layers of a model can
-    share an earlier one's K and V. That layer must have been written in this step.
+    share an earlier one's K and V. Call the earlier layer first.
 
     Args:
       layer: May be traced if all attention layers have one shape. If it then names no attention
@@ -114,7 +116,8 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
     Returns:
       The cache, and the output in the shape and dtype of `q`, but `latent_dim` wide in a latent
       layer. Padding gives 0, as does a query whose keys are all hidden. The tokens of a refused row
-      give NaN, and so does a query that sees a K or a V which is not finite.
+      give NaN. So does a query that sees a K or a V which is not finite, or a place that the layer
+      has not written: in this step so far, or in a step that skipped the layer.
 
       With `return_lse`, also the float32 log-sum-exp of each query's scores and sink, in the shape
       `q.shape[:-1]`. It is -inf for padding.
@@ -136,8 +139,9 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
     )
     sinks = None if sinks is None else checked_sinks(sinks, q.shape[-2])
     chosen, state = choose_backend(backend, pages, specs, options), cache.block_state
-    pages, y, lse = _attend(specs, chosen, pages, state, step, layer, q, kv, factor, sinks, options)
-    cache = cache.replace(pages=pages)
+    arrays = pages, state, step, layer, q, kv, factor, sinks, options
+    pages, written, y, lse = _attend(specs, chosen, *arrays)
+    cache = with_written(cache, written, pages=pages)
     return (cache, y, lse) if return_lse else (cache, y)
 
 
@@ -163,7 +167,8 @@ def write(
     """
     pages, layer, specs = _paged_layer(cache, layer)
     kv = _checked_kv(pages, step, specs[0], k, v)
-    return cache.replace(pages=_write(specs, pages, cache.block_state, step, layer, kv))
+    pages, written = _write(specs, pages, cache.block_state, step, layer, kv)
+    return with_written(cache, written, pages=pages)
 
 
 def read(
@@ -171,13 +176,12 @@ def read(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A dense copy of one attention layer of `seqs[B]`, an open step included.
 
-    `write` that step first: until then, its places hold whatever the block's last owner left.
-
     Returns:
       K and V, `[B, max_seq_len, num_kv_heads, head_dim]` in the pool's dtype (float32 for an 8-bit
       pool), and `valid`, `bool[B, max_seq_len]`. K and V are 0 where a token is not valid: past
-      the end, trimmed, or in an empty slot. Where either was not finite, both read as NaN. In a
-      latent layer K is the stored vector, as one head, and V is its first `latent_dim` features.
+      the end, trimmed, never written, or in an empty slot. Where either was not finite, both read
+      as NaN. In a latent layer K is the stored vector, as one head, and V is its first
+      `latent_dim` features.
     """
     pages, layer, specs = _paged_layer(cache, layer)
     return _read(specs, pages, cache.block_state, int_array("seqs", seqs, ("B",)), layer)
@@ -197,11 +201,15 @@ def _attend(
     factor: jax.Array | None,
     sinks: jax.Array | None,
     options: Options,
-) -> tuple[Pages, jax.Array, jax.Array | None]:
+) -> tuple[Pages, jax.Array, jax.Array, jax.Array | None]:
     view = LayerView.of(pages.config, state.seqs.tables, layer, specs)
     batch, refused = open_batch(state, step)
-    if kv is not None:
-        pages = write_layer(pages, view, batch, *jax.tree.map(_flat, kv))
+    failed = ~view.exists | _sees_gap(step, view, layer, batch)
+    if kv is None:
+        written = state.written
+        failed |= ~gaps.has_written(state, layer, gather_clipped(batch.seqs, batch.rows))
+    else:
+        pages, written = _store(pages, state, view, layer, batch, kv)
 
     # The plan may still list rows that are no longer open. They are only read, and end as NaN.
     plan = plans_of(step, state).get(backend.name)
@@ -209,21 +217,37 @@ def _attend(
     queries = q if factor is None else q.astype(jnp.float32) * factor.astype(jnp.float32)
     pages, y, lse = attend_layer(backend, pages, view, batch, plan, _flat(queries), options)
 
-    failed = (refused | (batch.mask & ~view.exists))[:, None]
+    failed = (refused | (batch.mask & failed))[:, None]
     if lse is not None:
         if sinks is not None:
             y, lse = with_sinks(y, lse, sinks)
         lse = jnp.where(failed, jnp.nan, jnp.where(batch.mask[:, None], lse, -jnp.inf))
         lse = lse.reshape(q.shape[:-1])
     y = jnp.where(failed[..., None], jnp.nan, y).astype(q.dtype)
-    return pages, y.reshape(*q.shape[:-1], y.shape[-1]), lse
+    return pages, written, y.reshape(*q.shape[:-1], y.shape[-1]), lse
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @functools.partial(jax.jit, static_argnums=0)
-def _write(specs: Specs, pages: Pages, state: BlockState, step: Step, layer: Any, kv: Any) -> Pages:
+def _write(
+    specs: Specs, pages: Pages, state: BlockState, step: Step, layer: Any, kv: Any
+) -> tuple[Pages, jax.Array]:
     view = LayerView.of(pages.config, state.seqs.tables, layer, specs)
-    return write_layer(pages, view, open_batch(state, step)[0], *jax.tree.map(_flat, kv))
+    return _store(pages, state, view, layer, open_batch(state, step)[0], kv)
+
+
+def _store(
+    pages: Pages, state: BlockState, view: LayerView, layer: Any, batch: Batch, kv: Any
+) -> tuple[Pages, jax.Array]:
+    """The pages with the step's K and V in them, and the new `state.written`."""
+    written = gaps.stamp_layer(state, layer, batch.seqs, (batch.counts > 0) & view.exists)
+    return write_layer(pages, view, batch, *jax.tree.map(_flat, kv)), written
+
+
+def _sees_gap(step: Step, view: LayerView, layer: Any, batch: Batch) -> jax.Array:
+    """`bool[N]`: the queries that see a place which an earlier step left unwritten."""
+    gap_end = gather_clipped(allocation_of(step).gap_ends, (batch.rows, layer))
+    return view.first_visible(batch.positions) < gap_end
 
 
 @_attend.defjvp
@@ -242,10 +266,8 @@ def _read(
     specs: Specs, pages: Pages, state: BlockState, seqs: jax.Array, layer: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     view = LayerView.of(pages.config, state.seqs.tables, layer, specs)
-    committed = gather_clipped(state.seqs.length, seqs)
-    live = (seqs >= 0) & (seqs < pages.config.max_seqs) & (committed >= 0)
-    lengths = jnp.where(live, committed + gather_clipped(state.seqs.pending, seqs), 0)
-    return read_layer(pages, view, seqs, lengths)
+    is_written = gaps.find_written(state, layer, seqs) & rows.is_live(state, seqs)[:, None]
+    return read_layer(pages, view, seqs, is_written)
 
 
 def _flat(heads: jax.Array) -> jax.Array:

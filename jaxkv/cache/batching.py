@@ -85,8 +85,13 @@ def reshaped(cache: Cache, step: Step, shape: Shape) -> tuple[Step, jax.Array]:
             counts=take(batch.counts, 0),
             rows=jnp.clip(gather_clipped(places, batch.rows), 0, shape.rows - 1),
         )
-        seqs, status, stamp = take(seqs, NONE), take(step.status, 0), take(allocation.stamp)
-        allocation = allocation.replace(status=status, asked=batch.counts, stamp=stamp)
+        seqs = take(seqs, NONE)
+        allocation = allocation.replace(
+            status=take(step.status, 0),
+            asked=batch.counts,
+            stamp=take(allocation.stamp),
+            gap_ends=take(allocation.gap_ends),
+        )
     if not shape.packed:
         mask, rows = batch.counts > 0, iota(shape.rows)
         tokens = jnp.where(mask, gather_clipped(tokens, batch.offsets), 0)[:, None]

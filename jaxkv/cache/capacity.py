@@ -75,9 +75,11 @@ def lengths_of(cache: Cache, slots: jax.Array) -> jax.Array:
     return jnp.where(slots == NONE, 0, lengths)
 
 
-def is_stale(cache: Cache, slots: jax.Array) -> jax.Array:
-    """Whether the cache has been invalidated since each slot's sequence was admitted."""
-    return ~gather_clipped(cache.block_state.seqs.publishes, slots)
+def is_stale(cache: Cache, slots: jax.Array, salts: jax.Array) -> jax.Array:
+    """Whether each slot's sequence, admitted with its salt, is not the latest model's."""
+    state = cache.block_state
+    has_other_seed = (gather_clipped(state.seqs.seed, slots) != state.seed_for(salts)).any(axis=1)
+    return has_other_seed | ~gather_clipped(state.seqs.publishes, slots)
 
 
 def fingerprints(cache: Cache, slots: jax.Array) -> jax.Array:

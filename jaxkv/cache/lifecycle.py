@@ -37,6 +37,8 @@ class Admission(NamedTuple):
 def lookup(cache: Cache, tokens: Ints, lengths: Ints, *, salt: Ints | None = None) -> jax.Array:
     """`int32[B]`: the cached tokens that `admit` would reuse. Changes nothing.
 
+    Both find the prefixes of the model that `generate`, `score` or the scheduler last ran.
+
     Args:
       cache: The cache.
       tokens: `int32[B, T]` prompts, padded on the right.
@@ -99,12 +101,12 @@ def allocate(
 
 
 def commit(cache: Cache, step: Step, *, trim: bool = True) -> Cache:
-    """Declares a step written, in every layer.
+    """Ends a step.
 
     Lengths advance, full blocks become findable, and a block whose duplicate is cached is merged
     with it. With recurrent layers, a row that ends on a block boundary leaves a checkpoint. A
-    second commit of a step does nothing. Blocks are never erased, so an attention layer that was
-    not written holds whatever their last owner left. A recurrent one keeps the state that it had.
+    second commit of a step does nothing. If the step skipped an attention layer, any later query
+    that sees those tokens there gives NaN. A skipped recurrent layer keeps the state that it had.
 
     Args:
       cache: The cache.
@@ -169,7 +171,7 @@ def evict(cache: Cache, count: Ints) -> Cache:
 
 
 def invalidate(cache: Cache) -> Cache:
-    """Forgets every prefix, for new weights.
+    """Forgets the prefixes of every model. A loop of one's own calls it when its weights change.
 
     Running sequences go on, but neither they nor their forks make any more blocks findable.
     """

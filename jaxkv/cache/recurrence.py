@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.batch import Batch
+from jaxkv.blocks.gaps import has_written, stamp_layer
 from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import checked_layer
-from jaxkv.cache.state import Cache, checked_cache
+from jaxkv.cache.state import Cache, checked_cache, with_written
 from jaxkv.cache.step import Step, allocation_of, open_batch
 from jaxkv.closures import as_pytree
 from jaxkv.config import recurrent_layers
 from jaxkv.layers import RecurrentState
-from jaxkv.masked import NONE, at, gather_clipped, select_rows
+from jaxkv.masked import NONE, gather_clipped, select_rows
 from jaxkv.placement import replicated
 from jaxkv.recurrent import (
     Cell,
@@ -54,8 +55,8 @@ def recur(
     cell, x = checked_cell(cell, spec), _flat_tokens(step, x)
     x_t = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), x)
     cell = as_pytree(cell, spec.state, x_t)
-    pool, y = _recur(spec, pool, cache.block_state, step, layer, cell, x)
-    return cache.replace(states=pool), y
+    pool, written, y = _recur(spec, pool, cache.block_state, step, layer, cell, x)
+    return with_written(cache, written, states=pool), y
 
 
 def recur_in_spans(
@@ -64,8 +65,8 @@ def recur_in_spans(
     """`recur` for the package's own cells, which are pytrees and take many tokens at once."""
     pool, layer, spec = _recurrent_layer(cache, layer)
     x = _flat_tokens(step, x)
-    pool, y = _recur_in_spans(spec, pool, cache.block_state, step, layer, cell, x)
-    return cache.replace(states=pool), y
+    pool, written, y = _recur_in_spans(spec, pool, cache.block_state, step, layer, cell, x)
+    return with_written(cache, written, states=pool), y
 
 
 def read_state(cache: Cache, step: Step, layer: int | jax.Array) -> Any:
@@ -87,7 +88,8 @@ def write_state(cache: Cache, step: Step, layer: int | jax.Array, state: Any) ->
     """
     pool, layer, spec = _recurrent_layer(cache, layer)
     state = checked_state("state", state, spec, rows=len(allocation_of(step).status))
-    return cache.replace(states=_write_state(spec, pool, cache.block_state, step, layer, state))
+    pool, written = _write_state(spec, pool, cache.block_state, step, layer, state)
+    return with_written(cache, written, states=pool)
 
 
 def _jit_without_gradient(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -113,12 +115,12 @@ def _recur(
     layer: Any,
     cell: Cell,
     x: Any,
-) -> tuple[StatePool, Any]:
+) -> tuple[StatePool, jax.Array, Any]:
     batch, refused = open_batch(state, step)
     before, is_lost = _read_state(spec, pool, state, step, layer)
     after, y = scan_rows(cell, batch, before, x, pool.placement.platform)
     y = _outputs(step, batch, y, refused, is_lost)
-    return _stored(spec, pool, step, batch, layer, after, ~is_lost), y
+    return *_store(spec, pool, state, batch, layer, after, ~is_lost), y
 
 
 @_jit_without_gradient
@@ -130,12 +132,13 @@ def _recur_in_spans(
     layer: Any,
     cell: SpanCell,
     x: Any,
-) -> tuple[StatePool, Any]:
+) -> tuple[StatePool, jax.Array, Any]:
     batch, refused = open_batch(state, step)
     is_lost = _lost_rows(spec, pool, state, step, layer)
     counts = jnp.where(is_lost, 0, batch.counts)
     pool, y = scan_spans(cell, spec, pool, layer, batch.replace(counts=counts), x)
-    return _stamped(pool, step, layer, counts > 0), _outputs(step, batch, y, refused, is_lost)
+    written = stamp_layer(state, layer, batch.seqs, counts > 0)
+    return pool, written, _outputs(step, batch, y, refused, is_lost)
 
 
 def _outputs(step: Step, batch: Batch, y: Any, refused: jax.Array, is_lost: jax.Array) -> Any:
@@ -165,8 +168,7 @@ def _lost_rows(
     """
     allocation = allocation_of(step)
     batch, is_padding = allocation.batch, step.seqs == NONE
-    last_written = gather_clipped(pool.written, (layer, batch.seqs))
-    is_replaced = (batch.counts > 0) & (last_written == allocation.step_count)
+    is_replaced = (batch.counts > 0) & has_written(state, layer, batch.seqs)
     is_accepted = (allocation.status == int(Status.OK)) & allocation.is_current(state)
     return ~is_padding & (is_replaced | ~is_accepted | ~pool.has(spec, layer))
 
@@ -174,30 +176,24 @@ def _lost_rows(
 @_jit_without_gradient
 def _write_state(
     spec: RecurrentState, pool: StatePool, state: BlockState, step: Step, layer: Any, states: Any
-) -> StatePool:
+) -> tuple[StatePool, jax.Array]:
     batch, _ = open_batch(state, step)
-    return _stored(spec, pool, step, batch, layer, states, pool.has(spec, layer))
+    return _store(spec, pool, state, batch, layer, states, pool.has(spec, layer))
 
 
-def _stored(
+def _store(
     spec: RecurrentState,
     pool: StatePool,
-    step: Step,
+    state: BlockState,
     batch: Batch,
     layer: Any,
     states: Any,
     mask: jax.Array,
-) -> StatePool:
-    """The pool with `states` in the open rows of `batch` that are under the mask."""
+) -> tuple[StatePool, jax.Array]:
+    """The pool with `states` in the open rows under the mask, and the new `state.written`."""
     mask = mask & (batch.counts > 0)
-    return _stamped(pool.write(spec, layer, batch.seqs, mask, states), step, layer, mask)
-
-
-def _stamped(pool: StatePool, step: Step, layer: Any, mask: jax.Array) -> StatePool:
-    """Records that this step has overwritten the layer's states under the mask."""
-    allocation = allocation_of(step)
-    index = jnp.broadcast_to(layer, mask.shape), allocation.batch.seqs
-    return pool.replace(written=at(pool.written, index, mask).set(allocation.step_count))
+    written = stamp_layer(state, layer, batch.seqs, mask)
+    return pool.write(spec, layer, batch.seqs, mask, states), written
 
 
 def _nan_like(tree: Any) -> Any:

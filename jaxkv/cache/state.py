@@ -1,19 +1,17 @@
 """The cache itself, and how an empty one is made."""
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from jaxkv.attention import Pages, empty_pages
 from jaxkv.blocks.digest import LANES
 from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import checked_key
 from jaxkv.config import CacheConfig, block_bytes, checkpoint_count, state_bytes
-from jaxkv.placement import Placement
+from jaxkv.placement import Placement, draw_secret
 from jaxkv.recurrent import StatePool
 
 
@@ -58,8 +56,9 @@ def init(
 
     Args:
       config: Its shape.
-      key: A PRNG key for the prefix hash. Whoever knows the key can search for colliding prompts,
-        so pass a secret one if strangers write them.
+      key: A PRNG key for the prefix hash, to make two caches equal bit for bit. By default a secret
+        one is drawn, the same in all processes of the mesh. Under `jit` that happens once, while
+        tracing, so all caches that one compiled program makes share their secret.
       mesh: If given, K and V are sharded by KV head. Each device holds all of the bookkeeping, and
         of latent and recurrent layers.
       head_axis: The axis of `mesh` that heads are sharded along. With None, each device holds
@@ -68,9 +67,21 @@ def init(
     if not isinstance(config, CacheConfig):
         raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
     placement = Placement.of(mesh, head_axis)
+    if key is None:
+        return empty_cache(config, placement, draw_secret(LANES, mesh))
+    return empty_cache(config, placement, jax.random.bits(checked_key(key), (LANES,), jnp.uint32))
+
+
+def empty_cache(config: CacheConfig, placement: Placement, key: ArrayLike) -> Cache:
+    """A cache whose hash key is `uint32[LANES]`."""
     pages, states = empty_pages(config, placement), StatePool.empty(config, placement)
-    state = _make_block_state(placement)(config, None if key is None else checked_key(key))
+    state = placement.create(BlockState.empty, (config, placement.platform), key)
     return Cache(state, pages, states, placement)
+
+
+def abstract_cache(config: CacheConfig, placement: Placement) -> Cache:
+    """A cache of shapes alone, to trace a model on."""
+    return jax.eval_shape(lambda: empty_cache(config, placement, jnp.zeros(LANES, jnp.uint32)))
 
 
 def checked_cache(cache: Cache) -> Cache:
@@ -78,6 +89,17 @@ def checked_cache(cache: Cache) -> Cache:
     if not isinstance(cache, Cache):
         raise TypeError(f"cache must be a Cache, got {type(cache).__name__}")
     return cache
+
+
+def with_written(cache: Cache, written: jax.Array, **storage: Pages | StatePool) -> Cache:
+    """The cache after a layer's write, which changed the storage and stamped the layer."""
+    return cache.replace(block_state=cache.block_state.replace(written=written), **storage)
+
+
+def with_model(cache: Cache, identity: ArrayLike) -> Cache:
+    """The cache, finding and publishing prefixes for the model of that identity from now on."""
+    state = cache.block_state
+    return cache.replace(block_state=state.replace(author=state.author.switch_to(identity)))
 
 
 def block_state_of(cache: Cache) -> BlockState:
@@ -94,18 +116,6 @@ def host_block_state(cache: Cache, caller: str) -> BlockState:
     if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
         raise ValueError(f"{caller} got a cache that was donated: use the one that came back")
     return jax.device_get(state)
-
-
-@functools.cache
-def _make_block_state(placement: Placement) -> Any:
-    """A jitted function from a config and a key to empty bookkeeping on every device."""
-
-    def empty(config: CacheConfig, key: jax.Array | None) -> BlockState:
-        shape, dtype = (LANES,), jnp.uint32
-        bits = jnp.zeros(shape, dtype) if key is None else jax.random.bits(key, shape, dtype)
-        return BlockState.empty(config, placement.platform, bits)
-
-    return jax.jit(empty, static_argnums=0, out_shardings=placement.sharding())
 
 
 def _format_bytes(nbytes: int) -> str:

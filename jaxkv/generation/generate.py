@@ -11,18 +11,18 @@ from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number, whole_number_or_none
 from jaxkv.generation.host import eager
 from jaxkv.generation.host.calls import Call
-from jaxkv.generation.host.device_queue import FlatModel
+from jaxkv.generation.model.flat import Model
+from jaxkv.generation.model.identity import bind
 from jaxkv.generation.order import checked_order
 from jaxkv.generation.queue import shapes
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.queue.loop import run
 from jaxkv.generation.queue.reading import read_entries
-from jaxkv.generation.queue.steps import Model
 from jaxkv.generation.requests import checked_prompts, checked_requests, one_for_each
 from jaxkv.generation.results import Generation, as_generation
 from jaxkv.generation.sampler.processors import Rules
 from jaxkv.generation.sampling import GREEDY, Sampling
-from jaxkv.generation.whole import checked_model, filled_queue
+from jaxkv.generation.whole import filled_queue
 from jaxkv.slips import explains_slips
 
 
@@ -45,6 +45,7 @@ def generate(
     logprobs: str = "model",
     top_logprobs: int = 0,
     processor: Any = None,
+    same_weights: bool = False,
 ) -> tuple[Cache, Generation]:
     """Generates for any number of prompts, with continuous batching.
 
@@ -56,8 +57,9 @@ def generate(
 
     Args:
       model: A pytree callable as `model(cache, step) -> (cache, logits[B, 1, vocab])`, on padded
-        and packed steps: an NNX module, or `jax.tree_util.Partial(apply, params)`.
-      cache: The cache. Its prefixes are reused, and new ones are left in it.
+        and packed steps: a module of NNX or Equinox, or
+        `jax.tree_util.Partial(apply, params)`.
+      cache: The cache. The prefixes that this model made are reused, and new ones are left in it.
       prompts: `int32[R, T]`, padded on the right.
       lengths: `int32[R]`.
       max_new_tokens: The most new tokens of a sample. Static. Prompt and output together also
@@ -77,11 +79,13 @@ def generate(
         token was drawn from. Static.
       top_logprobs: How many of the likeliest tokens to report at each place. Static.
       processor: A `Processor`, or a bare `(logits, sample) -> logits`.
+      same_weights: True is your word that the model is that of the cache's last call. It saves
+        the check, which under `jit` reads every weight once. Static.
 
     Returns:
       The cache, and a `Generation` in the order of the prompts.
     """
-    model, is_reusable = checked_model(model, checked_cache(cache))
+    cache = checked_cache(cache)
     prompts, lengths = checked_prompts("prompts", prompts, lengths)
     width, n = whole_number("max_new_tokens", max_new_tokens), whole_number("n", n)
     order, limits = checked_order(order), np.full(len(prompts), width, np.int32)
@@ -90,9 +94,9 @@ def generate(
     token_budget = whole_number_or_none("token_budget", token_budget)
     options = sampling, key, stop_tokens, salt, logprobs, top_logprobs, processor
     requests = checked_requests(lengths, limits, *options)
+    flat, cache = bind(model, cache, same_weights)
 
-    if is_reusable and eager.can_run_on_host(cache, model, (prompts, vars(requests))):
-        flat = FlatModel.of(model)
+    if eager.can_run_on_host(cache, flat, (prompts, vars(requests))):
         vocab = 0 if processor is None else eager.vocab_of(flat, cache)
         rows = eager.rows_of(prompts, lengths)
         call = Call(cache.config, rows, requests, n, order=order, vocab=vocab)
@@ -104,7 +108,7 @@ def generate(
     arrivals = requests.all_arrivals(n, prompts.shape[1], reserves=True)
     rules = requests.processor and Rules.of(requests.processor).untraced()
     static = width, order, token_budget, requests.top_logprobs
-    return _generate(model, cache, prompts, arrivals, rules, *static)
+    return _generate(flat, cache, prompts, arrivals, rules, *static)
 
 
 @functools.partial(jax.jit, static_argnames=("width", "order", "token_budget", "top_logprobs"))

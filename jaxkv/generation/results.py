@@ -1,7 +1,7 @@
 """What generating and scoring give back."""
 
 import enum
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 from flax import struct
@@ -30,7 +30,7 @@ class Finish(enum.IntEnum):
 class Generation(NamedTuple):
     """What `generate` returns, in the order of the prompts.
 
-    It unpacks to its first six attributes. The last three are None unless they were asked for.
+    The last three attributes are None unless they were asked for.
 
     Attributes:
       tokens: `int32[R, n, max_new_tokens]`, a stop token included, then -1.
@@ -50,40 +50,9 @@ class Generation(NamedTuple):
     finish: jax.Array
     cached: jax.Array
     computed_tokens: jax.Array
-
-    top_tokens = None  # type: ignore[misc]
-    top_logprobs = None  # type: ignore[misc]
-    processor_state = None  # type: ignore[misc]
-
-
-_EXTRAS = ("top_tokens", "top_logprobs", "processor_state")
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class _DetailedGeneration(Generation):
-    """A `Generation` that has the extras too.
-
-    They are leaves of the pytree, so that they pass through `jit`. They are no items of the tuple,
-    so that it still unpacks to six.
-    """
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        names = (*self._fields, *_EXTRAS)
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, parts: Any) -> Self:
-        made = cls(*parts[: len(cls._fields)])
-        vars(made).update(zip(_EXTRAS, parts[len(cls._fields) :], strict=True))
-        return made
-
-    def _replace(self, **changes: Any) -> Self:
-        made = super()._replace(**changes)
-        vars(made).update(vars(self))
-        return made
-
-    def __repr__(self) -> str:
-        return repr(Generation(*self))
+    top_tokens: jax.Array | None = None
+    top_logprobs: jax.Array | None = None
+    processor_state: Any = None
 
 
 class Samples(struct.PyTreeNode):
@@ -116,11 +85,8 @@ def as_generation(samples: Samples) -> Generation:
     """The `Generation` for the `[R, n]` samples of one call."""
     computed = samples.computed.sum(dtype=samples.computed.dtype)
     per_sample = samples.tokens, samples.logprobs, samples.lengths, samples.finish
-    six = Generation._make((*per_sample, samples.cached[:, 0], computed))
-    extras = [getattr(samples, name) for name in _EXTRAS]
-    if all(extra is None for extra in extras):
-        return six
-    return _DetailedGeneration.tree_unflatten(None, (*six, *extras))
+    asked_for = samples.top_tokens, samples.top_logprobs, samples.processor_state
+    return Generation(*per_sample, samples.cached[:, 0], computed, *asked_for)
 
 
 class Scores(NamedTuple):

@@ -12,14 +12,14 @@ from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number_or_none
 from jaxkv.generation.host import eager
 from jaxkv.generation.host.calls import Call
-from jaxkv.generation.host.device_queue import FlatModel
+from jaxkv.generation.model.flat import Model
+from jaxkv.generation.model.identity import bind
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.queue.loop import run
 from jaxkv.generation.queue.reading import read_entries
-from jaxkv.generation.queue.steps import Model
 from jaxkv.generation.requests import Requests, checked_prompts, on_host, one_for_each
 from jaxkv.generation.results import Finish, Scores
-from jaxkv.generation.whole import checked_model, filled_queue
+from jaxkv.generation.whole import filled_queue
 from jaxkv.loops import iota
 from jaxkv.slips import explains_slips
 
@@ -34,6 +34,7 @@ def score(
     *,
     salt: Any = None,
     token_budget: int | None = None,
+    same_weights: bool = False,
 ) -> tuple[Cache, Scores]:
     """The model's logprob of each token of some texts, from a start on.
 
@@ -42,18 +43,19 @@ def score(
 
     Args:
       model: As for `generate`. It must give logits for all of `step.last(x)`.
-      cache: The cache. Its prefixes are reused, and the texts are left in it.
+      cache: The cache. The prefixes that this model made are reused, and the texts are left in it.
       tokens: `int32[R, T]`, padded on the right.
       lengths: `int32[R]`.
       starts: `int32[R]`, or one for all: the first position to score. Position 0 has nothing
         before it, and so gets 0. A start below 0 or past the length is `REJECTED`.
       salt: `uint32[4]` or `uint32[R, 4]`, from `make_salt`.
       token_budget: The most tokens in one step, as for `generate`. Static.
+      same_weights: As for `generate`. Static.
 
     Returns:
       The cache, and `Scores` in the order of the texts.
     """
-    model, is_reusable = checked_model(model, checked_cache(cache))
+    cache = checked_cache(cache)
     tokens, lengths = checked_prompts("tokens", tokens, lengths)
     starts = one_for_each("starts", starts, len(tokens))
     token_budget = whole_number_or_none("token_budget", token_budget)
@@ -61,13 +63,14 @@ def score(
     lengths = lengths * is_valid.astype(np.int32)
     limits = (lengths - starts.clip(min=1)).clip(min=0)
     requests = Requests(lengths, limits, checked_salt(on_host(salt), len(tokens)), settings=None)
+    flat, cache = bind(model, cache, same_weights)
 
-    if is_reusable and eager.can_run_on_host(cache, model, (tokens, vars(requests))):
+    if eager.can_run_on_host(cache, flat, (tokens, vars(requests))):
         call = Call(cache.config, eager.rows_of(tokens, lengths), requests)
         result = functools.partial(_gathered, call, tokens.shape[1])
-        return eager.run_call(FlatModel.of(model), cache, call, result, token_budget)
+        return eager.run_call(flat, cache, call, result, token_budget)
     arrivals = requests.all_arrivals(1, tokens.shape[1], reserves=True)
-    return _score(model, cache, tokens, arrivals, token_budget)
+    return _score(flat, cache, tokens, arrivals, token_budget)
 
 
 def _gathered(call: Call, width: int) -> Scores:

@@ -1,17 +1,12 @@
 """One call of `generate` or `score` as a single program, for use inside a caller's `jit`."""
 
-import inspect
-import warnings
-
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial, all_leaves
 
 from jaxkv.cache.state import Cache
 from jaxkv.generation.order import batch_order, prefix_order
 from jaxkv.generation.queue.arrivals import Arrivals, as_entries
 from jaxkv.generation.queue.state import Queue, Schedule, usual_token_budget
-from jaxkv.generation.queue.steps import Model
 from jaxkv.loops import iota
 from jaxkv.masked import take_rows
 
@@ -47,29 +42,3 @@ def filled_queue(
     )
     entries = jnp.zeros(samples, jnp.int32).at[sources].set(iota(samples))
     return Queue.around(schedule).replace(settings=settings), entries
-
-
-def model_as_pytree(model: Model) -> tuple[Model, bool]:
-    """The model in a form whose weights cannot go stale in a compiled program.
-
-    Also returns whether that form is the same at the next call, so that programs can be kept.
-    """
-    if not callable(model):
-        raise TypeError(f"model must be callable as model(cache, step), got {type(model).__name__}")
-    if not all_leaves([model]):
-        return model, True
-    if inspect.ismethod(model) and not all_leaves([model.__self__]):
-        return Partial(model.__func__, model.__self__), True
-    return Partial(lambda cache, step: model(cache, step)), False  # New, so it is traced anew.
-
-
-def checked_model(model: Model, cache: Cache) -> tuple[Model, bool]:
-    """`model_as_pytree`, with a warning to the caller of a function that `explains_slips`."""
-    model, is_reusable = model_as_pytree(model)
-    if not is_reusable and not isinstance(jax.tree.leaves(cache)[0], jax.core.Tracer):
-        warnings.warn(
-            "the model is not a pytree, so every call compiles anew. Pass "
-            "jax.tree_util.Partial(apply, params) or an NNX module",
-            stacklevel=4,
-        )
-    return model, is_reusable

@@ -4,9 +4,9 @@ import collections
 import contextlib
 import dataclasses
 import os
-import secrets
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,15 +15,16 @@ import numpy as np
 
 import jaxkv
 from jaxkv import Cache, CacheConfig
-from jaxkv.generation.host import programs
+from jaxkv.cache.state import abstract_cache, with_model
 from jaxkv.generation.host.calls import Call
 from jaxkv.generation.host.compiler import Compiler
 from jaxkv.generation.host.runner import Runner
+from jaxkv.generation.model.identity import COMPILES_ANEW
 from jaxkv.llm.interrupts import Interrupts
 from jaxkv.llm.results import Usage, progress_bar
-from jaxkv.llm.sizing import from_first_process
 from jaxkv.llm.weights import Weights
-from jaxkv.placement import Placement
+from jaxkv.placement import Placement, draw_secret
+from jaxkv.saving.restoring import read_fingerprint
 
 
 @dataclasses.dataclass(eq=False)
@@ -60,6 +61,10 @@ class Engine:
         self.config, self.placement, self.shows_progress = config, placement, progress
         self.weights, self._token_budget = weights, token_budget
         self._where: dict[str, Any] = {"mesh": placement.mesh, "head_axis": placement.head_axis}
+        self._abstract_cache = abstract_cache(config, placement)
+        self.vocab_size = weights.vocab_size(self._abstract_cache)
+        self._identity: Any = None  # Of the weights. It is found when first needed.
+        self._model_lock = threading.RLock()
         self.has_computed = False
         self._runner: Runner | None = None
         self._compiler: Compiler | None = None
@@ -80,11 +85,11 @@ class Engine:
 
     def secret_key(self) -> jax.Array:
         """A key from the system's randomness, which is the same in all processes of the mesh."""
-        bits = np.frombuffer(secrets.token_bytes(8), np.uint32)
-        bits = from_first_process(bits, self.placement.mesh)
+        bits: Any = draw_secret(2, self.placement.mesh)
         return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
     def submit(self, ticket: Ticket) -> None:
+        self._follow_model()
         self._submitted.append(ticket)
 
     def cancel(self, ticket: Ticket) -> None:
@@ -98,6 +103,8 @@ class Engine:
         def is_ready() -> bool:
             return ticket.is_over or is_enough()
 
+        if self.weights.is_donated:
+            self._follow_model()
         while not is_ready():
             with self._turn(lambda: not self._exclusive_waiters, unless=is_ready) as has_turn:
                 if has_turn:
@@ -105,40 +112,68 @@ class Engine:
         if ticket.error is not None:
             raise ticket.error
 
-    def replace_weights(self, weights: Weights) -> None:
-        def replace(runner: Runner) -> None:
-            runner.replace_model(weights.flat)
-            # A Ctrl-C that was held back strikes before the assignment below, and would leave the
-            # runner and the engine with different weights.
-            self.weights = weights
+    def use_model(self, model: Any) -> None:
+        """Runs this model, as it is now, from the next step on. One that is unfit is refused."""
+        with self._model_lock:
+            old = self.weights
+            new = Weights(model, self.config.layers, self.placement, old)
+            if (vocab_size := new.vocab_size(self._abstract_cache)) != self.vocab_size:
+                raise ValueError(
+                    f"the model must have a vocabulary of {self.vocab_size}, got {vocab_size}"
+                )
+            identity = new.identify(self._abstract_cache)
+            is_same = np.array_equal(identity, self._identity)
+            if not new.flat.skeleton.is_reusable and self._runner is not None:
+                if is_same and model is old.model and not old.is_donated:
+                    return  # Nothing that it closes over has changed, so its programs still serve.
+                warnings.warn(COMPILES_ANEW, stacklevel=3)
 
-        with self._exclusively(replace, makes_cache=False):
-            self.weights = weights
+            def replace(runner: Runner | None) -> None:
+                if runner is not None:
+                    runner.replace_model(new.flat, None if is_same else identity)
+                self.weights, self._identity = new, identity
+
+            # All is replaced within the guard, as a Ctrl-C that was held back strikes at its end.
+            with self._exclusively(replace, makes_cache=False):
+                replace(None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        self._follow_model()
         with self._exclusively(Runner.vacate) as runner:
-            jaxkv.save(path, runner.cache, fingerprint=self.weights.fingerprint)
+            jaxkv.save(path, runner.cache, fingerprint=self.weights.fingerprint())
 
     def restore(self, path: str | os.PathLike[str]) -> None:
+        self._follow_model()
         with self._exclusively(Runner.vacate, makes_cache=False):
-            fingerprint = self.weights.fingerprint
+            fingerprint = self.weights.fingerprint(like=read_fingerprint(path))
             cache = jaxkv.restore(path, self.config, fingerprint=fingerprint, **self._where)
             cache = jaxkv.release(cache, np.arange(self.config.max_seqs))
             if self._runner is None:
                 self._ensure_runner(cache)
             else:
-                self._runner.cache, self.has_computed = cache, False
+                self._runner.cache, self.has_computed = self._for_the_model(cache), False
+
+    def _follow_model(self) -> None:
+        """Takes up what has changed in place, as under an optimizer of NNX."""
+        with self._model_lock:
+            if not self.weights.is_current:
+                self.use_model(self.weights.model)
+
+    def _for_the_model(self, cache: Cache) -> Cache:
+        if self._identity is None:
+            self._identity = self.weights.identify(self._abstract_cache)
+        return with_model(cache, self._identity)
 
     def _ensure_runner(self, cache: Cache | None = None) -> Runner:
         """The cache is made when first needed, so an early restore takes one pool's memory."""
         if self._runner is None:
-            cache = cache or jaxkv.init(self.config, key=self.secret_key(), **self._where)
+            cache = cache or jaxkv.init(self.config, **self._where)
             self._compiler = Compiler(cache, self.weights.flat)
+            # It is put at home first, so that a later change of model finds its program compiled.
+            cache = self._for_the_model(self._compiler.at_home(cache))
             self._runner = Runner(
                 self.weights.flat, cache, self._compiler, self.config.max_seqs, self._token_budget
             )
-            # This is compiled in advance, so that assigning new weights never waits for it.
-            self._compiler.prepare(programs.invalidate, self._runner.cache, None)
             self._compiler.while_compiling = self._compiling
         return self._runner
 

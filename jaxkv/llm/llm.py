@@ -107,9 +107,8 @@ class LLM:
         sizes = budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
         config = sizing.pool_config(model, *sizes, weights.layers, num_checkpoints)
         self._engine = Engine(weights, config, placement, progress, token_budget)
-        vocab_size = weights.vocab_size(config)
         self._submitter = Submitter(
-            self._engine, self._tokenizer, vocab_size, self._generation_config
+            self._engine, self._tokenizer, self._engine.vocab_size, self._generation_config
         )
         self.usage = Usage()
 
@@ -123,20 +122,16 @@ class LLM:
 
     @property
     def model(self) -> Any:
-        """The model. Assign another, or this one once it has been changed in place, to run that.
+        """The model. Each call runs it as it then is, so change it in place or assign another.
 
-        All prefixes are forgotten, and samples that are under way go on with the new weights.
-        Nothing is compiled unless the model's structure, shapes or dtypes are new.
+        Each set of weights has prefixes of its own, and samples that are under way go on with the
+        latest. Nothing is compiled unless the model's structure, shapes or dtypes are new.
         """
         return self._engine.weights.model
 
     @model.setter
     def model(self, model: Any) -> None:
-        engine, wanted = self._engine, self._submitter.vocab_size
-        weights = Weights(model, engine.config.layers, engine.placement, engine.weights)
-        if (vocab_size := weights.vocab_size(engine.config)) != wanted:
-            raise ValueError(f"the model must have a vocabulary of {wanted}, got {vocab_size}")
-        engine.replace_weights(weights)
+        self._engine.use_model(model)
 
     @property
     def tokenizer(self) -> Any:

@@ -1,24 +1,21 @@
 """The model that an `LLM` runs: a `Decoder`, or any other of the user's own."""
 
-import dataclasses
-import functools
-import hashlib
-import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
-import jaxkv
-from jaxkv.cache.arguments import is_key
-from jaxkv.config import FLOAT_DTYPES, CacheConfig, checked_layers
+from jaxkv import Cache
+from jaxkv.config import FLOAT_DTYPES, checked_layers
 from jaxkv.generation.host import eager
-from jaxkv.generation.host.device_queue import FlatModel, structure
-from jaxkv.generation.whole import model_as_pytree
+from jaxkv.generation.host.device_queue import structure
+from jaxkv.generation.model.flat import FlatModel
+from jaxkv.generation.model.identity import identify
 from jaxkv.layers import LayerSpec
+from jaxkv.llm.fingerprints import fingerprint
 from jaxkv.models import Decoder
 from jaxkv.models.sharding import weight_shardings
 from jaxkv.placement import Placement, device_of
@@ -33,7 +30,7 @@ class Weights:
         goes where its predecessor was, so that no program is compiled again.
 
     Attributes:
-      model: As it was given. NNX may change it in place, which does not reach `flat`.
+      model: As it was given. An optimizer may change it in place, which does not reach `flat`.
     """
 
     def __init__(
@@ -43,17 +40,11 @@ class Weights:
         placement: Placement,
         previous: "Weights | None" = None,
     ) -> None:
-        pytree, is_reusable = model_as_pytree(model)
-        if previous is not None and not is_reusable:
-            warnings.warn(
-                "the model is not a pytree, so it compiles anew. Assign "
-                "jax.tree_util.Partial(apply, params) or an NNX module",
-                stacklevel=3,
-            )
-        flat = FlatModel.of(pytree)
-        self.model, self.layers, self._placement = model, _layers_of(model, layers), placement
-        self._is_reshaped = previous is not None and structure(previous.flat) != structure(flat)
-        if previous is not None and not self._is_reshaped:
+        flat = FlatModel.of(model)
+        self._given = list(map(weakref.ref, flat.weights))
+        self.model, self.layers = model, _layers_of(model, layers)
+        self.is_reshaped = previous is not None and structure(previous.flat) != structure(flat)
+        if previous is not None and not self.is_reshaped:
             shardings = [weight.sharding for weight in previous.flat.weights]
         else:
             shardings = _shardings(model, flat.weights, placement)
@@ -65,52 +56,41 @@ class Weights:
         floats = [w for w in self.flat.weights if w.dtype.name in FLOAT_DTYPES]
         return max(floats, key=np.size).dtype if floats else jnp.dtype(jnp.float32)
 
-    def vocab_size(self, config: CacheConfig) -> int:
-        """The width of its logits. It raises or warns if the model does not suit such a cache."""
+    @property
+    def is_current(self) -> bool:
+        """Whether the model still has these very arrays. NumPy's may have changed unseen."""
+        now = FlatModel.of(self.model)
+        pairs = zip(now.weights, self._given, strict=True)
+        return now.skeleton is self.flat.skeleton and all(own is given() for own, given in pairs)
+
+    @property
+    def is_donated(self) -> bool:
+        return any(weight.is_deleted() for weight in self.flat.weights)
+
+    def vocab_size(self, cache: Cache) -> int:
+        """The width of its logits. It raises if the model does not suit this abstract cache."""
         if isinstance(self.model, Decoder):
+            config = cache.config
             sizes = config.num_blocks, config.max_seqs, config.max_seq_len, config.block_size
             self.model.cache_config(*sizes, config.dtype)
             # A replacement of another structure is traced, so that a faulty one is refused here.
-            if not self._is_reshaped:
+            if not self.is_reshaped:
                 return self.model.config.vocab_size
-        mesh, head_axis = self._placement.mesh, self._placement.head_axis
-        cache = jax.eval_shape(lambda: jaxkv.init(config, mesh=mesh, head_axis=head_axis))
         return eager.vocab_of(self.flat, cache)
 
     def check_alive(self) -> None:
-        if any(weight.is_deleted() for weight in self.flat.weights):
+        if self.is_donated:
             raise ValueError(
                 "the weights were donated, as to a training step: write llm.model = the new ones"
             )
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """A hash of the architecture and of every bit of the weights, however they are sharded.
-
-        Users' files hold it, so it must not change. It leaves out the config's fields that have
-        their defaults, so that new fields can be added.
-        """
+    def identify(self, cache: Cache) -> np.ndarray:
         self.check_alive()
-        if not (weights := [weight for weight in self.flat.weights if not is_key(weight)]):
-            raise ValueError(
-                "a cache is saved with a fingerprint of the weights, but this model shows none. "
-                "Give LLM jax.tree_util.Partial(apply, params) or an NNX module"
-            )
-        config = {}
-        if isinstance(self.model, Decoder):
-            config = {
-                field.name: value
-                for field in dataclasses.fields(self.model.config)
-                if (value := getattr(self.model.config, field.name)) != field.default
-                and field.name != "max_positions"  # It changes no K or V.
-            }
-        digest = hashlib.sha256(repr(sorted(config.items())).encode())
-        for weight in weights:
-            # A copy is gathered, as JAX would keep the host's view for as long as the array lives.
-            values = multihost_utils.process_allgather(weight.copy(), tiled=True)
-            digest.update(f"{weight.dtype}{weight.shape}".encode())
-            digest.update(np.ascontiguousarray(values).view(np.uint8).data)
-        return digest.hexdigest()
+        return identify(self.flat, cache)
+
+    def fingerprint(self, like: str = "2:") -> str:
+        self.check_alive()
+        return fingerprint(self.model, self.flat.weights, like)
 
 
 def _layers_of(model: Any, layers: Sequence[LayerSpec] | None) -> Sequence[LayerSpec]:

@@ -133,10 +133,8 @@ class Decoder(nnx.Module):
         dtype = jax.tree.leaves(self.embedding)[-1].dtype
         if dtype.name not in FLOAT_DTYPES:
             return None
-        is_plain = jax.tree.structure(self) == jax.tree.structure(
-            abstract_decoder(self.config, dtype)
-        )
-        return architecture_text(self.config) if is_plain else None
+        own, plain = map(jax.tree.structure, (self, abstract_decoder(self.config, dtype)))
+        return architecture_text(self.config) if own == plain else None
 
     def _check_positions(self, name: str, length: int) -> None:
         if self.config.learned_positions and length > self.config.max_positions:

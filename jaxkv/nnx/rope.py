@@ -57,7 +57,7 @@ class Rope:
             raise ValueError(f"YaRN needs a ramp and a theta above 1, got {self}")
 
     def __repr__(self) -> str:
-        # The fingerprint in saved caches hashes this text, so an unused keyword must not show.
+        """It leaves out the keywords that are not used."""
         shown = (
             f"{field.name}={getattr(self, field.name)!r}"
             for field in dataclasses.fields(self)

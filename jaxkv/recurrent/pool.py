@@ -22,7 +22,6 @@ class StatePool(struct.PyTreeNode):
     """
 
     arrays: list[list[jax.Array]]  # By distinct spec, then by leaf of its state.
-    written: jax.Array  # uint32[layers, max_seqs] The `step_count` of each state's last write.
     config: CacheConfig = struct.field(pytree_node=False)
     placement: Placement = struct.field(pytree_node=False)
 
@@ -44,8 +43,7 @@ class StatePool(struct.PyTreeNode):
             [zeros(leaf, len(layers)) for leaf in jax.tree.leaves(spec.state)]
             for spec, layers in layers_by_spec(config).items()
         ]
-        written = placement.zeros((len(config.layers), config.max_seqs), jnp.uint32)
-        return cls(arrays, written, config, placement)
+        return cls(arrays, config, placement)
 
     @property
     def rows(self) -> int:

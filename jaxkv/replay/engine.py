@@ -69,6 +69,7 @@ def _empty_state(
 ) -> BlockState:
     """Empty bookkeeping that uses only so many of the config's blocks and checkpoints."""
     state = BlockState.empty(config, platform, jnp.zeros(LANES, jnp.uint32))
+    state = state.replace(gaps=None)  # There are no pages that a layer could have left unwritten.
     if state.checkpoints is not None:
         pool = Pool.all_blank(checkpoint_count(config), platform, checkpoints)
         state = state.replace(checkpoints=state.checkpoints.replace(pool=pool))

@@ -17,7 +17,7 @@ import numpy as np
 from jaxkv.lines import parse_json
 from jaxkv.status import CacheError
 
-FORMAT, VERSION = "jaxkv", 2
+FORMAT, VERSION = "jaxkv", 3
 MAX_HEADER = 2**20
 
 _CHECKSUMS = "checksums"  # The last tensor: the CRC-32 of the header, then of each other tensor.

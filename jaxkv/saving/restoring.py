@@ -1,8 +1,9 @@
 """From a file to a cache."""
 
+import contextlib
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -15,9 +16,10 @@ from jaxkv.blocks.loading import Loaded, load
 from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.state import TOTALS, BlockState
 from jaxkv.cache.audit import check
-from jaxkv.cache.state import Cache, init
+from jaxkv.cache.state import Cache, empty_cache
 from jaxkv.config import CacheConfig, groups_of, state_bytes
 from jaxkv.masked import NONE
+from jaxkv.placement import Placement
 from jaxkv.recurrent import StatePool
 from jaxkv.saving import schema
 from jaxkv.saving.configs import check_compatible, saved_config
@@ -46,7 +48,8 @@ def restore(
       path: The file.
       config: The saved one by default. It may differ in `num_blocks`, `max_seqs`, `max_seq_len`
         and `num_checkpoints`. A smaller pool keeps what would have been evicted last.
-      fingerprint: Must be the one that the file was saved with.
+      fingerprint: Must be the one that the file was saved with. Whatever it is, `generate`, `score`
+        and the scheduler use only the prefixes that their model made.
       mesh, head_axis: As for `init`, whatever the saved cache was on.
 
     Raises:
@@ -57,12 +60,24 @@ def restore(
     schema.checked_fingerprint(fingerprint)
     if not isinstance(config, CacheConfig | None):
         raise TypeError(f"config must be a CacheConfig or None, got {type(config).__name__}")
+    with _open(path) as reader:
+        return _restore(reader, config, fingerprint, mesh, head_axis)
+
+
+def read_fingerprint(path: Path) -> str:
+    with _open(path) as reader:
+        return str(reader.metadata.get("fingerprint"))
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Reader]:
+    """Adds the file's name to any `CacheError` that reading it raises."""
     name = os.path.expanduser(path)
     try:
         if not stat.S_ISREG(os.stat(name).st_mode):
             raise CacheError("it is not a regular file")
         with open(name, "rb") as file:
-            return _restore(Reader(file), config, fingerprint, mesh, head_axis)
+            yield Reader(file)
     except CacheError as error:
         raise CacheError(f"cannot restore {os.fspath(path)}: {error}") from None
 
@@ -86,7 +101,7 @@ def _restore(
     saved_checkpoints = schema.saved_checkpoints(reader, file_config)
     _check_sequences_fit(saved, config)
 
-    cache = init(config, mesh=mesh, head_axis=head_axis)
+    cache = empty_cache(config, Placement.of(mesh, head_axis), saved.key)
     empty = _empty_state(config, cache.placement.platform, saved.key)
     state, blocks = _with_blocks(jax.tree.map(np.array, empty), saved)
     _fill_sequences(state, saved, blocks)
@@ -141,9 +156,16 @@ def _with_blocks(state: Any, saved: Contents) -> tuple[Any, np.ndarray]:
     pool, blocks = _loaded(state.pool, saved.block_state, saved.block_digest, saved.seq_blocks)
     kept = blocks != NONE
     state.tokens[blocks[kept]] = saved.block_tokens[kept]
+    if state.gaps is not None:
+        state.gaps[blocks[kept]], state.has_gaps[()] = (
+            saved.block_gaps[kept],
+            saved.block_gaps.any(),
+        )
     state.group[blocks[kept]] = saved.block_group[kept]
     pool.last_used[blocks[kept]] = saved.block_last_used[kept]
     pool.clock[()] = saved.clock[0]
+    state.author.identity[:], state.author.adopter[:] = saved.model, saved.adopter
+    state.author.awaits_adoption[()] = saved.awaits_adoption[0]
     return state.replace(pool=pool), blocks
 
 

@@ -8,7 +8,14 @@ import jax
 import numpy as np
 
 from jaxkv.attention import block_shape
-from jaxkv.config import SCALE_DTYPE, CacheConfig, groups_of, is_quantized, recurrent_layers
+from jaxkv.config import (
+    SCALE_DTYPE,
+    CacheConfig,
+    gaps_shape,
+    groups_of,
+    is_quantized,
+    recurrent_layers,
+)
 from jaxkv.layers import PagedLayer
 from jaxkv.masked import NONE
 from jaxkv.recurrent.pool import layers_by_spec
@@ -28,11 +35,15 @@ class Contents(NamedTuple):
     """The bookkeeping of blocks and sequences, by the tensors' names in the file."""
 
     key: np.ndarray
+    model: np.ndarray
+    adopter: np.ndarray
+    awaits_adoption: np.ndarray
     clock: np.ndarray
     totals: np.ndarray
     block_state: np.ndarray
     block_group: np.ndarray
     block_tokens: np.ndarray
+    block_gaps: np.ndarray
     block_digest: np.ndarray
     block_last_used: np.ndarray
     seq_slot: np.ndarray
@@ -59,11 +70,15 @@ def contents_layout(config: CacheConfig, blocks: int, seqs: int, entries: int) -
     """The dtype and shape of each field of `Contents`. The tables have `entries` in all."""
     return _tensors(
         key=("uint32", 4),
+        model=("uint32", 4),
+        adopter=("uint32", 4),
+        awaits_adoption=("uint8", 1),
         clock=("uint32", 1),
         totals=("uint64", len(TOTALS)),
         block_state=("uint8", blocks),
         block_group=("int32", blocks),
         block_tokens=("int32", blocks, config.block_size),
+        block_gaps=("uint8", blocks, *gaps_shape(config)),
         block_digest=("uint32", blocks, 4),
         block_last_used=("uint32", blocks),
         seq_slot=("int32", seqs),
@@ -131,8 +146,11 @@ def checked_fingerprint(fingerprint: Any) -> str:
 def saved_contents(reader: Reader, config: CacheConfig) -> Contents:
     """The contents, if every tensor has its type and every index is in range."""
     counts = (_rows(reader, name) for name in ("block_state", "seq_slot", "seq_blocks"))
-    _expect(reader, contents_layout(config, *counts))
-    saved = Contents(*map(reader.whole, Contents._fields))
+    layout = contents_layout(config, *counts)
+    lacking = {} if int(reader.metadata["version"]) >= 3 else _before_version_3(layout)
+    stored = {name: tensor for name, tensor in layout.items() if name not in lacking}
+    _expect(reader, stored)
+    saved = Contents(**{name: reader.whole(name) for name in stored}, **lacking)
     groups, ends = len(groups_of(config)), -(-saved.seq_length // config.block_size)
     _check_ranges(
         saved,
@@ -175,6 +193,12 @@ def table_mask(config: CacheConfig, first: np.ndarray, length: np.ndarray) -> np
     logical_block = np.arange(-(-length.max(initial=0) // config.block_size))
     is_reached = logical_block * config.block_size < length[:, None, None]
     return (logical_block >= first[..., None]) & is_reached
+
+
+def _before_version_3(layout: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    """What stands in for the tensors that such a file lacks. It names no model and no gaps."""
+    fills = {"model": 0, "adopter": 0, "awaits_adoption": 1, "block_gaps": 0}
+    return {name: np.full(layout[name].shape, n, layout[name].dtype) for name, n in fills.items()}
 
 
 def _tensors(**types: tuple[Any, ...]) -> dict[str, Tensor]:

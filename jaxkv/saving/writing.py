@@ -12,7 +12,7 @@ from jaxkv.blocks.checkpoints import Holds
 from jaxkv.blocks.state import BlockState, exact_total
 from jaxkv.cache.audit import check
 from jaxkv.cache.state import Cache, host_block_state
-from jaxkv.config import state_bytes
+from jaxkv.config import recurrent_layers, state_bytes
 from jaxkv.layers import PagedLayer
 from jaxkv.masked import NONE
 from jaxkv.placement import Placement
@@ -36,7 +36,8 @@ def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
     Args:
       path: The file. Its folder must exist.
       cache: The cache, which stays usable.
-      fingerprint: Names the weights that made K and V. `restore` must be given the same.
+      fingerprint: Any text, which `restore` must be given too. With a loop of one's own, let it
+        name the weights that made K and V.
 
     Raises:
       ValueError: An open step has already replaced a recurrent state. Commit it first.
@@ -66,16 +67,21 @@ def _block_tensors(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensor
     blocks, block_state = _in_file_order(pool, held)
     idle = len(blocks) - len(held)
     held_tokens = np.minimum(seqs.length[slots[row]] - logical_block * size, size)[first_entry]
-    # What a part-filled block has not yet overwritten is left from its last owner.
-    filled = np.concatenate([np.full(idle, size), held_tokens])
+    # The end of a part-filled block, like a gap, is left from the block's last owner.
+    is_token = np.arange(size) < np.concatenate([np.full(idle, size), held_tokens])[:, None]
+    gaps = np.zeros((len(blocks), size, 0), np.uint8) if state.gaps is None else state.gaps[blocks]
     contents = Contents(
         key=state.key,
+        model=state.author.identity,
+        adopter=state.author.adopter,
+        awaits_adoption=np.reshape(state.author.awaits_adoption, 1),
         clock=np.reshape(pool.clock, 1),
         totals=np.array([exact_total(state.totals, name) for name in schema.TOTALS]),
         block_state=block_state,
         block_group=np.concatenate([state.group[blocks[:idle]], group[first_entry]]),
-        block_tokens=np.where(np.arange(size) < filled[:, None], state.tokens[blocks], 0),
-        block_digest=np.where(filled[:, None] == size, pool.index.digest[blocks], 0),
+        block_tokens=np.where(is_token, state.tokens[blocks], 0),
+        block_gaps=np.where(is_token[..., None], gaps, 0),
+        block_digest=np.where(is_token[:, -1:], pool.index.digest[blocks], 0),
         block_last_used=pool.last_used[blocks],
         seq_slot=slots,
         seq_length=seqs.length[slots],
@@ -89,18 +95,19 @@ def _block_tensors(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensor
     tensors = _whole(
         contents, schema.contents_layout(config, len(blocks), len(slots), len(entries))
     )
+    unwritten = np.where(is_token[..., None], gaps, 0xFF)
     for nth_group in range(state.groups):
         in_group = contents.block_group == nth_group
         layout = schema.pages_layout(config, nth_group, int(in_group.sum()))
         for part, (name, tensor) in enumerate(layout.items()):
-            chunks = _page_chunks(pages, nth_group, part, blocks[in_group], filled[in_group])
+            chunks = _page_chunks(pages, nth_group, part, blocks[in_group], unwritten[in_group])
             tensors[name] = tensor, chunks
     return tensors
 
 
 def _state_tensors(state: Any, states: StatePool, slots: np.ndarray) -> Tensors:
     """The tensors of the checkpoints, and of the live states in `slots`."""
-    _check_unwritten(state, states)
+    _check_states_are_intact(state)
     ids = statuses = roles = np.zeros(0, np.int32)
     digests = np.zeros((0, 4))
     holds: Any = jax.device_get(Holds.nothing(len(slots)))
@@ -121,10 +128,11 @@ def _state_tensors(state: Any, states: StatePool, slots: np.ndarray) -> Tensors:
     return tensors
 
 
-def _check_unwritten(state: BlockState, states: StatePool) -> None:
+def _check_states_are_intact(state: BlockState) -> None:
     """Raises if an open step has overwritten a state, as the file needs the one before it."""
     seqs = state.seqs
-    is_replaced = (np.asarray(states.written) == seqs.stamp[None, :, 0]).any(axis=0)
+    written = state.written[:, list(recurrent_layers(state.config))]
+    is_replaced = (written == seqs.stamp[:, :1]).any(axis=1)
     if len(lost := np.flatnonzero(is_replaced & (seqs.pending > 0) & (seqs.length > 0))):
         raise ValueError(
             f"cannot save slot {lost[0]}: its open step has already replaced a recurrent state. "
@@ -149,19 +157,19 @@ def _whole(contents: Any, layout: dict[str, Tensor]) -> Tensors:
 
 
 def _page_chunks(
-    pages: Any, group: int, part: int, blocks: np.ndarray, filled: np.ndarray
+    pages: Any, group: int, part: int, blocks: np.ndarray, unwritten: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """The values (`part` 0) or scales (1) of blocks, with zeros past their `filled` tokens."""
+    """The values (`part` 0) or scales (1) of blocks, with zeros at the bits of `unwritten`."""
     config, export = pages.config, _to_every_device(_export_part, pages.placement)
     chunk_rows = schema.rows_per_chunk(config.block_bytes, config.num_blocks)
     spec = schema.storage_spec(config, group)
     for start in range(0, len(blocks), chunk_rows):
-        chunk, tokens = blocks[start : start + chunk_rows], filled[start : start + chunk_rows]
+        chunk, marks = blocks[start : start + chunk_rows], unwritten[start : start + chunk_rows]
         rows = np.asarray(export(pages, np.resize(chunk, chunk_rows), (spec, part)))[: len(chunk)]
-        if len(part_filled := np.flatnonzero(tokens < config.block_size)):
+        row, token, layer = np.nonzero(np.unpackbits(marks, axis=2, count=rows.shape[1]))
+        if len(row):
             rows = rows.copy()
-            for row in part_filled:
-                rows[row, :, :, tokens[row] :] = 0
+            rows[row, layer, :, token] = 0
         yield rows
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxkv
 from jaxkv import CacheConfig, FullAttention, LatentAttention, SlidingWindow
-from jaxkv.attention.options import merged
+from jaxkv.attention.options import LOWEST, Normalizer, merge
 from jaxkv.attention.portable import Portable
 from jaxkv.attention.sharing import find_sharing
 from jaxkv.config import groups_of
@@ -123,10 +123,11 @@ def test_a_latent_layer_shares_only_in_tiles_that_are_nearly_full():
     assert groups_found((list(range(32)), 0, 64), layer=latent) == [(0, 64)] * 32
 
 
-def test_merged_results_stay_averages_however_large_their_scores():
-    lse = jnp.array([-1e9, 3e30, -jnp.inf, 0])
-    out, _ = merged(jnp.ones((4, 1)), lse, jnp.ones((4, 1)), lse.at[3].set(-jnp.inf))
-    assert out[:, 0].tolist() == [1, 1, 0, 1]
+def test_merged_results_weigh_by_their_keys_however_large_their_scores():
+    own = Normalizer(jnp.array([-1e9, 3e30, LOWEST, 0]), jnp.array([1.0, 3, 0, 2]))
+    other = Normalizer(jnp.array([-1e9, 3e30, LOWEST, LOWEST]), jnp.array([3.0, 1, 0, 0]))
+    out, _ = merge(jnp.ones((4, 1)), own, jnp.zeros((4, 1)), other)
+    assert out[:, 0].tolist() == [0.25, 0.75, 0, 1]
 
 
 def test_a_step_never_shows_a_row_the_blocks_of_another():

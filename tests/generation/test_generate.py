@@ -20,7 +20,8 @@ from jaxkv.generation.queue import loop
 from jaxkv.generation.queue.reading import read_entries
 from jaxkv.generation.requests import checked_prompts, checked_requests
 from jaxkv.generation.results import as_generation
-from jaxkv.generation.whole import checked_model, filled_queue
+from jaxkv.generation.model.identity import bind
+from jaxkv.generation.whole import filled_queue
 from tests.generation import toy
 from tests.marks import slow, slow_but
 
@@ -387,9 +388,9 @@ def test_a_model_that_is_no_pytree_never_runs_on_stale_weights():
         def apply(self, cache, step):
             return toy.paged(self.params, cache, step)
 
-    assert len(jax.tree.leaves(checked_model(Model(e.params).apply, cache)[0])) == len(e.params)
+    assert len(jax.tree.leaves(bind(Model(e.params).apply, cache, True)[0])) == len(e.params)
     with pytest.warns(UserWarning, match="compiles anew"):
-        checked_model(closure, cache)
+        bind(closure, cache, True)
 
 
 def test_a_model_that_drops_the_cache_is_warned():

@@ -1,48 +1,26 @@
 """A cache and a queue on the device, as one mutable object."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
 from jaxkv.generation.host import programs
 from jaxkv.generation.host.compiler import Compiler, Program
 from jaxkv.generation.host.programs import Report, Sizes, Upcoming
+from jaxkv.generation.model.flat import FlatModel
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.queue.shapes import StepShapes, count_weights
 from jaxkv.generation.queue.state import Action
-from jaxkv.generation.queue.steps import Model
 from jaxkv.generation.sampler.processors import Rules
 from jaxkv.masked import NONE
 
 # An accelerator runs so many steps in one program. On a CPU a step takes far longer than coming
 # back to Python does, so there its phases are programs of their own, which compile side by side.
 STEPS_AT_ONCE = 16
-
-
-class FlatModel(struct.PyTreeNode):
-    """A model that is quick to pass to a program. Flattening a module takes milliseconds."""
-
-    weights: list[jax.Array]
-    treedef: Any = struct.field(pytree_node=False)
-
-    @classmethod
-    def of(cls, model: Model) -> "FlatModel":
-        weights, treedef = jax.tree.flatten(model)
-        placed = [w if isinstance(w, jax.Array) else jax.device_put(w) for w in weights]
-        return cls(placed, _first_equal(treedef))
-
-    @functools.cached_property
-    def size(self) -> int:
-        return count_weights(self.weights)
-
-    def __call__(self, *arguments: Any) -> Any:
-        return jax.tree.unflatten(self.treedef, self.weights)(*arguments)
 
 
 class DeviceQueue:
@@ -53,7 +31,7 @@ class DeviceQueue:
 
     def __init__(self, model: FlatModel, cache: Cache, sizes: Sizes, compiler: Compiler) -> None:
         self.sizes, self._model, self._compiler = sizes, model, compiler
-        self.cache = compiler.at_home(cache)
+        self.cache, self._size = compiler.at_home(cache), count_weights(model)
         self.queue: Any = None
         self.action, self._upcoming = Action.IDLE, Upcoming(Action.IDLE)
         # Until it is warm, a first token waits for the compiler, and so for one shape alone. With
@@ -65,11 +43,9 @@ class DeviceQueue:
         self.cache = self._compiler.at_home(cache)
 
     def replace_model(self, model: FlatModel) -> None:
-        """Invalidates the cache too."""
-        self._run(programs.invalidate, True, None, (), {})
         if structure(model) != structure(self._model):
             self._compiler.forget()
-        self._model = model
+        self._model, self._size = model, count_weights(model)
 
     def widen(self, new: Arrivals, top_logprobs: int, rules: Rules | None) -> None:
         """Gives the queue all that these arrivals use. `rules` replace those that it has."""
@@ -192,9 +168,7 @@ class DeviceQueue:
         return 1 if self._is_split else STEPS_AT_ONCE
 
     def _shapes(self, rows: int) -> StepShapes:
-        return StepShapes.of(
-            self.queue.schedule, rows, self._model.size, self.cache.placement.platform
-        )
+        return StepShapes.of(self.queue.schedule, rows, self._size, self.cache.placement.platform)
 
     def _prepared_shape(self, shapes: StepShapes) -> Shape:
         """The quickest for the next step.
@@ -252,9 +226,3 @@ def structure(tree: Any) -> Any:
     """All about a pytree that its programs are compiled for."""
     leaves, treedef = jax.tree.flatten(tree)
     return treedef, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-
-
-@functools.lru_cache(maxsize=64)
-def _first_equal(treedef: Any) -> Any:
-    """One object for equal structures, so that each call of a program compares them at once."""
-    return treedef

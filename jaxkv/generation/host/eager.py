@@ -5,25 +5,24 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import find_top_trace
 
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
+from jaxkv.closures import is_tracing
 from jaxkv.generation.host.calls import Call
 from jaxkv.generation.host.compiler import Compiler
-from jaxkv.generation.host.device_queue import FlatModel, copied
+from jaxkv.generation.host.device_queue import copied
 from jaxkv.generation.host.runner import Runner, power_of_four
+from jaxkv.generation.model.flat import FlatModel
 from jaxkv.generation.queue.state import Schedule
 from jaxkv.generation.queue.steps import forward, open_step
 
 _USUAL_ROWS = 64  # Calls of up to so many samples share their programs.
 
 
-def can_run_on_host(cache: Cache, model: Any, arguments: Any) -> bool:
+def can_run_on_host(cache: Cache, model: FlatModel, arguments: Any) -> bool:
     """Whether no transformation is under way, and this process can read and place all it needs."""
-    with jax.core.eval_context():
-        outermost = find_top_trace(())
-    if find_top_trace(()) is not outermost or jax.config.values["jax_disable_jit"]:
+    if is_tracing() or jax.config.values["jax_disable_jit"] or not model.skeleton.is_reusable:
         return False
     arrays = [x for x in jax.tree.leaves((cache, model)) if isinstance(x, jax.Array)]
     is_readable = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(arguments))

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.cache import lifecycle
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.capacity import room
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
+from jaxkv.generation.model.flat import Model
 from jaxkv.generation.queue import arrivals, decisions, handover, loop, planning, starts, steps
 from jaxkv.generation.queue.reading import read_entries
 from jaxkv.generation.queue.shapes import StepShapes
 from jaxkv.generation.queue.state import Queue, Schedule
-from jaxkv.generation.queue.steps import Model
 from jaxkv.generation.results import Samples
 from jaxkv.generation.sampler.settings import Settings
 from jaxkv.loops import iota, sum_i32
@@ -81,10 +80,6 @@ def mark(_: None, schedule: Schedule, ids: jax.Array, status: jax.Array) -> Outp
 
 def vacate(cache: Cache, schedule: Schedule) -> Outputs:
     return *handover.vacated(cache, schedule), None
-
-
-def invalidate(cache: Cache, _: None) -> Outputs:
-    return lifecycle.invalidate(cache), None, None
 
 
 def decide(cache: Cache, schedule: Schedule) -> Outputs:

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from jaxkv.cache.arguments import is_key
-from jaxkv.cache.state import Cache
+from jaxkv.cache.state import Cache, with_model
 from jaxkv.generation.host.calls import Call, HostSample
 from jaxkv.generation.host.compiler import Compiler
-from jaxkv.generation.host.device_queue import STEPS_AT_ONCE, DeviceQueue, FlatModel
+from jaxkv.generation.host.device_queue import STEPS_AT_ONCE, DeviceQueue
 from jaxkv.generation.host.programs import Report, Sizes
+from jaxkv.generation.model.flat import FlatModel
 from jaxkv.generation.queue.state import Action, usual_token_budget, usual_token_capacity
 from jaxkv.generation.queue.table import FREE, NEVER, PAUSED, WAITING
 from jaxkv.generation.results import Finish
@@ -51,9 +52,11 @@ class Runner:
     def cache(self, cache: Cache) -> None:
         self._device.replace_cache(cache)
 
-    def replace_model(self, model: FlatModel) -> None:
-        """Forgets every prefix. The samples under way compute their tokens anew, and go on."""
-        self.vacate()
+    def replace_model(self, model: FlatModel, identity: np.ndarray | None) -> None:
+        """If it has a new `identity`, the samples under way compute their tokens anew."""
+        if identity is not None:
+            self.vacate()
+            self.cache = with_model(self.cache, identity)
         self._device.replace_model(model)
 
     def add(self, call: Call) -> None:

@@ -36,15 +36,27 @@ def handed_over(cache: Cache, schedule: Schedule) -> Schedule:
 def taken_back(cache: Cache, schedule: Schedule) -> Schedule:
     """Makes an entry wait again if its sequence changed while the caller had the cache.
 
-    After an `invalidate`, a sequence holds K and V of the old weights. A slot that holds other
-    tokens than it did is somebody else's now, and so is forgotten rather than released.
+    A slot that holds other tokens than it did is somebody else's now, and so is forgotten rather
+    than released.
     """
     rows = schedule.rows
     is_lost = (rows.slot != NONE) & (fingerprints(cache, rows.slot) != rows.fingerprint)
-    restarts = rows.running & (is_lost | is_stale(cache, rows.slot))
-    schedule = schedule.abandoned(restarts, WAITING)
-    schedule = schedule.rewound(restarts.any(), jnp.where(restarts, rows.entry, NEVER).min())
+    schedule = _restart(schedule, is_lost)
     return schedule.replace(rows=schedule.rows.updated(is_lost, slot=NONE))
+
+
+def restart_stale(cache: Cache, schedule: Schedule) -> Schedule:
+    """Makes an entry wait again if another model began its sequence, or `invalidate` came since."""
+    rows = schedule.rows
+    salts = gather_clipped(schedule.table.salt, rows.entry)
+    return _restart(schedule, is_stale(cache, rows.slot, salts))
+
+
+def _restart(schedule: Schedule, mask: jax.Array) -> Schedule:
+    rows = schedule.rows
+    restarts = rows.running & mask
+    schedule = schedule.abandoned(restarts, WAITING)
+    return schedule.rewound(restarts.any(), jnp.where(restarts, rows.entry, NEVER).min())
 
 
 def vacated(cache: Cache, schedule: Schedule) -> tuple[Cache, Schedule]:

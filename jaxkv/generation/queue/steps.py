@@ -3,7 +3,6 @@
 import functools
 import operator
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from jaxkv.cache.capacity import lengths_of
 from jaxkv.cache.lifecycle import commit
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step, sampled_if
+from jaxkv.generation.model.flat import Model
 from jaxkv.generation.queue.decisions import has_woken
 from jaxkv.generation.queue.planning import needs_preemption, plan
 from jaxkv.generation.queue.recording import record_tokens
@@ -24,8 +24,6 @@ from jaxkv.loops import iota, row_of, running_total
 from jaxkv.masked import NONE, gather_clipped
 from jaxkv.placement import replicated
 from jaxkv.status import Status
-
-Model = Callable[[Cache, Step], tuple[Cache, jax.Array]]
 
 
 def open_step(cache: Cache, schedule: Schedule) -> tuple[Cache, Step]:

@@ -122,7 +122,8 @@ def _turn(
 ) -> tuple[tuple[Cache, scheduler.Queue], scheduler.Samples]:
     def turn(own: Any, policy: Any) -> Any:
         (cache, queue), ids = own
-        cache, queue = scheduler.advance(policy, cache, queue, _STEPS_PER_TURN)
+        # New weights get new replicas, and the temperature changes no K or V.
+        cache, queue = scheduler.advance(policy, cache, queue, _STEPS_PER_TURN, same_weights=True)
         samples = scheduler.read(queue, ids)
         ended = jnp.where(samples.finish == Finish.RUNNING, -1, ids)
         return scheduler.remove(cache, queue, ended), samples

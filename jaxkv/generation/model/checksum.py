@@ -1,0 +1,121 @@
+"""A checksum of every bit of some arrays, at about the speed of reading them.
+
+Each number is hashed with its place, and the hashes are summed in four lanes. The hash is a
+bijection, so one changed number always shows. Integer sums give the same in any order, so each
+platform and each mesh may take its own. Saved caches hold checksums, so this is part of the format.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkv.blocks.digest import LANES, scramble
+from jaxkv.cache.arguments import is_key
+from jaxkv.placement import Placement, replicated
+
+_PANELS = 128  # On a CPU, an array is cut up if it has more than this part of all the numbers.
+_SMALLEST_PANEL = 2**18  # Numbers. A CPU sums so many in under a millisecond, however badly.
+
+# JAX's arrays are immutable, so each is read once. By its `id`, and then its place in the list.
+_known: dict[int, dict[int, np.ndarray]] = {}
+
+
+def checksum_on_host(arrays: Sequence[jax.Array]) -> np.ndarray:
+    """`uint32[LANES]` for concrete arrays. It reads only those that it has not seen before."""
+    unseen = [n for n, array in enumerate(arrays) if n not in _known.get(id(array), ())]
+    firsts = _first_places(len(arrays))
+    sums = jax.device_get([_checksum_of_one(arrays[n], firsts[n]) for n in unseen])
+    for n, lanes in zip(unseen, sums, strict=True):
+        if id(arrays[n]) not in _known:
+            weakref.finalize(arrays[n], _known.pop, id(arrays[n]), None)
+        _known.setdefault(id(arrays[n]), {})[n] = lanes
+    parts = [_known[id(array)][n] for n, array in enumerate(arrays)]
+    return np.reshape(parts, (-1, LANES)).sum(axis=0, dtype=np.uint32)
+
+
+@functools.partial(jax.jit, static_argnames="placement")
+def checksum_in_program(arrays: list[jax.Array], placement: Placement) -> jax.Array:
+    """The same as `checksum_on_host`, for arrays that may be traced."""
+    # The barrier keeps XLA from summing constant weights itself, which takes it minutes.
+    placed = list(zip(lax.optimization_barrier(arrays), _first_places(len(arrays)), strict=True))
+    if placement.platform == "cpu" and placement.mesh is None:
+        parts = _sum_by_panels(placed)
+    else:
+        parts = (_checksum_of_one(array, first) for array, first in placed)
+    return sum(parts, jnp.zeros(LANES, jnp.uint32))
+
+
+def _sum_by_panels(placed: list[tuple[jax.Array, np.uint32]]) -> Iterator[jax.Array]:
+    """Parts of the checksum. Hashes of one shape are first added up element by element.
+
+    A CPU vectorises that and shares it between threads, but does neither for a reduction.
+    """
+    largest = max(sum(array.size for array, _ in placed) // _PANELS, _SMALLEST_PANEL)
+    by_shape: dict[Any, list[tuple[jax.Array, np.uint32]]] = {}
+    for array, first in placed:
+        for panel, start in _cut(array, largest):
+            place = np.uint32((int(first) + start) % 2**32)
+            by_shape.setdefault((panel.shape, panel.dtype), []).append((panel, place))
+    for panels in by_shape.values():
+        total = functools.reduce(jnp.add, (_hash_numbers(*panel) for panel in panels))
+        if total.size * len(panels) > _SMALLEST_PANEL:
+            # Without the branch, XLA would fuse all the hashing into the reduction.
+            yield lax.cond(total.ravel()[0] == 0, _sum_lanes, _sum_lanes, total)
+        else:
+            yield _sum_lanes(total)
+
+
+def _cut(array: jax.Array, largest: int) -> list[tuple[jax.Array, int]]:
+    """Runs of the array's rows with about `largest` numbers each, and the numbers before each."""
+    if array.ndim < 2 or array.size <= largest or is_key(array) or array.dtype.itemsize > 4:
+        return [(array, 0)]
+    row = array.size // len(array)
+    count = max(largest // row, 1)
+    return [(array[start : start + count], start * row) for start in range(0, len(array), count)]
+
+
+@jax.jit
+def _checksum_of_one(array: jax.Array, first: jax.Array) -> jax.Array:
+    return _sum_lanes(_hash_numbers(array, first))
+
+
+@jax.jit
+def _hash_numbers(array: jax.Array, first: jax.Array) -> jax.Array:
+    """A hash of each number and its place, where the array's own places start at `first`."""
+    words = jnp.atleast_1d(_as_words(array))
+    places = first
+    for axis in range(words.ndim):
+        stride = np.uint32(math.prod(words.shape[axis + 1 :]) % 2**32)
+        places += stride * lax.broadcasted_iota(jnp.uint32, words.shape, axis)
+    return scramble(words, places)
+
+
+def _sum_lanes(hashes: jax.Array) -> jax.Array:
+    """`uint32[LANES]`: the sums of every fourth column."""
+    columns = replicated(hashes.sum(axis=range(hashes.ndim - 1), dtype=jnp.uint32))
+    return jnp.pad(columns, (0, -len(columns) % LANES)).reshape(-1, LANES).sum(0, jnp.uint32)
+
+
+def _as_words(array: jax.Array) -> jax.Array:
+    """The bits of each number in a uint32, or along a new last axis where it takes several."""
+    if is_key(array):
+        return jax.random.key_data(array)
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        return _as_words(jnp.stack([array.real, array.imag], axis=-1))
+    if array.dtype != bool:
+        bits = min(jax.dtypes.itemsize_bits(array.dtype), 32)
+        array = lax.bitcast_convert_type(array, jnp.dtype(f"uint{bits}"))
+    return array.astype(jnp.uint32)
+
+
+def _first_places(count: int) -> np.ndarray:
+    """`uint32[count]`: where the places of each array start. They are scattered at random."""
+    order = np.arange(count, dtype=np.uint32)
+    return np.asarray(scramble(order, order + 1))  # type: ignore[arg-type]
