@@ -1,24 +1,70 @@
 """Conversations as clients and data sets write them, in one spelling."""
 
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+from jaxkv.lines import MAX_NESTING
 
 Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 
+MAX_VALUES = 2**20  # The strings, numbers, lists and objects of one conversation.
+MAX_TEXT = 2**25  # Their characters.
+
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video", "file")
+_MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos", "attachments")
 
 
 def checked_messages(messages: Any) -> list[Message]:
     """A copy of a conversation, as plain dicts with no null fields. Each has a role and content."""
     if not isinstance(messages, list | tuple):
-        raise TypeError(f"expected a list of messages such as {_EXAMPLE}, got {messages!r:.60}")
+        raise TypeError(
+            f"expected a list of messages such as {_EXAMPLE}, got {reprlib.repr(messages)}"
+        )
     if not messages:
         raise ValueError("a conversation must have at least one message, got none")
-    return list(map(_checked_message, messages))
+    return list(map(_checked_message, checked_data(messages, "a conversation")))
+
+
+def checked_data(data: Any, name: str) -> Any:
+    """A copy that is made of JSON values alone, and is small enough to be walked and rendered."""
+    values = characters = 0
+
+    def copy(value: Any, depth: int) -> Any:
+        nonlocal values, characters
+        value = _as_builtin(value, name)
+        values, characters = values + 1, characters + (len(value) if isinstance(value, str) else 0)
+        if values > MAX_VALUES or characters > MAX_TEXT:
+            raise ValueError(
+                f"{name} must have at most {MAX_VALUES:,} values and {MAX_TEXT:,} characters, "
+                "got more"
+            )
+        if not isinstance(value, Mapping | list | tuple):
+            return value
+        if depth == MAX_NESTING:
+            raise ValueError(f"{name} must be nested at most {MAX_NESTING} deep, got more")
+        if isinstance(value, Mapping):
+            return {copy(key, depth + 1): copy(item, depth + 1) for key, item in value.items()}
+        return [copy(item, depth + 1) for item in value]
+
+    return copy(data, 0)
+
+
+def map_leaves(
+    change: Callable[[Any], Any], data: Any, change_key: Callable[[Any], Any] = lambda key: key
+) -> Any:
+    if isinstance(data, dict):
+        return {change_key(key): map_leaves(change, item, change_key) for key, item in data.items()}
+    if isinstance(data, list):
+        return [map_leaves(change, item, change_key) for item in data]
+    return change(data)
 
 
 def holds_data(message: Message) -> bool:
@@ -42,27 +88,45 @@ def text_of(content: str | list[Message]) -> str:
     return "\n".join(part["text"] for part in content)
 
 
+def _as_builtin(value: Any, name: str) -> Any:
+    if isinstance(value, str | int | float | None | Mapping | list | tuple):
+        return value
+    if hasattr(value, "model_dump"):  # One of the OpenAI client's objects.
+        return value.model_dump()
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, np.ndarray | np.generic):
+        return _as_builtin(value.tolist(), name)
+    if not isinstance(value, bytes) and type(value).__str__ is not object.__str__:
+        return str(value)  # Such as a date or a UUID.
+    raise TypeError(f"{name} must hold JSON values, got {reprlib.repr(value)}")
+
+
 def _checked_message(given: Any) -> Message:
     message = _fields(given)
+    if medium := next((name for name in _MEDIA_FIELDS if message.get(name)), None):
+        raise ValueError(f'a message must be text, got one with "{medium}"')
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list) or not all(map(_fields, calls)):
+        raise TypeError(f"tool_calls must be a list of objects, got {calls!r:.60}")
     # These two are OpenAI's older spelling of a call and its result.
     if "function_call" in message:
-        call = {"type": "function", "function": message.pop("function_call")}
-        message.setdefault("tool_calls", [call])
+        function = message.pop("function_call")
+        if function not in [call.get("function") for call in calls]:
+            calls = [*calls, {"type": "function", "function": function}]
     if message.get("role") == "function":
         message["role"] = "tool"
-
-    calls = message.pop("tool_calls", [])
-    if not isinstance(calls, list | tuple) or not all(map(_fields, calls)):
-        raise TypeError(f"tool_calls must be a list of objects, got {calls!r:.60}")
     if calls:
         message["tool_calls"] = list(map(_checked_call, calls))
     if holds_data(message):
         return message
 
     # An assistant's "content" may be null. It may be missing only beside a call or a refusal.
-    is_silent = calls or (message.get("role") == "assistant" and "content" in _all_fields(given))
-    content = message.get("content", message.get("refusal", "" if is_silent else None))
-    if not isinstance(message.get("role"), str) or not isinstance(content, str | list | tuple):
+    is_silent = calls or (message.get("role") == "assistant" and "content" in given)
+    content = message.get("content", "" if is_silent else None)
+    if not content and "refusal" in message:
+        content = message["refusal"]
+    if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
         raise TypeError(f"a message must be like {_EXAMPLE}, got {given!r:.60}")
     message["content"] = content if isinstance(content, str) else list(map(_checked_part, content))
     return message
@@ -92,11 +156,7 @@ def _not_text(part: Any) -> ValueError:
     return ValueError(f"a part of a message must be text, like {example}, got {part!r:.60}")
 
 
-def _all_fields(value: Any) -> Mapping[str, Any]:
-    """The fields of a mapping, or of one of the OpenAI client's objects. Others have none."""
-    value = value.model_dump() if hasattr(value, "model_dump") else value
-    return value if isinstance(value, Mapping) else {}
-
-
 def _fields(value: Any) -> Message:
-    return {name: field for name, field in _all_fields(value).items() if field is not None}
+    """The fields of an object that are not null. Other values have none."""
+    fields = value if isinstance(value, dict) else {}
+    return {name: field for name, field in fields.items() if field is not None}

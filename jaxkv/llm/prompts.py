@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import numbers
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -70,7 +71,9 @@ class Encoder:
         elif is_list_of_strings(continuation):
             raise TypeError("a pair has one continuation: write [(context, c) for c in choices]")
         elif not isinstance(continuation, str | _LISTS) or _starts_with_message(continuation):
-            raise TypeError(f"a continuation is a string or token ids, got {continuation!r:.60}")
+            raise TypeError(
+                f"a continuation is a string or token ids, got {reprlib.repr(continuation)}"
+            )
         head = self._context(context, args)
         if not isinstance(continuation, str):
             return np.concatenate([head, self._from_caller(continuation)]), len(head)
@@ -140,7 +143,7 @@ def _checked_ids(value: Any) -> np.ndarray:
             return ids.astype(np.int64)
         if ids.ndim > 1:
             raise TypeError(f"token ids must be one list, got shape {ids.shape}: pass each row")
-    raise TypeError(f"token ids must be one list of integers, got {value!r:.60}")
+    raise TypeError(f"token ids must be one list of integers, got {reprlib.repr(value)}")
 
 
 def listed_prompts(prompts: Any) -> list[Prompt]:
@@ -148,7 +151,7 @@ def listed_prompts(prompts: Any) -> list[Prompt]:
     if isinstance(prompts, str):
         return [prompts]
     if isinstance(prompts, bytes | Mapping) or not hasattr(prompts, "__iter__"):
-        raise TypeError(f"{expected}, got {prompts!r:.60}")
+        raise TypeError(f"{expected}, got {reprlib.repr(prompts)}")
     listed = list(np.asarray(prompts) if isinstance(prompts, jax.Array) else prompts)
     for index, prompt in enumerate(listed):
         if _is_number(prompt):
@@ -157,7 +160,7 @@ def listed_prompts(prompts: Any) -> list[Prompt]:
             continue
         else:
             hint = ". Pass a conversation to chat()" if isinstance(prompt, Mapping) else ""
-        raise TypeError(f"{expected}, got {prompt!r:.60} at index {index}{hint}")
+        raise TypeError(f"{expected}, got {reprlib.repr(prompt)} at index {index}{hint}")
     return listed
 
 
@@ -167,8 +170,8 @@ def listed_pairs(pairs: Any) -> list[Pair]:
     for pair in listed:
         if not isinstance(pair, list | tuple) or len(pair) != 2 or _is_number(pair[0]):
             raise TypeError(
-                f'expected a list of pairs, such as [("The sky is", " blue")], got {pair!r:.60} '
-                "in place of a pair"
+                f'expected a list of pairs, such as [("The sky is", " blue")], got '
+                f"{reprlib.repr(pair)} in place of a pair"
             )
     return listed
 

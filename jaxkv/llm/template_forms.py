@@ -8,10 +8,12 @@ template mangles the form that it came in.
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
+from jaxkv.lines import parse_json
 from jaxkv.llm.messages import Message, holds_data, text_of, text_part
+from jaxkv.llm.sandbox import TemplateRefusal
 
 Render = Callable[[list[Message]], str]
 
@@ -23,38 +25,55 @@ _CONTENTS = {
 }
 # The signs of a `repr`, of JSON that is quoted twice, and of parts that are shown as JSON.
 _MANGLED = f"'{_MARKS[0]}'", f'\\"{_MARKS[0]}', f'"text": "{_MARKS[0]}'
-# transformers drops null fields, and DeepSeek's templates show a call only if the content is null.
-_WITH_NULL_CONTENT = (
-    "{% set kept = namespace(messages=[]) %}{% for message in messages %}"
-    "{% set kept.messages = kept.messages + [dict({'content': none}, **message)] %}"
-    "{% endfor %}{% set messages = kept.messages %}{{ '' }}"
-)
+_NEAR = 8  # Characters: enough for the quotes and brackets around a mark.
+_INSTRUCTIONS = ("system", "developer")
 
 
-def source_for(messages: list[Message], source: str) -> str:
-    """The template to render these messages with."""
-    return _WITH_NULL_CONTENT * any(message["content"] is None for message in messages) + source
+def example_call(arguments: Any, content: str | None = "") -> Message:
+    """An assistant's message with one call. Mistral's templates want an id of nine characters."""
+    function = {"name": "f", "arguments": arguments}
+    call = {"id": "123456789", "type": "function", "function": function}
+    return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+
+def simplify(messages: list[Message]) -> list[Message]:
+    """The same conversation for a template that has failed on it: with fewer forms and messages."""
+    return [
+        message | {"content": _as_json(message["content"])} if holds_data(message) else message
+        for message in _join_instructions(messages, _INSTRUCTIONS)
+    ]
 
 
 class Forms:
     """What a template takes, as far as `render` has shown. `known` keeps that for later calls."""
 
-    def __init__(self, source: str, render: Render, known: dict[Any, bool]) -> None:
+    def __init__(self, source: str, render: Render, known: dict[Any, str]) -> None:
         self._source, self._render, self._known = source, render, known
         self._failed: set[Any] = set()
 
     def fitted(self, messages: list[Message]) -> list[Message]:
         """The messages, which come from `checked_messages`, in forms that the template takes."""
         if "developer" not in self._source:
-            messages = _without_developer(messages)
-        return list(map(self._fitted, messages))
+            messages = [
+                message | {"role": "system"} if message["role"] == "developer" else message
+                for message in _join_instructions(messages, ["developer"])
+            ]
+        return [self._fitted(each) for message in messages for each in self._split(message)]
+
+    def _split(self, message: Message) -> list[Message]:
+        """A text and the calls beside it, as two messages if the template would show only one."""
+        if "tool_calls" not in message or not message["content"]:
+            return [message]
+        if self._shown("both", self._fitted(example_call({"key": _MARKS[1]}, _MARKS[0]))):
+            return [message]
+        return [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
 
     def _fitted(self, message: Message) -> Message:
         content, role = message["content"], message["role"]
         form = "data" if holds_data(message) else "text" if isinstance(content, str) else "parts"
         if not self._takes_content(role, form):
             if form == "data":
-                content = json.dumps(content, ensure_ascii=False)
+                content = _as_json(content)
             elif form == "parts":
                 content = text_of(content)
             elif self._takes_content(role, "parts"):
@@ -67,56 +86,67 @@ class Forms:
         return message | {"content": content, "tool_calls": calls}
 
     def _fitted_call(self, call: Message, content: Any) -> Message:
-        def takes(as_text: bool) -> bool:
-            return self._takes_arguments(as_text, None if content is None else "")
-
+        as_text, as_object = self._shown_arguments(None if content is None else "")
         function = call.get("function", call)
         arguments = function.get("arguments")
-        if isinstance(arguments, str) and not takes(as_text=True):
+        # A template with a notation of its own, as Gemma 4's, prints JSON text inside that.
+        if isinstance(arguments, str) and (not as_text or as_object not in ("", as_text)):
             with contextlib.suppress(ValueError):  # A model's broken JSON stays as it was written.
-                arguments = json.loads(arguments or "{}")
-        elif isinstance(arguments, dict) and not takes(as_text=False) and takes(as_text=True):
-            arguments = json.dumps(arguments, ensure_ascii=False)
+                arguments = parse_json(arguments or "{}", "arguments")
+        elif isinstance(arguments, dict) and as_text and not as_object:
+            arguments = _as_json(arguments)
         else:
             return call
         function = function | {"arguments": arguments}
         return call | {"function": function} if "function" in call else function
 
     def _takes_content(self, role: str, form: str) -> bool:
-        return self._shows((role, form), {"role": role, "content": _CONTENTS[form]})
+        return bool(self._shown((role, form), {"role": role, "content": _CONTENTS[form]}))
 
     def _takes_calls(self, content: str | None) -> bool:
-        return self._takes_arguments(False, content) or self._takes_arguments(True, content)
+        return any(self._shown_arguments(content))
 
-    def _takes_arguments(self, as_text: bool, content: str | None) -> bool:
+    def _shown_arguments(self, content: str | None) -> tuple[str, str]:
+        """What `_shown` gives for a call whose arguments are JSON text, and are an object."""
         arguments = dict([_MARKS])
-        function = {"name": "f", "arguments": json.dumps(arguments) if as_text else arguments}
-        call = {"id": "123456789", "type": "function", "function": function}
-        probe = {"role": "assistant", "content": content, "tool_calls": [call]}
-        return self._shows((as_text, content), probe)
+        as_text = self._shown((str, content), example_call(json.dumps(arguments), content))
+        return as_text, self._shown((dict, content), example_call(arguments, content))
 
-    def _shows(self, form: Any, probe: Message) -> bool:
-        """Whether the template renders the marks in `probe` unmangled. `form` keys the answer."""
+    def _shown(self, form: Any, probe: Message) -> str:
+        """What the template writes from just before the probe's marks to just after them.
+
+        It is empty if they are missing or mangled. `form` keys the answer.
+        """
         if form not in self._known and form not in self._failed:
             question = {"role": "user", "content": "?"}
             orders = {"user": [probe], "system": [probe, question]}
             try:
                 text = self._render(orders.get(probe["role"], [question, probe]))
-            except ValueError:  # This is not kept, as the fault may lie with this call's arguments.
+            except TemplateRefusal:  # This is not kept, as this call's arguments may be at fault.
                 self._failed.add(form)
             else:
-                is_whole = all(mark in text for mark in _MARKS)
-                self._known[form] = is_whole and not any(sign in text for sign in _MANGLED)
-        return self._known.get(form, False)
+                start, end = sorted(map(text.find, _MARKS))
+                is_whole = start >= 0 and not any(sign in text for sign in _MANGLED)
+                near = text[max(start - _NEAR, 0) : end + len(_MARKS[1]) + _NEAR]
+                self._known[form] = near if is_whole else ""
+        return self._known.get(form, "")
 
 
-def _without_developer(messages: list[Message]) -> list[Message]:
-    """Makes each developer message a system message, or part of one that comes just before it."""
-    kept: list[Message] = []
+def _as_json(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False)
+
+
+def _join_instructions(messages: list[Message], roles: Container[str]) -> list[Message]:
+    """Makes each message of these roles part of a system or developer message just before it."""
+    runs: list[list[Message]] = []
     for message in messages:
-        if message["role"] == "developer":
-            message = message | {"role": "system"}
-            if kept and kept[-1]["role"] == "system":
-                message["content"] = "\n".join(text_of(m["content"]) for m in (kept.pop(), message))
-        kept.append(message)
-    return kept
+        if message["role"] in roles and runs and runs[-1][0]["role"] in _INSTRUCTIONS:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+
+    def join(run: list[Message]) -> Message:
+        fields = {name: field for message in reversed(run) for name, field in message.items()}
+        return fields | {"content": "\n".join(text_of(message["content"]) for message in run)}
+
+    return [join(run) if len(run) > 1 else run[0] for run in runs]

@@ -1,15 +1,16 @@
 """From text and conversations to token ids, through a tokenizer of transformers."""
 
+import collections
 import functools
-import warnings
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-import jinja2
 import tokenizers
 
-from jaxkv.llm.messages import Message, Messages, checked_messages
-from jaxkv.llm.template_forms import Forms, source_for
+from jaxkv.llm.chat_template import SANDBOX, ChatTemplate
+from jaxkv.llm.control_tokens import count_unbroken, split_at_breaks
+from jaxkv.llm.messages import Messages, checked_messages
 from jaxkv.llm.tokenizer_files import read_tokenizer
 from jaxkv.models import hub
 from jaxkv.models.hub import CheckpointError
@@ -20,8 +21,6 @@ MAX_CHARACTERS = 2**24  # Tokenizing takes some hundred bytes of memory for each
 _SLICE = 2**16  # The characters that are counted at a time, in a text that may be far too long.
 _CONTEXT = 8  # The tokens before a continuation that may have a say in how it is tokenized.
 _MAX_TRANSIENT = 16
-# A caller's template arguments must not change the form of the result.
-_ONE_LIST = {"return_dict": False, "return_tensors": None, "padding": False, "truncation": False}
 
 
 class Tokenizer:
@@ -49,7 +48,9 @@ class Tokenizer:
         framed, size = pretrained.encode("a"), len(self.word)
         place = next((i for i in range(len(framed)) if framed[i : i + size] == self.word), 0)
         self._bos: list[int] = framed[:place]  # What it puts before every text. It may be empty.
-        self._known_forms: dict[str, dict[Any, bool]] = {}  # By template.
+        self._templates: dict[str, ChatTemplate] = {}  # By source.
+        if pretrained.chat_template is not None:
+            SANDBOX.start()  # So that it is ready when the weights are.
 
     @classmethod
     def load(cls, name_or_folder: hub.Source, revision: str | None = None) -> Self:
@@ -75,13 +76,43 @@ class Tokenizer:
         conversation gets only the special tokens that its template writes.
         """
         if not isinstance(prompt, str):
-            return self._encode_chat(checked_messages(prompt), template_args, max_seq_len)
+            text = self.render(prompt, template_args)
+            return self.encode_rendered(text, template_args, max_seq_len)
         self._check_text(prompt, max_seq_len)
         ids, bos = self._ids(prompt), self._bos
         skipped = 0
         while bos and ids[skipped : skipped + len(bos)] == bos:
             skipped += len(bos)
         return bos + ids[skipped:]
+
+    def render(self, messages: Messages, template_args: Mapping[str, Any] | None = None) -> str:
+        """A conversation's text, for `encode_rendered`.
+
+        Where the conversation spells a control token, an invisible character breaks it up.
+        """
+        checked = checked_messages(messages)
+        return self._template(template_args).render(checked, template_args or {})
+
+    def encode_rendered(
+        self,
+        text: str,
+        template_args: Mapping[str, Any] | None = None,
+        max_seq_len: int | None = None,
+    ) -> list[int]:
+        """The ids of a text that `render` gave with these arguments. More may have been added."""
+        template = self._template(template_args)
+        first, *rest = pieces = split_at_breaks(text, template.control_tokens)
+        self._check_text("".join(pieces), max_seq_len)
+        ids, ids_of = self._ids(first), functools.cache(self._ids_after)
+        for piece in rest:
+            ids += ids_of(piece)
+        # A tokenizer that normalizes text can make a control token of what did not spell it.
+        unknown = self.pretrained.unk_token, getattr(self.backend.model, "unk_token", None)
+        for id, count in collections.Counter(ids).items():
+            token = template.control_ids.get(id)
+            if token and token not in unknown and count > count_unbroken(text, token):
+                raise ValueError(f"the tokenizer would read some of its text as the token {token}")
+        return ids
 
     def encode_after(
         self, context: Sequence[int], text: str, max_seq_len: int | None = None
@@ -91,11 +122,7 @@ class Tokenizer:
         Tokenized alone, the text would get the space that SentencePiece starts a text with.
         """
         self._check_text(text, max_seq_len)
-        for before in self.decode(context[-_CONTEXT:], skip_special_tokens=False), "\n":
-            head, whole = self._ids(before), self._ids(before + text)
-            if head and whole[: len(head)] == head:
-                return whole[len(head) :]
-        return self._ids(text)
+        return self._ids_after(text, self.decode(context[-_CONTEXT:], skip_special_tokens=False))
 
     def transient_tokens(self, template_args: Mapping[str, Any] | None) -> int:
         """How many of a rendered conversation's last tokens are gone from its next turn.
@@ -104,9 +131,8 @@ class Tokenizer:
         """
         roles = "user", "assistant", "user"
         messages: list[Any] = [{"role": role, "content": "a"} for role in roles]
-        arguments = _with_defaults(template_args) | {"tokenize": True}
         try:
-            first, second = (self._apply_template(messages[:n], arguments) for n in (1, 3))
+            first, second = (self.encode(messages[:n], template_args) for n in (1, 3))
         except ValueError:
             return 0
         lasting = next((n for n, id in enumerate(first) if second[n : n + 1] != [id]), len(first))
@@ -124,44 +150,14 @@ class Tokenizer:
                 "instruct model"
             )
 
-    def _encode_chat(
-        self,
-        messages: list[Message],
-        template_args: Mapping[str, Any] | None,
-        max_seq_len: int | None,
-    ) -> list[int]:
+    def _template(self, template_args: Mapping[str, Any] | None) -> ChatTemplate:
         if not isinstance(template_args, Mapping | None):
-            raise TypeError(f"template_args must be a mapping, got {template_args!r:.60}")
-        arguments = _with_defaults(template_args)
-        if arguments.get("chat_template") is None:
+            raise TypeError(f"template_args must be a mapping, got {reprlib.repr(template_args)}")
+        own, tools = map((template_args or {}).get, ("chat_template", "tools"))
+        if own is None:
             self.require_template()
-        source = self.pretrained.get_chat_template(*map(arguments.get, ("chat_template", "tools")))
-        given = arguments | {"tool_calls": any("tool_calls" in message for message in messages)}
-        for name in "tools", "documents", "tool_calls":
-            if given.get(name) and name not in source:
-                warnings.warn(f"the chat template has no place for {name}", stacklevel=2)
-
-        def apply(messages: list[Message], **changes: Any) -> Any:
-            template = {"chat_template": source_for(messages, source)}
-            return self._apply_template(messages, arguments | template | changes)
-
-        render = functools.partial(apply, tokenize=False, sanitize_control_tokens=False)
-        closed = functools.partial(render, continue_final_message=False)
-        messages = Forms(source, closed, self._known_forms.setdefault(source, {})).fitted(messages)
-        self._check_text(render(messages), max_seq_len)
-        # The text is not tokenized as it is, because transformers can tell which of its special
-        # tokens the template wrote, and some tokenizers ask it to keep those alone.
-        return apply(messages, tokenize=True, tokenizer_kwargs={"verbose": False})
-
-    def _apply_template(self, messages: list[Message], arguments: dict[str, Any]) -> Any:
-        try:
-            return self.pretrained.apply_chat_template(messages, **arguments | _ONE_LIST)
-        except jinja2.TemplateSyntaxError as error:
-            raise CheckpointError(
-                f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"
-            ) from None
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise ValueError(f"the chat template refused the conversation: {error}") from error
+        source = self.pretrained.get_chat_template(own, tools)
+        return self._templates.setdefault(source, ChatTemplate(self.pretrained, source))
 
     def _check_text(self, text: str, max_seq_len: int | None) -> None:
         """Refuses what is not Unicode or is far too long, before all of it is tokenized."""
@@ -188,7 +184,9 @@ class Tokenizer:
     def _ids(self, text: str) -> list[int]:
         return self.pretrained.encode(text, add_special_tokens=False, verbose=False)
 
-
-def _with_defaults(template_args: Mapping[str, Any] | None) -> dict[str, Any]:
-    arguments = dict(template_args or {})
-    return {"add_generation_prompt": not arguments.get("continue_final_message")} | arguments
+    def _ids_after(self, text: str, *contexts: str) -> list[int]:
+        for before in *contexts, "\n":
+            head, whole = self._ids(before), self._ids(before + text)
+            if head and whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self._ids(text)

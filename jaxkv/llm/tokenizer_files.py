@@ -3,7 +3,6 @@
 import json
 import os
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -59,13 +58,16 @@ def _copy_as_utf8(source: Path, target: Path) -> None:
 
 
 def _drop_own_code(name: str, folder: Path, copy: Path) -> None:
-    """transformers would refuse a tokenizer that names a class of its own, even beside its data."""
+    """A tokenizer that names code of its own is read only if transformers now has its class."""
     settings = hub.optional_json(folder / "tokenizer_config.json")
     if settings.pop("auto_map", None):
-        cause = f"the tokenizer of {name} names code of its own (auto_map), which is not run"
-        if not (folder / "tokenizer.json").exists():
-            raise CheckpointError(f"{cause}, and it has no tokenizer.json")
-        warnings.warn(f"{cause}: it is read from tokenizer.json", stacklevel=2)
+        stated = str(settings.get("tokenizer_class")).removesuffix("Fast")
+        if not hasattr(import_transformers(), stated):
+            raise CheckpointError(
+                f"the tokenizer of {name} is code of its own, which is not run, and tokenizer.json "
+                "may tokenize differently. Pass LLM a tokenizer that you have loaded, or, to use "
+                'tokenizer.json, remove "auto_map" from tokenizer_config.json'
+            )
         (copy / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

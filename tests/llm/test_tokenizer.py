@@ -14,6 +14,7 @@ from tests.llm import tiny
 from tests.llm.tiny import BOS, EOS, VOCAB, ids, user, write_json
 
 TOOLS = [{"type": "function", "function": {"name": "weigh"}}]
+SAID = "{{ messages[0].content }}"
 
 
 def rendered(tokenizer, messages, **template_args):
@@ -28,7 +29,7 @@ def test_a_text_has_exactly_one_bos(make_tokenizer, text):
 
 @pytest.mark.parametrize("count", [0, 1, 2])
 def test_a_chat_has_the_bos_tokens_that_its_template_writes(make_tokenizer, count):
-    tokenizer = make_tokenizer(chat_template="{{ bos_token }}" * count + "go")
+    tokenizer = make_tokenizer(chat_template="{{ bos_token }}" * count + SAID)
     assert tokenizer.encode([user("hi")]).count(BOS) == count
 
 
@@ -62,8 +63,10 @@ def test_a_llama_tokenizer_that_is_not_legacy_puts_no_space_behind_a_special_tok
 def test_the_checkpoints_own_code_is_never_run(make_tokenizer, tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     write_json(tmp_path / "config.json", {"model_type": "llama"})
-    with pytest.warns(UserWarning, match="code of its own"):
-        tokenizer = make_tokenizer(auto_map={"AutoTokenizer": ["own.Slow", "own.Fast"]})
+    own = {"auto_map": {"AutoTokenizer": ["own.Slow", "own.Fast"]}}
+    with pytest.raises(CheckpointError, match="code of its own, which is not run"):
+        make_tokenizer(tokenizer_class="Fast", **own)
+    tokenizer = make_tokenizer(tokenizer_class="LlamaTokenizerFast", **own)
     assert tokenizer.encode("hi")[-2:] == ids("h", "i") and not (tmp_path / "ran").exists()
 
 
@@ -117,25 +120,32 @@ def test_files_that_an_editor_has_saved_read_like_clean_ones(tmp_path, encoding)
 
 @pytest.mark.parametrize("place", ["config", "folder"])
 def test_tools_choose_the_template_for_them(make_tokenizer, tmp_path, place):
-    sources = {"default": "plain", "tool_use": "{{ tools[0].function.name }}"}
+    sources = {"default": SAID + " plain", "tool_use": SAID + " {{ tools[0].function.name }}"}
     if place == "folder":
         (tmp_path / "chat_template.jinja").write_text(sources["default"])
         (tmp_path / "additional_chat_templates").mkdir()
         (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(sources["tool_use"])
     named = [{"name": name, "template": source} for name, source in sources.items()]
     tokenizer = make_tokenizer(chat_template=named if place == "config" else None)
-    assert rendered(tokenizer, [user("hi")]) == "plain"
-    assert rendered(tokenizer, [user("hi")], tools=TOOLS) == "weigh"
+    assert rendered(tokenizer, [user("hi")]) == "hi plain"
+    assert rendered(tokenizer, [user("hi")], tools=TOOLS) == "hi weigh"
 
 
-def test_tools_that_a_template_has_no_place_for_are_warned_of(make_tokenizer):
-    with pytest.warns(UserWarning, match="no place for tools"):
-        make_tokenizer().encode([user("hi")], {"tools": TOOLS})
+@pytest.mark.parametrize(
+    ("template_args", "lost"),
+    [({"tools": TOOLS}, "tool {'name': 'weigh'}"), ({"documents": [{"text": "a"}]}, "document")],
+)
+def test_arguments_that_a_template_has_no_place_for_are_refused(
+    make_tokenizer, template_args, lost
+):
+    tokenizer = make_tokenizer(chat_template="{# tools, documents #}" + SAID)
+    with pytest.raises(ValueError, match=f"no place for the {lost}"):
+        tokenizer.encode([user("hi")], template_args)
 
 
 def test_a_processors_template_is_the_last_resort(make_tokenizer, tmp_path):
-    write_json(tmp_path / "chat_template.json", {"chat_template": "{{ eos_token }}"})
-    assert make_tokenizer(chat_template=None).encode([user("hi")]) == [EOS]
+    write_json(tmp_path / "chat_template.json", {"chat_template": "{{ eos_token }}" + SAID})
+    assert make_tokenizer(chat_template=None).encode([user("hi")]) == [EOS, *ids("h", "i")]
     assert make_tokenizer().encode([user("hi")])[0] == BOS
 
 
@@ -143,12 +153,16 @@ def test_the_last_message_can_be_left_open(make_tokenizer):
     messages = [user("hi"), {"role": "assistant", "content": "So"}]
     text = rendered(make_tokenizer(), messages, continue_final_message=True)
     assert text == "<s>user: hi<end>assistant: So"
+    with pytest.raises(ValueError, match="rule each other out"):
+        rendered(
+            make_tokenizer(), messages, continue_final_message=True, add_generation_prompt=True
+        )
 
 
 def test_template_arguments_do_not_change_the_form_of_the_result(make_tokenizer):
-    tokenizer = make_tokenizer(chat_template="{{ mood }}")
+    tokenizer = make_tokenizer(chat_template=SAID + " {{ mood }}")
     habits = {"tokenize": False, "return_dict": True, "truncation": True, "max_length": 1}
-    assert rendered(tokenizer, [user("hi")], mood="calm", **habits) == "calm"
+    assert rendered(tokenizer, [user("hi")], mood="calm", **habits) == "hi calm"
 
 
 @pytest.mark.parametrize(
