@@ -64,19 +64,33 @@ def parse_json(line: str, where: str) -> Any:
     """The JSON value on a line. `where`, such as "trace.jsonl, line 3", starts any message.
 
     Raises:
-      ValueError: It is not JSON, or is nested more than `MAX_NESTING` deep.
+      ValueError: It is not JSON, repeats a field, or is nested more than `MAX_NESTING` deep.
     """
     if line.count("[") + line.count("{") > MAX_NESTING:
         steps = (1 if bracket in "[{" else -1 for bracket in _STRING_OR_FILLER.sub("", line))
         if any(depth > MAX_NESTING for depth in itertools.accumulate(steps)):
             raise ValueError(f"{where}: JSON must be nested at most {MAX_NESTING} deep, got more")
     try:
-        return json.loads(line)
+        return _DECODER.decode(line)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except KeyError as error:
+        cause = f"the field {error} has two values"
     except ValueError:
         cause = "a number has too many digits"
     raise ValueError(f"{where}: expected one JSON value on the line ({cause})")
+
+
+def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python would keep the last of a field's values, and drop the others."""
+    if len(fields := dict(pairs)) < len(pairs):
+        for name, value in pairs:
+            if value != fields[name] and value is not fields[name]:
+                raise KeyError(name)
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_as_object)
 
 
 def _checked(line: str) -> str:

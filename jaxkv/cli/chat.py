@@ -4,14 +4,11 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxkv.cli import options, sampling
 from jaxkv.lines import read_lines
 from jaxkv.llm.results import PromptError
-
-if TYPE_CHECKING:
-    from jaxkv.llm.llm import LLM
 
 Message = dict[str, str]
 
@@ -30,21 +27,23 @@ def run(arguments: argparse.Namespace) -> None:
         llm._tokenizer.require_template()
         keywords = sampling.keywords(llm, arguments, [flags])
         keywords["template_args"] = arguments.template_args
-        history: list[Message] = []
+        history: list[Message] = opening
         for line in _typed() if is_live else (line.strip() for _, line in read_lines("-")):
             if line == "/new":
-                history = []
+                history = opening
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                history, stream = _fitted(llm, opening, asked, keywords)
+                stream = llm.stream(asked, **keywords)
             except ValueError as error:
-                cause = error.cause if isinstance(error, PromptError) else error
+                cause = error.cause if isinstance(error, PromptError) else str(error)
+                if history is not opening:
+                    cause += ". /new starts a new conversation"
                 if not is_live:
-                    raise ValueError(f"the message {line!r:.40}: {cause}") from None
-                _note(f"not sent: {cause}")
+                    raise ValueError(f"the conversation up to {line!r:.40}: {cause}") from None
+                _note(f"the conversation was not sent: {cause}")
                 continue
-            history.append({"role": "assistant", "content": _print_reply(stream, is_live)})
+            history = [*asked, {"role": "assistant", "content": _print_reply(stream, is_live)}]
             usage = llm.usage
             _note(
                 f"{usage.cached_tokens:,} of {usage.prompt_tokens:,} tokens reused; "
@@ -63,25 +62,6 @@ def _typed() -> Iterator[str]:
         except EOFError:
             print()
             return
-
-
-def _fitted(
-    llm: "LLM", opening: list[Message], history: list[Message], keywords: dict[str, Any]
-) -> tuple[list[Message], Generator[str, None, None]]:
-    """The history without the oldest turns that leave no room for a reply, and that reply."""
-    longest = llm.cache.config.max_seq_len
-    room, start = longest - min(keywords["max_new_tokens"], longest // 2), 0
-    while start + 1 < len(history):
-        # What is far too long is refused unread. If the message is to blame, `stream` says so.
-        with contextlib.suppress(ValueError):
-            messages = opening + history[start:]
-            if len(llm._tokenizer.encode(messages, keywords["template_args"], longest)) <= room:
-                break
-        start += 2
-    stream = llm.stream(opening + history[start:], **keywords)
-    if start:
-        _note(f"the conversation outgrew max_seq_len; oldest turns forgotten: {start // 2}")
-    return history[start:], stream
 
 
 def _print_reply(stream: Generator[str, None, None], may_interrupt: bool) -> str:

@@ -4,7 +4,6 @@ import argparse
 import array
 import sys
 import textwrap
-import warnings
 from typing import Any
 
 from jaxkv.cli import options, sampling, strict_json
@@ -38,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     requests = [request.prepared(defaults) for request in given]
     settings = [sampling.for_request(request, flags) for request in requests]
     n = _common_n(requests, settings)
-    _warn_of_unused(requests)
+    _refuse_unsupported(requests, arguments.keep_special_tokens)
     prompts = [_plain(request.prompt) for request in requests]
     args, salts = [r.template_args or None for r in requests], [r.salt for r in requests]
     with options.loaded(arguments) as llm:
@@ -95,10 +94,17 @@ def _common_n(requests: list[Request], settings: list[sampling.Settings]) -> int
     return first
 
 
-def _warn_of_unused(requests: list[Request]) -> None:
-    if having := [request for request in requests if request.unused]:
-        names = ", ".join(dict.fromkeys(name for request in having for name in request.unused))
-        warnings.warn(f"from {having[0].where} on, fields are not used: {names}", stacklevel=2)
+def _refuse_unsupported(requests: list[Request], keeps_special_tokens: bool) -> None:
+    for request in requests:
+        for name in request.unsupported:
+            remedy = "Remove it, to run without it"
+            if name == "skip_special_tokens":
+                if keeps_special_tokens:
+                    continue
+                remedy = "--keep-special-tokens does that for all lines"
+            raise ValueError(
+                f'{request.where}: "{name}" is not supported, and may change the output. {remedy}'
+            )
 
 
 def _plain(prompt: Any) -> Any:

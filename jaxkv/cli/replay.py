@@ -21,7 +21,7 @@ from jaxkv.lines import source_name
 from jaxkv.replay.engine import Outcome, replay
 from jaxkv.replay.stand_ins import unbounded_blocks
 from jaxkv.replay.trace import Trace, spooled
-from jaxkv.request_files import FORMATS, Defaults, Request, read_requests
+from jaxkv.request_files import FORMATS, Defaults, FinalTurn, Request, read_requests
 
 _SWEEP_STEPS, _SWEEP_MAX_BLOCKS = 8, 2**22
 _DEFAULT_CHECKPOINTS = 128  # What a cache of 64 slots keeps by default.
@@ -145,6 +145,8 @@ def _tokenized(requests: Iterable[Request], arguments: argparse.Namespace) -> It
                 f"{given.where}: the prompt is text ({reprlib.repr(given.prompt)}), which needs a "
                 "tokenizer. Pass --model, or give token ids"
             )
+        if given.final_turn is FinalTurn.UNKNOWN:  # A log holds what a server was sent.
+            given = dataclasses.replace(given, final_turn=FinalTurn.HISTORY)
         request = given.prepared(defaults)
         try:
             ids = given.prompt and tokenizer().encode(request.prompt, request.template_args)

@@ -1,4 +1,4 @@
-"""How `generate` and `chat` sample: as their flags say, or else a batch line or the checkpoint."""
+"""How `generate` and `chat` sample: as their flags say, or else a file's line or the checkpoint."""
 
 import argparse
 import dataclasses
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxkv import Sampling
-from jaxkv.checks import whole_number
+from jaxkv.checks import MAX_SAMPLES, whole_number
 from jaxkv.cli.options import positive
 from jaxkv.generation.sampling import GREEDY, per_request
 from jaxkv.request_files import Request
@@ -100,6 +100,8 @@ def _checked(settings: Mapping[str, Any]) -> Settings:
         for name, value in settings.items():
             if name == "stop":
                 checked[name] = _stop_strings(value)
+            elif name == "n":
+                whole_number(name, value, most=MAX_SAMPLES)
             elif name not in _FIELDS:
                 whole_number(name, value, least=0 if name == "seed" else 1)
             elif type(value) not in (int, float) or (type(value) is int and abs(value) >= 2**31):

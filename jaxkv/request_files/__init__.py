@@ -1,6 +1,6 @@
 """The reader of requests, one on each line of a file, for `generate --file` and `replay`."""
 
 from jaxkv.request_files.reader import FORMATS, read_requests
-from jaxkv.request_files.request import Defaults, Hashes, Request
+from jaxkv.request_files.request import Defaults, FinalTurn, Hashes, Request
 
-__all__ = ["FORMATS", "Defaults", "Hashes", "Request", "read_requests"]
+__all__ = ["FORMATS", "Defaults", "FinalTurn", "Hashes", "Request", "read_requests"]

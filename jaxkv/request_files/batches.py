@@ -19,6 +19,7 @@ SETTINGS = {
 BOOKKEEPING = {
     *("custom_id", "model", "user", "metadata", "store", "stream", "stream_options", "logprobs"),
     *("service_tier", "priority", "request_id", "prompt_cache_key", "safety_identifier"),
+    *("prompt_cache_retention", "prediction", "background"),
 }
 
 _ENDPOINTS = ("/completions", "/responses")
@@ -58,8 +59,8 @@ def _from_responses(body: Fields) -> Fields:
         body["tools"] = [
             *map(conversations.as_tool, conversations.objects(body["tools"], '"tools"'))
         ]
-    if isinstance(reasoning := body.get("reasoning"), dict) and reasoning.get("effort"):
-        body["reasoning_effort"] = body.pop("reasoning")["effort"]
+    if isinstance(body.get("reasoning"), dict):
+        body |= {f"reasoning_{name}": value for name, value in body.pop("reasoning").items()}
     if "text" in body:  # Here it is the format of the output, and no prompt.
         body["text.format"] = body.pop("text")
     return body | {"messages": messages}

@@ -28,7 +28,8 @@ def from_responses(items: Any) -> Messages:
     for item in objects(items, '"input"'):
         kind = item.get("type") or "message"
         if kind == "message":
-            messages.append({"role": item.get("role"), "content": item.get("content")})
+            rest = {name: value for name, value in item.items() if name != "type"}
+            messages.append({"role": None} | rest)
         elif kind == "function_call":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
@@ -89,5 +90,5 @@ def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
 def _call(call: Any) -> dict[str, Any]:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise ValueError(f'a function call must have a "name", got {reprlib.repr(call)}')
-    function = {"name": call["name"], "arguments": call.get("arguments") or {}}
-    return {"type": "function", "function": function}
+    arguments = call.get("arguments") or call.get("parameters") or {}  # Llama writes the second.
+    return {"type": "function", "function": {"name": call["name"], "arguments": arguments}}

@@ -42,14 +42,24 @@ _NEUTRAL = {
     "skip_special_tokens": True,
     "response_format": {"type": "text"},
     "text.format": {"format": {"type": "text"}},
+    "function_call": "auto",
+    "reasoning_summary": "auto",
+    "truncation": "disabled",
+    "best_of": 1,
+    "length_penalty": 1,
 }
-# Outside a batch any field may be a data set's own column, so only these are warned of as unused.
-_OUTPUT_SETTINGS = {
-    *batches.SETTINGS,
-    "sampling_params",
-    "response_format",
-    "tool_choice",
-    "logit_bias",
+# Outside a batch's body, a field that is not known here is a data set's own column.
+_UNSUPPORTED = {
+    *("response_format", "tool_choice", "parallel_tool_calls", "logit_bias", "best_of"),
+    *("stop_token_ids", "ignore_eos", "bad_words", "allowed_token_ids", "skip_special_tokens"),
+    *("sampling_params", "use_beam_search", "typical_p", "no_repeat_ngram_size"),
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+}
+# transformers takes these for itself, or sets them. Tokens such as `bos_token` are among them too.
+_NO_VARIABLES = {
+    *("chat_template", "conversation", "conversations", "messages", "tokenize", "tokenizer_kwargs"),
+    *("padding", "truncation", "max_length", "sanitize_control_tokens"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 }
 
 
@@ -77,9 +87,10 @@ def from_object(line: Fields, where: str, is_trace: bool) -> Request:
     if not isinstance(salt := fields.get("cache_salt"), str | None):
         raise ValueError(f'"cache_salt" must be a string, got {reprlib.repr(salt)}')
 
-    settings, unused = _settings(fields, is_batch)
+    settings, unsupported = _settings(fields, line if is_batch else fields)
     final_turn = FinalTurn.HISTORY if is_batch else _final_turn(fields, source)
-    return Request(prompt, where, args, final_turn, salt, line.get("custom_id"), settings, unused)
+    custom_id = line.get("custom_id")
+    return Request(prompt, where, args, final_turn, salt, custom_id, settings, unsupported)
 
 
 def _final_turn(fields: Fields, source: str) -> FinalTurn:
@@ -144,6 +155,10 @@ def _template_args(fields: Fields, source: str) -> Fields:
     if not isinstance(args, dict):
         raise ValueError(f'"chat_template_kwargs" must be an object, got {reprlib.repr(args)}')
     args = batches.present(args)
+    if name := next((n for n in args if n in _NO_VARIABLES or n.endswith("_token")), None):
+        raise ValueError(
+            f'"chat_template_kwargs" must hold only variables for the template, got "{name}"'
+        )
     for name, value in batches.present(own).items():
         if args.setdefault(name, value) != value:
             raise ValueError(f'"{name}" is also in "chat_template_kwargs", with another value')
@@ -162,12 +177,20 @@ def _check_special_tokens(fields: Fields, prompt: Any) -> None:
         )
 
 
-def _settings(fields: Fields, is_batch: bool) -> tuple[Fields, tuple[str, ...]]:
-    """The sampling settings that are used, and the names of the fields that are not."""
-    if not is_batch:
-        return {}, tuple(
-            name for name in fields if name in _OUTPUT_SETTINGS and _is_set(fields, name)
-        )
-    settings = {ours: fields[name] for name, ours in batches.SETTINGS.items() if name in fields}
-    known = _USED | batches.SETTINGS.keys() | batches.BOOKKEEPING
+def _settings(fields: Fields, outside: Fields) -> tuple[Fields, tuple[str, ...]]:
+    """The sampling settings, and the names of the fields that ask for more than those can say.
+
+    Args:
+      outside: The fields that are not in the body of a request to an API.
+    """
+    params = {}
+    if isinstance(fields.get("sampling_params"), dict):  # As SGLang takes them.
+        params = batches.present(fields.pop("sampling_params"))
+    columns, fields = outside.keys() - params.keys() - _UNSUPPORTED, fields | params
+    settings = {
+        ours: fields[name]
+        for name, ours in batches.SETTINGS.items()
+        if fields.get(name) not in (None, "", [])
+    }
+    known = _USED | batches.SETTINGS.keys() | batches.BOOKKEEPING | columns
     return settings, tuple(name for name in fields if name not in known and _is_set(fields, name))

@@ -1,7 +1,6 @@
 """Tells a file's format, and reads its lines in that format."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,8 +47,10 @@ def _requests(source: Source, format: str, is_trace: bool) -> Iterator[Request]:
         if format == "ids" and not line.strip(ids.PADDING):
             continue
         if format == "text" and is_guess and _SURELY_DATA.match(line):
-            _tell_of_data_in_text(where, is_trace)
-            is_guess = False  # Once is enough.
+            raise ValueError(
+                f"{where}: expected text, to judge by the file's name and first line, got JSON or "
+                "token ids. Remove any heading, or say what the lines are with --format"
+            )
         try:
             request = _request(line, where, format, is_trace)
         except ValueError as error:
@@ -75,19 +76,6 @@ def _guess(name: str, suffix: str, first_line: str, is_trace: bool) -> str:
     if is_trace:
         return "jsonl" if _STARTS_JSON.match(first_line) else "text"
     return "jsonl" if suffix in _JSON_SUFFIXES or _STARTS_OBJECT.match(first_line) else "text"
-
-
-def _tell_of_data_in_text(where: str, is_trace: bool) -> None:
-    """Raises in a trace. In a typed file it only warns, as `1, 2, 3,` may be a prompt."""
-    if is_trace:
-        raise ValueError(
-            f"{where}: expected text, as on the first line, got JSON or token ids. Remove any "
-            "heading, or pass --text to take every line as a prompt"
-        )
-    warnings.warn(
-        f"{where} looks like JSON or token ids, and is read as text. --format says which it is",
-        stacklevel=2,
-    )
 
 
 def _request(line: str, where: str, format: str, is_trace: bool) -> Request:

@@ -24,7 +24,7 @@ class FinalTurn(enum.Enum):
     REPLY = enum.auto()  # A data set's answer, which is no part of the prompt.
     PREFILL = enum.auto()  # The start of the answer, which the model continues.
     HISTORY = enum.auto()  # A turn like any other, which a new one follows.
-    UNKNOWN = enum.auto()  # Logs and data sets write alike. It counts as history, with a warning.
+    UNKNOWN = enum.auto()  # It could be any of these, so the line or a flag must say.
 
 
 class Defaults(NamedTuple):
@@ -45,9 +45,9 @@ class Request:
       template_args: Variables of the chat template, such as `tools`.
       salt: Requests share prefixes only if their salts are equal.
       custom_id: Its name in a batch.
-      settings: How a batch line asks to be sampled, under the names of `LLM.generate`'s options
+      settings: How the line asks to be sampled, under the names of `LLM.generate`'s options
         and `Sampling`'s fields. The values are not checked.
-      unused: Its fields that would change the output, and that are not among `settings`.
+      unsupported: Its other fields that would change the output. Only a replay can do without.
     """
 
     prompt: str | Messages | array.array | Hashes
@@ -57,7 +57,7 @@ class Request:
     salt: str | None = None
     custom_id: Any = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    unused: tuple[str, ...] = ()
+    unsupported: tuple[str, ...] = ()
 
     def prepared(self, defaults: Defaults) -> Self:
         """The request with exactly the prompt and the template arguments to be tokenized."""
@@ -79,11 +79,11 @@ class Request:
             elif self.final_turn is FinalTurn.PREFILL:
                 args.setdefault("continue_final_message", True)
             elif self.final_turn is FinalTurn.UNKNOWN:
-                warnings.warn(
-                    "where messages end in the assistant's turn, a new turn follows it. To have it "
-                    "answered anew, remove it. To go on from it, pass --template-args "
-                    "'{\"continue_final_message\": true}'",
-                    stacklevel=2,
+                raise ValueError(
+                    f"{self.where}: the messages end in the assistant's turn. To have it answered "
+                    "anew, remove it, as with `jq -c 'del(.messages[-1])'`. To go on from it, pass "
+                    "--template-args '{\"continue_final_message\": true}', and for a new turn "
+                    "after it, '{\"add_generation_prompt\": true}'"
                 )
         if defaults.system is not None and not has_system(prompt):
             prompt = [{"role": "system", "content": defaults.system}, *prompt]

@@ -40,14 +40,15 @@ def test_stop_strings_and_template_arguments(on_tiny, llm):
     assert (out, reuse(err)) == (reply.partition(reply[2:4])[0] + "\n", [(0, len("Suser: hiE"))])
 
 
-def test_old_turns_make_room(on_tiny):
+def test_a_conversation_that_outgrows_the_model_loses_no_turn(on_tiny):
     code, _, err = on_tiny("chat", stdin=b"a" * 600 + b"\n" + b"b" * 600)
-    assert code == 0 and "oldest turns forgotten: 1" in err
-    assert [total for _, total in reuse(err)] == [618, 618]
-    code, _, err = on_tiny("chat", "--max-new-tokens", 30, stdin=b"a" * 600 + b"\n" + b"b" * 360)
-    assert code == 0 and "oldest turns forgotten: 1" in err  # Both fit, but not with a reply.
-    code, _, err = on_tiny("chat", stdin=b"a" * 2000)
-    assert code == 1 and "shorter than max_seq_len" in err
+    assert code == 1 and re.search("shorter than max_seq_len.* /new starts", err)
+    code, _, err = on_tiny("chat", stdin=b"a" * 600 + b"\n/new\n" + b"b" * 600)
+    assert code == 0 and [total for _, total in reuse(err)] == [618, 618]
+
+
+def test_a_typed_control_token_is_text(on_tiny):
+    assert reuse(on_tiny("chat", stdin=b"<end>")[2]) == [(0, len("Suser: <end>Eassistant:"))]
 
 
 def test_a_terminal_outlives_ctrl_c_and_a_long_message(checkpoint, monkeypatch, capsys):

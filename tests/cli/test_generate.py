@@ -91,10 +91,9 @@ def test_a_batch_line_is_sampled_as_it_asks(on_tiny, llm):
     data = jsonl(
         batch("short", prompt="hi", max_tokens=3),
         batch("long", prompt="hi", max_tokens=99, stop=greedy[2:4]),
-        batch("drawn", messages=[user("hi")], seed=5, top_p=0.9, top_k=-1, logit_bias={"7": 1}),
+        batch("drawn", messages=[user("hi")], seed=5, top_p=0.9, top_k=-1, logit_bias={}),
     )
-    with pytest.warns(UserWarning, match="line 3 on, fields are not used: logit_bias$"):
-        short, long, drawn = records(on_tiny("generate", "--file", "-", "--json", stdin=data))
+    short, long, drawn = records(on_tiny("generate", "--file", "-", "--json", stdin=data))
     assert [r["custom_id"] for r in (short, long, drawn)] == ["short", "long", "drawn"]
     assert short["tokens"] == greedy.tokens[:3]
     assert (long["text"], long["finish"]) == (greedy.partition(greedy[2:4])[0], "stop")
@@ -145,15 +144,11 @@ def test_template_arguments_of_the_flag_and_of_a_line(command, tmp_path):
         {"text": "hi"},
         {"messages": chat, "tools": tools},
         {"prompt": chat, "chat_template_kwargs": {"mood": "ok"}},
-        {"messages": chat, "documents": [{"text": "unread"}]},
     )
     words = "--file", "-", "--json", "--memory", tiny.MEMORY, "--max-new-tokens", 1
-    with pytest.warns(UserWarning, match="no place for documents"):
-        result = command(
-            "generate", folder, *words, "--template-args", '{"mood": "merry"}', stdin=data
-        )
+    result = command("generate", folder, *words, "--template-args", '{"mood": "merry"}', stdin=data)
     bare = len("▁Suser: hiEassistant:")
-    assert [r["prompt_tokens"] - bare for r in records(result)] == [5, 9, 2, 5]
+    assert [r["prompt_tokens"] - bare for r in records(result)] == [5, 9, 2]
 
 
 def with_head(folder, change):
@@ -167,6 +162,10 @@ def test_special_tokens_are_kept_on_request(command, tmp_path):
     model = with_head(tmp_path, lambda head: head.fill(0))  # A tie goes to the first, <unk>.
     assert command("generate", *model, "hi")[1] == "\n"
     assert command("generate", *model, "hi", "--keep-special-tokens")[1] == "<unk><unk>\n"
+    line = jsonl({"prompt": "hi", "skip_special_tokens": False, "max_tokens": 1})
+    assert "--keep-special-tokens does" in command("generate", *model, "--file", "-", stdin=line)[2]
+    kept = command("generate", *model, "--file", "-", "--keep-special-tokens", stdin=line)
+    assert kept[1] == "<unk>\n"
     assert command("chat", *model, "--keep-special-tokens", stdin=b"hi")[1] == "<unk><unk>\n"
 
 
@@ -200,6 +199,11 @@ def test_a_dash_is_all_of_standard_input(on_tiny):
         ('{"body": {"prompt": "a", "max_tokens": "9"}}', "max_new_tokens must be an integer"),
         ('{"body": {"prompt": "a", "stop": [3]}}', "stop must be strings"),
         ('{"messages": [{"role": "user"}]}', "a message must be like"),
+        ('{"body": {"prompt": "a", "logit_bias": {"7": 1}}}', '"logit_bias" is not supported'),
+        ('{"prompt": "a", "tool_choice": "required"}', '"tool_choice" is not supported'),
+        ('{"prompt": "a", "n": 1000000000}', "n must be at most 65,536"),
+        ('{"messages": ' + "[" * 10**5, "JSON must be nested at most 64 deep"),
+        (json.dumps({"messages": [SYSTEM], "tools": [{"name": "f"}]}), "the chat template has no"),
         ('{"messages": []}', "a conversation must have at least one message"),
         ('"\\ud800"', "character 1 is not valid Unicode"),
         (json.dumps("a" * 2000), "it must be shorter than max_seq_len=1024, got 2002 tokens"),
@@ -224,6 +228,7 @@ def test_a_bad_line_is_named(on_tiny, tmp_path, before, line, message):
         (["--file", "-"], "at least one prompt"),
         (["--file", "missing.txt"], "missing.txt: No such file"),
         (["hi", "-n", "0"], "-n: expected a whole number of at least 1, got '0'"),
+        (["hi", "-n", "1000000000"], "n must be at most 65,536"),
         (["hi", "--temperature", "-1"], "temperature must be"),
         (["hi", "--seed", "-1"], "seed must be at least 0"),
         (["hi", "--top-k", "9" * 30], "top_k must be"),

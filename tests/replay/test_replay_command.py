@@ -140,6 +140,14 @@ def test_conversations_go_through_the_template_with_their_arguments(run, tmp_pat
         run(*words, "--model", model)
 
 
+def test_a_logged_conversation_is_replayed_whole_and_as_text(run, tmp_path):
+    model = tiny.write_tokenizer(model_folder(tmp_path / "model"))
+    messages = [tiny.user("<end>"), {"role": "assistant", "content": "so"}]
+    (tmp_path / "trace").write_text(json.dumps({"messages": messages, "logit_bias": {"7": 1}}))
+    report = run(tmp_path / "trace", *OPTIONS, "--json", "--model", model)
+    assert report["prompt_tokens"] == len("Suser: <end>Eassistant: soEassistant:")
+
+
 def test_sizes_and_a_plot_from_a_config_alone(run, trace, tmp_path):
     model, plot = model_folder(tmp_path / "model"), tmp_path / "plot.svg"
     report = run(trace, *OPTIONS, "--json", "--model", model, "--plot", plot)

@@ -42,9 +42,10 @@ def test_a_txt_file_or_format_keeps_json_as_text(read):
 
 
 def test_typed_numbers_are_text_unless_format_or_name_says_otherwise(read):
-    with pytest.warns(UserWarning, match="line 2 looks like JSON or token ids") as told:
-        assert prompts(read("2024", "1, 2, 3,", "[4, 5, 6]")) == ["2024", "1, 2, 3,", "[4, 5, 6]"]
-    assert len(told) == 1
+    assert prompts(read("2024", "1, 2")) == ["2024", "1, 2"]
+    with pytest.raises(ValueError, match=r"line 2: expected text, .* with --format"):
+        read("2024", "1, 2, 3,")
+    assert prompts(read("1, 2, 3,", "[4, 5, 6]", format="text")) == ["1, 2, 3,", "[4, 5, 6]"]
     expected = [array("i", [1, 2]), array("i", [3])]
     assert prompts(read("1 2", "[3]", format="ids")) == expected
     assert prompts(read("1,2", ",", "3,", name="ids.csv")) == expected

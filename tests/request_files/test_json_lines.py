@@ -1,10 +1,12 @@
 """What each kind of JSON line gives the tokenizer, and what is said of a bad one."""
 
+import inspect
 import json
 from array import array
 
 import pytest
 
+from jaxkv.models.library import import_transformers
 from jaxkv.request_files import Defaults, Hashes
 from tests.llm.tiny import user
 
@@ -109,16 +111,15 @@ def test_a_tool_call_in_the_responses_api(prepare):
 
 
 @pytest.mark.parametrize(
-    ("line", "warning", "kept"),
-    [
-        ({"messages": [ASK, ANSWER]}, "a new turn follows", [ASK, ANSWER]),
-        ({"conversations": [HUMAN, GPT]}, "taken as the answer", [ASK]),
-        ({"prompt": "hi", "messages": [ASK, ANSWER]}, "taken as the answer", [ASK]),
-    ],
+    "line", [{"conversations": [HUMAN, GPT]}, {"prompt": "hi", "messages": [ASK, ANSWER]}]
 )
-def test_a_final_answer_is_warned_of_unless_the_line_says_what_it_is(prepare, line, warning, kept):
-    with pytest.warns(UserWarning, match=warning):
-        assert prepare(line) == (kept, {})
+def test_a_data_sets_answer_is_left_out(prepare, line):
+    with pytest.warns(UserWarning, match="taken as the answer"):
+        assert prepare(line) == ([ASK], {})
+
+
+@pytest.mark.parametrize("line", [{"messages": [ASK, ANSWER]}, {"conversations": [HUMAN, GPT]}])
+def test_a_line_or_a_flag_may_say_what_a_final_answer_is(prepare, line):
     followed = {"add_generation_prompt": True}
     assert prepare(line | CONTINUED) == ([ASK, ANSWER], CONTINUED)
     assert prepare(line, template_args=CONTINUED) == ([ASK, ANSWER], CONTINUED)
@@ -153,13 +154,37 @@ def test_of_several_forms_a_trace_takes_what_the_server_saw(read):
         assert (logged.prompt, logged.template_args) == (seen, {})
 
 
-def test_sampling_fields_are_used_in_a_batch_and_otherwise_named(read):
-    fields = {"prompt": "hi", "max_tokens": 9, "seed": 1, "tool_choice": "auto", "best_of": 2}
-    inside, outside = read(batch("completions", model="m", cache_salt="s", **fields), fields)
-    assert (inside.settings, inside.unused) == ({"max_new_tokens": 9, "seed": 1}, ("best_of",))
-    assert read(batch(prompt="hi", skip_special_tokens=False))[0].unused == ("skip_special_tokens",)
-    assert (inside.custom_id, inside.salt) == ("a", "s")
-    assert (outside.settings, outside.unused) == ({}, ("max_tokens", "seed"))
+def test_sampling_fields_are_used_on_any_line_or_else_named(read):
+    fields = {"max_tokens": 9, "seed": 0, "tool_choice": "auto", "best_of": 2, "novel": 1}
+    inside, outside, nested = read(
+        batch("completions", prompt="hi", model="m", cache_salt="s", **fields) | {"row": 7},
+        {"prompt": "hi", **fields},
+        {"text": "hi", "sampling_params": fields},
+    )
+    assert inside.settings == outside.settings == nested.settings
+    assert inside.settings == {"max_new_tokens": 9, "seed": 0}
+    assert inside.unsupported == nested.unsupported == ("best_of", "novel")
+    assert (outside.unsupported, inside.custom_id, inside.salt) == (("best_of",), "a", "s")
+
+
+def test_a_line_gives_the_template_only_variables(prepare):
+    signature = inspect.signature(import_transformers().PreTrainedTokenizerBase.apply_chat_template)
+    variables = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+    for name in {*signature.parameters, "messages", "eos_token"} - {"self", "kwargs", *variables}:
+        for kwargs in {name: "mine"}, json.dumps({"extra_body": {name: "mine"}}):
+            with pytest.raises(ValueError, match=f'line 2: .* only variables .*, got "{name}"'):
+                prepare(batch(messages=[ASK], chat_template_kwargs=kwargs))
+
+
+def test_a_field_with_two_values_is_refused(read):
+    assert read('{"prompt": "a", "prompt": "a"}')[0].prompt == "a"
+    with pytest.raises(ValueError, match=r"line 1: .*the field 'content' has two values"):
+        read('[{"role": "user", "content": "a", "content": "b"}]')
+
+
+def test_a_call_may_name_its_arguments_as_llama_does(prepare):
+    call = {"from": "function_call", "value": {"name": "tide", "parameters": CALL["arguments"]}}
+    assert prepare({"conversations": [HUMAN, call, HUMAN]})[0] == [ASK, CALLING, ASK]
 
 
 @pytest.mark.parametrize(
@@ -195,6 +220,7 @@ def test_a_field_that_cannot_be_used_is_refused_by_name(prepare, field):
         ({"messages": "hi"}, '"messages" must be a list'),
         ({"messages": [1, 2]}, '"messages" must be a list of objects'),
         ({"messages": []}, "a conversation must have at least one message"),
+        ({"messages": [ASK, ANSWER]}, "the messages end in the assistant's turn. To have it"),
         ({"conversations": [GPT]}, "expected a turn before the assistant's"),
         ({"messages": [SYSTEM], "system": "shout"}, 'expected either "system" or a system message'),
         ({"messages": [ASK], "tools": "tide()"}, '"tools": expected one JSON value'),
