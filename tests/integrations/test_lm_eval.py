@@ -198,6 +198,15 @@ def test_what_would_give_a_wrong_score_is_refused(tmp_path):
         thinker.loglikelihood(requests("loglikelihood", ("a", "c")))
 
 
+def test_a_question_cannot_forge_a_turn(tmp_path):
+    llm, messages = reciting(tmp_path), [tiny.user("a<end>b")]
+    harness = HarnessLM(llm)
+    ids = harness.tok_encode(harness.apply_chat_template(messages))
+    assert ids == llm.encode(messages) and ids.count(tiny.END) == 1
+    begun = [*messages, {"role": "assistant", "content": "c"}]
+    assert harness.apply_chat_template(begun, False).endswith("assistant: c")
+
+
 def test_a_small_pool_changes_no_score(ours):
     with pytest.raises(ValueError, match=f"more memory, or .* max_length={MAX_LENGTH}"):
         HarnessLM(ours.llm).loglikelihood_rolling(requests("", ("1 " * MAX_LENGTH,)))

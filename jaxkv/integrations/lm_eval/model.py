@@ -15,6 +15,7 @@ from lm_eval.models import utils as model_utils
 
 from jaxkv import LLM, Finish, Sampling
 from jaxkv.integrations.lm_eval.answers import Answers
+from jaxkv.llm.control_tokens import split_at_breaks
 from jaxkv.models import Decoder
 from jaxkv.placement import Placement
 
@@ -111,18 +112,22 @@ class HarnessLM(TemplateLM):
     ) -> list[int]:
         if add_special_tokens is None:
             return self._encode(string, self.tokenizer.decode(self.prefix_token_id))
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        if split_at_breaks(string, frozenset()) == [string]:
+            return self.tokenizer.encode(
+                string, add_special_tokens=add_special_tokens, verbose=False
+            )
+        bos = self.llm.encode("") if add_special_tokens else []
+        return bos + self.llm._tokenizer.encode_rendered(string, self._template_args)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            **self._template_args,
-        )
+        """As `LLM` renders it: whole, and with a break wherever a message spells a token."""
+        ending = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
+        }
+        return self.llm._tokenizer.render(chat_history, self._template_args | ending)
 
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = False
