@@ -17,6 +17,7 @@ from benchmarks import (
     scheduler,
     throughput,
     tunix_rollouts,
+    weights,
     windows,
 )
 
@@ -28,6 +29,7 @@ PARTS = {
         windows,
         quantization,
         throughput,
+        weights,
         generation,
         scheduler,
         evaluation,

@@ -45,12 +45,13 @@ def rows(folder: Path) -> Iterator[list[Any]]:
     from jaxkv.integrations.lm_eval import HarnessLM
 
     ours, peer = HarnessLM(MODEL, progress=False), HFLM(MODEL, dtype="float32", device="cpu")
+    ours.llm.save_cache(folder / "empty")
     for name in "farm_texts", "farm_letters":
         requests = requests_of(name, folder)
         for model in ours, peer:
             timed(model, requests[: 4 * CHOICES])
         peer.batch_size_per_gpu = size = best_batch_size(peer, requests)
-        ours.llm.model = ours.llm.model  # This empties the cache.
+        ours.llm.restore_cache(folder / "empty")
         (seconds, totals), (peer_seconds, peer_totals) = (timed(m, requests) for m in (ours, peer))
         answers = [request.doc["answer"] for request in requests[::CHOICES]]
         usage = ours.llm.usage

@@ -9,22 +9,36 @@ import jax
 import pytest
 
 from tests.compiling import CHEAP_OPTIONS, OLD_EMITTERS, compile_cheaply
+from tests.marks import share_of
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-if jax.default_backend() == "cpu":
-    # Compiling is nearly all that the tests cost. This flag leaves XLA's own passes, and so its
-    # copies and buffers, as they are, and only spares LLVM its optimising.
-    jax.config.update("jax_disable_most_optimizations", True)
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
-    compile_cheaply()
-else:  # An accelerator would round the operands of a float32 product.
+if jax.default_backend() != "cpu":  # An accelerator would round the operands of a float32 product.
     jax.config.update("jax_default_matmul_precision", "highest")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile all programs as users do")
+    parser.addoption("--commit", help="a hash, which picks some of the exhaustive cases to run too")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if commit := config.getoption("commit"):
+        cases = [item for item in items if item.get_closest_marker("exhaustive")]
+        for item in share_of(cases, commit):
+            item.own_markers = [mark for mark in item.own_markers if mark.name != "exhaustive"]
+
+
 def pytest_configure(config):
+    if jax.default_backend() == "cpu" and not config.getoption("optimized"):
+        # Compiling is nearly all that the tests cost. This flag leaves XLA's own passes, and so its
+        # copies and buffers, as they are, and only spares LLVM its optimising.
+        jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+        compile_cheaply()
     # Otherwise xdist ends with the files of fewest tests, which are among the longest.
     config.option.loadscopereorder = False
     # Workers and the processes that tests start share a compilation cache, which starts empty.

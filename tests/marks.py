@@ -2,6 +2,8 @@
 
 import pytest
 
+SHARES = 12  # CI runs one of so many shares of the exhaustive cases.
+
 
 def slow(*values):
     """One case that is left to CI."""
@@ -14,5 +16,10 @@ def slow_but(usual, cases):
 
 
 def exhaustive(*values):
-    """One case that only `pytest -m exhaustive` runs."""
+    """One case that CI runs only for some commits."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def share_of(cases, commit):
+    """Those of the exhaustive cases whose turn it is at the commit with this hash."""
+    return cases[int(commit, 16) % SHARES :: SHARES]

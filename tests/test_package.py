@@ -12,6 +12,7 @@ import pytest
 
 import jaxkv
 from jaxkv.layers import LayerSpec
+from tests.marks import SHARES, share_of
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = {
@@ -101,6 +102,13 @@ def imported_parts(path):
         else:
             continue
         yield from (f"{name}.".split(".")[1] for name in names if name.split(".")[0] == "jaxkv")
+
+
+def test_each_exhaustive_case_has_its_turn_at_some_commits():
+    cases = list(range(135))
+    shares = [share_of(cases, f"{commit:040x}") for commit in range(SHARES)]
+    assert sorted(case for share in shares for case in share) == cases
+    assert max(map(len, shares)) == 12
 
 
 def test_imports_run_one_way():

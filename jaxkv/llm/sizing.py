@@ -11,8 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxkv.config import (
@@ -25,7 +23,7 @@ from jaxkv.config import (
 )
 from jaxkv.layers import LayerSpec
 from jaxkv.models import Decoder, DecoderConfig
-from jaxkv.placement import Placement, device_of, free_bytes
+from jaxkv.placement import Placement, device_of, free_bytes, from_first_process
 
 _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _SHARE_OF_DEVICE = 0.45  # Leaves room for activations, or for a second pool during a restore.
@@ -107,12 +105,6 @@ def pool_config(
             f"got {int(budget):,}"
         )
     return dataclasses.replace(minimal, num_blocks=blocks, max_seq_len=fitting)
-
-
-def from_first_process(value: Any, mesh: Mesh | None) -> Any:
-    """The first process's value, where a mesh spans several and each would pick its own."""
-    spans = mesh is not None and mesh.is_multi_process
-    return np.asarray(multihost_utils.broadcast_one_to_all(value) if spans else value)
 
 
 def _default_budget(model: Any, config: CacheConfig, placement: Placement, free: int | None) -> int:

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
@@ -20,7 +19,7 @@ from jaxkv.config import FLOAT_DTYPES
 from jaxkv.layers import LayerSpec
 from jaxkv.models import adapters, families, hub, names
 from jaxkv.models.config import DecoderConfig
-from jaxkv.models.decoder import Decoder
+from jaxkv.models.decoder import Decoder, abstract_decoder
 from jaxkv.models.hub import CheckpointError
 from jaxkv.models.layouts import Layout
 from jaxkv.models.sharding import weight_names, weight_shardings
@@ -88,7 +87,7 @@ def load(
         table = {**table, **names.FUSED_EXPERTS, **family.names(config)}
     if config.tie_embeddings and not _tie(tensors, f"{table['embedding']}.weight"):
         config = dataclasses.replace(config, tie_embeddings=False)
-    model = jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), dtype=dtype))
+    model = abstract_decoder(config, dtype)
     paths, treedef = jax.tree.flatten_with_path(model)
     leaves = [
         (names.layout_of(weight_names(path), config, table, family.norm_offset), leaf)

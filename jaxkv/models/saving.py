@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from flax import nnx
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
@@ -24,7 +23,7 @@ from jaxkv.config import FLOAT_DTYPES
 from jaxkv.models import adapters, families, folders, hub, merging, names
 from jaxkv.models.checkpoint import fetch_weights, read_config
 from jaxkv.models.config import DecoderConfig
-from jaxkv.models.decoder import Decoder, summary
+from jaxkv.models.decoder import Decoder, abstract_decoder, summary
 from jaxkv.models.hub import CheckpointError
 from jaxkv.models.tensors import INDEX_FILE, SINGLE_FILE, Tensor, list_tensors
 
@@ -78,7 +77,7 @@ def save(
     config = dataclasses.replace(config, tie_embeddings=model.head is None)
     _check_match(model.config, config, like)
     # In 16 bits, the weights that every decoder keeps in float32 stand out.
-    plain = jax.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16))
+    plain = abstract_decoder(config, jnp.bfloat16)
     parts = merging.parts_of(model, plain)
     exact = jnp.float32 if merging.has_adapters(parts) else model.embedding.weight.dtype
     dtype = checked_dtype(exact if dtype is None else dtype, FLOAT_DTYPES)

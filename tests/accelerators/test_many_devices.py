@@ -118,6 +118,23 @@ def test_the_replicas_of_the_docs_give_one_devices_tokens():
     assert len(page.caches.pages.values.sharding.device_set) == jax.device_count()
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_cache_that_is_made_inside_a_shard_map_is_split_by_head(kind):
+    mesh = mesh_of((2, 2), ("data", "model"), kind)
+
+    def replicas(*axes):
+        def stacked():
+            return jax.tree.map(lambda x: x[None], jaxkv.init(tiny.CONFIG, mesh=mesh))
+
+        specs = {"in_specs": (), "out_specs": jax.P("data"), "axis_names": set(axes)}
+        return jax.jit(jax.shard_map(stacked, mesh=mesh, **specs))()
+
+    shares = [shard.data.nbytes for shard in replicas("data").pages.values.addressable_shards]
+    assert shares == [tiny.CONFIG.pool_bytes // 2] * 4
+    with pytest.raises(ValueError, match="'model' is already mapped by shard_map"):
+        replicas("data", "model")
+
+
 def test_two_processes_give_one_devices_tokens(model):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -132,8 +149,10 @@ def test_two_processes_give_one_devices_tokens(model):
         for worker in workers:
             worker.kill()
     assert [worker.returncode for worker in workers] == [0, 0]
-    for output in outputs:
-        result = json.loads(output.splitlines()[-1])
+    results = [json.loads(output.splitlines()[-1]) for output in outputs]
+    assert results[0]["keys"] == results[1]["keys"]
+    assert len(set(map(tuple, results[0]["keys"]))) == 3
+    for result in results:
         tiny.assert_greedy(model, tiny.PROMPTS, result["tokens"])
         assert result["held"] == tiny.CONFIG.pool_bytes // 2
 

@@ -34,7 +34,14 @@ def main(port, rank):
     )
     jaxkv.check(cache)
     held = sum(shard.data.nbytes for shard in cache.pages.values.addressable_shards)
-    print(json.dumps({"tokens": out.tokens.tolist(), "held": held}))
+
+    def key_of(**options):
+        return jaxkv.init(tiny.CONFIG, **options).block_state.key
+
+    traced = jax.jit(lambda: key_of(mesh=mesh))()
+    mapped = jax.jit(jax.shard_map(key_of, mesh=mesh, in_specs=(), out_specs=jax.P()))()
+    keys = [key.addressable_data(0).tolist() for key in (cache.block_state.key, traced, mapped)]
+    print(json.dumps({"tokens": out.tokens.tolist(), "held": held, "keys": keys}))
 
 
 if __name__ == "__main__":

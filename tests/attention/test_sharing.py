@@ -130,6 +130,20 @@ def test_merged_results_weigh_by_their_keys_however_large_their_scores():
     assert out[:, 0].tolist() == [0.25, 0.75, 0, 1]
 
 
+def test_a_mask_of_minus_1e9_weighs_a_shared_prefix_by_its_keys():
+    config = CacheConfig(LAYERS[:1], ROWS * 18, ROWS, 320)
+    seqs, tokens = np.arange(ROWS), np.zeros((ROWS, PREFIX + 3), np.int32)
+    cache = jaxkv.admit(jaxkv.init(config), seqs, tokens, [1] * ROWS)[0]
+    cache, step = jaxkv.allocate(cache, seqs, tokens, [PREFIX + 3] * ROWS)
+    one = jnp.ones((ROWS, 1, 2, 8))
+    v = jnp.where(step.positions[..., None, None] >= PREFIX, one, 0)
+    cache = jaxkv.commit(jaxkv.write(cache, step, 0, v, v), step)
+    cache, step = jaxkv.allocate(cache, seqs, tokens[:, :1], [1] * ROWS)
+    assert any(int(each.ends[0, -1]) for each in step._plans["portable"].prefixes)
+    _, y = jaxkv.attend(cache, step, 0, one, one, one, score_mod=lambda score, *_: score - 1e9)
+    np.testing.assert_allclose(y, 4 / (PREFIX + 4), rtol=1e-4)
+
+
 def test_a_step_never_shows_a_row_the_blocks_of_another():
     """Whatever has become of the tables since `allocate` looked for shared blocks in them."""
     config, seqs = CacheConfig(LAYERS[:1], 250, 5, 784), np.arange(5)

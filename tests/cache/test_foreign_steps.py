@@ -24,13 +24,13 @@ def run_layers(cache, step):
     return cache, (*attended, state, y)
 
 
-def opened(config=CONFIG, key=None, slot=1, before=(1, 2), tokens=(3, 4)):
+def opened(config=CONFIG, key=0, slot=1, before=(1, 2), tokens=(3, 4)):
     """A cache with a bystander in slot 0, and an open step in `slot` after one of `before`."""
 
     def allocate(cache, slot, tokens):
         return jaxkv.allocate(cache, [slot], [[*tokens, *[0] * (8 - len(tokens))]], [len(tokens)])
 
-    cache = jaxkv.init(config, key=key)
+    cache = jaxkv.init(config, key=jax.random.key(key))
     for seq, start in (0, [9] * 4), (slot, before):
         cache, step = allocate(jaxkv.admit(cache, [seq], [[0]], [1])[0], seq, start)
         cache = jaxkv.commit(run_layers(cache, step)[0], step)
@@ -44,7 +44,7 @@ def opened(config=CONFIG, key=None, slot=1, before=(1, 2), tokens=(3, 4)):
         {"before": [1]},
         {"before": [2, 1]},
         {"tokens": [3, 5]},
-        {"key": jax.random.key(1)},
+        {"key": 1},
         slow({"config": dataclasses.replace(CONFIG, layers=LAYERS * 2)}),
         slow({"config": dataclasses.replace(CONFIG, max_seqs=3), "slot": 2}),
     ],

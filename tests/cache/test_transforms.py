@@ -8,6 +8,7 @@ import numpy as np
 import jaxkv
 
 CONFIG = jaxkv.CacheConfig([jaxkv.FullAttention(1, 2)], 6, max_seqs=2, max_seq_len=8, block_size=2)
+KEY = jax.random.key(0)
 PROMPTS = np.array([[[1, 2, 3, 4, 5]], [[1, 2, 9, 9, 9]], [[1, 2, 3, 4, 7]]], np.int32)
 
 
@@ -20,7 +21,7 @@ def serve(cache, prompt, slot=0, length=5):
 
 
 def one_by_one(prompts):
-    cache, cached = jaxkv.init(CONFIG), []
+    cache, cached = jaxkv.init(CONFIG, key=KEY), []
     for prompt in prompts:
         cache, hit = serve(cache, prompt)
         cached.append(int(hit))
@@ -32,23 +33,30 @@ class Variants(chex.TestCase):
     def test_slots_lengths_and_tokens_change_without_a_new_trace(self):
         chex.clear_trace_counter()
         call = self.variant(chex.assert_max_traces(serve, n=1))
-        empty = jaxkv.init(CONFIG)
+        empty = jaxkv.init(CONFIG, key=KEY)
         cache, first = call(empty, PROMPTS[0], 0, 5)
         cache, second = call(cache, PROMPTS[1], 1, 3)
         assert (first, second) == (0, 2)
         chex.assert_trees_all_equal_shapes_and_dtypes(cache, empty)
-        chex.assert_trees_all_equal(empty, jaxkv.init(CONFIG))
+        chex.assert_trees_all_equal(empty, jaxkv.init(CONFIG, key=KEY))
 
 
 def test_scan_over_steps_and_vmap_over_caches():
     batch = np.stack([PROMPTS, PROMPTS[::-1]])
-    caches = jax.vmap(lambda _: jaxkv.init(CONFIG))(jnp.arange(2))
+    caches = jax.vmap(lambda _: jaxkv.init(CONFIG, key=KEY))(jnp.arange(2))
     caches, cached = jax.vmap(lambda c, prompts: jax.lax.scan(serve, c, prompts))(caches, batch)
     assert cached.tolist() == [[0, 2, 4]] * 2
     assert jax.vmap(jaxkv.stats)(caches).hit_tokens.tolist() == [6, 6]
     for index, prompts in enumerate(batch):
         alone, _ = one_by_one(prompts)
         chex.assert_trees_all_equal(jax.tree.map(lambda x, i=index: x[i], caches), alone)
+
+
+def test_each_cache_and_each_traced_init_has_a_secret_key():
+    programs = [jax.jit(lambda: jaxkv.init(CONFIG)) for _ in range(2)]
+    caches = [jaxkv.init(CONFIG), jaxkv.init(CONFIG), *(program() for program in programs * 2)]
+    keys = [tuple(cache.block_state.key.tolist()) for cache in caches]
+    assert len(set(keys)) == 4 and keys[2:4] == keys[4:] and all(map(any, keys))
 
 
 def test_an_eager_call_passes_the_pages_through():

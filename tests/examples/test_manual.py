@@ -6,34 +6,40 @@ import re
 import matplotlib
 import pytest
 
-from tests.examples.pages import ROOT, run_page
-from tests.llm.tiny import write_checkpoint
-from tests.marks import slow_but
+import jaxkv
+from tests.examples.pages import MODEL, ROOT, run_as_a_reader, run_page
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-TESTED_ELSEWHERE = [
-    f"docs/{name}.md"
-    for name in ("accelerators", "evaluations", "recipes", "tunix", "your-own-model")
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md")),
 ]
+NEED_OTHER_LIBRARIES = "docs/evaluations.md", "docs/tunix.md"  # `.ci/integrations` runs them.
 
 
 def text_of(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
-WITH_CODE = [
-    page for page in PAGES if "```python" in text_of(page) and page not in TESTED_ELSEWHERE
-]
+WITH_CODE = [p for p in PAGES if "```python" in text_of(p) and p not in NEED_OTHER_LIBRARIES]
 
 
-@pytest.mark.parametrize("page", slow_but(["README.md", "docs/concepts.md"], WITH_CODE))
-@pytest.mark.filterwarnings("ignore:max_seq_len=2048 is past")
-def test_the_code_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
-    """A tiny checkpoint stands in for the one on the hub."""
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.slow
+@pytest.mark.parametrize("page", WITH_CODE)
+def test_a_page_runs_as_a_reader_would_run_it(page, tmp_path):
+    if MODEL in text_of(page):
+        try:
+            jaxkv.models.load_config(MODEL)
+        except jaxkv.models.CheckpointError as error:
+            pytest.skip(str(error))
+    run_as_a_reader(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/concepts.md"])
+def test_the_code_of_the_first_pages_runs_and_its_assertions_hold(page):
     matplotlib.use("agg")
     assert "\nassert " in text_of(page)
-    run_page(page, write_checkpoint(tmp_path))
+    run_page(page)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -68,7 +68,8 @@ class Program:
             self.cache, self.queue = scheduler.remove(self.cache, self.queue, id)
 
     def use_weights(self, version):
-        self.cache, self.version = jaxkv.invalidate(self.cache), version
+        self.cache = jaxkv.invalidate(self.cache) if version % 3 == 0 else self.cache
+        self.version = version
 
     def assert_holds_nothing(self):
         jaxkv.check(self.cache)

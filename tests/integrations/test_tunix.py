@@ -26,7 +26,7 @@ from tunix.rl.rollout.vanilla_rollout import VanillaRollout  # noqa: E402
 
 from jaxkv.integrations.tunix import Rollout, replicas  # noqa: E402
 from tests.compiling import compiles_nothing  # noqa: E402
-from tests.examples.pages import run_page  # noqa: E402
+from tests.examples.pages import run_as_a_reader  # noqa: E402
 from tests.integrations.tunix_actors import (  # noqa: E402
     EOS,
     FAMILIES,
@@ -175,10 +175,8 @@ def test_logprobs_are_those_of_tunix(family, rules):
     np.testing.assert_allclose(logprobs[is_real], expected[is_real], atol=1e-4)
 
 
-def test_the_example_in_the_manual_learns():
-    with mock.patch("gc.collect"):  # Tunix spends a second on it in each step.
-        page = run_page("docs/tunix.md")
-    assert isinstance(page.engine.rollout, Rollout) and page.engine.global_steps == 30
+def test_the_example_in_the_manual_learns_in_a_process_of_its_own(tmp_path):
+    run_as_a_reader("docs/tunix.md", tmp_path)
 
 
 def test_grpo_changes_the_weights_and_they_reach_the_rollout(cluster):

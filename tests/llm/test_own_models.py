@@ -11,6 +11,7 @@ from jaxkv import Sampling, models
 from tests.compiling import compiles_nothing
 from tests.generation import toy
 from tests.llm import tiny
+from tests.marks import slow
 from tests.models.checkpoints import fixture_model
 
 LONG = "the quick brown fox jumps over the lazy dog and "  # 50 tokens: three blocks.
@@ -92,7 +93,7 @@ def test_a_chat_resumes_before_the_tokens_that_its_template_drops(tmp_path):
 @pytest.mark.parametrize(
     "place", [lambda w: w, jax.device_get, lambda w: jax.device_put(w, jax.devices("cpu")[1])]
 )
-def test_new_weights_forget_the_prefixes_and_compile_nothing(llm, retrained, place):
+def test_new_weights_miss_the_old_prefixes_and_compile_nothing(llm, retrained, place):
     expected = tiny.greedy(retrained, llm.encode(LONG), 8)[0]
     assert llm.generate(LONG, 8).tokens != expected
     model = place(models.load(retrained))
@@ -113,12 +114,39 @@ def test_a_sample_under_way_goes_on_with_the_new_weights_alone(llm, retrained):
     )
 
 
-def test_a_model_that_changes_in_place_counts_once_it_is_assigned(llm, retrained):
-    before, model = llm.generate(LONG, 8), llm.model
-    nnx.update(model, nnx.state(models.load(retrained)))
-    assert llm.generate(LONG, 8).tokens == before.tokens
-    llm.model = model
-    assert llm.generate(LONG, 8).tokens == tiny.greedy(retrained, llm.encode(LONG), 8)[0]
+def test_a_call_runs_a_module_as_it_is_and_each_version_keeps_its_prefixes(llm, retrained):
+    before, old = llm.generate(LONG, 8), jax.tree.map(jnp.copy, nnx.state(llm.model))
+    nnx.update(llm.model, nnx.state(models.load(retrained)))
+    after = llm.generate(LONG, 8)
+    assert (after.tokens, after.cached_tokens) == (
+        tiny.greedy(retrained, llm.encode(LONG), 8)[0],
+        0,
+    )
+    nnx.update(llm.model, old)
+    again = llm.generate(LONG, 8)
+    assert (again.tokens, again.cached_tokens) == (before.tokens, 48)
+
+
+@pytest.mark.filterwarnings("ignore:the model is not a pytree")
+@pytest.mark.parametrize("is_closure", [False, slow(True)])
+def test_a_call_sees_numpy_weights_that_changed_in_place(checkpoint, is_closure):
+    params, prompt = toy.weights(0, 2), [n % toy.VOCAB for n in range(40)]
+    model = (lambda *both: toy.paged(params, *both)) if is_closure else toy.model(params)
+    options = {"tokenizer": checkpoint, "memory": "64KiB", "max_seqs": 2, "max_seq_len": 128}
+    llm = jaxkv.LLM(model, layers=[toy.STATE, toy.FULL], **options)
+    for change, cached in (0, 0), (0, 32), (1, 0):
+        params["embed"][0] += change
+        request = llm.submit(prompt, 4, stop_tokens=())
+        exact = toy.logprobs(params, [toy.STATE, toy.FULL], prompt + request.result().tokens)
+        assert request.result().logprobs == pytest.approx(exact[39:-1].max(1), abs=1e-4)
+        assert request.result().cached_tokens == cached
+        assert (request.usage.compile_seconds == 0) or not cached
+
+
+def test_a_call_keeps_the_weights_that_it_was_made_with(llm, retrained):
+    expected, request = llm.generate(LONG, 8), llm.submit(LONG, 8)
+    nnx.update(llm.model, nnx.state(models.load(retrained)))
+    assert request.result().tokens == expected.tokens
 
 
 def test_a_model_may_gain_lora_layers(llm):
@@ -169,8 +197,9 @@ def test_what_a_model_of_ones_own_lacks_is_named(checkpoint, tmp_path):
         jaxkv.LLM(toy.model(params), "float32", tokenizer=checkpoint)
     options = {"tokenizer": checkpoint, "layers": [toy.FULL], "memory": "8KiB"}
     closed = jaxkv.LLM(lambda *both: toy.paged(params, *both), **options)
-    with pytest.warns(UserWarning, match="not a pytree, so it compiles anew"):
-        closed.model = closed.model
+    jaxkv.check(closed.cache)
+    with pytest.warns(UserWarning, match="not a pytree.*so it compiles anew"):
+        closed.model = lambda *both: toy.paged(params, *both)
     with pytest.raises(ValueError, match="this model shows none"):
         closed.save_cache(tmp_path / "cache")
     split = models.load(checkpoint, mesh=jax.sharding.Mesh(jax.devices("cpu")[:2], ("model",)))

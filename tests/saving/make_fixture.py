@@ -1,4 +1,4 @@
-"""Made version2.safetensors from the hybrid scene, as version1.safetensors was from the first.
+"""Made the files of version 2 and later from the hybrid scene. Version 1 has the first scene.
 
 Every later release must open them, so never make them again.
 

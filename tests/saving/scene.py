@@ -86,3 +86,9 @@ def rewrite(path, tensors=None, **metadata):
     }
     with open(path, "wb") as file:
         container.write(file, metadata, tensors)
+
+
+def as_version_2(path):
+    """Rewrites a file without the tensors that came with version 3."""
+    newer = "model", "adopter", "awaits_adoption", "block_gaps"
+    rewrite(path, {n: x for n, x in load_file(path).items() if n not in newer}, version="2")

@@ -59,8 +59,9 @@ def test_a_restored_cache_is_the_saved_one(cache, path, tmp_path):
     assert saved_bytes(restored, tmp_path) == path.read_bytes()
 
 
-def test_the_file_of_version_2_opens():
-    path = Path(__file__).with_name("version2.safetensors")
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_files_of_released_versions_open(version):
+    path = Path(__file__).with_name(f"version{version}.safetensors")
     assert_holds_the_scene(jaxkv.restore(path, fingerprint=FINGERPRINT))
 
 
