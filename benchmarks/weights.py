@@ -19,14 +19,11 @@ def check() -> None:
         step = (decoding.best(5) - decoding.best(5, new=1)) / STEPS
         cache = jaxkv.init(decoding.cache.config)
 
-        def eagerly(model: jaxkv.models.Decoder) -> jax.Array:
-            return identify(FlatModel.of(model), cache)
-
         flat = FlatModel.of(model)
         traced = jax.jit(identify).lower(flat, cache).compile()
-        same = seconds(lambda: eagerly(model))
-        copies = (jax.block_until_ready(jax.tree.map(jnp.copy, model)) for _ in range(3))
-        new = min(once(lambda copy=copy: eagerly(copy)) for copy in copies)
+        same = seconds(lambda: identify(flat, cache))
+        copies = (jax.block_until_ready(jax.tree.map(jnp.copy, flat)) for _ in range(3))
+        new = min(once(lambda copy=copy: identify(copy, cache)) for copy in copies)
         times = seconds(lambda: traced(flat, cache), repeats=15), same, new
         return [dtype, f"{step * 1e3:.1f}", *(f"{t * 1e3:.1f}, {ratio(t, step)}" for t in times)]
 

@@ -148,6 +148,8 @@ class Placement:
                 )
             # The whole mesh means nothing inside a `shard_map`, and would be ignored in silence.
             sharding = NamedSharding(outer, self.split_at(axis))
+            if self.head_axis in outer.explicit_axes:
+                return jax.reshard(make(*static, *arrays), sharding)
         return _jitted(make, len(static), sharding)(*static, *arrays)
 
     def storage_dtype(self, dtype: DTypeLike) -> DTypeLike:

@@ -80,6 +80,10 @@ def run(arguments: argparse.Namespace) -> None:
     plot = arguments.plot and _checked_plot(arguments.plot)
     if arguments.layers and arguments.model:
         raise ValueError("--layers and --model both give the layers: pass one of them")
+    if arguments.model:
+        from jaxkv.models import hub
+
+        arguments.revision = hub.pin(arguments.model, arguments.revision)
     layers = arguments.layers or _layers(arguments.model, arguments.revision)
     is_recurrent = any(isinstance(spec, RecurrentState) for spec in layers)
     if arguments.checkpoints and not is_recurrent:

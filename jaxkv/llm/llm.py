@@ -1,6 +1,7 @@
 """`LLM`: text in, text out."""
 
 import os
+import reprlib
 from collections.abc import Collection, Generator, Iterable, Sequence
 from typing import Any, Unpack, overload
 
@@ -164,7 +165,7 @@ class LLM:
         """
         if after is not None:
             if not isinstance(prompt, str):
-                raise TypeError(f"only a string can go after token ids, got {prompt!r:.60}")
+                raise TypeError(f"only a string can go after token ids, got {reprlib.repr(prompt)}")
             return self._tokenizer.encode_after(unpadded_ids(after), prompt)
         if is_list_of_strings(prompt):
             raise TypeError("encode() takes one prompt, got a list of them: call it for each")

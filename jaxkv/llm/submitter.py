@@ -74,8 +74,10 @@ class Submitter:
         check_top_logprobs(top_logprobs, self.vocab_size)
         min_tokens = per_request(sampling, count).min_tokens.tolist()
         texts = [
-            TextOptions(_continues(prompt), skip_special_tokens, strings, least)
-            for prompt, strings, least in zip(prompts, stops, min_tokens, strict=True)
+            TextOptions(continues, skip_special_tokens, strings, least)
+            for continues, strings, least in zip(
+                map(_continues, prompts, template_args), stops, min_tokens, strict=True
+            )
         ]
         call = Call(
             config,
@@ -113,6 +115,8 @@ class Submitter:
         return counts
 
 
-def _continues(prompt: Prompt) -> bool:
+def _continues(prompt: Prompt, template_args: TemplateArgs) -> bool:
     """Whether the output goes on from the prompt's text, rather than starting a reply."""
-    return prompt != "" if isinstance(prompt, str) else is_token_ids(prompt)
+    if isinstance(prompt, str):
+        return prompt != ""
+    return is_token_ids(prompt) or bool((template_args or {}).get("continue_final_message"))

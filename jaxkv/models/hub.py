@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
+
+from jaxkv.placement import from_first_process
 
 Source = str | os.PathLike[str]
 
@@ -71,10 +72,7 @@ def pin(name_or_folder: Source, revision: str | None, mesh: Mesh | None = None) 
     commit = fetch(name_or_folder, ["config.json"], revision).name  # As the local cache names it.
     if os.path.isdir(os.path.expanduser(name_or_folder)):
         return None
-    if mesh is not None and mesh.is_multi_process:
-        first = multihost_utils.broadcast_one_to_all(np.array(list(commit.encode()), np.int32))
-        return bytes(first.tolist()).decode()
-    return commit
+    return from_first_process(np.frombuffer(commit.encode(), np.uint8), mesh).tobytes().decode()
 
 
 def fetch(

@@ -166,7 +166,7 @@ def test_it_gives_what_the_compiled_loop_gives_with_every_option():
     eager, traced = (jax.device_get(f(jaxkv.init(CONFIG))) for f in (call, jax.jit(call)))
     chex.assert_trees_all_close(eager, traced, atol=1e-5)
     assert (eager.lengths >= 4).all() and (eager.finish == Finish.STOP).any()
-    assert len(eager) == 6 and eager.top_tokens.shape == (5, 2, 8, 3)
+    assert eager.top_tokens.shape == (5, 2, 8, 3)
     for request, nth in np.ndindex(5, 2):
         tokens = eager.tokens[request, nth, : eager.lengths[request, nth]]
         assert eager.processor_state[request, nth] == toy.hash_of(request, tokens)

@@ -211,6 +211,7 @@ def test_after_new_weights_a_sample_goes_on_under_them_and_hits_no_stale_prefix(
     program.advance(6)
     before = int(program.read(running).lengths)
     program.use_weights(1)
+    program.advance(0)
     assert jaxkv.lookup(program.cache, [prompt], [13]) == 0
     later = program.submit_one(prompt)
     program.advance()

@@ -46,6 +46,17 @@ def test_suppressed_tokens_are_never_picked(tmp_path):
     assert llm.generate("q", 3, processor=likeliest_or_a) == "cbb"
 
 
+def test_a_continued_message_keeps_the_space_that_follows_it(tmp_path):
+    llm, messages = llm_with(tmp_path), [tiny.user("q"), {"role": "assistant", "content": "so"}]
+    space = tiny.ids("▁")[0]
+
+    def space_first(logits, sample):
+        return logits.at[space].add(jnp.where(sample.length == 0, 99.0, 0))
+
+    options = {"template_args": {"continue_final_message": True}, "processor": space_first}
+    assert llm.chat(messages, 2, **options) == " a"
+
+
 def test_the_checkpoints_stop_strings_go_with_its_stop_tokens(tmp_path):
     llm = llm_with(tmp_path, stop_strings=["aaa"])
     assert llm.generate("q", 5, stop="x").tokens == [A] * 3

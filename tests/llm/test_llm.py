@@ -374,7 +374,11 @@ def test_a_file_that_llm_saved_in_version_1_of_the_format_keeps_hitting(llm, che
 
 def test_the_fingerprint_that_users_files_hold_never_changes():
     weights = Weights(jaxkv.models.load(FIXTURES / "gemma3"), None, Placement.of())
-    assert weights.fingerprint == "0f0cd00a3929c145a3b37ba15bfaf23f399081e030ef3ae84269884efe83622f"
+    first = "0f0cd00a3929c145a3b37ba15bfaf23f399081e030ef3ae84269884efe83622f"
+    assert (weights.fingerprint(like=first), weights.fingerprint()) == (
+        first,
+        "2:bc4a5a4b42b9c0059e0ad5d975bf8406",
+    )
 
 
 def test_a_t4_gets_float16_and_the_block_size_that_is_asked_for(checkpoint, monkeypatch):
@@ -407,4 +411,4 @@ def test_a_mesh_gives_the_same_tokens_and_takes_a_saved_cache(llm, checkpoint, t
     sharded.model = llm.model  # From one device.
     text = sharded.generate(LONG, 8)
     assert sharded.usage.compile_seconds == 0
-    assert text.tokens == expected.tokens and text.cached_tokens == 0
+    assert text.tokens == expected.tokens and text.cached_tokens == 48

@@ -110,9 +110,8 @@ def test_an_open_step_is_left_out(cache, tmp_path):
 
 
 def test_an_empty_cache(tmp_path):
-    jaxkv.save(tmp_path / "empty", jaxkv.init(CONFIG))
-    restored = jaxkv.restore(tmp_path / "empty")
-    chex.assert_trees_all_equal(restored, jaxkv.init(CONFIG))
+    jaxkv.save(tmp_path / "empty", empty := jaxkv.init(CONFIG))
+    chex.assert_trees_all_equal(jaxkv.restore(tmp_path / "empty"), empty)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,7 @@ def test_a_full_bucket_costs_only_a_miss(cache, path, tmp_path):
     tensors["block_state"][-8:] = schema.HELD
     tensors["block_state"][(tensors["block_tokens"] == 0).any(axis=1)] = schema.PRIVATE
     tensors["block_digest"][:, 0] = 0
-    for name in ("block_state", "block_group", "block_tokens", "block_digest", "block_last_used"):
+    for name in [name for name in tensors if name.startswith("block_")]:
         tensors[name] = np.concatenate([tensors[name][:1].repeat(8, axis=0), tensors[name]])
     group = f"kv_{tensors['block_group'][0]}"
     tensors[group] = np.concatenate([tensors[group][:1].repeat(8, axis=0), tensors[group]])

@@ -86,7 +86,7 @@ class Compiler:
     def wait_for(self, program: Program, **static: Any) -> None:
         prepared = self._prepared[program, *static.values()]
         if prepared.compiling is not None:
-            with self._waiting():
+            with contextlib.nullcontext() if prepared.compiling.done() else self._waiting():
                 prepared.compiling.result()
             prepared.compiling = None  # JAX keeps the program, until its caches are cleared.
 
