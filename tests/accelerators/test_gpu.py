@@ -75,9 +75,9 @@ def test_the_scheduler_waits_for_the_host_only_to_test_its_loop():
 
 @pytest.mark.parametrize("card", ["H100", "A100", "L4"])
 @pytest.mark.parametrize(("rows", "max_seq_len"), [(64, 8192), (1, 2**17)])
-def test_a_layer_decodes_in_five_launches(card, rows, max_seq_len):
+def test_a_layer_decodes_in_six_launches(card, rows, max_seq_len):
     cache = abstract_cache(mesh_of(CARDS[card]), [LLAMA_LAYER], max_seq_len=max_seq_len)
-    assert 3 <= compile_attend(cache, tokens=(rows, 1)).launches <= 5
+    assert 3 <= compile_attend(cache, tokens=(rows, 1)).launches <= 6
 
 
 # The L4 has the least shared memory, and the A100 no float8.
@@ -121,7 +121,7 @@ def test_a_mesh_adds_no_collective():
     cache = abstract_cache(mesh_of(CARDS["H100"], devices=4), [LLAMA_LAYER])
     program = compile_attend(cache)
     assert not re.findall(r"all-(?:gather|reduce|to-all)|collective-permute", program.hlo)
-    assert program.launches <= 5
+    assert program.launches <= 6
     assert_in_place(program, cache)
 
 

@@ -63,6 +63,7 @@ def test_changes_that_a_linear_sum_would_miss():
 
 def test_every_way_of_summing_gives_the_same(monkeypatch):
     monkeypatch.setattr(checksum, "_SMALLEST_PANEL", 16)
+    monkeypatch.setattr(checksum, "_NUMPY_RUN", 24)
     rng = np.random.default_rng(0)
     shapes = (37, 6), (4, 3, 5), (4, 3, 5), (7,), (), (0, 3)
     arrays = [jnp.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
@@ -75,7 +76,7 @@ def test_every_way_of_summing_gives_the_same(monkeypatch):
 def test_an_array_is_read_once_and_is_not_kept_alive(monkeypatch):
     before, array = len(checksum._known), jnp.arange(5.0)
     first = summed(array)
-    monkeypatch.setattr(checksum, "_checksum_of_one", None)
+    monkeypatch.setattr(checksum, "_checksum_eagerly", None)
     assert summed(array) == first
     del array
     assert len(checksum._known) <= before

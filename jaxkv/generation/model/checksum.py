@@ -18,26 +18,35 @@ from jax import lax
 
 from jaxkv.blocks.digest import LANES, scramble
 from jaxkv.cache.arguments import is_key
+from jaxkv.config import FLOAT_DTYPES
 from jaxkv.placement import Placement, replicated
 
 _PANELS = 128  # On a CPU, an array is cut up if it has more than this part of all the numbers.
 _SMALLEST_PANEL = 2**18  # Numbers. A CPU sums so many in under a millisecond, however badly.
+_NUMPY_RUN = 2**15  # Numbers. So many stay in a core's cache through all steps of the hash.
 
 # JAX's arrays are immutable, so each is read once. By its `id`, and then its place in the list.
 _known: dict[int, dict[int, np.ndarray]] = {}
 
 
-def checksum_on_host(arrays: Sequence[jax.Array]) -> np.ndarray:
+def checksum_on_host(arrays: Sequence[Any]) -> np.ndarray:
     """`uint32[LANES]` for concrete arrays. It reads only those that it has not seen before."""
-    unseen = [n for n, array in enumerate(arrays) if n not in _known.get(id(array), ())]
-    firsts = _first_places(len(arrays))
-    sums = jax.device_get([_checksum_of_one(arrays[n], firsts[n]) for n in unseen])
+    records, firsts = list(map(_record_of, arrays)), _first_places(len(arrays))
+    unseen = [n for n, record in enumerate(records) if n not in record]
+    sums = jax.device_get([_checksum_eagerly(arrays[n], firsts[n]) for n in unseen])
     for n, lanes in zip(unseen, sums, strict=True):
-        if id(arrays[n]) not in _known:
-            weakref.finalize(arrays[n], _known.pop, id(arrays[n]), None)
-        _known.setdefault(id(arrays[n]), {})[n] = lanes
-    parts = [_known[id(array)][n] for n, array in enumerate(arrays)]
+        records[n][n] = lanes
+    parts = [record[n] for n, record in enumerate(records)]
     return np.reshape(parts, (-1, LANES)).sum(axis=0, dtype=np.uint32)
+
+
+def _record_of(array: Any) -> dict[int, np.ndarray]:
+    """What is known of an array, for as long as it lives. One of NumPy's may change at any time."""
+    if not isinstance(array, jax.Array):
+        return {}
+    if id(array) not in _known:
+        weakref.finalize(array, _known.pop, id(array), None)
+    return _known.setdefault(id(array), {})
 
 
 @functools.partial(jax.jit, static_argnames="placement")
@@ -50,6 +59,21 @@ def checksum_in_program(arrays: list[jax.Array], placement: Placement) -> jax.Ar
     else:
         parts = (_checksum_of_one(array, first) for array, first in placed)
     return sum(parts, jnp.zeros(LANES, jnp.uint32))
+
+
+def _checksum_eagerly(array: Any, first: np.uint32) -> Any:
+    """NumPy reads a CPU's floats where they lie, sooner than XLA has compiled for their shapes."""
+    platforms = [d.platform for d in array.devices()] if isinstance(array, jax.Array) else ["cpu"]
+    if platforms != ["cpu"] or array.dtype.name not in FLOAT_DTYPES or not array.size:
+        return _checksum_of_one(array, first)
+    words = np.atleast_1d(np.asarray(array)).view(f"uint{8 * array.dtype.itemsize}")
+    rows: Any = words.reshape(-1, width := words.shape[-1])
+    count, columns = max(_NUMPY_RUN // width, 1), np.zeros(width + -width % LANES, np.uint32)
+    places: Any = np.arange(count * width, dtype=np.uint32).reshape(count, width) + first
+    for start in range(0, len(rows), count):
+        shifted = places[: len(rows) - start] + np.uint32(start * width % 2**32)
+        columns[:width] += scramble(rows[start : start + count], shifted).sum(0, np.uint32)
+    return columns.reshape(-1, LANES).sum(0, np.uint32)
 
 
 def _sum_by_panels(placed: list[tuple[jax.Array, np.uint32]]) -> Iterator[jax.Array]:
