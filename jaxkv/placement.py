@@ -139,18 +139,19 @@ class Placement:
         axis: int | None = None,
     ) -> Any:
         """`make(*static, *arrays)` as one program, whose results are split at `axis`."""
-        outer, sharding = jax.sharding.get_abstract_mesh(), self.sharding(axis)
-        if self.mesh is not None and outer.manual_axes:
-            if self.head_axis in outer.manual_axes:
-                raise ValueError(
-                    f"the axis {self.head_axis!r} is already mapped by shard_map, so the cache "
-                    "cannot split its heads along it. Leave it out of axis_names, or give no mesh"
-                )
-            # The whole mesh means nothing inside a `shard_map`, and would be ignored in silence.
-            sharding = NamedSharding(outer, self.split_at(axis))
-            if self.head_axis in outer.explicit_axes:
-                return jax.reshard(make(*static, *arrays), sharding)
-        return _jitted(make, len(static), sharding)(*static, *arrays)
+        outer = jax.sharding.get_abstract_mesh()
+        if self.mesh is None or not outer.manual_axes:
+            return _jitted(make, len(static), self.sharding(axis))(*static, *arrays)
+        if self.head_axis in outer.manual_axes:
+            raise ValueError(
+                f"the axis {self.head_axis!r} is already mapped by shard_map, so the cache cannot "
+                "split its heads along it. Leave it out of axis_names, or give no mesh"
+            )
+        # Inside a `shard_map`, JAX ignores a sharding on the whole mesh in silence.
+        is_explicit = self.head_axis in outer.explicit_axes
+        place = jax.reshard if is_explicit else jax.lax.with_sharding_constraint
+        made = make(*static, *arrays)
+        return made if self.split_at(axis) == jax.P() else place(made, self.split_at(axis))
 
     def storage_dtype(self, dtype: DTypeLike) -> DTypeLike:
         """The dtype of an array that holds `dtype` and is scattered into.

@@ -64,6 +64,7 @@ def test_changes_that_a_linear_sum_would_miss():
 def test_every_way_of_summing_gives_the_same(monkeypatch):
     monkeypatch.setattr(checksum, "_SMALLEST_PANEL", 16)
     monkeypatch.setattr(checksum, "_NUMPY_RUN", 24)
+    monkeypatch.setattr(checksum, "_STREAMS", 3)
     rng = np.random.default_rng(0)
     shapes = (37, 6), (4, 3, 5), (4, 3, 5), (7,), (), (0, 3)
     arrays = [jnp.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
@@ -71,6 +72,20 @@ def test_every_way_of_summing_gives_the_same(monkeypatch):
     for name in "cpu", "h100":
         lanes = checksum.checksum_in_program(arrays, placement_on(name))
         assert tuple(lanes.tolist()) == summed(*arrays)
+
+
+def test_replicas_sum_their_weights_inside_a_shard_map(monkeypatch):
+    monkeypatch.setattr(checksum, "_SMALLEST_PANEL", 4)
+    own, shared = jnp.arange(60.0).reshape(2, 5, 6), jnp.ones((9, 2))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "data")
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
+    def lanes(own, shared):
+        return checksum.checksum_in_program([own[0], shared], placement_on("cpu"))[None]
+
+    assert list(map(tuple, jax.jit(lanes)(own, shared).tolist())) == [
+        summed(w, shared) for w in own
+    ]
 
 
 def test_an_array_is_read_once_and_is_not_kept_alive(monkeypatch):

@@ -5,11 +5,12 @@ bijection, so one changed number always shows. Integer sums give the same in any
 platform and each mesh may take its own. Saved caches hold checksums, so this is part of the format.
 """
 
+import collections
 import functools
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,12 @@ from jax import lax
 from jaxkv.blocks.digest import LANES, scramble
 from jaxkv.cache.arguments import is_key
 from jaxkv.config import FLOAT_DTYPES
+from jaxkv.loops import varying
 from jaxkv.placement import Placement, replicated
 
 _PANELS = 128  # On a CPU, an array is cut up if it has more than this part of all the numbers.
 _SMALLEST_PANEL = 2**18  # Numbers. A CPU sums so many in under a millisecond, however badly.
+_STREAMS = 8  # The panels that a CPU reads at once. More would evict each other from its cache.
 _NUMPY_RUN = 2**15  # Numbers. So many stay in a core's cache through all steps of the hash.
 
 # JAX's arrays are immutable, so each is read once. By its `id`, and then its place in the list.
@@ -76,33 +79,55 @@ def _checksum_eagerly(array: Any, first: np.uint32) -> Any:
     return columns.reshape(-1, LANES).sum(0, np.uint32)
 
 
+class _Panel(NamedTuple):
+    """Some rows of an array, or all of it."""
+
+    array: jax.Array
+    rows: Any  # An index.
+    shape: tuple[int, ...]
+    first: np.uint32  # The place of its first number.
+
+
 def _sum_by_panels(placed: list[tuple[jax.Array, np.uint32]]) -> Iterator[jax.Array]:
     """Parts of the checksum. Hashes of one shape are first added up element by element.
 
     A CPU vectorises that and shares it between threads, but does neither for a reduction.
     """
     largest = max(sum(array.size for array, _ in placed) // _PANELS, _SMALLEST_PANEL)
-    by_shape: dict[Any, list[tuple[jax.Array, np.uint32]]] = {}
+    by_shape = collections.defaultdict(list)
     for array, first in placed:
-        for panel, start in _cut(array, largest):
-            place = np.uint32((int(first) + start) % 2**32)
-            by_shape.setdefault((panel.shape, panel.dtype), []).append((panel, place))
-    for panels in by_shape.values():
-        total = functools.reduce(jnp.add, (_hash_numbers(*panel) for panel in panels))
-        if total.size * len(panels) > _SMALLEST_PANEL:
-            # Without the branch, XLA would fuse all the hashing into the reduction.
-            yield lax.cond(total.ravel()[0] == 0, _sum_lanes, _sum_lanes, total)
-        else:
-            yield _sum_lanes(total)
+        for panel in _cut(array, first, largest):
+            by_shape[panel.shape, array.dtype].append(panel)
+    for (shape, _), panels in by_shape.items():
+        if len(panels) * math.prod(shape) <= _SMALLEST_PANEL:
+            yield _sum_lanes(_add_hashes(panels, np.uint32(0)))
+            continue
+        # Each few are read in a branch that is always taken, or XLA would fuse them all again.
+        always = _hash_numbers(panels[0].array[(0,) * len(shape)], np.uint32(0)).min() | 1 != 0
+        total = jnp.zeros_like(jax.eval_shape(lambda p=panels: _add_hashes(p[:1], np.uint32(0))))
+        for start in range(0, len(panels), _STREAMS):
+            add = functools.partial(_add_hashes, panels[start : start + _STREAMS])
+            total = lax.cond(always, add, varying, varying(total))
+        yield _sum_lanes(total)
 
 
-def _cut(array: jax.Array, largest: int) -> list[tuple[jax.Array, int]]:
-    """Runs of the array's rows with about `largest` numbers each, and the numbers before each."""
-    if array.ndim < 2 or array.size <= largest or is_key(array) or array.dtype.itemsize > 4:
-        return [(array, 0)]
+def _add_hashes(panels: list[_Panel], total: Any) -> jax.Array:
+    for panel in panels:
+        total += _hash_numbers(panel.array[panel.rows], panel.first)
+    return total
+
+
+def _cut(array: jax.Array, first: np.uint32, largest: int) -> Iterator[_Panel]:
+    """Runs of the array's rows, with about `largest` numbers each."""
+    if array.ndim < 2 or array.size <= largest or array.dtype.name not in FLOAT_DTYPES:
+        yield _Panel(array, ..., array.shape, first)
+        return
     row = array.size // len(array)
     count = max(largest // row, 1)
-    return [(array[start : start + count], start * row) for start in range(0, len(array), count)]
+    for start in range(0, len(array), count):
+        shape = min(count, len(array) - start), *array.shape[1:]
+        place = np.uint32((int(first) + start * row) % 2**32)
+        yield _Panel(array, slice(start, start + count), shape, place)
 
 
 @jax.jit
