@@ -32,16 +32,16 @@ def free_bytes(device: Any) -> int | None:
     return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
 
 
-def from_first_process(value: np.ndarray, mesh: Mesh | None) -> np.ndarray:
+def from_first_process(value: np.ndarray | np.generic, mesh: Mesh | None) -> np.ndarray:
     """The first process's value, where a mesh spans several and each would pick its own."""
     if mesh is None or not mesh.is_multi_process:
-        return value
+        return np.asarray(value)
 
     def broadcast() -> np.ndarray:
         line = Mesh(mesh.devices.ravel(), "devices")
         split, whole = NamedSharding(line, jax.P("devices")), NamedSharding(line, jax.P())
         copies = jax.make_array_from_callback(
-            (line.size, *value.shape), split, lambda _: value[None]
+            (line.size, *value.shape), split, lambda _: np.asarray(value)[None]
         )
         return np.asarray(_jitted(_first, 0, whole)(copies))
 

@@ -133,8 +133,8 @@ class Decoder(nnx.Module):
         dtype = jax.tree.leaves(self.embedding)[-1].dtype
         if dtype.name not in FLOAT_DTYPES:
             return None
-        own, plain = map(jax.tree.structure, (self, abstract_decoder(self.config, dtype)))
-        return architecture_text(self.config) if own == plain else None
+        plain: Any = jax.tree.structure(abstract_decoder(self.config, dtype))
+        return architecture_text(self.config) if plain == jax.tree.structure(self) else None
 
     def _check_positions(self, name: str, length: int) -> None:
         if self.config.learned_positions and length > self.config.max_positions:
