@@ -65,7 +65,7 @@ def invalidate(state: BlockState) -> BlockState:
         checkpoints = checkpoints.replace(pool=checkpoints.pool.invalidate())
     seqs = state.seqs.replace(publishes=jnp.zeros_like(state.seqs.publishes))
     # A loop of the user's own may go on with any weights, and must not publish for the last model.
-    unknown = jax.tree.map(lambda field: field ^ field, state.author)
+    unknown = jax.tree.map(lambda field: field ^ field, state.model)
     return state.replace(
-        pool=state.pool.invalidate(), checkpoints=checkpoints, seqs=seqs, author=unknown
+        pool=state.pool.invalidate(), checkpoints=checkpoints, seqs=seqs, model=unknown
     )

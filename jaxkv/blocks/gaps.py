@@ -84,7 +84,7 @@ def find_written(state: BlockState, layer: jax.Array, slots: jax.Array) -> jax.A
     return jnp.where(position < length, ~is_gap, is_fresh)
 
 
-def has_other_gaps(state: BlockState, blocks: jax.Array, others: jax.Array) -> jax.Array:
+def has_extra_gaps(state: BlockState, blocks: jax.Array, others: jax.Array) -> jax.Array:
     """Whether each of `blocks[C]` has a gap at a place where its match in `others[C]` has none."""
     if state.gaps is None:
         return jnp.zeros(len(blocks), bool)

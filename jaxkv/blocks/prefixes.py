@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.blocks import digest, rows
-from jaxkv.blocks.gaps import has_other_gaps
+from jaxkv.blocks.gaps import has_extra_gaps
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.blocks.threads import HASH_CHUNK
@@ -136,7 +136,7 @@ def publish(
             # happen, this chunk's sequences keep their blocks to themselves from here on.
             same_tokens = state.contains(owner, state.tokens_in(blocks))
             collides = (duplicate & ~same_tokens).any()
-            merged = duplicate & ~collides & ~has_other_gaps(state, owner, blocks)
+            merged = duplicate & ~collides & ~has_extra_gaps(state, owner, blocks)
             withdrawn = public & collides
             pool = state.pool.unpublish(blocks, withdrawn)
             state = state.replace(pool=pool.hold(owner, merged).drop(blocks, merged))

@@ -9,9 +9,9 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxkv.blocks import digest
-from jaxkv.blocks.authors import Author
 from jaxkv.blocks.checkpoints import Checkpoints
 from jaxkv.blocks.digest import LANES
+from jaxkv.blocks.latest_model import LatestModel
 from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.threads import gather_rows
 from jaxkv.config import CacheConfig, checkpoint_count, gaps_shape, groups_of, table_width
@@ -82,7 +82,7 @@ class BlockState(struct.PyTreeNode):
     checkpoints: Checkpoints | None  # None if the cache keeps none.
     seqs: Sequences
     written: jax.Array  # uint32[max_seqs, layers] The slot's count of steps at the last write.
-    author: Author
+    model: LatestModel
     totals: jax.Array  # uint32[len(TOTALS), 2] The low and high words of each.
     key: jax.Array  # uint32[LANES] The secret key that digests are computed with.
     config: CacheConfig = struct.field(pytree_node=False)
@@ -102,7 +102,7 @@ class BlockState(struct.PyTreeNode):
             checkpoints=checkpoints,
             seqs=Sequences.empty(config, key),
             written=jnp.zeros((config.max_seqs, len(config.layers)), jnp.uint32),
-            author=Author.unknown(),
+            model=LatestModel.unknown(),
             totals=jnp.zeros((len(TOTALS), 2), jnp.uint32),
             key=key,
             config=config,
@@ -120,7 +120,7 @@ class BlockState(struct.PyTreeNode):
 
     def seed_for(self, salt: jax.Array) -> jax.Array:
         """`uint32[B, LANES]`: the digest of the latest model's empty prefix, under `salt[B, 4]`."""
-        return digest.seed(self.key, salt) + self.author.offset[None]
+        return digest.seed(self.key, salt) + self.model.offset[None]
 
     def blocks_for(self, length: jax.Array) -> jax.Array:
         """The logical blocks that `length` tokens touch. An empty slot's NONE gives 0."""

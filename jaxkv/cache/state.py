@@ -99,7 +99,7 @@ def with_written(cache: Cache, written: jax.Array, **storage: Pages | StatePool)
 def with_model(cache: Cache, identity: ArrayLike) -> Cache:
     """The cache, finding and publishing prefixes for the model of that identity from now on."""
     state = cache.block_state
-    return cache.replace(block_state=state.replace(author=state.author.switch_to(identity)))
+    return cache.replace(block_state=state.replace(model=state.model.switch_to(identity)))
 
 
 def block_state_of(cache: Cache) -> BlockState:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,8 +40,9 @@ class ChatTemplate:
           ValueError: The template refuses the conversation, or leaves out some of it.
         """
         # A variable such as `bos_token` is given in order to be a token.
+        named = {*self._pretrained.SPECIAL_TOKENS_ATTRIBUTES, *self._pretrained.special_tokens_map}
         arguments = {
-            name: value if name.endswith("_token") else escape(value, self.control_tokens)
+            name: value if name in named else escape(value, self.control_tokens, self._markers)
             for name, value in _checked_arguments(template_args).items()
         }
         closed = arguments | {"continue_final_message": False}
@@ -71,6 +73,11 @@ class ChatTemplate:
     @functools.cached_property
     def control_tokens(self) -> frozenset[str]:
         return frozenset(self.control_ids.values())
+
+    @functools.cached_property
+    def _markers(self) -> frozenset[str]:
+        """The control tokens, and the tags that the template spells, such as </think>."""
+        return self.control_tokens.union(re.findall(r"</?\w+>|\[/?\w+\]", self._source))
 
     @functools.cached_property
     def _turn_tokens(self) -> frozenset[str]:
@@ -118,12 +125,14 @@ class ChatTemplate:
         return Forms(self._source, render, self._known_forms).fitted(messages)
 
     def _escape_all_but_reply(self, message: Message) -> Message:
-        return escape(message, self.control_tokens) | _reply_in(message)
+        return escape(message, self.control_tokens, self._markers) | _reply_in(message)
 
     def _escape_reply(self, message: Message) -> Message:
         """A reply keeps the tokens that a model writes, such as </think>, so that it hits."""
         reply = _reply_in(message).items()
-        return message | {name: escape(text, self._spelled_tokens(text)) for name, text in reply}
+        return message | {
+            name: escape(text, self._spelled_tokens(text), self._markers) for name, text in reply
+        }
 
     def _spelled_tokens(self, reply: Any) -> frozenset[str]:
         """The control tokens that are mere text in a reply. A model can be led to spell any."""

@@ -18,9 +18,15 @@ _LITERAL = _BREAK + "\U000e01ee"  # It stands for that character where a text re
 _BREAKS = re.compile(f"(?!{_LITERAL}){_BREAK}")
 
 
-def escape(value: Any, tokens: frozenset[str]) -> Any:
-    """A JSON value with a break wherever a string or a key spells one of `tokens`."""
+def escape(value: Any, tokens: frozenset[str], markers: frozenset[str]) -> Any:
+    """A JSON value with a break wherever a string or a key may come to spell one of `tokens`.
+
+    Args:
+      markers: What the template may look for in a text. Those that are no `tokens` stay whole.
+    """
     whole, begun = _starts_of(tokens), _starts_of(tokens, may_be_cut=True)
+    firsts = _starts_of(frozenset(token.strip()[:1] for token in tokens))
+    unbroken = f"(?!{_starts_of(markers - tokens).pattern}){firsts.pattern}(?!{_BREAKS.pattern})"
 
     def escape_text(text: Any) -> Any:
         if not isinstance(text, str):
@@ -29,7 +35,11 @@ def escape(value: Any, tokens: frozenset[str]) -> Any:
             return whole.sub(rf"\g<0>{_BREAK}", text.replace(_BREAK, _LITERAL))
         # What follows a text can complete a token. So can the brackets of an XML tag around it.
         before = _BREAK if whole.match(f"<{text}>") else ""
-        return before + begun.sub(rf"\g<0>{_BREAK}", text.replace(_BREAK, _LITERAL))
+        escaped = begun.sub(rf"\g<0>{_BREAK}", text.replace(_BREAK, _LITERAL))
+        # So can a template that deletes a part of the text, as SmolLM3's does with "/think".
+        if firsts.search(text) and any(_is_strewn_in(text, token.strip()) for token in tokens):
+            escaped = re.sub(unbroken, rf"\g<0>{_BREAK}", escaped)
+        return before + escaped
 
     return map_leaves(escape_text, value, change_key=escape_text)
 
@@ -46,6 +56,12 @@ def split_at_breaks(text: str, tokens: frozenset[str]) -> list[str]:
 def count_unbroken(text: str, token: str) -> int:
     """How often a prompt means the token. A token of one character has its break behind it."""
     return text.count(token) - (text.count(token + _BREAK) if len(token) == 1 else 0)
+
+
+def _is_strewn_in(text: str, token: str) -> bool:
+    """Whether the text has the token's characters in order, with any others between them."""
+    end = 0
+    return all((end := text.find(character, end) + 1) for character in token)
 
 
 @functools.lru_cache(maxsize=32)

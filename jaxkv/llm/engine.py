@@ -123,7 +123,7 @@ class Engine:
                 )
             identity = new.identify(self._abstract_cache)
             is_same = np.array_equal(identity, self._identity)
-            if not new.flat.skeleton.is_reusable and self._runner is not None:
+            if not new.flat.skeleton.keeps_programs and self._runner is not None:
                 if is_same and model is old.model and not old.is_donated:
                     return  # Nothing that it closes over has changed, so its programs still serve.
                 warnings.warn(COMPILES_ANEW, stacklevel=3)

@@ -49,7 +49,8 @@ def restore(
       config: The saved one by default. It may differ in `num_blocks`, `max_seqs`, `max_seq_len`
         and `num_checkpoints`. A smaller pool keeps what would have been evicted last.
       fingerprint: Must be the one that the file was saved with. Whatever it is, `generate`, `score`
-        and the scheduler use only the prefixes that their model made.
+        and the scheduler use only the prefixes that their model made. A file of format 1 or 2
+        names no model, so there the first one that runs takes them all for its own.
       mesh, head_axis: As for `init`, whatever the saved cache was on.
 
     Raises:
@@ -164,8 +165,8 @@ def _with_blocks(state: Any, saved: Contents) -> tuple[Any, np.ndarray]:
     state.group[blocks[kept]] = saved.block_group[kept]
     pool.last_used[blocks[kept]] = saved.block_last_used[kept]
     pool.clock[()] = saved.clock[0]
-    state.author.identity[:], state.author.adopter[:] = saved.model, saved.adopter
-    state.author.awaits_adoption[()] = saved.awaits_adoption[0]
+    state.model.identity[:], state.model.adopter[:] = saved.model, saved.adopter
+    state.model.awaits_adoption[()] = saved.awaits_adoption[0]
     return state.replace(pool=pool), blocks
 
 

@@ -72,9 +72,9 @@ def _block_tensors(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensor
     gaps = np.zeros((len(blocks), size, 0), np.uint8) if state.gaps is None else state.gaps[blocks]
     contents = Contents(
         key=state.key,
-        model=state.author.identity,
-        adopter=state.author.adopter,
-        awaits_adoption=np.reshape(state.author.awaits_adoption, 1),
+        model=state.model.identity,
+        adopter=state.model.adopter,
+        awaits_adoption=np.reshape(state.model.awaits_adoption, 1),
         clock=np.reshape(pool.clock, 1),
         totals=np.array([exact_total(state.totals, name) for name in schema.TOTALS]),
         block_state=block_state,

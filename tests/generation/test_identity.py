@@ -1,6 +1,7 @@
 """What the cache knows a model by."""
 
 import dataclasses
+import functools
 
 import equinox as eqx
 import jax
@@ -137,6 +138,63 @@ def test_what_a_function_closes_over_counts_under_jit_too():
     assert traced(PARAMS).tolist() != traced(PARAMS | {"head": -PARAMS["head"]}).tolist()
 
 
+def test_what_only_a_prefill_computes_counts():
+    def scaled_prefill(factor):
+        def apply(params, cache, step):
+            cache, logits = toy.paged(params, cache, step)
+            return cache, logits * factor if step.tokens.size > 1 else logits
+
+        return Partial(apply, PARAMS)
+
+    assert identity(scaled_prefill(2.0)) != identity(scaled_prefill(3.0))
+
+
+@dataclasses.dataclass
+class Options:
+    scale: float = 1.0
+
+
+class Module(nnx.Module):
+    def __init__(self):
+        self.gain, self.options = nnx.Param(jnp.ones(1)), Options()
+
+    def __call__(self, cache, step, shift=0.0):
+        cache, logits = toy.paged(PARAMS, cache, step)
+        return cache, logits * self.gain[0] * self.options.scale + shift
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [Partial, lambda m: Partial(m.__call__, shift=1.0), lambda m: functools.partial(m, shift=1.0)],
+)
+def test_a_module_inside_a_partial_shows_its_weights(wrap):
+    model = wrap(module := Module())
+    before, skeleton = identity(model), FlatModel.of(model).skeleton
+    module.gain[...] = jnp.zeros(1)
+    assert identity(model) != before and FlatModel.of(model).skeleton is skeleton
+
+
+def test_a_config_that_is_edited_in_place_gets_new_programs():
+    module = Module()
+    before, skeleton = identity(module), FlatModel.of(module).skeleton
+    module.options.scale = 2.0
+    assert identity(module) != before and FlatModel.of(module).skeleton is not skeleton
+
+
+def test_an_array_that_is_closed_over_and_replaced_gets_new_programs_but_a_log_does_not():
+    extra, log = {"head": PARAMS["head"]}, []
+
+    def apply(params, cache, step):
+        log.append((step.tokens.shape, step.tokens))
+        return toy.paged(params | extra, cache, step)
+
+    model = Partial(apply, PARAMS)
+    skeleton, before = FlatModel.of(model).skeleton, identity(model)
+    assert log and FlatModel.of(model).skeleton is skeleton
+    extra["head"] = -extra["head"]
+    assert identity(model) != before and FlatModel.of(model).skeleton is not skeleton
+
+
 def test_a_model_that_needs_its_caches_own_sizes_is_known_too():
     def apply(bias, cache, step):
         cache, logits = toy.paged(PARAMS, cache, step)
@@ -182,16 +240,16 @@ class Settings(eqx.Module):
 
 
 @pytest.mark.parametrize(
-    ("value", "is_reusable"),
+    ("value", "keeps_programs"),
     [
         *((f, True) for f in (jax.nn.relu, jax.nn.gelu, jnp.tanh, jnp.add, lambda x: x)),
         *((setting, True) for setting in ("silu", 3, 0.5, True, jnp.float32, Rope())),
         *((hiding, False) for hiding in (Plain(), Plain().apply, {1})),
     ],
 )
-def test_settings_are_static_and_objects_that_can_change_are_traced_anew(value, is_reusable):
+def test_settings_are_static_and_objects_that_can_change_are_traced_anew(value, keeps_programs):
     one, other = FlatModel.of(Settings(value)), FlatModel.of(Settings(value))
-    assert one.weights == [] and (one.skeleton is other.skeleton) == is_reusable
+    assert one.weights == [] and (one.skeleton is other.skeleton) == keeps_programs
 
 
 def test_a_number_that_is_bound_to_a_function_is_traced():

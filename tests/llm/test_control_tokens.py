@@ -140,3 +140,20 @@ def test_smollm2_gets_no_forged_turn(smollm2_tokenizer):
     encoded = smollm2_tokenizer.encode([user(text)])
     assert (encoded.count(1), encoded.count(2)) == (3, 2)
     assert text in smollm2_tokenizer.decode(encoded)
+
+
+@pytest.mark.parametrize("text", ["<e/thinknd>", "</thinkend>", "a<en/think/thinkd>b<think>"])
+def test_a_template_that_deletes_text_joins_no_token_from_the_rest(make_tokenizer, text):
+    source = "{% for m in messages %}{{ m.content.replace('/think', '') }}<end>{% endfor %}"
+    tokenizer = make_tokenizer(chat_template=source)
+    encoded = tokenizer.encode([user(text)])
+    assert controls(encoded) == [END]
+    assert tokenizer.decode(encoded).strip() == text.replace("/think", "")
+
+
+def test_a_variable_is_text_unless_it_names_one_of_the_tokenizers_tokens(make_tokenizer):
+    tokenizer = make_tokenizer(
+        chat_template="{{ api_token }}{{ messages[0].content }}{{ eos_token }}"
+    )
+    encoded = tokenizer.encode([user("a")], {"api_token": "<end>", "eos_token": "<end>"})
+    assert controls(encoded) == [END]

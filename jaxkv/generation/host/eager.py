@@ -22,7 +22,7 @@ _USUAL_ROWS = 64  # Calls of up to so many samples share their programs.
 
 def can_run_on_host(cache: Cache, model: FlatModel, arguments: Any) -> bool:
     """Whether no transformation is under way, and this process can read and place all it needs."""
-    if is_tracing() or jax.config.values["jax_disable_jit"] or not model.skeleton.is_reusable:
+    if is_tracing() or jax.config.values["jax_disable_jit"] or not model.skeleton.keeps_programs:
         return False
     arrays = [x for x in jax.tree.leaves((cache, model)) if isinstance(x, jax.Array)]
     is_readable = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(arguments))

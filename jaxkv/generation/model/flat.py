@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import jax
@@ -13,6 +14,7 @@ from jax.tree_util import GetAttrKey, Partial, all_leaves
 
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step
+from jaxkv.generation.model.captures import find_captures, static_parts
 
 Model = Callable[[Cache, Step], tuple[Cache, jax.Array]]
 
@@ -23,12 +25,14 @@ class Skeleton:
 
     Attributes:
       settings: The leaves that are no arrays, such as Equinox's activations, by their place.
-      is_reusable: Whether an equal model gets this same object. It does not if it may hide weights.
+      keeps_programs: Whether an equal model gets this same object, as it does unless it is opaque.
+      captures: What its static parts held when it was made. They keep their `id`s while it lives.
     """
 
     treedef: Any
     settings: dict[int, Any]
-    is_reusable: bool
+    keeps_programs: bool
+    captures: Sequence[Any] = ()
 
     def fill(self, weights: list[Any]) -> Any:
         """The model, with these arrays."""
@@ -49,19 +53,48 @@ class FlatModel(struct.PyTreeNode):
         if not callable(model):
             kind = type(model).__name__
             raise TypeError(f"model must be callable as model(cache, step), got {kind}")
-        if inspect.ismethod(model) and not all_leaves([model.__self__]):
-            model = Partial(model.__func__, model.__self__)
+        model = _expose_weights(model)
         leaves, treedef = jax.tree.flatten(model)
         settings = _find_settings(model, leaves)
         if all_leaves([model]) or any(map(_may_hide_weights, settings.values())):
-            skeleton = Skeleton(treedef, settings, is_reusable=False)
+            skeleton = Skeleton(treedef, settings, keeps_programs=False)
         else:
-            skeleton = _share_skeleton(treedef, *settings, *settings.values())
+            skeleton = _series_for(treedef, *settings, *settings.values()).latest()
         weights = [_snapshot(leaf) for n, leaf in enumerate(leaves) if n not in settings]
         return cls(weights, skeleton)
 
     def __call__(self, cache: Cache, step: Step) -> Any:
         return self.skeleton.fill(self.weights)(cache, step)
+
+
+class _Series:
+    """The skeletons of one structure. Another begins whenever a capture has changed."""
+
+    def __init__(self, treedef: Any, settings: dict[int, Any]) -> None:
+        parts = [*static_parts(treedef), *settings.values()]
+        self._watched = [part for part in parts if any(True for _ in find_captures(part, set()))]
+        self._skeleton = Skeleton(treedef, settings, keeps_programs=True)
+
+    def latest(self) -> Skeleton:
+        now, then = list(find_captures(self._watched, set())), self._skeleton.captures
+        if list(map(_comparable, now)) != list(map(_comparable, then)):
+            self._skeleton = dataclasses.replace(self._skeleton, captures=now)
+        return self._skeleton
+
+
+def _comparable(capture: Any) -> Any:
+    return repr(capture) if isinstance(capture, int | float | str) else id(capture)
+
+
+def _expose_weights(model: Any) -> Any:
+    """The model, with a module that it calls or is a method of among its leaves."""
+    if inspect.ismethod(model) and not all_leaves([model.__self__]):
+        return Partial(model.__func__, model.__self__)
+    if isinstance(model, functools.partial):
+        function = _expose_weights(model.func)
+        if not all_leaves([function]):
+            return Partial(operator.call, function, *model.args, **model.keywords)
+    return model
 
 
 def _find_settings(model: Model, leaves: list[Any]) -> dict[int, Any]:
@@ -93,13 +126,15 @@ def _may_hide_weights(setting: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=64, typed=True)
-def _share_skeleton(treedef: Any, *places_and_settings: Any) -> Skeleton:
+def _series_for(treedef: Any, *places_and_settings: Any) -> _Series:
     half = len(places_and_settings) // 2
     settings = dict(zip(places_and_settings[:half], places_and_settings[half:], strict=True))
-    return Skeleton(treedef, settings, is_reusable=True)
+    return _Series(treedef, settings)
 
 
 def _snapshot(weight: Any) -> jax.Array:
+    if isinstance(weight, jax.Ref):
+        raise TypeError("a model's weights must be arrays, got a jax.Ref: pass its value, ref[...]")
     if isinstance(weight, jax.Array):
         return weight
     # On a CPU, JAX would go on reading the memory of a NumPy array that the caller may change.

@@ -1,7 +1,7 @@
 """A model's identity: a hash of its weights, and of all else that decides what it computes.
 
 A plain `Decoder` gives that rest as text, which holds across releases. Any other model is traced,
-so that nothing escapes: no setting, no edit of its code and no array that it closes over.
+which shows its settings, its code and the arrays that it closes over.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def bind(model: Model, cache: Cache, same_weights: bool) -> tuple[FlatModel, Cac
     if not isinstance(same_weights, bool | np.bool_):
         raise TypeError(f"same_weights must be a Python bool, got {type(same_weights).__name__}")
     flat = FlatModel.of(model)
-    if not flat.skeleton.is_reusable and not is_tracing():
+    if not flat.skeleton.keeps_programs and not is_tracing():
         warnings.warn(COMPILES_ANEW, stacklevel=4)  # The caller of one that `explains_slips`.
     return flat, cache if same_weights else with_model(cache, identify(flat, cache))
 
@@ -81,7 +81,7 @@ def _trace(model: FlatModel, shapes: FlatModel, cache: Cache) -> tuple[bytes, li
     with contextlib.suppress(Exception), _no_mesh(), jax.default_matmul_precision(None):
         probe = _probe(dataclasses.replace(cache.config, **sizes))  # type: ignore[arg-type]
         return _describe(jax.make_jaxpr(_call)(shapes, *probe))
-    return _describe(jax.make_jaxpr(_call)(model, *jax.eval_shape(_open_step, cache)))
+    return _describe(jax.make_jaxpr(_call)(model, *jax.eval_shape(_open_steps, cache)))
 
 
 def _no_mesh() -> contextlib.AbstractContextManager[Any]:
@@ -89,17 +89,19 @@ def _no_mesh() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.lru_cache(maxsize=64)
-def _probe(config: CacheConfig) -> tuple[Cache, Step]:
-    """The shapes of a cache and a step for the portable path, as a CPU takes it."""
-    return jax.eval_shape(_open_step, abstract_cache(config, Placement("cpu")))
+def _probe(config: CacheConfig) -> tuple[Cache, list[Step]]:
+    """The shapes of a cache and its steps for the portable path, as a CPU takes it."""
+    return jax.eval_shape(_open_steps, abstract_cache(config, Placement("cpu")))
 
 
-def _open_step(cache: Cache) -> tuple[Cache, Step]:
-    return allocate(cache, [0], [[0]], [1])
+def _open_steps(cache: Cache) -> tuple[Cache, list[Step]]:
+    """A model may decode in one way, and prefill in another."""
+    tokens = np.zeros((1, 1), np.int32), np.zeros(8, np.int32)
+    return cache, [allocate(cache, [0], each, [1])[1] for each in tokens]
 
 
-def _call(model: FlatModel, cache: Cache, step: Step) -> Any:
-    return model(cache, step)
+def _call(model: FlatModel, cache: Cache, steps: list[Step]) -> Any:
+    return [model(cache, step) for step in steps]
 
 
 def _describe(program: Any) -> tuple[bytes, list[Any]]:

@@ -13,7 +13,7 @@ from flax import struct
 from jaxkv.blocks.digest import LANES
 
 
-class Author(struct.PyTreeNode):
+class LatestModel(struct.PyTreeNode):
     """The latest model. Zeros stand for one that is unknown, as in a loop of the user's own.
 
     Files of formats 1 and 2 name no model, so the first one that uses such a cache *adopts* its
