@@ -1,7 +1,6 @@
 """What the cache knows a model by."""
 
 import dataclasses
-import functools
 
 import equinox as eqx
 import jax
@@ -163,10 +162,7 @@ class Module(nnx.Module):
         return cache, logits * self.gain[0] * self.options.scale + shift
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [Partial, lambda m: Partial(m.__call__, shift=1.0), lambda m: functools.partial(m, shift=1.0)],
-)
+@pytest.mark.parametrize("wrap", [Partial, lambda module: Partial(module.__call__, shift=1.0)])
 def test_a_module_inside_a_partial_shows_its_weights(wrap):
     model = wrap(module := Module())
     before, skeleton = identity(model), FlatModel.of(model).skeleton

@@ -25,7 +25,7 @@ class Skeleton:
 
     Attributes:
       settings: The leaves that are no arrays, such as Equinox's activations, by their place.
-      keeps_programs: Whether an equal model gets this same object, as it does unless it is opaque.
+      keeps_programs: Whether an equal model gets this same object, as does any that hides nothing.
       captures: What its static parts held when it was made. They keep their `id`s while it lives.
     """
 
@@ -90,7 +90,7 @@ def _expose_weights(model: Any) -> Any:
     """The model, with a module that it calls or is a method of among its leaves."""
     if inspect.ismethod(model) and not all_leaves([model.__self__]):
         return Partial(model.__func__, model.__self__)
-    if isinstance(model, functools.partial):
+    if isinstance(model, Partial):
         function = _expose_weights(model.func)
         if not all_leaves([function]):
             return Partial(operator.call, function, *model.args, **model.keywords)

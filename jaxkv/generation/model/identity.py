@@ -124,6 +124,8 @@ def _describe(program: Any) -> tuple[bytes, list[Any]]:
                     inner, more = _describe(part)
                     constants.extend(more)
                     yield inner
+                elif isinstance(part, frozenset):  # Its order differs from process to process.
+                    yield f"{key}={sorted(map(repr, part))}"
                 elif key == "callback" or not _is_irrelevant(part):
                     yield f"{key}={part!r}"
 
