@@ -13,13 +13,14 @@ from jaxkv.blocks.ranges import Ranges, TableEntries
 from jaxkv.blocks.state import BlockState
 from jaxkv.config import groups_of
 from jaxkv.loops import iota
-from jaxkv.masked import at, gather_clipped
+from jaxkv.masked import at, at_least_two, gather_clipped
 
 
 def stamp_layer(
     state: BlockState, layer: jax.Array, slots: jax.Array, mask: jax.Array
 ) -> jax.Array:
     """The new `state.written`, once the open steps of the slots under the mask wrote a layer."""
+    mask, slots = at_least_two(mask, slots)
     index = slots, jnp.broadcast_to(layer, slots.shape)
     return at(state.written, index, mask).set(gather_clipped(state.seqs.stamp, (slots, 0)))
 

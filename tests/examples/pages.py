@@ -22,8 +22,10 @@ def run_page(name):
 
 
 def run_as_a_reader(name, folder):
-    """Runs a page in a new process, on the model that it names, and compiled as for users."""
-    settings = os.environ | {"MPLBACKEND": "agg", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    """Runs a page in a new process, on the model that it names."""
+    settings = os.environ | {"MPLBACKEND": "agg"}
+    if MODEL in (ROOT / name).read_text(encoding="utf-8"):  # It is too large to run unoptimised.
+        settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "0"
     subprocess.run([sys.executable, "-P", __file__, name], cwd=folder, env=settings, check=True)
 
 
