@@ -127,8 +127,8 @@ class Lives(RuleBasedStateMachine):
         ("mixed", None, 10),  # These two have every kind of layer.
         ("hybrid", "gpu", 10),
         *(slow(name, None, 40) for name in CONFIGS),
-        *(slow(name, "gpu", 40) for name in ("mixed", "hybrid")),
-        *(exhaustive(name, "gpu", 40) for name in ("full", "chunked", "recurrent")),
+        slow("mixed", "gpu", 40),
+        *(exhaustive(name, "gpu", 40) for name in ("full", "chunked", "hybrid", "recurrent")),
     ],
 )
 def test_the_cache_does_what_the_reference_does(name, platform, lives, monkeypatch):

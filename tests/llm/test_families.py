@@ -11,7 +11,7 @@ from tests.models.checkpoints import FIXTURES, TEXT_MODELS, expected, fixture_mo
 
 LONGEST = 32
 SIZES = {"memory": "256KiB", "max_seqs": 2, "max_seq_len": LONGEST, "block_size": 4}
-UNLIKE = "llama3", "gemma4", "qwen3_5", "lfm2", "gpt_oss", "deepseek_v3"  # In their caches.
+UNLIKE = "gemma4", "qwen3_5", "gpt_oss", "deepseek_v3"  # In their caches.
 
 
 def exact_logprobs(model, tokens):
@@ -57,7 +57,9 @@ def test_a_second_turn_resumes_from_a_saved_first(name, checkpoint, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "gemma4", "deepseek_v3", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["lfm2", "gpt2", *map(exhaustive, ["qwen3_5", "gemma4", "deepseek_v3"])]
+)
 def test_samples_and_scores_share_their_prompt(name, checkpoint):
     llm, model, prompt = loaded(name, checkpoint), fixture_model(name), list(range(4, 18))
     (samples,) = llm.generate([prompt], 6, n=3, sampling=jaxkv.Sampling(), seed=0, stop_tokens=())
