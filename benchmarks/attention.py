@@ -17,7 +17,7 @@ import numpy as np
 import jaxkv
 from benchmarks.harness import ratio, seconds, table
 from benchmarks.sequences import Work, attend, filled, ms, next_step, race, random_heads
-from jaxkv.attention import portable
+from jaxkv.attention.portable import backend as portable
 from jaxkv.doctor.scene import narrow_dtype
 from jaxkv.doctor.speed import dense_implementation
 from jaxkv.placement import Placement

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.generation.sampler.draws import Draws, below_highest, draw
 from jaxkv.models import Decoder
+from jaxkv.sampling.draws import Draws, below_highest, draw
 
 Dense = list[tuple[jax.Array, jax.Array]]  # Each layer's K and V, [B, kv_heads, length, head_dim].
 

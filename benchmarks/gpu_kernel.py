@@ -18,7 +18,7 @@ from benchmarks.attention import dense_einsum, dense_library
 from benchmarks.harness import compiled, on_a_gpu, ratio, table
 from benchmarks.sequences import race
 from jaxkv.attention import Options, choose_backend
-from jaxkv.attention.gpu_blocking import Blocking
+from jaxkv.attention.gpu.blocking import Blocking
 from jaxkv.doctor.scene import Scene
 from jaxkv.layers import PagedLayer
 

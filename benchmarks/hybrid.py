@@ -17,7 +17,7 @@ from benchmarks.harness import once, ratio, run_peer, table
 from benchmarks.workload import random_tokens
 from jaxkv.cli.random_model import write_tokenizer
 from jaxkv.config import recurrent_layers, state_bytes
-from jaxkv.models.checkpoint import load_layers
+from jaxkv.models.checkpoint.loading import load_layers
 
 PUBLISHED = Path(__file__).parents[1] / "tests" / "models" / "published"
 PREFILL, BATCH, STEPS, HISTORY, TURN, CONTEXT = 512, 16, 8, 2048, 32, 32_768

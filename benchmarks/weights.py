@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import jaxkv
 from benchmarks.harness import once, ratio, seconds, table
 from benchmarks.workload import Workload, random_tokens, smollm2
-from jaxkv.generation.model.flat import FlatModel
-from jaxkv.generation.model.identity import identify
+from jaxkv.identity.flat import FlatModel
+from jaxkv.identity.hashing import identify
 
 STEPS = 32
 

@@ -35,8 +35,6 @@ from jaxkv.config import CacheConfig
 from jaxkv.generation.generate import generate
 from jaxkv.generation.order import batch_order
 from jaxkv.generation.results import Finish, Generation, Scores
-from jaxkv.generation.sampler.processors import Processor
-from jaxkv.generation.sampling import Sampling
 from jaxkv.generation.score import score
 from jaxkv.layers import (
     ChunkedAttention,
@@ -46,6 +44,8 @@ from jaxkv.layers import (
     SlidingWindow,
 )
 from jaxkv.plots import plot_blocks
+from jaxkv.sampling.parameters import Sampling
+from jaxkv.sampling.processors import Processor
 from jaxkv.saving import restore, save
 from jaxkv.status import CacheError, Status, raise_for_status
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.blocks.pool import Pool
 from jaxkv.cache.inspection import block_table, seq_lengths
 from jaxkv.cache.state import Cache, host_block_state
 from jaxkv.config import groups_of
-from jaxkv.masked import NONE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

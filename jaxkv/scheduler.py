@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._xla.loops import when
 from jaxkv.cache.arguments import int_array
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number
 from jaxkv.config import CacheConfig
-from jaxkv.generation.model.flat import Model
-from jaxkv.generation.model.identity import bind
 from jaxkv.generation.queue import handover, loop
 from jaxkv.generation.queue.arrivals import Arrivals, accepted, appended, as_entries, compacted
 from jaxkv.generation.queue.reading import read_entries
@@ -24,10 +23,11 @@ from jaxkv.generation.queue.state import Queue, Schedule, usual_token_budget, us
 from jaxkv.generation.queue.table import FREE, NEVER, RUNNING
 from jaxkv.generation.requests import checked_prompts, checked_requests, one_for_each
 from jaxkv.generation.results import Samples
-from jaxkv.generation.sampler.processors import Rules
-from jaxkv.generation.sampling import GREEDY, Sampling, using_set_fields
-from jaxkv.loops import when
+from jaxkv.identity.flat import Model
+from jaxkv.identity.hashing import bind
 from jaxkv.placement import Placement
+from jaxkv.sampling.parameters import GREEDY, Sampling, using_set_fields
+from jaxkv.sampling.processors import Rules
 from jaxkv.slips import explains_slips
 
 __all__ = ["Queue", "Samples", "advance", "init", "read", "remove", "submit"]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxkv import loops
+from jaxkv._xla import loops
 
 MOST, SIZES = 8000, [2, 8]
 

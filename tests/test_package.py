@@ -23,12 +23,14 @@ PUBLIC = {
 
 # From the bottom up. A part may import those on earlier lines. "" is the package's exports.
 LAYERS = [
-    "checks closures status masked batch lines placement slips",
-    "layers loops",
+    "_xla",
+    "checks status batch lines placement slips",
+    "layers",
     "config",
     "attention blocks recurrent",
     "cache",
-    "generation saving plots",
+    "identity sampling saving plots",
+    "generation",
     "scheduler",
     "",
     "nnx",

@@ -14,9 +14,9 @@ from jaxkv.attention.backends import (
 )
 from jaxkv.attention.layer import attend_layer, read_layer, write_layer
 from jaxkv.attention.options import Options
-from jaxkv.attention.pages import Pages, check_heads_split
-from jaxkv.attention.transfer import block_shape, copy_blocks, export_blocks, import_blocks
-from jaxkv.attention.view import LayerView
+from jaxkv.attention.storage.pages import Pages, check_heads_split
+from jaxkv.attention.storage.transfer import block_shape, copy_blocks, export_blocks, import_blocks
+from jaxkv.attention.storage.view import LayerView
 
 __all__ = [
     "LayerView",

@@ -5,13 +5,13 @@ from typing import Any, Protocol
 
 import jax
 
-from jaxkv.attention.layouts import Layout
+from jaxkv.attention.gpu.backend import PallasGpu
 from jaxkv.attention.options import Options
-from jaxkv.attention.pages import Pages, check_heads_split
-from jaxkv.attention.pallas_gpu import PallasGpu
-from jaxkv.attention.pallas_tpu import PallasTpu
-from jaxkv.attention.portable import Portable
-from jaxkv.attention.view import LayerView
+from jaxkv.attention.portable.backend import Portable
+from jaxkv.attention.storage.layouts import Layout
+from jaxkv.attention.storage.pages import Pages, check_heads_split
+from jaxkv.attention.storage.view import LayerView
+from jaxkv.attention.tpu.backend import PallasTpu
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of
 from jaxkv.layers import PagedLayer

@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import gather_clipped, wait_for
 from jaxkv.attention.backends import Backend
-from jaxkv.attention.codec import decode_both, encode
 from jaxkv.attention.options import Options
-from jaxkv.attention.pages import Pages, head_axis_of
-from jaxkv.attention.view import LayerView
+from jaxkv.attention.storage.codec import decode_both, encode
+from jaxkv.attention.storage.pages import Pages, head_axis_of
+from jaxkv.attention.storage.view import LayerView
 from jaxkv.batch import Batch
 from jaxkv.config import is_quantized, table_width
-from jaxkv.loops import iota
-from jaxkv.masked import gather_clipped, wait_for
 
 
 def write_layer(

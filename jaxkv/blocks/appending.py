@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota, sum_i32
+from jaxkv._xla.masked import at, gather_clipped
 from jaxkv.batch import Batch
 from jaxkv.blocks import digest
 from jaxkv.blocks.state import BlockState
-from jaxkv.loops import iota, sum_i32
-from jaxkv.masked import at, gather_clipped
 
 
 def append(

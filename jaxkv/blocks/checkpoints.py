@@ -17,9 +17,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxkv._xla.loops import branch, iota, running_total, sum_i32
+from jaxkv._xla.masked import NONE, at, at_least_two, gather_clipped, take_rows
 from jaxkv.blocks.pool import Pool
-from jaxkv.loops import branch, iota, running_total, sum_i32
-from jaxkv.masked import NONE, at, at_least_two, gather_clipped, take_rows
 
 # A sequence has three holds, each on one checkpoint or none. It releases them in this order.
 AT_PROMPT_END, AT_LATEST, AT_JUNCTION = range(3)

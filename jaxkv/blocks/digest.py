@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.loops import iota
+from jaxkv._xla.loops import iota
 
 LANES = 4
 

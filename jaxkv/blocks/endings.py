@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.blocks import rows
 from jaxkv.blocks.ranges import Ranges, TableEntries, free_ranges
 from jaxkv.blocks.state import RESUME_POINTS, BlockState
-from jaxkv.loops import iota
-from jaxkv.masked import NONE, gather_clipped
 
 
 @jax.jit

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import running_total, sum_i32
+from jaxkv._xla.masked import NONE, after_reading, gather_clipped, put_rows, take_rows
 from jaxkv.blocks import rows
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
-from jaxkv.loops import running_total, sum_i32
-from jaxkv.masked import NONE, after_reading, gather_clipped, put_rows, take_rows
 from jaxkv.status import Status
 
 

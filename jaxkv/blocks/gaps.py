@@ -8,12 +8,12 @@ layers that lack the stamp. The marks belong to the block, and so follow it thro
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import at, at_least_two, gather_clipped
 from jaxkv.batch import Batch
 from jaxkv.blocks.ranges import Ranges, TableEntries
 from jaxkv.blocks.state import BlockState
 from jaxkv.config import groups_of
-from jaxkv.loops import iota
-from jaxkv.masked import at, at_least_two, gather_clipped
 
 
 def stamp_layer(

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxkv._xla.cpu_threads import gather_rows
+from jaxkv._xla.loops import iota, loops_freely, running_total, sum_i32, while_loop
+from jaxkv._xla.masked import NONE, at, gather_clipped
 from jaxkv.blocks.digest import LANES
-from jaxkv.blocks.threads import gather_rows
 from jaxkv.config import INDEX_WAYS as WAYS
-from jaxkv.loops import iota, loops_freely, running_total, sum_i32, while_loop
-from jaxkv.masked import NONE, at, gather_clipped
 
 # What the lanes of a digest are used for. A search compares the tag of each way, and then the whole
 # digest of just one.

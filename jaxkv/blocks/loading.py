@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax
 
+from jaxkv._xla.loops import Items, for_items
+from jaxkv._xla.masked import at, gather_clipped, take_rows
 from jaxkv.blocks.pool import Pool
-from jaxkv.loops import Items, for_items
-from jaxkv.masked import at, gather_clipped, take_rows
 
 
 class Loaded(NamedTuple):

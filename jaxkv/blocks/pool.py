@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxkv._xla.loops import Carry, chunk_size, iota, loops_freely, sum_i32, while_loop
+from jaxkv._xla.masked import NONE, at, gather_clipped
 from jaxkv.blocks.index import Index
 from jaxkv.blocks.queues import BLANK, CACHED, SPARE, Popped, Queues
-from jaxkv.loops import Carry, chunk_size, iota, loops_freely, sum_i32, while_loop
-from jaxkv.masked import NONE, at, gather_clipped
 
 
 class Pool(struct.PyTreeNode):

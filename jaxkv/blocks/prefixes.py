@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv._xla.cpu_threads import HASH_CHUNK
+from jaxkv._xla.loops import Items, branch, for_items, iota, running_total, sum_i32
+from jaxkv._xla.masked import NONE, at, gather_clipped
 from jaxkv.blocks import digest, rows
 from jaxkv.blocks.gaps import has_extra_gaps
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
-from jaxkv.blocks.threads import HASH_CHUNK
 from jaxkv.config import recurrent_layers, table_width
-from jaxkv.loops import Items, branch, for_items, iota, running_total, sum_i32
-from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.status import Status
 
 

@@ -11,8 +11,16 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxkv.loops import branch, chunk_size, iota, loops_freely, running_total, sum_i32, while_loop
-from jaxkv.masked import NONE, at, gather_clipped
+from jaxkv._xla.loops import (
+    branch,
+    chunk_size,
+    iota,
+    loops_freely,
+    running_total,
+    sum_i32,
+    while_loop,
+)
+from jaxkv._xla.masked import NONE, at, gather_clipped
 
 # The tiers, in the order that they are served.
 BLANK = 0  # Nothing findable inside.

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import Carry, Items, for_items
+from jaxkv._xla.masked import NONE, after_reading, gather_clipped
 from jaxkv.blocks.state import BlockState
 from jaxkv.config import table_width
-from jaxkv.loops import Carry, Items, for_items
-from jaxkv.masked import NONE, after_reading, gather_clipped
 
 
 class TableEntries(NamedTuple):

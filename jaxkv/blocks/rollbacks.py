@@ -11,13 +11,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota, running_total, sum_i32, while_loop
+from jaxkv._xla.masked import NONE, after_reading, at, gather_clipped, take_rows
 from jaxkv.blocks import digest, rows
 from jaxkv.blocks.forks import copy_blocks
 from jaxkv.blocks.ranges import Ranges, TableEntries, free_ranges
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.config import recurrent_layers
-from jaxkv.loops import iota, running_total, sum_i32, while_loop
-from jaxkv.masked import NONE, after_reading, at, gather_clipped, take_rows
 from jaxkv.status import Status
 
 

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota, sum_i32
+from jaxkv._xla.masked import NONE, at, gather_clipped
 from jaxkv.blocks.state import BlockState
-from jaxkv.loops import iota, sum_i32
-from jaxkv.masked import NONE, at, gather_clipped
 from jaxkv.status import Status
 
 Error = tuple[jax.Array, Status]  # Which rows have it, and what it is.

@@ -8,15 +8,15 @@ import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
+from jaxkv._xla.cpu_threads import gather_rows
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import NONE, at, gather_clipped
 from jaxkv.blocks import digest
 from jaxkv.blocks.checkpoints import Checkpoints
 from jaxkv.blocks.digest import LANES
 from jaxkv.blocks.latest_model import LatestModel
 from jaxkv.blocks.pool import Pool
-from jaxkv.blocks.threads import gather_rows
 from jaxkv.config import CacheConfig, checkpoint_count, gaps_shape, groups_of, table_width
-from jaxkv.loops import iota
-from jaxkv.masked import NONE, at, gather_clipped
 
 TOTALS = ("prompt_tokens", "hit_tokens", "evictions", "refusals")
 

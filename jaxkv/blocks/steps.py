@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxkv._xla.loops import branch, iota, row_of, running_total
+from jaxkv._xla.masked import NONE, at_least_two, gather_clipped, take_rows
 from jaxkv.batch import Batch
 from jaxkv.blocks import rows
 from jaxkv.blocks.appending import append, block_bounds
@@ -15,8 +17,6 @@ from jaxkv.blocks.gaps import find_gap_ends, mark_gaps
 from jaxkv.blocks.prefixes import publish
 from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
 from jaxkv.config import CacheConfig
-from jaxkv.loops import branch, iota, row_of, running_total
-from jaxkv.masked import NONE, at_least_two, gather_clipped, take_rows
 from jaxkv.status import Status
 
 

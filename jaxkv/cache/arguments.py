@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
+from jaxkv._xla.closures import as_pytree
 from jaxkv.blocks.digest import LANES
-from jaxkv.closures import as_pytree
 from jaxkv.config import CacheConfig
 from jaxkv.placement import replicated
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.attention import (
     LayerView,
     Options,
@@ -37,7 +38,6 @@ from jaxkv.cache.state import Cache, checked_cache, with_written
 from jaxkv.cache.step import Step, allocation_of, open_batch, plans_of
 from jaxkv.config import groups_of
 from jaxkv.layers import PagedLayer
-from jaxkv.masked import NONE, gather_clipped
 
 Specs = tuple[PagedLayer, ...]
 

@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.blocks.checkpoints import Checkpoints
 from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.queues import BLANK, TIERS
 from jaxkv.blocks.state import BlockState
 from jaxkv.cache.state import Cache, host_block_state
 from jaxkv.config import INDEX_WAYS, groups_of
-from jaxkv.masked import NONE
 from jaxkv.status import CacheError
 
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota, row_of, running_total
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.attention import make_plans
 from jaxkv.batch import Batch
 from jaxkv.blocks import prefixes, steps
@@ -17,8 +19,6 @@ from jaxkv.blocks.state import PROMPT
 from jaxkv.cache.lifecycle import Admission, with_copies
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step, allocation_of, make_step
-from jaxkv.loops import iota, row_of, running_total
-from jaxkv.masked import NONE, gather_clipped
 from jaxkv.status import Status
 
 

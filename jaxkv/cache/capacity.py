@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota, sum_i32
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.blocks.digest import scramble
 from jaxkv.blocks.steps import next_checkpoint_length
 from jaxkv.cache.state import Cache
 from jaxkv.config import CacheConfig
-from jaxkv.loops import iota, sum_i32
-from jaxkv.masked import NONE, gather_clipped
 
 
 def room(cache: Cache) -> jax.Array:

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.blocks import rows
 from jaxkv.blocks.state import TOTALS, BlockState, exact_total
 from jaxkv.cache.arguments import checked_layer, int_array
 from jaxkv.cache.state import Cache, block_state_of
 from jaxkv.checks import whole_number
 from jaxkv.config import groups_of
-from jaxkv.loops import iota
-from jaxkv.masked import NONE, gather_clipped
 
 
 def _total_property(name: str, doc: str) -> Any:

@@ -7,16 +7,16 @@ from typing import Any, NoReturn, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.closures import as_pytree
+from jaxkv._xla.masked import NONE, gather_clipped, select_rows
 from jaxkv.batch import Batch
 from jaxkv.blocks.gaps import has_written, stamp_layer
 from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import checked_layer
 from jaxkv.cache.state import Cache, checked_cache, with_written
 from jaxkv.cache.step import Step, allocation_of, open_batch
-from jaxkv.closures import as_pytree
 from jaxkv.config import recurrent_layers
 from jaxkv.layers import RecurrentState
-from jaxkv.masked import NONE, gather_clipped, select_rows
 from jaxkv.placement import replicated
 from jaxkv.recurrent import (
     Cell,

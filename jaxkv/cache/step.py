@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import gather_clipped
 from jaxkv.attention import Plans
 from jaxkv.batch import Batch
 from jaxkv.blocks.state import BlockState
 from jaxkv.blocks.steps import Allocation
-from jaxkv.loops import iota
-from jaxkv.masked import gather_clipped
 
 
 class Step(struct.PyTreeNode):

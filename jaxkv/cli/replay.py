@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.layers and arguments.model:
         raise ValueError("--layers and --model both give the layers: pass one of them")
     if arguments.model:
-        from jaxkv.models import hub
+        from jaxkv.models.checkpoint import hub
 
         arguments.revision = hub.pin(arguments.model, arguments.revision)
     layers = arguments.layers or _layers(arguments.model, arguments.revision)
@@ -125,7 +125,7 @@ def _sweep(enough: int) -> list[int]:
 def _layers(model: str | None, revision: str | None) -> Sequence[LayerSpec]:
     if model is None:
         return [FullAttention(1, 1)]
-    from jaxkv.models.checkpoint import load_layers
+    from jaxkv.models.checkpoint.loading import load_layers
 
     return load_layers(model, revision)
 

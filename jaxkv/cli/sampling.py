@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from jaxkv import Sampling
 from jaxkv.checks import MAX_SAMPLES, whole_number
 from jaxkv.cli.options import positive
-from jaxkv.generation.sampling import GREEDY, per_request
 from jaxkv.request_files import Request
+from jaxkv.sampling.parameters import GREEDY, per_request
 
 if TYPE_CHECKING:
     from jaxkv.llm.llm import LLM

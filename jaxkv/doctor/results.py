@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 import jaxkv
 from jaxkv.attention import Options, choose_backend
 from jaxkv.attention.backends import Backend
-from jaxkv.attention.codec import decode, encode
+from jaxkv.attention.storage.codec import decode, encode
 from jaxkv.doctor.scene import Scene, narrow_dtype
 from jaxkv.layers import PagedLayer
 from jaxkv.placement import Placement, device_of, free_bytes

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._xla.loops import fori_loop
 from jaxkv.attention import Options, choose_backend
 from jaxkv.doctor.scene import Scene, narrow_dtype
 from jaxkv.layers import FullAttention
-from jaxkv.loops import fori_loop
 from jaxkv.placement import Placement
 
 _SPEC, _HEADS = FullAttention(8, 128), 32

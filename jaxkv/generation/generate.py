@@ -11,8 +11,6 @@ from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number, whole_number_or_none
 from jaxkv.generation.host import eager
 from jaxkv.generation.host.calls import Call
-from jaxkv.generation.model.flat import Model
-from jaxkv.generation.model.identity import bind
 from jaxkv.generation.order import checked_order
 from jaxkv.generation.queue import shapes
 from jaxkv.generation.queue.arrivals import Arrivals
@@ -20,9 +18,11 @@ from jaxkv.generation.queue.loop import run
 from jaxkv.generation.queue.reading import read_entries
 from jaxkv.generation.requests import checked_prompts, checked_requests, one_for_each
 from jaxkv.generation.results import Generation, as_generation
-from jaxkv.generation.sampler.processors import Rules
-from jaxkv.generation.sampling import GREEDY, Sampling
 from jaxkv.generation.whole import filled_queue
+from jaxkv.identity.flat import Model
+from jaxkv.identity.hashing import bind
+from jaxkv.sampling.parameters import GREEDY, Sampling
+from jaxkv.sampling.processors import Rules
 from jaxkv.slips import explains_slips
 
 

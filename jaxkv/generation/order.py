@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkv._xla.loops import fori_loop, iota
 from jaxkv.blocks.digest import scramble
 from jaxkv.checks import whole_number
-from jaxkv.loops import fori_loop, iota
 
 FIXED_ORDERS = ("sequential", "reversed", "interleaved")
 ORDERS = (*FIXED_ORDERS, "prefix")

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.cache.arguments import checked_key, checked_salt, int_array, is_key
 from jaxkv.checks import check_samples, whole_number
 from jaxkv.generation.queue.arrivals import Arrivals
-from jaxkv.generation.sampler.draws import Draws
-from jaxkv.generation.sampler.penalties import Bans, Penalties
-from jaxkv.generation.sampler.processors import Processor, checked_processor, started
-from jaxkv.generation.sampler.settings import Settings
-from jaxkv.generation.sampling import GREEDY, Sampling, per_request
-from jaxkv.masked import NONE
+from jaxkv.sampling.draws import Draws
+from jaxkv.sampling.parameters import GREEDY, Sampling, per_request
+from jaxkv.sampling.penalties import Bans, Penalties
+from jaxkv.sampling.processors import Processor, checked_processor, started
+from jaxkv.sampling.settings import Settings
 
 LOGPROBS = ("model", "sampling")
 USUAL_STOPS = 16  # A queue that outlives a call has room for so many stop tokens from the start.

@@ -7,20 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._xla.loops import iota
 from jaxkv.cache.arguments import checked_salt
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number_or_none
 from jaxkv.generation.host import eager
 from jaxkv.generation.host.calls import Call
-from jaxkv.generation.model.flat import Model
-from jaxkv.generation.model.identity import bind
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.queue.loop import run
 from jaxkv.generation.queue.reading import read_entries
 from jaxkv.generation.requests import Requests, checked_prompts, on_host, one_for_each
 from jaxkv.generation.results import Finish, Scores
 from jaxkv.generation.whole import filled_queue
-from jaxkv.loops import iota
+from jaxkv.identity.flat import Model
+from jaxkv.identity.hashing import bind
 from jaxkv.slips import explains_slips
 
 

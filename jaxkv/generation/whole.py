@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import take_rows
 from jaxkv.cache.state import Cache
 from jaxkv.generation.order import batch_order, prefix_order
 from jaxkv.generation.queue.arrivals import Arrivals, as_entries
 from jaxkv.generation.queue.state import Queue, Schedule, usual_token_budget
-from jaxkv.loops import iota
-from jaxkv.masked import take_rows
 
 
 def filled_queue(

@@ -13,8 +13,8 @@ from jaxkv.llm.results import Completion
 from jaxkv.llm.sandbox import Sandbox, TemplateRefusal
 from jaxkv.llm.template_forms import Forms, example_call, simplify
 from jaxkv.llm.template_losses import find_lost
-from jaxkv.models.hub import CheckpointError
-from jaxkv.models.library import import_transformers
+from jaxkv.models.checkpoint.hub import CheckpointError
+from jaxkv.models.checkpoint.library import import_transformers
 
 SANDBOX = Sandbox()
 

@@ -19,7 +19,7 @@ from jaxkv.cache.state import abstract_cache, with_model
 from jaxkv.generation.host.calls import Call
 from jaxkv.generation.host.compiler import Compiler
 from jaxkv.generation.host.runner import Runner
-from jaxkv.generation.model.identity import COMPILES_ANEW
+from jaxkv.identity.hashing import COMPILES_ANEW
 from jaxkv.llm.interrupts import Interrupts
 from jaxkv.llm.results import Usage, progress_bar
 from jaxkv.llm.weights import Weights

@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxkv.cache.arguments import is_key
-from jaxkv.generation.model.identity import hash_model
+from jaxkv.identity.hashing import hash_model
 from jaxkv.models import Decoder
 from jaxkv.models.architecture import architecture_text
 

@@ -9,10 +9,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jaxkv.generation.sampler.penalties import FOREVER
-from jaxkv.generation.sampling import GREEDY, Sampling, per_request
-from jaxkv.models import hub
-from jaxkv.models.hub import CheckpointError
+from jaxkv.models.checkpoint import hub
+from jaxkv.models.checkpoint.hub import CheckpointError
+from jaxkv.sampling.parameters import GREEDY, Sampling, per_request
+from jaxkv.sampling.penalties import FOREVER
 
 _FILES = ("config.json", "generation_config.json")
 _DRAWS = ("temperature", "top_k", "top_p", "min_p")

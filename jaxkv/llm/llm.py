@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 from jaxkv import Cache, Sampling
 from jaxkv.attention import check_heads_split
 from jaxkv.checks import whole_number, whole_number_or_none
-from jaxkv.generation.sampling import GREEDY
 from jaxkv.layers import LayerSpec
 from jaxkv.llm import sizing
 from jaxkv.llm.engine import Engine
@@ -33,6 +32,7 @@ from jaxkv.llm.results import Completion, Likelihood, Usage
 from jaxkv.llm.submitter import Submitter
 from jaxkv.llm.weights import Weights
 from jaxkv.placement import Placement
+from jaxkv.sampling.parameters import GREEDY
 from jaxkv.slips import explains_slips
 
 MAX_NEW_TOKENS = 256

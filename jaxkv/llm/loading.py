@@ -10,7 +10,7 @@ from jaxkv.attention import check_heads_split
 from jaxkv.llm.generation_config import GenerationConfig
 from jaxkv.llm.sizing import default_dtype
 from jaxkv.llm.tokenizer import Tokenizer
-from jaxkv.models import hub
+from jaxkv.models.checkpoint import hub
 from jaxkv.placement import Placement
 
 

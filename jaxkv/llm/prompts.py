@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.config import MAX_INDEX
 from jaxkv.llm.messages import Messages
 from jaxkv.llm.results import PromptError
 from jaxkv.llm.tokenizer import Tokenizer
-from jaxkv.masked import NONE
 from jaxkv.models import CheckpointError
 
 TokenIds = Sequence[int] | np.ndarray | jax.Array

@@ -10,8 +10,6 @@ from jaxkv import Sampling
 from jaxkv.checks import whole_number
 from jaxkv.generation.host.calls import Call
 from jaxkv.generation.requests import Requests, checked_requests
-from jaxkv.generation.sampler.picking import check_top_logprobs
-from jaxkv.generation.sampling import per_request
 from jaxkv.llm import options
 from jaxkv.llm.detokenizer import TextOptions
 from jaxkv.llm.engine import Engine
@@ -19,6 +17,8 @@ from jaxkv.llm.generation_config import GenerationConfig
 from jaxkv.llm.prompts import Encoder, Pair, Prompt, TemplateArgs, is_token_ids
 from jaxkv.llm.requests import PendingScores, PendingTexts, StopStrings
 from jaxkv.llm.tokenizer import Tokenizer
+from jaxkv.sampling.parameters import per_request
+from jaxkv.sampling.picking import check_top_logprobs
 
 
 class Submitter:

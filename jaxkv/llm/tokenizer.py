@@ -12,9 +12,9 @@ from jaxkv.llm.chat_template import SANDBOX, ChatTemplate
 from jaxkv.llm.control_tokens import count_unbroken, split_at_breaks
 from jaxkv.llm.messages import Messages, checked_messages
 from jaxkv.llm.tokenizer_files import read_tokenizer
-from jaxkv.models import hub
-from jaxkv.models.hub import CheckpointError
-from jaxkv.models.library import import_transformers
+from jaxkv.models.checkpoint import hub
+from jaxkv.models.checkpoint.hub import CheckpointError
+from jaxkv.models.checkpoint.library import import_transformers
 
 MAX_CHARACTERS = 2**24  # Tokenizing takes some hundred bytes of memory for each.
 

@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from jaxkv.models import hub
-from jaxkv.models.hub import CheckpointError
-from jaxkv.models.library import import_transformers
+from jaxkv.models.checkpoint import hub
+from jaxkv.models.checkpoint.hub import CheckpointError
+from jaxkv.models.checkpoint.library import import_transformers
 
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model*", "tekken.json")

@@ -12,8 +12,8 @@ from jaxkv import Cache
 from jaxkv.config import FLOAT_DTYPES, checked_layers
 from jaxkv.generation.host import eager
 from jaxkv.generation.host.device_queue import structure
-from jaxkv.generation.model.flat import FlatModel
-from jaxkv.generation.model.identity import identify
+from jaxkv.identity.flat import FlatModel
+from jaxkv.identity.hashing import identify
 from jaxkv.layers import LayerSpec
 from jaxkv.llm.fingerprints import fingerprint
 from jaxkv.models import Decoder

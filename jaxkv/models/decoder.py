@@ -10,11 +10,11 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv import Cache, Step
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import NONE
 from jaxkv.cache.step import is_sampled
 from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES, CacheConfig
-from jaxkv.loops import iota
-from jaxkv.masked import NONE
 from jaxkv.models import rounding
 from jaxkv.models.architecture import architecture_text
 from jaxkv.models.block import Block, stream_norm

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv import Cache, Step
-from jaxkv.loops import fori_loop
+from jaxkv._xla.loops import fori_loop
 from jaxkv.models.parts.grouped import GroupedLinear
 from jaxkv.nnx.linear import Linear, OneOf
 from jaxkv.nnx.mixer import TokenMixer

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxkv._xla.loops import iota, varying
 from jaxkv.attention.options import Options, with_sinks
 from jaxkv.cache.arguments import ScoreMod, checked_score_mod, checked_sinks
 from jaxkv.checks import positive_number, whole_number
@@ -16,7 +17,6 @@ from jaxkv.layers import (
     RecurrentState,
     SlidingWindow,
 )
-from jaxkv.loops import iota, varying
 from jaxkv.placement import replicated
 from jaxkv.recurrent import Cell, checked_cell
 

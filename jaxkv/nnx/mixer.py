@@ -9,8 +9,8 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxkv import Cache, Step
+from jaxkv._xla.loops import iota
 from jaxkv.layers import LayerSpec
-from jaxkv.loops import iota
 from jaxkv.nnx.cache_free import is_finite
 
 

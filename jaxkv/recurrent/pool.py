@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxkv._xla.loops import for_pairs, fori_loop, iota, sum_i32, when
+from jaxkv._xla.masked import after_reading, at, at_least_two, gather_clipped, select_rows
 from jaxkv.config import CacheConfig, checkpoint_count, recurrent_layers
 from jaxkv.layers import RecurrentState
-from jaxkv.loops import for_pairs, fori_loop, iota, sum_i32, when
-from jaxkv.masked import after_reading, at, at_least_two, gather_clipped, select_rows
 from jaxkv.placement import Placement
 
 

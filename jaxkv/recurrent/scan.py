@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import fori_loop, iota, sum_i32
+from jaxkv._xla.masked import gather_clipped, put_rows, select_rows, take_rows
 from jaxkv.batch import Batch
-from jaxkv.loops import fori_loop, iota, sum_i32
-from jaxkv.masked import gather_clipped, put_rows, select_rows, take_rows
 from jaxkv.recurrent.cell import Cell
 
 

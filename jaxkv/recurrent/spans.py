@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import fori_loop, in_passes, iota, sum_i32
+from jaxkv._xla.masked import gather_clipped, put_rows, select_rows, take_rows
 from jaxkv.batch import Batch
 from jaxkv.layers import RecurrentState
-from jaxkv.loops import fori_loop, in_passes, iota, sum_i32
-from jaxkv.masked import gather_clipped, put_rows, select_rows, take_rows
 from jaxkv.recurrent.pool import StatePool
 
 # `cell(state, x, count) -> (state, y)` for a span of one sequence, where x and y are pytrees of

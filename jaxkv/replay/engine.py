@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkv._xla.loops import fori_loop, sum_i32, while_loop
 from jaxkv.blocks import endings, prefixes, steps
 from jaxkv.blocks.digest import LANES
 from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.state import TOTALS, BlockState, exact_total
 from jaxkv.config import CacheConfig, checkpoint_count
 from jaxkv.layers import LayerSpec
-from jaxkv.loops import fori_loop, sum_i32, while_loop
 from jaxkv.placement import Placement
 from jaxkv.replay.stand_ins import stand_in_config
 from jaxkv.replay.trace import BATCH_REQUESTS, BATCH_TOKENS, Prompts, Trace

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxkv._xla.masked import NONE
 from jaxkv.attention import Pages, import_blocks
 from jaxkv.blocks.loading import Loaded, load
 from jaxkv.blocks.pool import Pool
@@ -18,7 +19,6 @@ from jaxkv.blocks.state import TOTALS, BlockState
 from jaxkv.cache.audit import check
 from jaxkv.cache.state import Cache, empty_cache
 from jaxkv.config import CacheConfig, groups_of, state_bytes
-from jaxkv.masked import NONE
 from jaxkv.placement import Placement
 from jaxkv.recurrent import StatePool
 from jaxkv.saving import schema

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.attention import block_shape
 from jaxkv.config import (
     SCALE_DTYPE,
@@ -17,7 +18,6 @@ from jaxkv.config import (
     recurrent_layers,
 )
 from jaxkv.layers import PagedLayer
-from jaxkv.masked import NONE
 from jaxkv.recurrent.pool import layers_by_spec
 from jaxkv.saving.container import Reader, Tensor, damaged
 

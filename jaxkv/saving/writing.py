@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.attention import Pages, export_blocks
 from jaxkv.blocks.checkpoints import Holds
 from jaxkv.blocks.state import BlockState, exact_total
@@ -14,7 +15,6 @@ from jaxkv.cache.audit import check
 from jaxkv.cache.state import Cache, host_block_state
 from jaxkv.config import recurrent_layers, state_bytes
 from jaxkv.layers import PagedLayer
-from jaxkv.masked import NONE
 from jaxkv.placement import Placement
 from jaxkv.recurrent import StatePool
 from jaxkv.saving import container, schema

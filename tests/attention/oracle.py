@@ -15,7 +15,7 @@ from jaxkv.attention import (
     empty_pages,
     write_layer,
 )
-from jaxkv.attention.codec import encode
+from jaxkv.attention.storage.codec import encode
 from jaxkv.batch import Batch
 from jaxkv.config import groups_of, table_width
 from tests.kinds import first_seen

@@ -21,9 +21,9 @@ from jaxkv.attention import (
     empty_pages,
     export_blocks,
     import_blocks,
-    pallas_tpu,
-    tpu_kernel,
 )
+from jaxkv.attention.tpu import backend as pallas_tpu
+from jaxkv.attention.tpu import kernel as tpu_kernel
 from jaxkv.placement import Chip, Placement
 from tests.accelerators.lowering import lowered_for_tpu
 from tests.attention.oracle import Bare, Session, pages_for

@@ -11,7 +11,7 @@ import pytest
 
 import jaxkv
 from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
-from jaxkv.attention import pallas_gpu
+from jaxkv.attention.gpu import backend as pallas_gpu
 from tests import platforms
 from tests.accelerators import tiny
 from tests.attention.oracle import Bare, Session
@@ -84,7 +84,7 @@ def test_narrow_pools_of_layers_that_differ_in_shape(dtype, q_dtype, atol, in_pa
 
 
 def test_every_float8_is_read_exactly():
-    from jaxkv.attention.triton_kernels import _from_8_bits
+    from jaxkv.attention.gpu.kernels import _from_8_bits
 
     bits = np.arange(256, dtype=np.uint8)[None]
     want = bits.view(jnp.float8_e4m3fn).astype(np.float32)
@@ -171,6 +171,6 @@ def test_short_rows_are_split_into_no_more_pieces_than_they_have_kv_chunks(monke
         cache, step = jaxkv.allocate(jaxkv.init(SHORT), [0, 1, 2], [[0]] * 3, [1] * 3)
         return jaxkv.attend(cache, step, 0, *[jnp.zeros((3, 1, 2, 8))] * 3, backend="pallas")
 
-    monkeypatch.setattr("jaxkv.attention.triton_kernels.attend_tiles", attend_tiles)
+    monkeypatch.setattr("jaxkv.attention.gpu.kernels.attend_tiles", attend_tiles)
     jax.eval_shape(decode)
     assert [blocking.extra_pieces for blocking in blockings] == [3]

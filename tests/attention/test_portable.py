@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
-from jaxkv.attention.schedule import Schedule
-from jaxkv.attention.tiling import Tiling
+from jaxkv.attention.plan.schedule import Schedule
+from jaxkv.attention.plan.tiling import Tiling
 from tests.attention.oracle import Bare
 
 LONG = CacheConfig([FullAttention(2, 8), SlidingWindow(2, 8, 150)], 1600, 3, 1300, block_size=5)

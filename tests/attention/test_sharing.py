@@ -8,8 +8,8 @@ import pytest
 import jaxkv
 from jaxkv import CacheConfig, FullAttention, LatentAttention, SlidingWindow
 from jaxkv.attention.options import LOWEST, Normalizer, merge
-from jaxkv.attention.portable import Portable
-from jaxkv.attention.sharing import find_sharing
+from jaxkv.attention.plan.sharing import find_sharing
+from jaxkv.attention.portable.backend import Portable
 from jaxkv.config import groups_of
 from tests.attention.oracle import Bare, Session, assert_close, dense
 

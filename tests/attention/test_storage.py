@@ -11,7 +11,7 @@ import pytest
 import jaxkv
 from jaxkv import CacheConfig, FullAttention, LatentAttention, SlidingWindow
 from jaxkv.attention import block_shape, copy_blocks, export_blocks, import_blocks
-from jaxkv.attention.codec import decode, encode
+from jaxkv.attention.storage.codec import decode, encode
 from tests.attention.oracle import DTYPES, pages_for
 
 ALIKE = CacheConfig([FullAttention(2, 128)] * 2, 5, 1, 8, block_size=3)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxkv
 from jaxkv import CacheConfig, FullAttention, SlidingWindow
-from jaxkv.attention import unrolled
+from jaxkv.attention.portable import unrolled
 from tests.attention.oracle import Bare
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU takes this way.")

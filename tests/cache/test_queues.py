@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxkv._xla.loops import ACCELERATOR_CHUNK
 from jaxkv.blocks.queues import BLANK, CACHED, SPARE, Queues
-from jaxkv.loops import ACCELERATOR_CHUNK
 
 BLOCKS = 3 * ACCELERATOR_CHUNK
 every = np.arange(BLOCKS, dtype=np.int32)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxkv.attention import triton_kernels
+from jaxkv.attention.gpu import kernels as triton_kernels
 from jaxkv.doctor import results, speed
 from tests import platforms
 

@@ -12,9 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.tree_util import Partial
 
 import jaxkv
-from jaxkv.generation.model import checksum
-from jaxkv.generation.model.flat import FlatModel
-from jaxkv.generation.model.identity import identify
+from jaxkv.identity import checksum
+from jaxkv.identity.flat import FlatModel
+from jaxkv.identity.hashing import identify
 from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.models.sharding import weight_shardings
 from jaxkv.nnx import Rope

@@ -9,8 +9,8 @@ import pytest
 
 from jaxkv import Sampling
 from jaxkv.generation.requests import checked_requests
-from jaxkv.generation.sampler.history import History
-from jaxkv.generation.sampler.picking import pick
+from jaxkv.sampling.history import History
+from jaxkv.sampling.picking import pick
 from tests.marks import slow_but
 
 DRAWS = 20_000

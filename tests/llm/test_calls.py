@@ -7,10 +7,10 @@ import pytest
 
 import jaxkv
 from jaxkv import Finish, Sampling
-from jaxkv.generation.sampler.penalties import FOREVER
 from jaxkv.llm.generation_config import GenerationConfig
 from jaxkv.llm.options import salts_of
 from jaxkv.models import CheckpointError
+from jaxkv.sampling.penalties import FOREVER
 from tests.llm import tiny
 
 A, B, C = tiny.ids("a", "b", "c")

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 import jaxkv
 from jaxkv import models
-from jaxkv.models import hub
+from jaxkv.models.checkpoint import hub
 from tests.llm import tiny
 from tests.models.checkpoints import FIXTURES, assert_refused, fixture_model
 

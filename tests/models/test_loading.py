@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxkv import models
-from jaxkv.models import tensors
+from jaxkv.models.checkpoint import tensors
 from tests.models.checkpoints import (
     FIXTURES,
     TRAINERS,

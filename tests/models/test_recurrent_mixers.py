@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxkv
 from jaxkv import CacheConfig, FullAttention
-from jaxkv.loops import fori_loop
+from jaxkv._xla.loops import fori_loop
 from jaxkv.models.parts.delta_net import DeltaNetConfig, GatedDeltaNet
 from jaxkv.models.parts.delta_rule import Tokens, delta_rule
 from jaxkv.models.parts.short_conv import ShortConvConfig

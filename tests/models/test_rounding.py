@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxkv
-from jaxkv.attention import codec
+from jaxkv.attention.storage import codec
 from jaxkv.models import rounding
 from jaxkv.nnx import Attention, Rope, causal_attention
 from tests.examples.pages import ROOT

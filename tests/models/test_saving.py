@@ -15,8 +15,8 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 from jaxkv import models
-from jaxkv.models import saving
-from jaxkv.models.tensors import list_tensors
+from jaxkv.models.checkpoint import saving
+from jaxkv.models.checkpoint.tensors import list_tensors
 from jaxkv.nnx import Rope
 from tests.models.checkpoints import (
     FIXTURES,

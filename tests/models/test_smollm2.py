@@ -8,7 +8,7 @@ import pytest
 
 import jaxkv
 from jaxkv import models
-from jaxkv.models import hub
+from jaxkv.models.checkpoint import hub
 from tests.marks import slow
 from tests.models.checkpoints import FIXTURES, assert_close
 

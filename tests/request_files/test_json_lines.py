@@ -6,7 +6,7 @@ from array import array
 
 import pytest
 
-from jaxkv.models.library import import_transformers
+from jaxkv.models.checkpoint.library import import_transformers
 from jaxkv.request_files import Defaults, Hashes
 from tests.llm.tiny import user
 

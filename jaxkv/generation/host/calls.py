@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.cache.arguments import is_key
 from jaxkv.checks import check_samples
 from jaxkv.config import CacheConfig
@@ -16,8 +17,7 @@ from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.queue.table import NEVER
 from jaxkv.generation.requests import Requests
 from jaxkv.generation.results import Finish, Samples
-from jaxkv.generation.sampler.processors import Rules, snapshot
-from jaxkv.masked import NONE
+from jaxkv.sampling.processors import Rules, snapshot
 
 _SAMPLES_PER_CHUNK, _TOKENS_PER_CHUNK = 64, 4096
 _MOST_UNREAD = 32  # A stream that is this many tokens ahead of its reader gives its row up.

@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
 from jaxkv.generation.host import programs
 from jaxkv.generation.host.compiler import Compiler, Program
 from jaxkv.generation.host.programs import Report, Sizes, Upcoming
-from jaxkv.generation.model.flat import FlatModel
 from jaxkv.generation.queue.arrivals import Arrivals
 from jaxkv.generation.queue.shapes import StepShapes, count_weights
 from jaxkv.generation.queue.state import Action
-from jaxkv.generation.sampler.processors import Rules
-from jaxkv.masked import NONE
+from jaxkv.identity.flat import FlatModel
+from jaxkv.sampling.processors import Rules
 
 # An accelerator runs so many steps in one program. On a CPU a step takes far longer than coming
 # back to Python does, so there its phases are programs of their own, which compile side by side.

@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv._xla.closures import is_tracing
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
-from jaxkv.closures import is_tracing
 from jaxkv.generation.host.calls import Call
 from jaxkv.generation.host.compiler import Compiler
 from jaxkv.generation.host.device_queue import copied
 from jaxkv.generation.host.runner import Runner, power_of_four
-from jaxkv.generation.model.flat import FlatModel
 from jaxkv.generation.queue.state import Schedule
 from jaxkv.generation.queue.steps import forward, open_step
+from jaxkv.identity.flat import FlatModel
 
 _USUAL_ROWS = 64  # Calls of up to so many samples share their programs.
 

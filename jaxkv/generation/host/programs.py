@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota, sum_i32
+from jaxkv._xla.masked import take_rows
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.capacity import room
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
-from jaxkv.generation.model.flat import Model
 from jaxkv.generation.queue import arrivals, decisions, handover, loop, planning, starts, steps
 from jaxkv.generation.queue.reading import read_entries
 from jaxkv.generation.queue.shapes import StepShapes
 from jaxkv.generation.queue.state import Queue, Schedule
 from jaxkv.generation.results import Samples
-from jaxkv.generation.sampler.settings import Settings
-from jaxkv.loops import iota, sum_i32
-from jaxkv.masked import take_rows
+from jaxkv.identity.flat import Model
+from jaxkv.sampling.settings import Settings
 
 Outputs = tuple[Any, Any, Any]
 

@@ -12,11 +12,11 @@ from jaxkv.generation.host.calls import Call, HostSample
 from jaxkv.generation.host.compiler import Compiler
 from jaxkv.generation.host.device_queue import STEPS_AT_ONCE, DeviceQueue
 from jaxkv.generation.host.programs import Report, Sizes
-from jaxkv.generation.model.flat import FlatModel
 from jaxkv.generation.queue.state import Action, usual_token_budget, usual_token_capacity
 from jaxkv.generation.queue.table import FREE, NEVER, PAUSED, WAITING
 from jaxkv.generation.results import Finish
-from jaxkv.generation.sampler.processors import Rules
+from jaxkv.identity.flat import FlatModel
+from jaxkv.sampling.processors import Rules
 
 
 class Runner:

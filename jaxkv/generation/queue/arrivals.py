@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxkv._xla.loops import in_passes, iota, running_total, sum_i32
+from jaxkv._xla.masked import NONE, gather_clipped, put_rows, select_rows, take_rows
 from jaxkv.cache.capacity import fits
 from jaxkv.generation.queue.state import Action, Queue, Schedule
 from jaxkv.generation.queue.table import FREE, NEVER, WAITING, Table
 from jaxkv.generation.results import Finish
-from jaxkv.generation.sampler.settings import Settings
-from jaxkv.loops import in_passes, iota, running_total, sum_i32
-from jaxkv.masked import NONE, gather_clipped, put_rows, select_rows, take_rows
+from jaxkv.sampling.settings import Settings
 
 _TOKENS_PER_PASS = 1024
 

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota, sum_i32, while_loop
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.cache import capacity
 from jaxkv.cache.lifecycle import release
 from jaxkv.cache.state import Cache
@@ -11,8 +13,6 @@ from jaxkv.generation.queue.planning import needs_preemption, plan
 from jaxkv.generation.queue.state import Action, Schedule
 from jaxkv.generation.queue.table import NEVER, WAITING
 from jaxkv.generation.results import Finish
-from jaxkv.loops import iota, sum_i32, while_loop
-from jaxkv.masked import NONE, gather_clipped
 
 _CHUNK = 64  # Entries or tokens that one pass of a search looks at.
 

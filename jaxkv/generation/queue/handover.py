@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.cache.capacity import fingerprints, is_stale
 from jaxkv.cache.lifecycle import release
 from jaxkv.cache.state import Cache
 from jaxkv.generation.queue.state import Action, Schedule
 from jaxkv.generation.queue.table import FREE, NEVER, RUNNING, WAITING
-from jaxkv.masked import NONE, gather_clipped
 
 
 def marked(schedule: Schedule, ids: jax.Array, status: jax.Array) -> Schedule:

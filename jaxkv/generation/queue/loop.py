@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import one_of, sum_i32, when, while_loop
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
-from jaxkv.generation.model.flat import Model
 from jaxkv.generation.queue import starts
 from jaxkv.generation.queue.decisions import decide
 from jaxkv.generation.queue.planning import shortened
@@ -16,7 +16,7 @@ from jaxkv.generation.queue.shapes import StepShapes, count_weights
 from jaxkv.generation.queue.state import Action, Queue, Schedule
 from jaxkv.generation.queue.steps import close_step, forward, open_step, plan_next, record
 from jaxkv.generation.queue.table import NEVER
-from jaxkv.loops import one_of, sum_i32, when, while_loop
+from jaxkv.identity.flat import Model
 
 State = tuple[Cache, Queue]
 

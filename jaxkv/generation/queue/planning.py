@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import sum_i32
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.capacity import grant, next_checkpoint, serve_in_turn
 from jaxkv.cache.state import Cache
 from jaxkv.generation.queue.state import Rows, Schedule
 from jaxkv.generation.queue.table import NEVER
-from jaxkv.loops import sum_i32
 
 
 def plan(cache: Cache, schedule: Schedule) -> tuple[Schedule, jax.Array]:

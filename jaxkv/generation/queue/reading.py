@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import NONE, select_rows, take_rows
 from jaxkv.generation.queue.state import Queue
 from jaxkv.generation.queue.table import RUNNING
 from jaxkv.generation.results import Finish, Samples
-from jaxkv.loops import iota
-from jaxkv.masked import NONE, select_rows, take_rows
 
 
 def read_entries(

@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import Items, for_items
+from jaxkv._xla.masked import at, gather_clipped, put_rows, take_rows
 from jaxkv.generation.queue.state import Queue
 from jaxkv.generation.queue.table import RUNNING
 from jaxkv.generation.results import Finish
-from jaxkv.generation.sampler.history import History
-from jaxkv.generation.sampler.picking import pick
-from jaxkv.loops import Items, for_items
-from jaxkv.masked import at, gather_clipped, put_rows, take_rows
+from jaxkv.sampling.history import History
+from jaxkv.sampling.picking import pick
 
 _LOGITS_PER_PASS = 2**17  # So many stay in a CPU's cache through the sampler's passes over them.
 

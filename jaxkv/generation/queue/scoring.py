@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import NONE, at, gather_clipped
 from jaxkv.generation.queue.state import Queue, Schedule
 from jaxkv.generation.queue.table import NEVER
 from jaxkv.generation.results import Finish
-from jaxkv.generation.sampler.draws import below_highest, greedy
-from jaxkv.loops import iota
-from jaxkv.masked import NONE, at, gather_clipped
+from jaxkv.sampling.draws import below_highest, greedy
 
 
 class TokenScores(NamedTuple):

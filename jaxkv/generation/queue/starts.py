@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import NONE, gather_clipped, take_rows
 from jaxkv.cache.batching import admit_one
 from jaxkv.cache.capacity import empty_slots
 from jaxkv.cache.lifecycle import fork, rollback
@@ -15,8 +17,6 @@ from jaxkv.generation.queue.decisions import fork_point, parents
 from jaxkv.generation.queue.state import Action, Schedule
 from jaxkv.generation.queue.table import RUNNING
 from jaxkv.generation.results import Finish
-from jaxkv.loops import iota
-from jaxkv.masked import NONE, gather_clipped, take_rows
 from jaxkv.status import Status
 
 

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.cache.batching import Shape
 from jaxkv.config import CacheConfig
 from jaxkv.generation.queue.table import NEVER, WAITING, Table
-from jaxkv.generation.sampler.picking import Logprobs
-from jaxkv.generation.sampler.processors import Rules
-from jaxkv.generation.sampler.settings import Settings
-from jaxkv.masked import NONE, gather_clipped
+from jaxkv.sampling.picking import Logprobs
+from jaxkv.sampling.processors import Rules
+from jaxkv.sampling.settings import Settings
 
 
 class Action(enum.IntEnum):

@@ -8,20 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv._xla.loops import iota, row_of, running_total
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.cache.batching import Shape, allocate_packed, reshaped
 from jaxkv.cache.capacity import lengths_of
 from jaxkv.cache.lifecycle import commit
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step, sampled_if
-from jaxkv.generation.model.flat import Model
 from jaxkv.generation.queue.decisions import has_woken
 from jaxkv.generation.queue.planning import needs_preemption, plan
 from jaxkv.generation.queue.recording import record_tokens
 from jaxkv.generation.queue.scoring import record_scores, token_scores
 from jaxkv.generation.queue.state import Action, Queue, Schedule
 from jaxkv.generation.results import Finish
-from jaxkv.loops import iota, row_of, running_total
-from jaxkv.masked import NONE, gather_clipped
+from jaxkv.identity.flat import Model
 from jaxkv.placement import replicated
 from jaxkv.status import Status
 

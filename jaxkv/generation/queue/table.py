@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxkv._xla.masked import at, at_least_two
 from jaxkv.blocks.digest import LANES
 from jaxkv.generation.results import Finish
-from jaxkv.masked import at, at_least_two
 
 NEVER = 2**31 - 1  # Above every id, index and length.
 

@@ -3,11 +3,11 @@
 import dataclasses
 
 from jaxkv.layers import LatentAttention
+from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.families.family import Family, Options, like_llama
 from jaxkv.models.families.fields import MAX_EXPERTS, Fields
 from jaxkv.models.families.rope import FULL, parameters_of, yarn_temperature
-from jaxkv.models.names import Names
 from jaxkv.models.parts.experts import ExpertsConfig
 from jaxkv.models.parts.latent import LatentConfig
 from jaxkv.models.parts.routing import SigmoidRouting

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxkv.layers import FullAttention, LayerSpec, SlidingWindow
+from jaxkv.models.checkpoint.names import LLAMA_NAMES, Names
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.families.fields import Fields
 from jaxkv.models.families.rope import FULL, SLIDING, read_rope
-from jaxkv.models.names import LLAMA_NAMES, Names
 
 Options = dict[str, Any]  # The arguments of `DecoderConfig`.
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxkv.checks import positive_number, whole_number
-from jaxkv.models.library import import_transformers
+from jaxkv.models.checkpoint.library import import_transformers
 
 _MAX_LAYERS = MAX_EXPERTS = 4096  # A damaged count must not keep a loop over them going.
 

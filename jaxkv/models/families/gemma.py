@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Sequence
 
 from jaxkv.layers import LayerSpec
+from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.families.family import Family, Options, layers_of, like_llama
 from jaxkv.models.families.fields import Fields
 from jaxkv.models.families.rope import FULL, SLIDING
-from jaxkv.models.names import Names
 from jaxkv.models.parts.attention import AttentionConfig
 
 _NAMES: Names = {

@@ -2,10 +2,10 @@
 
 import functools
 
+from jaxkv.models.checkpoint.layouts import Layout
+from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.families.family import Family, Options, activation_of, layers_of, sizes
 from jaxkv.models.families.fields import Fields
-from jaxkv.models.layouts import Layout
-from jaxkv.models.names import Names
 
 _conv1d = functools.partial(Layout, transposed=True)
 _NAMES: Names = {

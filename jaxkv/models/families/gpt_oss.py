@@ -2,10 +2,10 @@
 
 import functools
 
+from jaxkv.models.checkpoint.layouts import Layout
+from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.families.family import Family, Options, layers_of, like_llama
 from jaxkv.models.families.fields import MAX_EXPERTS, Fields
-from jaxkv.models.layouts import Layout
-from jaxkv.models.names import Names
 from jaxkv.models.parts.attention import AttentionConfig
 from jaxkv.models.parts.experts import ExpertsConfig
 from jaxkv.models.parts.routing import SoftmaxRouting

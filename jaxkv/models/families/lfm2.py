@@ -1,9 +1,9 @@
 """LFM2: short gated convolutions, with a few attention layers among them."""
 
+from jaxkv.models.checkpoint.layouts import Layout
+from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.families.family import Family, Options, layers_of, like_llama
 from jaxkv.models.families.fields import Fields
-from jaxkv.models.layouts import Layout
-from jaxkv.models.names import Names
 from jaxkv.models.parts.short_conv import ShortConvConfig
 
 _NAMES: Names = {

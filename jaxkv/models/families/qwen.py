@@ -3,12 +3,12 @@
 import functools
 
 from jaxkv.layers import MultiHeadLayer
+from jaxkv.models.checkpoint.layouts import Layout
+from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.families.family import Family, Options, activation_of, layers_of, like_llama
 from jaxkv.models.families.fields import MAX_EXPERTS, Fields
 from jaxkv.models.families.rope import SLIDING
-from jaxkv.models.layouts import Layout
-from jaxkv.models.names import Names
 from jaxkv.models.parts.attention import AttentionConfig
 from jaxkv.models.parts.delta_net import DeltaNetConfig
 from jaxkv.models.parts.experts import ExpertsConfig

@@ -11,8 +11,8 @@ from flax import nnx, struct
 from jax.typing import DTypeLike
 
 from jaxkv import RecurrentState
+from jaxkv._xla.loops import iota, varying
 from jaxkv.checks import set_whole_numbers, whole_number
-from jaxkv.loops import iota, varying
 from jaxkv.models.parts.convolution import CausalConv, slide
 from jaxkv.models.parts.delta_rule import Tokens, delta_rule
 from jaxkv.models.parts.recurrent_mixer import RecurrentMixer

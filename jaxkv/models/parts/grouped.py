@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxkv.loops import iota, sum_i32
+from jaxkv._xla.loops import iota, sum_i32
 from jaxkv.models.parts import ragged
 from jaxkv.nnx.linear import OneOf, typed_sharding
 

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.loops import fori_loop, iota, locate, running_total, sum_i32
-from jaxkv.masked import gather_clipped
+from jaxkv._xla.loops import fori_loop, iota, locate, running_total, sum_i32
+from jaxkv._xla.masked import gather_clipped
 from jaxkv.nnx.linear import OneOf, with_weight
 
 Stacks = tuple[jax.Array, ...]  # Each is `[experts, outputs, inputs]`.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import Cache, RecurrentState, Step
+from jaxkv._xla.loops import iota, varying
 from jaxkv.cache.recurrence import recur_in_spans
-from jaxkv.loops import iota, varying
 from jaxkv.nnx.mixer import TokenMixer
 from jaxkv.recurrent import SpanCell
 

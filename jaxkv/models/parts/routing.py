@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv._xla.loops import iota
 from jaxkv.checks import positive_number, set_whole_numbers
-from jaxkv.loops import iota
 
 
 @dataclasses.dataclass(frozen=True)

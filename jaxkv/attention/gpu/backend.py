@@ -1,0 +1,110 @@
+"""The backend for NVIDIA GPUs: what its kernel serves, and how a step is handed to it."""
+
+import importlib
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.attention.gpu.blocking import BLOCK_Q, CHUNK_KEYS, MAX_DIM, Blocking
+from jaxkv.attention.options import Options
+from jaxkv.attention.plan.schedule import Schedule, schedules
+from jaxkv.attention.plan.tiling import Tiling
+from jaxkv.attention.portable.backend import Portable
+from jaxkv.attention.storage.layouts import Layout
+from jaxkv.attention.storage.pages import Pages, shard_shape
+from jaxkv.attention.storage.view import LayerView
+from jaxkv.batch import Batch
+from jaxkv.config import CacheConfig, groups_of, is_quantized
+from jaxkv.layers import PagedLayer
+from jaxkv.placement import Placement
+
+# Pallas indexes an array of up to 4 GiB with signed 32-bit offsets, which reach only 2**31 bytes
+# of an 8-bit pool. So the kernel reads a pool of these sizes as pairs of bytes.
+_READ_IN_PAIRS = range(2**31 + 1, 2**32 + 1)
+
+
+class PallasGpu:
+    """The backend for every kind of attention layer, from compute capability 8.0 on."""
+
+    name = "pallas"
+
+    def pool_obstacles(self, config: CacheConfig, placement: Placement) -> list[str]:
+        chip = placement.chip
+        if placement.platform != "gpu":
+            made_for = placement.platform.upper()
+            return [f"it runs on a TPU or an NVIDIA GPU, and the cache was made for a {made_for}"]
+        # Pallas tells an NVIDIA card by its name.
+        if chip.capability < (8, 0) or not chip.kind.startswith("NVIDIA"):
+            version = f" ({'.'.join(map(str, chip.capability))})" if chip.capability else ""
+            return [f"it needs NVIDIA's compute capability 8.0 or later, got {chip.kind}{version}"]
+        if not _has_triton():
+            return [f"it needs Pallas's Triton backend, which JAX {jax.__version__} lacks"]
+        if jax.__version_info__[:3] in ((0, 11, 0), (0, 11, 1)):  # They refuse most cards' names.
+            return [f"it needs JAX 0.10, or 0.11.2 or later, got {jax.__version__}"]
+        dims = {dim for spec in groups_of(config).specs for dim in spec.page_shape[1:]}
+        if max(dims) > MAX_DIM:
+            return [f"it serves heads of at most {MAX_DIM} features, got {max(dims)}"]
+        if self._reads_pairs(config, placement) and any(dim % 2 for dim in dims):
+            return [f"it needs even head sizes in an 8-bit pool of 2 to 4 GiB, got {sorted(dims)}"]
+        return []
+
+    def call_obstacles(self, specs: Sequence[PagedLayer], options: Options) -> list[str]:
+        return [] if options.score_mod is None else ["it takes no score_mod"]
+
+    def layout(self, config: CacheConfig, placement: Placement) -> Layout:
+        return Portable().layout(config, placement)
+
+    def plan(
+        self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
+    ) -> list[Schedule]:
+        sizes = [1, min(batch.width, BLOCK_Q)] if batch.is_mixed else [min(batch.width, BLOCK_Q)]
+        pages_per_chunk = max(CHUNK_KEYS // config.block_size, 1)
+        return schedules(config, [Tiling(block_q, pages_per_chunk) for block_q in sizes], batch)
+
+    def attend(
+        self,
+        pages: Pages,
+        view: LayerView,
+        batch: Batch,
+        plan: list[Schedule],
+        q: jax.Array,
+        heads: jax.Array,
+        options: Options,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        # Imported here because Pallas takes a second to load.
+        from jaxkv.attention.gpu.kernels import Result, attend_tiles
+
+        pages = pages.replace(values=self._as_the_kernel_reads(pages))
+        shape = *q.shape[:2], shard_shape(view.spec, pages.placement).value_dim
+        if options.needs_lse:  # Sinks rescale the output, so it must not be rounded yet.
+            result = Result(lax.empty(shape, jnp.float32), lax.empty(shape[:2], jnp.float32))
+        else:
+            result = Result(lax.empty(shape, q.dtype), None)
+        for schedule in plan:
+            blocking = Blocking.of(pages, view.spec, schedule, q.shape[1], q.dtype)
+            result = attend_tiles(blocking, options, pages, view, schedule, q, result)
+        return result.out, result.lse
+
+    def _as_the_kernel_reads(self, pages: Pages) -> jax.Array:
+        """The pool's array under another type, which costs nothing."""
+        values = pages.values
+        if self._reads_pairs(pages.config, pages.placement):
+            return lax.bitcast_convert_type(values.reshape(*values.shape[:2], -1, 2), jnp.int16)
+        dtype = jnp.int8 if is_quantized(pages.config) else pages.config.dtype
+        return lax.bitcast_convert_type(values, dtype)
+
+    def _reads_pairs(self, config: CacheConfig, placement: Placement) -> bool:
+        page = math.prod(self.layout(config, placement).page_shape)
+        numbers = groups_of(config).size * config.num_blocks * page
+        return is_quantized(config) and numbers in _READ_IN_PAIRS
+
+
+def _has_triton() -> bool:
+    """JAX has deprecated it, so a later version may not."""
+    try:
+        return hasattr(importlib.import_module("jax.experimental.pallas.triton"), "load")
+    except ImportError:
+        return False

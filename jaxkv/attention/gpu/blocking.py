@@ -1,0 +1,86 @@
+"""How large the GPU kernel's blocks are. These sizes are reasoned, and not tuned on a card."""
+
+import math
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxkv.attention.plan.schedule import Schedule
+from jaxkv.attention.plan.tiling import max_pages_seen, sum_shrink
+from jaxkv.attention.storage.pages import Pages, shard_shape
+from jaxkv.config import groups_of
+from jaxkv.layers import PagedLayer
+
+BLOCK_Q = 128  # The most queries in a tile.
+CHUNK_KEYS = 128  # A tile is split into pieces only between KV chunks of this size.
+MAX_DIM = 512  # Of a key part or a value part. Larger blocks do not fit in shared memory.
+
+_BLOCK_BYTES = 2**15  # Of the K and V that one turn reads, and of the queries.
+_MERGED_NUMBERS = 2**12  # That one turn of a merge reads.
+
+
+class Blocking(NamedTuple):
+    """The static sizes of one schedule's two launches."""
+
+    dtype: DTypeLike  # Of the products' operands.
+    shrink: float  # Multiplies the weights, so that no sum of finite values overflows.
+    group: int  # The query heads of one KV head.
+    block_m: int  # The pairs of a query and a query head in a program.
+    block_k: int  # The keys in one turn of its loop.
+    warps: int
+    stages: int  # How many turns are in flight at once.
+    extra_pieces: int  # Beyond one for each tile.
+    merged_rows: int  # In a program that merges.
+    merged_pieces: int  # In one turn of its loop.
+
+    @classmethod
+    def of(
+        cls, pages: Pages, spec: PagedLayer, schedule: Schedule, heads: int, q: DTypeLike
+    ) -> Self:
+        """For `heads` query heads of dtype `q` on this device."""
+        shape, chip = shard_shape(spec, pages.placement), pages.placement.chip
+        dtype, group = _operand_dtype(q, pages.config.dtype), heads // shape.heads
+        key_bytes, value_bytes = (padded(dim) * jnp.dtype(dtype).itemsize for dim in shape[1:])
+        block_q, pages_per_chunk = schedule.tiling
+        rows = block_q * group
+        block_m = min(padded(rows), _block(_BLOCK_BYTES // max(key_bytes, value_bytes), most=128))
+        block_k = _block(_BLOCK_BYTES // (2 * max(key_bytes, value_bytes)), most=64)
+
+        # Few rows are bound by memory, and want many small programs to even out the load. With
+        # many, a split costs a large write and read, so it is only done to fill the card.
+        programs = chip.multiprocessors * (8 if block_m == 16 else 2)
+        extra_pieces = math.ceil(programs / (shape.heads * math.ceil(rows / block_m)))
+        # A piece has at least one KV chunk, so short rows need few pieces and little room for them.
+        seen = max_pages_seen(pages.config, groups_of(pages.config).specs, block_q)
+        most_chunks = schedule.ends.shape[1] * math.ceil(seen / pages_per_chunk)
+        merged = _MERGED_NUMBERS // padded(shape.value_dim)
+        merged_rows = 1 if block_q == 1 else min(block_m, merged)
+        return cls(
+            dtype=dtype,
+            shrink=1 if dtype == jnp.float16 else sum_shrink(pages.config),
+            group=group,
+            block_m=block_m,
+            block_k=block_k,
+            warps=8 if block_m * padded(shape.value_dim) >= 2**14 else 4,
+            stages=3 if block_k * (key_bytes + value_bytes) <= _BLOCK_BYTES else 2,
+            extra_pieces=min(extra_pieces, 2 * chip.multiprocessors, most_chunks),
+            merged_rows=merged_rows,
+            merged_pieces=min(merged // merged_rows, 32),
+        )
+
+
+def padded(size: int) -> int:
+    """A size that a block can have: a power of two, and at least the 16 that a product needs."""
+    return 1 << (max(size, 16) - 1).bit_length()
+
+
+def _block(fitting: int, most: int) -> int:
+    return min(max(fitting, 16), most)
+
+
+def _operand_dtype(q: DTypeLike, pool: DTypeLike) -> DTypeLike:
+    """A 16-bit dtype where it holds q, K and V exactly. float16 lacks the range for scales."""
+    if q == pool or (q == jnp.bfloat16 and jnp.dtype(pool).itemsize == 1):
+        return q
+    return jnp.float32

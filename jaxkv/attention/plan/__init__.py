@@ -1,0 +1,1 @@
+"""The list of KV chunks that a step visits, made once for all its layers."""

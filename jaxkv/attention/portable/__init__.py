@@ -1,0 +1,1 @@
+"""The backend in plain JAX, which serves every platform and every call."""

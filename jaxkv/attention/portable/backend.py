@@ -1,0 +1,272 @@
+"""Paged attention in plain JAX, for every platform: an online softmax over KV chunks.
+
+Each pass takes C chunks, with Q queries and K keys each. Chunks of different rows meet only in a
+`where`, or in a product of finite numbers, so one row's NaN cannot reach another. In shapes,
+`group` is the query heads of one KV head.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv._xla.cpu_fusion import computed_once, keeping_threads
+from jaxkv._xla.loops import in_passes, iota, when
+from jaxkv._xla.masked import NONE, gather_clipped, put_rows
+from jaxkv.attention.options import LOWEST, Normalizer, Options, merge
+from jaxkv.attention.plan.schedule import Chunks, Schedule, prefix_schedules, schedules
+from jaxkv.attention.plan.sharing import find_sharing
+from jaxkv.attention.plan.tiling import (
+    chunks_per_pass,
+    max_pages_seen,
+    shared_chunks_per_pass,
+    shared_tilings,
+    sum_shrink,
+    tilings,
+)
+from jaxkv.attention.portable import unrolled
+from jaxkv.attention.portable.products import ChunkKV
+from jaxkv.attention.storage.layouts import HeadMajor, Layout, TokenMajor
+from jaxkv.attention.storage.pages import Pages, shard_shape
+from jaxkv.attention.storage.view import LayerView
+from jaxkv.batch import Batch
+from jaxkv.config import CacheConfig, groups_of
+from jaxkv.layers import PagedLayer
+from jaxkv.placement import Placement
+
+
+class Plan(NamedTuple):
+    own: Sequence[Schedule]  # What each row reads for itself.
+    prefixes: Sequence[Schedule] = ()  # What several rows read together.
+
+
+class Portable:
+    """The backend that serves every pool and every call."""
+
+    name = "portable"
+
+    def pool_obstacles(self, config: CacheConfig, placement: Placement) -> list[str]:
+        return []
+
+    def call_obstacles(self, specs: Sequence[PagedLayer], options: Options) -> list[str]:
+        return []
+
+    def layout(self, config: CacheConfig, placement: Placement) -> Layout:
+        shapes = {shard_shape(spec, placement) for spec in groups_of(config).specs}
+        heads, key_dim, value_dim = min(shapes)
+        if placement.platform == "cpu" and len(shapes) == 1 and key_dim == value_dim:
+            return HeadMajor(config.block_size, heads, key_dim)
+        key_width = max(shape.heads * shape.key_dim for shape in shapes)
+        value_width = max(shape.heads * shape.value_dim for shape in shapes)
+        make = TokenMajor.filling_lanes if placement.platform == "tpu" else TokenMajor
+        return make(config.block_size, key_width, value_width)
+
+    def plan(
+        self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
+    ) -> Plan:
+        own = tilings(config, placement.platform, batch)
+        if not (shared := shared_tilings(config, placement.platform, batch)):
+            return Plan(schedules(config, own, batch))
+        sharing = [
+            find_sharing(config, placement.platform, tables, batch, spec)
+            for spec in groups_of(config).distinct_specs
+        ]
+        prefixes = prefix_schedules(config, shared, batch, sharing)
+        return Plan(schedules(config, own, batch, sharing), prefixes)
+
+    def attend(
+        self,
+        pages: Pages,
+        view: LayerView,
+        batch: Batch,
+        plan: Plan,
+        q: jax.Array,
+        heads: jax.Array,
+        options: Options,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        shape = shard_shape(view.spec, pages.placement)
+        q = q.reshape(len(q), shape.heads, -1, q.shape[2]).astype(_operand_dtype(pages, q))
+        layer = _Layer(pages, view, batch, *view.spec.to_page(q, None), heads, options)
+        result = _Result.empty(
+            (*q.shape[:3], shape.value_dim), options.needs_lse or bool(plan.prefixes)
+        )
+        for schedule in plan.own:
+            result = _run(layer, schedule.for_spec(view.spec_index), result)
+        for schedule in plan.prefixes:
+            result = _with_prefixes(layer, schedule.for_spec(view.spec_index), result)
+        out, normalizer = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
+        if unrolled.suits(pages, q.shape[2]):
+            out = keeping_threads(out)
+        return out, normalizer.lse if options.needs_lse else None
+
+
+class _Layer(NamedTuple):
+    """What stays the same from one pass to the next."""
+
+    pages: Pages
+    view: LayerView
+    batch: Batch
+    q_for_keys: jax.Array  # [N, H, group, D] What multiplies the key part of a token.
+    q_for_values: jax.Array | None  # What multiplies its value part, in a latent layer.
+    heads: jax.Array  # int32[H * group] Each query head's index in the whole model.
+    options: Options
+
+
+class _Result(NamedTuple):
+    out: jax.Array  # float32[N, H, group, D]
+    normalizer: Normalizer | None  # Of float32[N, H, group]
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], has_normalizer: bool) -> "_Result":
+        """For queries that have seen no key."""
+        normalizer = Normalizer(*(jnp.full(shape[:3], n, jnp.float32) for n in (LOWEST, 0)))
+        return cls(jnp.zeros(shape, jnp.float32), normalizer if has_normalizer else None)
+
+
+class _Partial(NamedTuple):
+    """The softmax of the one tile that a pass may leave unfinished."""
+
+    tile: jax.Array  # int32[]
+    row_max: jax.Array  # float32[H, Q, group, 1] The highest score, which weights are relative to.
+    denominator: jax.Array  # float32[H, Q, group, 1] The sum of the weights.
+    acc: jax.Array  # float32[H, Q, group, D] The sum of the weighted values.
+
+
+_Carry = tuple[_Result, _Partial]
+
+
+def _with_prefixes(layer: _Layer, schedule: Schedule, own: _Result) -> _Result:
+    """Merges in the attention over shared blocks. Where there are none, it costs one test."""
+
+    def add_shared(own: _Result) -> _Result:
+        shared = _run(layer, schedule, _Result.empty(own.out.shape, has_normalizer=True))
+        assert own.normalizer is not None and shared.normalizer is not None
+        return _Result(*merge(own.out, own.normalizer, shared.out, shared.normalizer))
+
+    return when(schedule.total > 0, add_shared, own)
+
+
+def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
+    """Adds to `result` the queries of one schedule."""
+    pages, tiling, tiles = layer.pages, schedule.tiling, len(schedule.ends)
+    seen = max_pages_seen(pages.config, layer.view.specs, tiling.block_q)
+    max_chunks = tiles * -(-seen // tiling.pages_per_chunk)
+    platform = pages.placement.platform
+    if schedule.shared_tokens is not None:
+        tiles = shared_chunks_per_pass(layer.batch, tiling)
+    sizes = chunks_per_pass(
+        platform,
+        tiling,
+        keys=tiling.pages_per_chunk * schedule.block_size,
+        tiles=tiles,
+        chunks=max_chunks,
+        shape=shard_shape(layer.view.spec, pages.placement),
+        heads=len(layer.heads),
+    )
+
+    def visit(first_chunk: jax.Array, count: int, carry: _Carry) -> _Carry:
+        return _absorb(layer, schedule.chunks(layer.batch, first_chunk, count), *carry)
+
+    _, kv_heads, group, dim = result.out.shape
+    zeros = (jnp.zeros((kv_heads, tiling.block_q, group, n), jnp.float32) for n in (1, 1, dim))
+    start = result, _Partial(jnp.int32(NONE), *zeros)
+    end = in_passes(schedule.total, visit, start, sizes=sizes, most=max_chunks, platform=platform)
+    return end[0]
+
+
+def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -> _Carry:
+    """One pass: adds some KV chunks to their tiles, and writes out the tiles that end.
+
+    Chunks are in order of tile. So only the first tile can have begun in an earlier pass, and
+    only the last can go on in a later one, and one `_Partial` carries all that is needed.
+    """
+    page = layer.view.pages(chunks.seqs[:, None], chunks.logical_blocks)
+    kv = ChunkKV.at(layer.pages, page, layer.view.spec)
+    scores, shrink = _scores(layer, chunks, kv), sum_shrink(layer.pages.config)
+
+    # A tile's chunks share one maximum and one denominator, with each other and with `carried`.
+    pairs = chunks.tiles[:, None] == chunks.tiles[None, :]
+    same_tile = _per_chunk(pairs)
+    resumed = _per_chunk(chunks.tiles == carried.tile)
+    row_max = jnp.where(same_tile, scores.max(-1, keepdims=True)[None], LOWEST).max(1)
+    row_max = jnp.maximum(row_max, jnp.where(resumed, carried.row_max[None], LOWEST))
+    # A CPU splits the first axis between threads. Flattened, it is long enough to split evenly.
+    flat_scores, flat_max = (jax.lax.collapse(x, 0, 4) for x in (scores, row_max))
+    weights = jnp.exp(flat_scores - flat_max).reshape(scores.shape)
+    correction = jnp.exp(carried.row_max[None] - row_max)
+    denominator = jnp.where(same_tile, weights.sum(-1, keepdims=True)[None], 0).sum(1)
+    denominator += jnp.where(resumed, correction * carried.denominator[None], 0)
+
+    acc = kv.weighted_values(weights, shrink, layer.q_for_keys.dtype)
+    is_first = _per_chunk(iota(len(acc)) == 0)
+    acc += jnp.where(is_first & resumed, correction * carried.acc[None], 0)
+    acc = _sum_by_tile(pairs, acc)
+
+    def finished(result: _Result) -> _Result:
+        # The denominator is at least 1, from the highest score, unless `score_mod` hid every key.
+        out = acc / (jnp.maximum(denominator, 1) * shrink)
+        normalizer = result.normalizer and Normalizer(row_max[..., 0], denominator[..., 0])
+        new = jax.tree.map(lambda x: x.swapaxes(1, 2), _Result(out, normalizer))
+        return put_rows(result, chunks.tokens, chunks.is_final, new)
+
+    # Most passes over a large tile do not end it, and laying out its result would take a while.
+    if chunks.tokens.shape[1] >= 32 and layer.pages.placement.platform == "cpu":
+        result = when(chunks.is_final.any(), finished, result)
+    else:
+        result = finished(result)
+    return result, _Partial(chunks.tiles[-1], row_max[-1], denominator[-1], acc[-1])
+
+
+def _sum_by_tile(same_tile: jax.Array, acc: jax.Array) -> jax.Array:
+    """For each chunk, the sum of `acc[C, ...]` over its tile, given `same_tile[C, C]`.
+
+    A scatter would add in an order that changes from run to run on a GPU, and so would the bits.
+    """
+    if len(acc) == 1:
+        return acc
+    # A NaN would spread to other tiles. Its query still ends as NaN, through its denominator.
+    finite = jnp.where(jnp.isnan(acc), 0, acc)
+    return jnp.tensordot(same_tile.astype(acc.dtype), finite, 1, precision="highest")
+
+
+def _scores(layer: _Layer, chunks: Chunks, kv: ChunkKV) -> jax.Array:
+    """`float32[C, H, Q, group, K]`, with -inf where a query does not see a key."""
+
+    def of_tiles(q: jax.Array) -> jax.Array:
+        return gather_clipped(q, chunks.tokens).swapaxes(1, 2)
+
+    q, q_for_values = jax.tree.map(of_tiles, (layer.q_for_keys, layer.q_for_values))
+    total = kv.key_products(q, q_for_values)
+    if layer.pages.placement.platform != "cpu":
+        return _masked(layer, chunks, kv.page, total)
+    flat = jax.lax.collapse(total, 0, 4)
+
+    def masked() -> jax.Array:
+        return _masked(layer, chunks, kv.page, flat.reshape(total.shape)).reshape(flat.shape)
+
+    return computed_once(masked, flat.shape, kv.page).reshape(total.shape)
+
+
+def _masked(layer: _Layer, chunks: Chunks, page: jax.Array, products: jax.Array) -> jax.Array:
+    """The scores, from the products of the queries with the keys in `page`."""
+    head = layer.heads.reshape(1, products.shape[1], 1, -1, 1)
+    query, key = chunks.q_positions[:, None, :, None, None], chunks.k_positions[:, None, None, None]
+    visible = (layer.view.first_visible(query) <= key) & (key <= query)
+    scores = layer.options.scores(products, head, query, key)
+    if chunks.query_seqs is not None:
+        # A step from another cache may claim that rows share what they do not. Those end as NaN.
+        own = layer.view.pages(chunks.query_seqs[..., None], chunks.logical_blocks[:, None])
+        is_own = (own == page[:, None]).all(axis=2)
+        scores = jnp.where(is_own[:, None, :, None, None], scores, jnp.nan)
+    return jnp.where(visible, scores, -jnp.inf)
+
+
+def _per_chunk(flags: jax.Array) -> jax.Array:
+    return flags[..., None, None, None, None]
+
+
+def _operand_dtype(pages: Pages, q: jax.Array) -> jax.typing.DTypeLike:
+    """bfloat16 where it is fast and holds q, K and V exactly."""
+    exact = q.dtype == jnp.bfloat16 and pages.config.dtype not in (jnp.float32, jnp.float16)
+    return jnp.bfloat16 if exact and pages.placement.multiplies_bfloat16 else jnp.float32

@@ -1,0 +1,146 @@
+"""A model's identity: a hash of its weights, and of all else that decides what it computes.
+
+A plain `Decoder` gives that rest as text, which holds across releases. Any other model is traced,
+which shows its settings, its code and the arrays that it closes over.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+from jax.sharding import AbstractMesh, Mesh, Sharding
+
+from jaxkv._xla.closures import is_tracing
+from jaxkv.blocks.digest import make_salt
+from jaxkv.cache.lifecycle import allocate
+from jaxkv.cache.state import Cache, abstract_cache, with_model
+from jaxkv.cache.step import Step
+from jaxkv.config import CacheConfig
+from jaxkv.identity.checksum import checksum_in_program, checksum_on_host
+from jaxkv.identity.flat import FlatModel, Model, Skeleton
+from jaxkv.placement import Placement
+
+COMPILES_ANEW = (
+    "the model is not a pytree of arrays and settings, so it compiles anew. Use "
+    "jax.tree_util.Partial(apply, params), or a module of NNX or Equinox"
+)
+_PROBE_LENGTH = 256  # The `max_seq_len` of the cache that models are traced on.
+
+_described: weakref.WeakKeyDictionary[Any, tuple[bytes, list[Any]]] = weakref.WeakKeyDictionary()
+
+
+def bind(model: Model, cache: Cache, same_weights: bool) -> tuple[FlatModel, Cache]:
+    """The model as programs take it, and the cache with that model's prefixes alone in view."""
+    if not isinstance(same_weights, bool | np.bool_):
+        raise TypeError(f"same_weights must be a Python bool, got {type(same_weights).__name__}")
+    flat = FlatModel.of(model)
+    if not flat.skeleton.keeps_programs and not is_tracing():
+        warnings.warn(COMPILES_ANEW, stacklevel=4)  # The caller of one that `explains_slips`.
+    return flat, cache if same_weights else with_model(cache, identify(flat, cache))
+
+
+def identify(model: FlatModel, cache: Cache) -> Any:
+    """`uint32[4]`. Of the cache, which may be abstract, only what its layers store counts."""
+    shapes = tuple(
+        jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
+        for x in model.weights
+    )
+    if (architecture := _ask_architecture(model.skeleton, shapes)) is not None:
+        return hash_model(architecture, model.weights, cache.placement)
+    program, constants = _trace(model, model.replace(weights=list(shapes)), cache)
+    return hash_model(program, [*model.weights, *constants], cache.placement)
+
+
+def hash_model(architecture: str | bytes, arrays: list[Any], where: Placement | None = None) -> Any:
+    """`uint32[4]`. Under `jit`, `where` says how to sum fastest, and does not change the result."""
+    static = make_salt(architecture, *(f"{array.dtype}{array.shape}" for array in arrays))
+    if where is not None and is_tracing():
+        return static + checksum_in_program(arrays, where)
+    return static + checksum_on_host(arrays)
+
+
+@functools.lru_cache(maxsize=64)
+def _ask_architecture(skeleton: Skeleton, shapes: tuple[Any, ...]) -> Any:
+    """The text that stands for all of a model but its arrays, or None if it has none."""
+    model = skeleton.fill(list(shapes))
+    return model._jaxkv_architecture() if hasattr(model, "_jaxkv_architecture") else None
+
+
+def _trace(model: FlatModel, shapes: FlatModel, cache: Cache) -> tuple[bytes, list[Any]]:
+    """A hash of the model's program, and the arrays that the program holds."""
+    sizes = {"num_blocks": 2, "max_seqs": 1, "max_seq_len": _PROBE_LENGTH, "num_checkpoints": 0}
+    # One and the same cache stands in for the caller's, so that its sizes and devices do not count.
+    # A model that is written for those very sizes or that mesh cannot be traced there.
+    with contextlib.suppress(Exception), _no_mesh(), jax.default_matmul_precision(None):
+        probe = _probe(dataclasses.replace(cache.config, **sizes))  # type: ignore[arg-type]
+        return _describe(jax.make_jaxpr(_call)(shapes, *probe))
+    return _describe(jax.make_jaxpr(_call)(model, *jax.eval_shape(_open_steps, cache)))
+
+
+def _no_mesh() -> contextlib.AbstractContextManager[Any]:
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+
+
+@functools.lru_cache(maxsize=64)
+def _probe(config: CacheConfig) -> tuple[Cache, list[Step]]:
+    """The shapes of a cache and its steps for the portable path, as a CPU takes it."""
+    return jax.eval_shape(_open_steps, abstract_cache(config, Placement("cpu")))
+
+
+def _open_steps(cache: Cache) -> tuple[Cache, list[Step]]:
+    """A model may decode in one way, and prefill in another."""
+    tokens = np.zeros((1, 1), np.int32), np.zeros(8, np.int32)
+    return cache, [allocate(cache, [0], each, [1])[1] for each in tokens]
+
+
+def _call(model: FlatModel, cache: Cache, steps: list[Step]) -> Any:
+    return [model(cache, step) for step in steps]
+
+
+def _describe(program: Any) -> tuple[bytes, list[Any]]:
+    """A hash of a jaxpr, and the constants of it and of those inside it, which the hash lacks.
+
+    The jaxpr's own text would not do: it rounds numbers, and shows addresses and shardings.
+    """
+    if program in _described:
+        return _described[program]
+    jaxpr, constants = getattr(program, "jaxpr", program), list(getattr(program, "consts", ()))
+    numbers = {var: n for n, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def name(atom: Any) -> bytes | int:
+        return np.asarray(atom.val).tobytes() if isinstance(atom, Literal) else numbers[atom]
+
+    def describe_parameters(parameters: dict[str, Any]) -> Iterator[str | bytes]:
+        for key, value in sorted(parameters.items()):
+            for part in jax.tree.leaves(value):
+                if hasattr(part, "eqns"):
+                    inner, more = _describe(part)
+                    constants.extend(more)
+                    yield inner
+                elif isinstance(part, frozenset):  # Its order differs from process to process.
+                    yield f"{key}={sorted(map(repr, part))}"
+                elif key == "callback" or not _is_irrelevant(part):
+                    yield f"{key}={part!r}"
+
+    parts: list[Any] = []
+    for equation in filter(lambda equation: equation.outvars, jaxpr.eqns):
+        parts += [equation.primitive.name, *describe_parameters(equation.params)]
+        parts += map(name, equation.invars)
+        for var in equation.outvars:
+            numbers[var] = len(numbers)
+            parts.append(f"{getattr(var.aval, 'dtype', '')}{getattr(var.aval, 'shape', '')}")
+    digest = make_salt(*parts, *map(name, jaxpr.outvars)).tobytes()
+    return _described.setdefault(program, (digest, constants))
+
+
+def _is_irrelevant(parameter: Any) -> bool:
+    """Whether it only places the work, or is a function such as a rule for derivatives."""
+    is_function = callable(parameter) or hasattr(parameter, "call_wrapped")
+    return is_function or isinstance(parameter, Mesh | AbstractMesh | Sharding)

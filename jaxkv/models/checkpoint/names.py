@@ -1,0 +1,93 @@
+"""What a checkpoint calls each weight of a `Decoder`, and what else it may hold."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+
+from jaxkv.layers import RecurrentState
+from jaxkv.models.checkpoint.layouts import EXPERT, Layout
+from jaxkv.models.config import DecoderConfig, block_layers, has_experts
+
+# From the decoder's attributes to a tensor. The longest key that begins a weight's path counts, and
+# what is left of the path is appended. "block." stands for any block, and within one, "recurrent"
+# and "experts" stand for an `attention` and an `mlp` of that kind.
+Names = Mapping[str, str | Layout]
+
+LLAMA_NAMES: Names = {
+    "embedding": "model.embed_tokens",
+    "blocks": "model.layers",
+    "norm": "model.norm",
+    "head": "lm_head",
+    "block.attention": "self_attn",
+    "block.attention_norm": "input_layernorm",
+    "block.mlp": "mlp",
+    "block.mlp_norm": "post_attention_layernorm",
+    "block.experts.router": "mlp.gate",
+    "block.experts.gate_proj": f"mlp.experts.{EXPERT}.gate_proj",
+    "block.experts.up_proj": f"mlp.experts.{EXPERT}.up_proj",
+    "block.experts.down_proj": f"mlp.experts.{EXPERT}.down_proj",
+}
+
+# transformers holds the experts like this in memory, and so some trainers save them like this.
+FUSED_EXPERTS: Names = {
+    "block.experts.gate_proj.weight": Layout("mlp.experts.gate_up_proj", part=0, parts=2),
+    "block.experts.up_proj.weight": Layout("mlp.experts.gate_up_proj", part=1, parts=2),
+    "block.experts.down_proj.weight": "mlp.experts.down_proj",
+}
+
+# The attributes in which one module holds another, and adds no weight to it.
+_WRAPPERS = {
+    "model",
+    "transformer",  # GPT-2.
+    "language_model",  # A multimodal model.
+    "module",  # DistributedDataParallel and DeepSpeed.
+    "_orig_mod",  # torch.compile.
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "pretrained_model",  # TRL's model with a value head.
+    "base_model",  # PEFT, like the next. An adapter's own tensors have no place, and are refused.
+    "base_layer",
+}
+
+# The tensors that a text's logits do not depend on, by the pattern of their unwrapped names.
+VISION, AUDIO = "the vision tower", "the audio tower"
+OTHER_HEAD, BUFFER = "another head", "what config.json implies"
+_UNUSED = {
+    VISION: r"(vision_tower|multi_modal_projector|visual|embed_vision)\..*",
+    AUDIO: r"(audio_tower|embed_audio)\..*",
+    OTHER_HEAD: r"(v_head|value_head|reward_head|score|classifier|medusa_head|mtp)\..*",
+    BUFFER: r"(.*\.)?(rotary_emb\.\w*(inv_freq|cos|sin)\w*|position_ids|causal_mask)",
+}
+
+
+def layout_of(
+    attributes: Sequence[str], config: DecoderConfig, names: Names, norm_offset: int
+) -> Layout:
+    """How the weight that the attributes lead to is stored, as in `blocks 0 mlp_norm scale`."""
+    path, prefix = list(attributes), ""
+    if path[0] == "blocks":
+        block, part = int(path[1]), path[2]
+        spec = config.layers[block_layers(config)[block]]
+        if part == "attention" and isinstance(spec, RecurrentState):
+            part = "recurrent"
+        elif part == "mlp" and has_experts(config, block):
+            part = "experts"
+        path, prefix = ["block", part, *path[3:]], f"{names['blocks']}.{block}."
+    length = next(n for n in range(len(path), 0, -1) if ".".join(path[:n]) in names)
+    entry = names[".".join(path[:length])]
+    if isinstance(entry, str):
+        entry = Layout(entry, offset=norm_offset if path[-1] == "scale" else 0)
+    rest = ["weight" if attribute == "scale" else attribute for attribute in path[length:]]
+    name = ".".join([prefix + entry.name, *rest])
+    return dataclasses.replace(entry, name=name, is_bias=path[-1] == "bias")
+
+
+def unused_kind(stored: str) -> str | None:
+    """What a tensor belongs to, if the decoder is right to do without it."""
+    name = unwrapped(stored)
+    return next((kind for kind, pattern in _UNUSED.items() if re.fullmatch(pattern, name)), None)
+
+
+def unwrapped(stored: str) -> str:
+    """What is left of a tensor's name whatever held the model: `layers.0.mlp.up_proj.weight`."""
+    return ".".join(part for part in stored.split(".") if part not in _WRAPPERS)

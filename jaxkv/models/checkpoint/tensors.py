@@ -1,0 +1,122 @@
+"""Finds and reads tensors in safetensors files, holding little more than the result in memory."""
+
+import dataclasses
+import math
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from jaxkv.models.checkpoint.hub import CheckpointError, read_json
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+STORED_DTYPES = ("BF16", "F16", "F32", "F64")
+
+_CHUNK = 2**21  # Elements read at once.
+_ALIGNMENT = 64  # XLA's CPU client adopts a buffer that is so aligned, and copies any other.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A tensor in a file, not yet read. `dtype` is safetensors' name for it."""
+
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self, dtype: np.dtype, index: tuple[slice, ...] | None = None) -> np.ndarray:
+        """The tensor, or the part at `index`, converted to `dtype` some rows at a time."""
+        index = index or (slice(None),) * len(self.shape)
+        rows, *rest = (range(size)[part] for size, part in zip(self.shape, index, strict=True))
+        out = _aligned_empty((len(rows), *map(len, rest)), dtype)
+        stride = self._rows_at_once
+        for done in range(0, len(rows), stride):
+            part = rows[done : done + stride]
+            # The pages of a mapped file count as resident until it is closed.
+            with _open(self.file) as file:
+                chunk = file.get_slice(self.name)[part.start : part.stop]
+            converted = out[done : done + stride]
+            with np.errstate(over="ignore"):
+                converted[...] = chunk[:, *index[1:]]
+            if dtype == np.float16 and np.isinf(converted).any():
+                raise CheckpointError(f"{self.name} overflows float16: use bfloat16 or float32")
+        return out
+
+    def as_stored(self) -> np.ndarray:
+        with _open(self.file) as file:
+            return file.get_tensor(self.name)
+
+    def equals(self, other: "Tensor") -> bool:
+        """Whether two matrices hold the same values."""
+        if self.shape != other.shape or len(self.shape) != 2:
+            return False
+        stride, dtype = self._rows_at_once, np.dtype(np.float32)
+        parts = (np.s_[row : row + stride, :] for row in range(0, self.shape[0], stride))
+        return all(np.array_equal(self.read(dtype, at), other.read(dtype, at)) for at in parts)
+
+    @property
+    def _rows_at_once(self) -> int:
+        return max(1, _CHUNK // math.prod(self.shape[1:]))
+
+
+def file_names(folder: Path) -> list[str]:
+    """The names of the weight files. Only the index, where there is one, need be present."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    places = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise CheckpointError(f"{folder / INDEX_FILE} must have a weight_map of tensors to files")
+    for name in places.values():
+        if not isinstance(name, str) or PurePath(name).name != name:
+            raise CheckpointError(f"{folder / INDEX_FILE} must name files beside it, got {name!r}")
+    return sorted(set(places.values()))
+
+
+def list_tensors(folder: Path) -> dict[str, Tensor]:
+    """Every tensor of the checkpoint, by name. Reads the files' headers alone."""
+    tensors: dict[str, Tensor] = {}
+    for file_name in file_names(folder):
+        path = folder / file_name
+        if not path.exists():
+            raise CheckpointError(
+                f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Only safetensors are read: "
+                "a pickle such as pytorch_model.bin can run code, so convert it first"
+                if file_name == SINGLE_FILE
+                else f"{folder} lacks {file_name}, which {INDEX_FILE} names"
+            )
+        for tensor in tensors_in(path):
+            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise CheckpointError(f"{tensor.name} is in both {first.file} and {file_name}")
+    return tensors
+
+
+def tensors_in(path: Path) -> list[Tensor]:
+    with _open(path) as file:
+        views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return [
+            Tensor(path, name, tuple(v.get_shape()), v.get_dtype()) for name, v in views.items()
+        ]
+
+
+def _open(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                raise CheckpointError(f"{path} is a Git LFS pointer: run `git lfs pull`")
+        return safetensors.safe_open(path, framework="numpy")
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}") from error
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(
+            f"{path} is truncated or is not a safetensors file; fetch it again ({error})"
+        ) from error
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
