@@ -13,9 +13,9 @@ import jaxkv
 from benchmarks.gpu_compiler import CARDS, Program, compile_for, mesh_of
 from benchmarks.harness import table
 from jaxkv.doctor.scene import narrow_dtype
-from jaxkv.generation.queue.loop import run_steps
-from jaxkv.generation.queue.shapes import StepShapes
 from jaxkv.placement import Placement
+from jaxkv.scheduler.loop import run_steps
+from jaxkv.scheduler.shapes import StepShapes
 
 ROWS, MAX_SEQ_LEN, POOL_BYTES = 64, 8192, 8 << 30
 LLAMA_LAYER, LLAMA_HEADS = jaxkv.FullAttention(8, 128), 32  # Of Llama 3 8B.

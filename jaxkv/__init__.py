@@ -33,8 +33,6 @@ from jaxkv.cache.state import Cache, init
 from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
 from jaxkv.generation.generate import generate
-from jaxkv.generation.order import batch_order
-from jaxkv.generation.results import Finish, Generation, Scores
 from jaxkv.generation.score import score
 from jaxkv.layers import (
     ChunkedAttention,
@@ -47,14 +45,17 @@ from jaxkv.plots import plot_blocks
 from jaxkv.sampling.parameters import Sampling
 from jaxkv.sampling.processors import Processor
 from jaxkv.saving import restore, save
+from jaxkv.scheduler.order import batch_order
+from jaxkv.scheduler.results import Finish, Generation, Scores
 from jaxkv.status import CacheError, Status, raise_for_status
 
 if TYPE_CHECKING:
     from jaxkv import models as models
     from jaxkv import nnx as nnx
+    from jaxkv.engine.handle import Usage
     from jaxkv.llm.llm import LLM
     from jaxkv.llm.requests import Request
-    from jaxkv.llm.results import Completion, Likelihood, Usage
+    from jaxkv.llm.results import Completion, Likelihood
 
 __all__ = [
     "LLM",

@@ -4,7 +4,7 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, get_args
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,8 +41,14 @@ _HINTS = (
 
 
 def explains_slips(function: Callable[P, T]) -> Callable[P, T]:
-    """The same function. For a keyword that it does not have, its error names the right one."""
-    parameters = inspect.signature(function).parameters
+    """Makes the error for an unknown keyword name the one that was meant.
+
+    If the function takes `**options: Unpack[Options]`, the keys of `Options` are its keywords.
+    """
+    parameters: dict[str, Any] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        is_rest = parameter.kind is parameter.VAR_KEYWORD
+        parameters |= get_args(parameter.annotation)[0].__annotations__ if is_rest else {name: None}
 
     @functools.wraps(function)
     def checked(*arguments: P.args, **keywords: P.kwargs) -> T:

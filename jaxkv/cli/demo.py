@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jaxkv
 from jaxkv.cli import random_model
 from jaxkv.cli.options import add_command
-from jaxkv.llm.results import Usage
+from jaxkv.engine.handle import Usage
 from jaxkv.placement import Placement
 
 if TYPE_CHECKING:

@@ -7,8 +7,9 @@ import textwrap
 from typing import Any
 
 from jaxkv.cli import options, sampling, strict_json
+from jaxkv.engine.handle import Usage
 from jaxkv.lines import read_lines
-from jaxkv.llm.results import Completion, PromptError, Usage
+from jaxkv.llm.results import Completion, PromptError
 from jaxkv.request_files import FORMATS, Defaults, Request, read_requests
 
 _ECHOED_AS: dict[type, str] = {str: "prompt", list: "messages", array.array: "prompt_token_ids"}

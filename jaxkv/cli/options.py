@@ -108,5 +108,6 @@ def loaded(arguments: argparse.Namespace) -> Iterator["LLM"]:
         yield llm
     finally:
         # A step that fails takes the cache with it, and an empty one must not replace the file.
-        if path and llm._engine.has_computed:
-            llm.save_cache(path)
+        with llm:
+            if path and llm._served.engine.worker.runner.has_computed:
+                llm.save_cache(path)

@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.cache.state import Cache, checked_cache
-from jaxkv.checks import whole_number, whole_number_or_none
-from jaxkv.generation.host import eager
-from jaxkv.generation.host.calls import Call
-from jaxkv.generation.order import checked_order
-from jaxkv.generation.queue import shapes
-from jaxkv.generation.queue.arrivals import Arrivals
-from jaxkv.generation.queue.loop import run
-from jaxkv.generation.queue.reading import read_entries
-from jaxkv.generation.requests import checked_prompts, checked_requests, one_for_each
-from jaxkv.generation.results import Generation, as_generation
-from jaxkv.generation.whole import filled_queue
+from jaxkv.checks import check_samples, whole_number, whole_number_or_none
+from jaxkv.engine import eager
+from jaxkv.engine.handle import Handle
 from jaxkv.identity.flat import Model
 from jaxkv.identity.hashing import bind
 from jaxkv.sampling.parameters import GREEDY, Sampling
-from jaxkv.sampling.processors import Rules
+from jaxkv.sampling.processors import Rules, checked_processor, snapshot
+from jaxkv.scheduler import shapes
+from jaxkv.scheduler.loop import run
+from jaxkv.scheduler.order import checked_order, ragged_order
+from jaxkv.scheduler.reading import read_entries
+from jaxkv.scheduler.requests import Requests, checked_prompts, checked_requests, one_for_each
+from jaxkv.scheduler.results import Generation, as_generation
+from jaxkv.scheduler.whole import fill_queue
 from jaxkv.slips import explains_slips
 
 
@@ -75,8 +75,8 @@ def generate(
       token_budget: The most tokens in one step. Static. By default 128 on a CPU and 1,024
         elsewhere, or twice the rows if that is more. Under `jit` on a CPU, a large model with
         prompts at least 512 wide gets 512.
-      logprobs: "model" for the model's own, or "sampling" for those of the distribution that each
-        token was drawn from. Static.
+      logprobs: "model" for the model's own, "tempered" for those after the temperature alone, or
+        "sampling" for those of the distribution that each token was drawn from. Static.
       top_logprobs: How many of the likeliest tokens to report at each place. Static.
       processor: A `Processor`, or a bare `(logits, sample) -> logits`.
       same_weights: True is your word that the model is that of the cache's last call. It saves
@@ -92,47 +92,58 @@ def generate(
     if token_limits is not None:
         limits = one_for_each("token_limits", token_limits, len(prompts)).clip(0, width)
     token_budget = whole_number_or_none("token_budget", token_budget)
-    options = sampling, key, stop_tokens, salt, logprobs, top_logprobs, processor
-    requests = checked_requests(lengths, limits, *options)
+    requests = checked_requests(
+        lengths,
+        limits,
+        reserves=True,
+        sampling=sampling,
+        key=key,
+        stop_tokens=stop_tokens,
+        salt=salt,
+        logprobs=logprobs,
+        top_logprobs=top_logprobs,
+    )
+    check_samples(len(prompts), n)
+    processor = checked_processor(processor)
     flat, cache = bind(model, cache, same_weights)
 
-    if eager.can_run_on_host(cache, flat, (prompts, vars(requests))):
-        vocab = 0 if processor is None else eager.vocab_of(flat, cache)
-        rows = eager.rows_of(prompts, lengths)
-        call = Call(cache.config, rows, requests, n, order=order, vocab=vocab)
+    if eager.can_run_on_host(cache, flat, (prompts, requests)):
+        config, rows = cache.config, eager.rows_of(prompts, lengths)
+        if processor is not None:
+            processor = snapshot(processor, eager.vocab_of(flat, cache), config.max_seq_len)
+        starts = ragged_order(order, rows, requests.salt, config.block_size)
+        handle = Handle(rows, requests, n, order=starts, processor=processor)
 
         def result() -> Generation:
-            return as_generation(call.results(width))
+            return as_generation(eager.gather_samples(handle, width))
 
-        return eager.run_call(flat, cache, call, result, token_budget)
-    arrivals = requests.all_arrivals(n, prompts.shape[1], reserves=True)
-    rules = requests.processor and Rules.of(requests.processor).untraced()
-    static = width, order, token_budget, requests.top_logprobs
-    return _generate(flat, cache, prompts, arrivals, rules, *static)
+        return eager.run_handle(flat, cache, handle, result, token_budget)
+    samples = requests.to_samples(n, prompts.shape[1], processor)
+    rules = processor and Rules.of(processor).forget_traces()
+    return _generate(flat, cache, prompts, samples, rules, width, order, token_budget)
 
 
-@functools.partial(jax.jit, static_argnames=("width", "order", "token_budget", "top_logprobs"))
+@functools.partial(jax.jit, static_argnames=("width", "order", "token_budget"))
 def _generate(
     model: Model,
     cache: Cache,
     prompts: jax.Array,
-    arrivals: Arrivals,
+    samples: Requests,
     rules: Rules | None,
     width: int,
     order: str,
     token_budget: int | None,
-    top_logprobs: int,
 ) -> tuple[Cache, Generation]:
-    count, samples = len(prompts), len(arrivals.sample)
+    count, size = len(prompts), len(samples)
     if token_budget is None and _gains_by_long_steps(model, cache, prompts.shape[1]):
-        token_budget = max(shapes.LONG_STEP, 2 * min(samples, cache.config.max_seqs))
-    queue, entries = filled_queue(cache, prompts, arrivals, width, order, token_budget)
-    queue = queue.widened(queue.settings, top_logprobs).replace(rules=rules)
-    cache, queue = run(model, cache, queue, forks=samples > count)
-    out = read_entries(queue, entries, jnp.ones(samples, bool), jnp.zeros_like(entries), width)
+        token_budget = max(shapes.LONG_STEP, 2 * min(size, cache.config.max_seqs))
+    queue, entries = fill_queue(cache, prompts, samples, width, order, token_budget)
+    cache, queue = run(model, cache, queue.replace(rules=rules), forks=size > count)
+    out = read_entries(queue, entries, jnp.ones(size, bool), jnp.zeros_like(entries), width)
     return cache, as_generation(jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), out))
 
 
 def _gains_by_long_steps(model: Model, cache: Cache, prompt_width: int) -> bool:
     is_large = shapes.count_weights(model) >= shapes.LARGE_MODEL
-    return is_large and cache.placement.platform == "cpu" and prompt_width >= shapes.LONG_STEP
+    has_shorter_steps = tuning_for(cache.placement.platform).pays_for_padding
+    return is_large and has_shorter_steps and prompt_width >= shapes.LONG_STEP

@@ -8,19 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv._xla.loops import iota
-from jaxkv.cache.arguments import checked_salt
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number_or_none
-from jaxkv.generation.host import eager
-from jaxkv.generation.host.calls import Call
-from jaxkv.generation.queue.arrivals import Arrivals
-from jaxkv.generation.queue.loop import run
-from jaxkv.generation.queue.reading import read_entries
-from jaxkv.generation.requests import Requests, checked_prompts, on_host, one_for_each
-from jaxkv.generation.results import Finish, Scores
-from jaxkv.generation.whole import filled_queue
+from jaxkv.engine import eager
+from jaxkv.engine.handle import Handle
 from jaxkv.identity.flat import Model
 from jaxkv.identity.hashing import bind
+from jaxkv.scheduler.loop import run
+from jaxkv.scheduler.order import ragged_order
+from jaxkv.scheduler.reading import read_entries
+from jaxkv.scheduler.requests import Requests, checked_prompts, checked_requests, one_for_each
+from jaxkv.scheduler.results import Finish, Scores
+from jaxkv.scheduler.whole import fill_queue
 from jaxkv.slips import explains_slips
 
 
@@ -62,39 +61,41 @@ def score(
     is_valid = (starts >= 0) & (starts <= lengths) & (lengths <= cache.config.max_seq_len)
     lengths = lengths * is_valid.astype(np.int32)
     limits = (lengths - starts.clip(min=1)).clip(min=0)
-    requests = Requests(lengths, limits, checked_salt(on_host(salt), len(tokens)), settings=None)
+    requests = checked_requests(lengths, limits, salt=salt, scores=True, reserves=True)
     flat, cache = bind(model, cache, same_weights)
 
-    if eager.can_run_on_host(cache, flat, (tokens, vars(requests))):
-        call = Call(cache.config, eager.rows_of(tokens, lengths), requests)
-        result = functools.partial(_gathered, call, tokens.shape[1])
-        return eager.run_call(flat, cache, call, result, token_budget)
-    arrivals = requests.all_arrivals(1, tokens.shape[1], reserves=True)
-    return _score(flat, cache, tokens, arrivals, token_budget)
+    if eager.can_run_on_host(cache, flat, (tokens, requests)):
+        rows = eager.rows_of(tokens, lengths)
+        order = ragged_order("prefix", rows, requests.salt, cache.config.block_size)
+        handle = Handle(rows, requests, order=order)
+        result = functools.partial(_gather_scores, handle, tokens.shape[1])
+        return eager.run_handle(flat, cache, handle, result, token_budget)
+    return _score(flat, cache, tokens, requests.to_samples(1, tokens.shape[1]), token_budget)
 
 
-def _gathered(call: Call, width: int) -> Scores:
-    logprobs, ends = np.zeros((len(call.samples), width), np.float32), call.requests.lengths
-    starts = ends - call.requests.limits
-    for row, sample, start, end in zip(logprobs, call.samples, starts, ends, strict=True):
+def _gather_scores(handle: Handle, width: int) -> Scores:
+    logprobs, ends = np.zeros((len(handle.samples), width), np.float32), handle.requests.length
+    starts = ends - handle.requests.limit
+    for row, sample, start, end in zip(logprobs, handle.samples, starts, ends, strict=True):
         row[start:end] = np.nan
         row[start:][: len(sample.logprobs)] = sample.logprobs
-    finish = np.array([sample.finish for sample in call.samples], np.int32)
-    is_greedy = np.array([sample.is_greedy for sample in call.samples]) & (finish == Finish.LENGTH)
+    finish = np.array([sample.finish for sample in handle.samples], np.int32)
+    is_greedy = np.array([sample.is_greedy for sample in handle.samples]) & (
+        finish == Finish.LENGTH
+    )
     return Scores(logprobs, is_greedy, finish)  # type: ignore[arg-type]
 
 
 @functools.partial(jax.jit, static_argnames="token_budget")
 def _score(
-    model: Model, cache: Cache, tokens: jax.Array, arrivals: Arrivals, token_budget: int | None
+    model: Model, cache: Cache, tokens: jax.Array, texts: Requests, token_budget: int | None
 ) -> tuple[Cache, Scores]:
     count, width = tokens.shape
-    queue, entries = filled_queue(cache, tokens, arrivals, width, "prefix", token_budget)
+    queue, entries = fill_queue(cache, tokens, texts, width, "prefix", token_budget, scores=True)
     cache, queue = run(model, cache, queue, forks=False)
-    starts, position = arrivals.prompt_length - arrivals.limit, iota(width)[None]
+    starts, position = texts.length - texts.limit, iota(width)[None]
     out = read_entries(queue, entries, jnp.ones(count, bool), -starts, width)
     is_past_the_scores = position >= (starts + out.lengths)[:, None]
-    is_nan = is_past_the_scores & (position < arrivals.prompt_length[:, None])
-    assert queue.is_greedy is not None
-    is_greedy = queue.is_greedy[entries] & (out.finish == int(Finish.LENGTH))
+    is_nan = is_past_the_scores & (position < texts.length[:, None])
+    is_greedy = queue.table.is_greedy[entries] & (out.finish == int(Finish.LENGTH))
     return cache, Scores(jnp.where(is_nan, jnp.nan, out.logprobs), is_greedy, out.finish)

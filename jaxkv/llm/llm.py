@@ -1,9 +1,10 @@
 """`LLM`: text in, text out."""
 
+import functools
 import os
 import reprlib
-from collections.abc import Collection, Generator, Iterable, Sequence
-from typing import Any, Unpack, overload
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, Self, Unpack, overload
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -11,12 +12,15 @@ from jax.typing import DTypeLike
 from jaxkv import Cache, Sampling
 from jaxkv.attention import check_heads_split
 from jaxkv.checks import whole_number, whole_number_or_none
+from jaxkv.engine.handle import Usage
+from jaxkv.engine.replicas import Replicas
+from jaxkv.engine.thread import EngineClosedError
 from jaxkv.layers import LayerSpec
 from jaxkv.llm import sizing
-from jaxkv.llm.engine import Engine
+from jaxkv.llm.handles import HandleMaker
 from jaxkv.llm.loading import load_parts
 from jaxkv.llm.messages import Messages, checked_messages
-from jaxkv.llm.options import Limits, Options, Salt, Stop
+from jaxkv.llm.options import Limits, Options, Salt
 from jaxkv.llm.prompts import (
     Pair,
     Prompt,
@@ -27,12 +31,11 @@ from jaxkv.llm.prompts import (
     listed_prompts,
     unpadded_ids,
 )
-from jaxkv.llm.requests import PendingTexts, Request
-from jaxkv.llm.results import Completion, Likelihood, Usage
-from jaxkv.llm.submitter import Submitter
+from jaxkv.llm.requests import Request
+from jaxkv.llm.results import Completion, Likelihood
+from jaxkv.llm.served import ServedModel
+from jaxkv.llm.texts import Pieces, likelihoods
 from jaxkv.llm.weights import Weights
-from jaxkv.placement import Placement
-from jaxkv.sampling.parameters import GREEDY
 from jaxkv.slips import explains_slips
 
 MAX_NEW_TOKENS = 256
@@ -41,7 +44,7 @@ MAX_NEW_TOKENS = 256
 class LLM:
     """A model, its tokenizer, and a cache that keeps prefixes from one call to the next.
 
-    All calls, streams and threads share one running batch.
+    All calls, streams and threads share one batch, which runs on a thread of its own.
 
     Args:
       name_or_folder: A Hugging Face hub name, a folder with a checkpoint and its tokenizer, or a
@@ -54,7 +57,7 @@ class LLM:
       memory: The budget for K, V and recurrent states, in bytes or as text such as "2GiB". By
         default 1 GiB or half the weights' size on a CPU, plus the states, and 45% of the free
         memory elsewhere, or 1 GiB if that is not reported.
-      max_seqs: The most samples that run at once. By default 16 on a CPU and 64 elsewhere, or
+      max_seqs: The most samples that run at once on a replica. By default 16 on a CPU and 64 elsewhere, or
         fewer if recurrent states would take over half of `memory`.
       num_checkpoints: Snapshots of the recurrent layers, at which a prefix hit can end. By default
         two for each of `max_seqs`, or down to one within that half.
@@ -65,8 +68,10 @@ class LLM:
         prompts, and makes the requests that are decoding wait longer for each token.
       kv_dtype: Of K and V. By default that of the weights.
       revision: A branch, tag or commit on the hub: of the checkpoint, or else of the tokenizer.
-      mesh: Splits the weights and the pool over `head_axis`. `memory` is that of all shards.
-      head_axis: An axis of `mesh`, or None to give each device everything.
+      mesh: Splits the weights and the pool over `head_axis`. `memory` is that of all devices.
+      head_axis: An axis of `mesh`, or None to split nothing.
+      data_axis: The axis or axes of replicas, each with its own cache of `max_seqs` slots. By
+        default all but `head_axis`.
       progress: Whether to show progress bars on a terminal or in a notebook.
 
     Attributes:
@@ -94,32 +99,41 @@ class LLM:
         revision: str | None = None,
         mesh: Mesh | None = None,
         head_axis: str | None = "model",
+        data_axis: str | Sequence[str] | None = None,
         progress: bool = True,
     ) -> None:
         budget = None if memory is None else sizing.parse_bytes(memory)
-        placement = Placement.of(mesh, head_axis)
+        replicas = Replicas.of(mesh, head_axis, data_axis)
+        placement = replicas.placement
         block_size = whole_number("block_size", block_size, least=1)
         token_budget = whole_number_or_none("token_budget", token_budget)
         parts = load_parts(name_or_folder, dtype, tokenizer, revision, placement, progress)
         self._name, model, self._tokenizer, self._generation_config = parts
-        weights = Weights(model, layers, placement)
+        weights = Weights(model, layers, replicas)
         check_heads_split(weights.layers, placement)
         kv_dtype = weights.dtype if kv_dtype is None else kv_dtype
         sizes = budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
-        config = sizing.pool_config(model, *sizes, weights.layers, num_checkpoints)
-        self._engine = Engine(weights, config, placement, progress, token_budget)
-        self._submitter = Submitter(
-            self._engine, self._tokenizer, self._engine.vocab_size, self._generation_config
-        )
-        self.usage = Usage()
+        config = sizing.pool_config(model, *sizes, weights.layers, num_checkpoints, replicas.count)
+        self._served = ServedModel(weights, config, replicas, token_budget)
+        self._handles = HandleMaker(self._served, self._tokenizer, self._generation_config)
+        self.usage, self._progress = Usage(), progress
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         return f"LLM({self._name})"
 
     @property
     def cache(self) -> Cache:
-        """The cache as it is now, for `stats` or `check`. The next call consumes this value."""
-        return self._engine.cache
+        """The cache as it is now, for `stats` or `check`. The next call may consume this value.
+
+        While requests run, it is a copy. With several replicas, it is a copy of the first one's.
+        """
+        return self._served.cache
 
     @property
     def model(self) -> Any:
@@ -128,11 +142,11 @@ class LLM:
         Each set of weights has prefixes of its own, and samples that are under way go on with the
         latest. Nothing is compiled unless the model's structure, shapes or dtypes are new.
         """
-        return self._engine.weights.model
+        return self._served.weights.model
 
     @model.setter
     def model(self, model: Any) -> None:
-        self._engine.use_model(model)
+        self._served.use_model(model)
 
     @property
     def tokenizer(self) -> Any:
@@ -197,16 +211,7 @@ class LLM:
         max_new_tokens: Limits = MAX_NEW_TOKENS,
         *,
         n: int | None = None,
-        sampling: Sampling = GREEDY,
-        seed: int | Sequence[int | None] | None = None,
-        stop: Stop | Sequence[Stop] = None,
-        stop_tokens: int | Collection[int] | None = None,
-        salt: Salt | Sequence[Salt] = None,
-        template_args: TemplateArgs | Sequence[TemplateArgs] = None,
-        skip_special_tokens: bool = True,
-        logprobs: str = "model",
-        top_logprobs: int = 0,
-        processor: Any = None,
+        **options: Unpack[Options],
     ) -> Any:
         """Continues a prompt, or any number of them with continuous batching.
 
@@ -235,12 +240,14 @@ class LLM:
         if not (listed := listed_prompts(prompts)):
             self.usage = Usage()
             return []
-        options = sampling, seed, stop, stop_tokens, salt, template_args, skip_special_tokens
-        shaping = logprobs, top_logprobs, processor
-        pending = self._submitter.generate(listed, max_new_tokens, n, *options, *shaping)
-        self.usage = pending.usage
-        pending.wait()
-        results = [samples[0] if n is None else samples for samples in pending.results()]
+        handle, texts = self._handles.to_generate(listed, max_new_tokens, n, **options)
+        self.usage, completions = (
+            handle.usage,
+            functools.partial(texts.completions, handle, n is not None),
+        )
+        results = Request(self._served, handle, completions, None, self._progress)._run(
+            "Generating"
+        )
         return results[0] if isinstance(prompts, str) else results
 
     # fmt: off
@@ -270,29 +277,16 @@ class LLM:
 
     @explains_slips
     def stream(
-        self,
-        prompt: Prompt,
-        max_new_tokens: int = MAX_NEW_TOKENS,
-        *,
-        sampling: Sampling = GREEDY,
-        seed: int | None = None,
-        stop: Stop = None,
-        stop_tokens: int | Collection[int] | None = None,
-        salt: Salt = None,
-        template_args: TemplateArgs = None,
-        skip_special_tokens: bool = True,
-        processor: Any = None,
+        self, prompt: Prompt, max_new_tokens: int = MAX_NEW_TOKENS, **options: Unpack[Options]
     ) -> Generator[str, None, None]:
         """The text that follows one prompt, in pieces as it is made.
 
         The pieces hold whole characters, and add up to what `generate` gives with these options.
         A stream runs only a little ahead of its reader, and may be dropped at any point.
         """
-        options = sampling, seed, stop, stop_tokens, salt, template_args, skip_special_tokens
-        pending = self._submitter.generate(
-            [prompt], max_new_tokens, None, *options, processor=processor, waits_for_reader=True
+        return self._read_stream(
+            self._submit(prompt, max_new_tokens, None, options, is_stream=True)
         )
-        return self._pieces(pending)
 
     # fmt: off
     @overload
@@ -309,27 +303,15 @@ class LLM:
         max_new_tokens: int = MAX_NEW_TOKENS,
         *,
         n: int | None = None,
-        sampling: Sampling = GREEDY,
-        seed: int | Sequence[int | None] | None = None,
-        stop: Stop | Sequence[Stop] = None,
-        stop_tokens: int | Collection[int] | None = None,
-        salt: Salt | Sequence[Salt] = None,
-        template_args: TemplateArgs | Sequence[TemplateArgs] = None,
-        skip_special_tokens: bool = True,
-        logprobs: str = "model",
-        top_logprobs: int = 0,
-        processor: Any = None,
+        **options: Unpack[Options],
     ) -> Request[Any]:
         """Adds one prompt to the running batch, and returns at once.
 
-        The batch runs whenever any thread waits for a result. The options are those of `generate`.
+        It runs whether or not anyone waits for it. The options are those of `generate`.
         """
         if is_list_of_strings(prompt):
             raise TypeError("submit() takes one prompt, got a list of them: call it for each")
-        options = sampling, seed, stop, stop_tokens, salt, template_args, skip_special_tokens
-        shaping = logprobs, top_logprobs, processor
-        pending = self._submitter.generate([prompt], max_new_tokens, n, *options, *shaping)
-        return Request(pending, has_n=n is not None)
+        return self._submit(prompt, max_new_tokens, n, options)
 
     @explains_slips
     def score(
@@ -353,14 +335,16 @@ class LLM:
         if not (listed := listed_pairs(pairs)):
             self.usage = Usage()
             return []
-        pending = self._submitter.score(listed, salt, template_args)
-        self.usage = pending.usage
-        pending.wait()
-        return pending.results()
+        handle = self._handles.to_score(listed, salt, template_args)
+        self.usage, scores = (
+            handle.usage,
+            functools.partial(likelihoods, handle, self._served.weights.dtype),
+        )
+        return Request(self._served, handle, scores, None, self._progress)._run("Scoring")
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Writes the cached prefixes to a file, with a fingerprint of the weights and config."""
-        self._engine.save(path)
+        self._served.save(path)
 
     def restore_cache(self, path: str | os.PathLike[str]) -> None:
         """Replaces the cached prefixes with those that `save_cache` wrote, for any size of pool.
@@ -368,11 +352,32 @@ class LLM:
         Raises:
           jaxkv.CacheError: The file is damaged or is another model's. The cache stays as it was.
         """
-        self._engine.restore(path)
+        self._served.restore(path)
 
-    def _pieces(self, pending: PendingTexts) -> Generator[str, None, None]:
-        self.usage = pending.usage
+    def close(self) -> None:
+        """Cancels all requests, and frees the pool. Leaving a `with` block does it too.
+
+        So does dropping the `LLM`, once the requests that are still held have ended.
+        """
+        self._served.engine.close()
+
+    def _submit(
+        self, prompt: Prompt, limit: int, n: int | None, options: Any, is_stream: bool = False
+    ) -> Request[Any]:
+        handle, texts = self._handles.to_generate([prompt], limit, n, **options)
+        handle.read, handle.is_streamed = 0 if is_stream else None, is_stream
+        pieces = functools.partial(Pieces, texts, handle) if n is None else None
+
+        def result() -> Any:
+            return texts.completions(handle, n is not None)[0]
+
+        return Request(self._served, handle, result, pieces, self._progress)
+
+    def _read_stream(self, request: Request[Any]) -> Generator[str, None, None]:
+        self.usage = request.usage
         try:
-            yield from pending.pieces()
+            yield from request
         finally:
-            pending.cancel()
+            request.cancel()
+        if request._handle.unfinished:
+            raise EngineClosedError

@@ -1,6 +1,6 @@
 """The options of a call, checked and with a value for each of its prompts."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypedDict
 
 import jax
@@ -10,6 +10,7 @@ from jaxkv import Sampling, make_salt
 from jaxkv.cache.arguments import checked_salt
 from jaxkv.checks import whole_number
 from jaxkv.llm.prompts import TemplateArgs
+from jaxkv.sampling.draws import Keys
 
 Limits = int | Sequence[int]
 Salt = str | bytes | int | np.ndarray | jax.Array | None
@@ -36,23 +37,22 @@ def limits_of(max_new_tokens: Any, count: int, max_seq_len: int) -> np.ndarray:
         raise TypeError("the second argument is max_new_tokens: write sampling=jaxkv.Sampling(...)")
     values = _each("max_new_tokens", max_new_tokens, count) or [max_new_tokens]
     limits = [min(whole_number("max_new_tokens", value), max_seq_len) for value in values]
-    return np.broadcast_to(np.array(limits, np.int32), count)
+    return np.array(limits * (count // len(limits)), np.int32)
 
 
-def key_of(seed: Any, count: int, secret_key: Callable[[], jax.Array]) -> jax.Array:
-    """One key for the call, or one for each prompt."""
+def keys_of(seed: Any, count: int) -> tuple[Keys, list[int]]:
+    """Each prompt's key, and the prompts with no seed, whose keys are left for the engine to draw."""
 
-    def bits(seed: int | None) -> Any:
+    def bits(seed: int | None) -> tuple[int, int]:
         """The data of `jax.random.key(seed)`, which without x64 would lose the upper 32 bits."""
-        if seed is None:
-            return jax.random.key_data(secret_key())
-        if whole_number("seed", seed, least=0) >= 2**64:
+        if seed is not None and whole_number("seed", seed, least=0) >= 2**64:
             raise ValueError(f"seed must be below 2**64, got {seed}")
-        return divmod(int(seed), 2**32)
+        return divmod(int(seed or 0), 2**32)
 
-    seeds = _each("seed", seed, count)
-    data: Any = np.array(bits(seed) if seeds is None else list(map(bits, seeds)), np.uint32)
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+    own = _each("seed", seed, count)
+    seeds, stream = own or [seed] * count, np.arange(count, dtype=np.int32) * (own is None)
+    unseeded = [request for request, seed in enumerate(seeds) if seed is None]
+    return Keys(np.array(list(map(bits, seeds)), np.uint32), stream), unseeded
 
 
 def salts_of(salt: Any, count: int) -> np.ndarray:

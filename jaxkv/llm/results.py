@@ -1,10 +1,8 @@
-"""What `LLM` gives back, and shows on the way."""
+"""What `LLM` gives back."""
 
 import dataclasses
 import math
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from jaxkv import Finish
 
@@ -58,36 +56,6 @@ class Likelihood:
         return math.fsum(self.logprobs)
 
 
-@dataclasses.dataclass
-class Usage:
-    """What one call took. Calls that run together each count the time and blocks of the batch.
-
-    Attributes:
-      prompt_tokens: Of all prompts, each counted once.
-      cached_tokens: Those of them that were reused.
-      computed_tokens: All tokens that went through the model.
-      new_tokens: Of all samples, or all that were scored.
-      peak_blocks: The most blocks that were seen in use.
-      compile_seconds: Spent on compiling, and not part of the two below.
-      first_token_seconds: Until any sample had a token.
-      seconds: Spent on generating.
-    """
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    computed_tokens: int = 0
-    new_tokens: int = 0
-    peak_blocks: int = 0
-    compile_seconds: float = 0.0
-    first_token_seconds: float = 0.0
-    seconds: float = 0.0
-
-    @property
-    def tokens_per_second(self) -> float:
-        """New tokens over `seconds`, which include the time for the prompts."""
-        return self.new_tokens / self.seconds if self.seconds else 0.0
-
-
 class PromptError(ValueError):
     """A prompt that cannot be run. The commands turn its index into a line number."""
 
@@ -97,8 +65,3 @@ class PromptError(ValueError):
 
     def __str__(self) -> str:
         return f"prompt {self.index}: {self.cause}"
-
-
-def progress_bar(shown: bool, **options: Any) -> tqdm:
-    """A bar that leaves no trace. Even if it is `shown`, it needs a terminal or a notebook."""
-    return tqdm(leave=False, disable=None if shown else True, **options)

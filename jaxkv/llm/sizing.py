@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.config import (
     CacheConfig,
     block_bytes,
@@ -60,18 +61,21 @@ def pool_config(
     block_size: int,
     layers: Sequence[LayerSpec],
     num_checkpoints: int | None = None,
+    replicas: int = 1,
 ) -> CacheConfig:
-    """The largest pool within the budget. Any one sequence up to its `max_seq_len` fits in it."""
+    """The largest pool of a replica within the budget. Any one sequence up to its `max_seq_len` fits in it."""
     limit = model.config.max_positions if isinstance(model, Decoder) else _DEFAULT_MAX_SEQ_LEN
     longest = limit if max_seq_len is None else max_seq_len
-    slots = (16 if placement.platform == "cpu" else 64) if max_seqs is None else max_seqs
+    slots = tuning_for(placement.platform).max_seqs if max_seqs is None else max_seqs
     minimal = CacheConfig(layers, 1, slots, longest, block_size, dtype, num_checkpoints)
-    free, per_block = _free_memory(placement), block_bytes(minimal, placement.platform)
-    budget = _default_budget(model, minimal, placement, free) if memory is None else memory
+    free, per_block = _free_memory(placement, replicas), block_bytes(minimal, placement.platform)
+    budget = (
+        _default_budget(model, minimal, placement, free) if memory is None else memory / replicas
+    )
+    given = f"{int(budget):,}" + f" for each of {replicas} replicas" * (replicas > 1)
     if budget < per_block:
         raise ValueError(
-            f"memory must hold a block of {per_block:,} bytes, got {budget:,}. "
-            "Give a unit, as in 2GiB"
+            f"memory must hold a block of {per_block:,} bytes, got {given}. Give a unit, as in 2GiB"
         )
 
     # A `max_seq_len` that was given must fit. The default one shrinks to what the pool holds.
@@ -85,7 +89,7 @@ def pool_config(
         raise ValueError(
             f"a sequence of {wanted:,} tokens, max_seqs={minimal.max_seqs} recurrent states and "
             f"num_checkpoints={minimal.num_checkpoints} need a memory of {needed + states:,} "
-            f"bytes, got {int(budget):,}. Each state or checkpoint takes "
+            f"bytes, got {given}. Each state or checkpoint takes "
             f"{state_bytes(minimal) * placement.shards:,}"
         )
     # Every shard holds all the states, but `largest_within` counts them only once.
@@ -94,15 +98,16 @@ def pool_config(
     if memory is None:  # A small model has no use for all of it.
         blocks = min(blocks, 4 * minimal.max_seqs * minimal.peak_blocks(longest))
     elif free is not None and blocks * per_block + states > free:
-        raise ValueError(f"memory must be at most the {free:,} bytes at hand, got {memory:,}")
+        raise ValueError(
+            f"memory must be at most the {free * replicas:,} bytes at hand, got {memory:,}"
+        )
     blocks = int(from_first_process(np.int32(blocks), placement.mesh))
 
     # The length of the longest sequence that so many blocks hold.
     fitting = bisect.bisect_right(range(1, longest + 1), blocks, key=minimal.peak_blocks)
     if fitting < (2 if max_seq_len is None else longest):
         raise ValueError(
-            f"a sequence of {wanted:,} tokens needs a memory of {needed:,} bytes, "
-            f"got {int(budget):,}"
+            f"a sequence of {wanted:,} tokens needs a memory of {needed:,} bytes, got {given}"
         )
     return dataclasses.replace(minimal, num_blocks=blocks, max_seq_len=fitting)
 
@@ -151,12 +156,12 @@ def _states_bytes(config: CacheConfig, placement: Placement) -> int:
     return (config.max_seqs + checkpoint_count(config)) * state_bytes(config) * placement.shards
 
 
-def _free_memory(placement: Placement) -> int | None:
-    """What the devices that share the pool have left, if they say; on a CPU, the machine's RAM."""
+def _free_memory(placement: Placement, replicas: int) -> int | None:
+    """What a replica's devices have left, if they say; on a CPU, its share of the RAM."""
     if placement.platform != "cpu":
         free = free_bytes(device_of(placement.mesh))
         return None if free is None else free * placement.shards
     try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // replicas
     except (AttributeError, ValueError):  # Windows does not say.
         return 2**40

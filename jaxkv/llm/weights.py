@@ -1,5 +1,6 @@
 """The model that an `LLM` runs: a `Decoder`, or any other of the user's own."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +11,16 @@ import numpy as np
 
 from jaxkv import Cache
 from jaxkv.config import FLOAT_DTYPES, checked_layers
-from jaxkv.generation.host import eager
-from jaxkv.generation.host.device_queue import structure
+from jaxkv.engine import eager
+from jaxkv.engine.device_queue import structure
+from jaxkv.engine.replicas import Replicas
 from jaxkv.identity.flat import FlatModel
 from jaxkv.identity.hashing import identify
 from jaxkv.layers import LayerSpec
 from jaxkv.llm.fingerprints import fingerprint
 from jaxkv.models import Decoder
 from jaxkv.models.sharding import weight_shardings
-from jaxkv.placement import Placement, device_of
+from jaxkv.placement import device_of
 
 
 class Weights:
@@ -37,7 +39,7 @@ class Weights:
         self,
         model: Any,
         layers: Sequence[LayerSpec] | None,
-        placement: Placement,
+        replicas: Replicas,
         previous: "Weights | None" = None,
     ) -> None:
         flat = FlatModel.of(model)
@@ -47,10 +49,10 @@ class Weights:
         if previous is not None and not self.is_reshaped:
             shardings = [weight.sharding for weight in previous.flat.weights]
         else:
-            shardings = _shardings(model, flat.weights, placement)
+            shardings = _shardings(model, flat.weights, replicas)
         self.flat: FlatModel = flat.replace(weights=jax.device_put(flat.weights, shardings))
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
         """The dtype of the largest matrix."""
         floats = [w for w in self.flat.weights if w.dtype.name in FLOAT_DTYPES]
@@ -105,8 +107,9 @@ def _layers_of(model: Any, layers: Sequence[LayerSpec] | None) -> Sequence[Layer
     return layers
 
 
-def _shardings(model: Any, weights: list[jax.Array], placement: Placement) -> list[Any]:
+def _shardings(model: Any, weights: list[jax.Array], replicas: Replicas) -> list[Any]:
     """Where each weight goes. All are committed, as a change in that would compile anew."""
+    placement = replicas.placement
     if (whole := placement.sharding()) is None:
         if any(len(weight.sharding.device_set) > 1 for weight in weights):
             raise ValueError("the weights lie on several devices: give LLM their mesh, as mesh=")
@@ -116,6 +119,8 @@ def _shardings(model: Any, weights: list[jax.Array], placement: Placement) -> li
     if isinstance(model, Decoder):
         defaults = jax.tree.leaves(weight_shardings(model, whole.mesh, placement.head_axis))  # type: ignore[arg-type]
     return [
-        weight.sharding if getattr(weight.sharding, "mesh", None) == whole.mesh else sharding
+        replicas.whole_on_each(weight.sharding)
+        if getattr(weight.sharding, "mesh", None) == whole.mesh
+        else sharding
         for weight, sharding in zip(weights, defaults, strict=True)
     ]

@@ -1,26 +1,23 @@
 """Temperature, the cuts, and the random draw."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import lax
 
 from jaxkv._xla.loops import branch, fori_loop, iota, loops_freely, sum_i32, varying
+from jaxkv.sampling.parameters import Sampling
 
 _BITS = 30  # The float32 values from 0 to 1 differ in their lowest 30 bits.
 
 
-class Draws(struct.PyTreeNode):
-    """How each sample draws its tokens. Zeros are greedy."""
+class Keys(NamedTuple):
+    """Where each row's random numbers come from."""
 
-    temperature: jax.Array  # float32[B]
-    top_k: jax.Array  # int32[B]
-    top_p: jax.Array  # float32[B]
-    min_p: jax.Array  # float32[B]
-    key: jax.Array  # uint32[B, 2] The data of a Threefry key.
-    stream: jax.Array  # int32[B] Tells apart the requests that were given one key.
+    bits: Any  # uint32[B, 2] The data of a Threefry key.
+    stream: Any  # int32[B] Tells apart the requests that were given one key.
 
 
 def below_highest(logits: jax.Array) -> jax.Array:
@@ -38,13 +35,18 @@ def greedy(shifted: jax.Array) -> jax.Array:
 
 
 def draw(
-    shifted: jax.Array, draws: Draws | None, sample: jax.Array, place: jax.Array, platform: str
+    shifted: jax.Array,
+    sampling: Sampling,
+    keys: Keys | None,
+    sample: jax.Array,
+    place: jax.Array,
+    platform: str,
 ) -> tuple[jax.Array, jax.Array]:
     """A token for each row, and the `[B, V]` weights that it was drawn in proportion to.
 
     Args:
       shifted: Logits that are `below_highest`.
-      draws: None if every row is greedy.
+      keys: None if every row is greedy.
       sample, place: `int32[B]`: the sample's index and the token's, which pick the random numbers.
     """
     best = greedy(shifted)
@@ -52,20 +54,25 @@ def draw(
     def all_greedy() -> tuple[jax.Array, jax.Array]:
         return varying((best, (iota(shifted.shape[1])[None] == best[:, None]).astype(jnp.float32)))
 
-    if draws is None:
+    if keys is None:
         return all_greedy()
-    is_random = draws.temperature > 0
+    is_random = sampling.temperature > 0
 
     def some_random() -> tuple[jax.Array, jax.Array]:
-        weights = jnp.exp(shifted / jnp.where(is_random, draws.temperature, 1)[:, None])
-        cut = _lowest_kept(weights, draws, is_random, platform)
+        weights = jnp.exp(temper(shifted, sampling))
+        cut = _lowest_kept(weights, sampling, is_random, platform)
         weights = jnp.where(weights >= cut[:, None], weights, 0)
-        path = jnp.stack([draws.stream, sample, place], axis=1)
-        tokens = jax.vmap(_draw)(_keys(draws.key, path, platform), weights)
+        path = jnp.stack([keys.stream, sample, place], axis=1)
+        tokens = jax.vmap(_draw)(_keys(keys.bits, path, platform), weights)
         weights = jnp.where(is_random[:, None], weights, all_greedy()[1])
         return varying((jnp.where(is_random, tokens, best), weights))
 
     return lax.cond(is_random.any(), some_random, all_greedy)
+
+
+def temper(logits: jax.Array, sampling: Sampling) -> jax.Array:
+    """`logits[B, V]` over each row's temperature. A greedy row keeps its own."""
+    return logits / jnp.where(sampling.temperature > 0, sampling.temperature, 1)[:, None]
 
 
 def _keys(bits: jax.Array, path: jax.Array, platform: str) -> jax.Array:
@@ -90,21 +97,21 @@ def _draw(key: jax.Array, weights: jax.Array) -> jax.Array:
     return run * width + lax.argmax(jnp.log(runs[run]) + noise[:width], 0, jnp.int32)
 
 
-def _lowest_kept(weights: jax.Array, draws: Draws, mask: jax.Array, platform: str) -> jax.Array:
+def _lowest_kept(weights: jax.Array, cuts: Sampling, mask: jax.Array, platform: str) -> jax.Array:
     """`[B]`: the weight below which tokens are cut. The likeliest token's weight is 1."""
     weights = weights[:, None]
 
-    def count_from(cuts: jax.Array) -> jax.Array:
-        return sum_i32(weights >= cuts[..., None], axis=2)
+    def count_from(lowest: jax.Array) -> jax.Array:
+        return sum_i32(weights >= lowest[..., None], axis=2)
 
-    def mass_from(cuts: jax.Array) -> jax.Array:
-        return jnp.where(weights >= cuts[..., None], weights, 0).sum(axis=2)
+    def mass_from(lowest: jax.Array) -> jax.Array:
+        return jnp.where(weights >= lowest[..., None], weights, 0).sum(axis=2)
 
-    count = draws.top_k[:, None]
-    by_k = _highest_cut(mask & (draws.top_k > 0), lambda c: count_from(c) >= count, platform)
-    mass = draws.top_p[:, None] * mass_from(by_k[:, None])
-    by_p = _highest_cut(mask & (draws.top_p < 1), lambda c: mass_from(c) >= mass, platform)
-    return jnp.maximum(jnp.maximum(by_k, by_p), draws.min_p)
+    count = cuts.top_k[:, None]
+    by_k = _highest_cut(mask & (cuts.top_k > 0), lambda c: count_from(c) >= count, platform)
+    mass = cuts.top_p[:, None] * mass_from(by_k[:, None])
+    by_p = _highest_cut(mask & (cuts.top_p < 1), lambda c: mass_from(c) >= mass, platform)
+    return jnp.maximum(jnp.maximum(by_k, by_p), cuts.min_p)
 
 
 def _highest_cut(

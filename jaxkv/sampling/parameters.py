@@ -1,4 +1,4 @@
-"""`Sampling`: the user's settings for picking tokens, and their checks."""
+"""`Sampling`: the one table of the sampler's parameters, with the range and the stage of each."""
 
 import dataclasses
 from typing import Any, NamedTuple, Self
@@ -9,15 +9,36 @@ import numpy as np
 from flax import serialization
 
 
-class _UnsetFloat(float):
-    """A default that is no leaf of the pytree, so that `jit` can still tell it from a choice."""
+class Range(NamedTuple):
+    """The values that an option of a request may take."""
+
+    dtype: Any
+    lowest: float
+    highest: float
+    expected: str
 
 
-class _UnsetInt(int):
-    """An integer default that is no leaf of the pytree, for the same reason as `_UnsetFloat`."""
+_LARGEST = float(np.finfo(np.float32).max)
+_FINITE = Range(np.float32, -_LARGEST, _LARGEST, "finite")
+_AT_LEAST_0 = Range(np.float32, 0, _LARGEST, "finite and at least 0")
+_ABOVE_0 = Range(np.float32, 1 / _LARGEST, _LARGEST, "finite and above 0")
+_SHARE = Range(np.float32, 0, 1, "between 0 and 1")
+_COUNT = Range(np.int32, 0, 2**31 - 1, "finite and at least 0")
 
 
-_ONE, _ZERO, _NO_TOKENS = _UnsetFloat(1), _UnsetFloat(0), _UnsetInt(0)
+# A default of these types is no leaf of the pytree. So `jit` can tell that nobody asked for its
+# stage, although it hides the value of every leaf.
+class _UnsetFloat(float): ...
+
+
+class _UnsetInt(int): ...
+
+
+def _parameter(default: float, range: Range, stage: str | None = None) -> Any:
+    """A field. If it names a `stage` of the sampler, that is compiled once it is off its default."""
+    if stage is not None:
+        default = _UnsetInt(default) if range.dtype is np.int32 else _UnsetFloat(default)
+    return dataclasses.field(default=default, metadata={"range": range, "stage": stage})
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -42,14 +63,14 @@ class Sampling:
         processor allows no other.
     """
 
-    temperature: Any = 1.0
-    top_k: Any = 0
-    top_p: Any = 1.0
-    min_p: Any = 0.0
-    repetition_penalty: Any = _ONE
-    presence_penalty: Any = _ZERO
-    frequency_penalty: Any = _ZERO
-    min_tokens: Any = _NO_TOKENS
+    temperature: Any = _parameter(1.0, _AT_LEAST_0)
+    top_k: Any = _parameter(0, _COUNT._replace(expected=f"{_COUNT.expected} (0 keeps all tokens)"))
+    top_p: Any = _parameter(1.0, _SHARE)
+    min_p: Any = _parameter(0.0, _SHARE)
+    repetition_penalty: Any = _parameter(1.0, _ABOVE_0, "penalties")
+    presence_penalty: Any = _parameter(0.0, _FINITE, "penalties")
+    frequency_penalty: Any = _parameter(0.0, _FINITE, "penalties")
+    min_tokens: Any = _parameter(0, _COUNT, "min_tokens")
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -73,55 +94,40 @@ serialization.register_serialization_state(
 )
 
 GREEDY = Sampling(temperature=0.0)
-
-
-def using_set_fields(sampling: Sampling) -> Sampling:
-    """Greedy settings that turn on each penalty, and `min_tokens`, that is set in `sampling`.
-
-    Once it is traced, a field that is set needs a column in the queue even if it is neutral. So a
-    queue that is made for these settings suits `sampling` under `jit` too.
-    """
-    optional = _set_fields(_checked_type(sampling)).keys() - _set_fields(GREEDY).keys()
-    return GREEDY.replace(**dict.fromkeys(optional, 2))  # 2 is neutral for none of them.
-
-
-class _Range(NamedTuple):
-    dtype: Any
-    lowest: float
-    highest: float
-    expected: str
-
-
-_LARGEST = float(np.finfo(np.float32).max)
-_SHARE = _Range(np.float32, 0, 1, "between 0 and 1")
-_FINITE = _Range(np.float32, -_LARGEST, _LARGEST, "finite")
-_RANGES = {
-    "temperature": _Range(np.float32, 0, _LARGEST, "finite and at least 0"),
-    "top_k": _Range(np.int32, 0, 2**31 - 1, "finite and at least 0 (0 keeps all tokens)"),
-    "top_p": _SHARE,
-    "min_p": _SHARE,
-    "repetition_penalty": _Range(np.float32, 1 / _LARGEST, _LARGEST, "finite and above 0"),
-    "presence_penalty": _FINITE,
-    "frequency_penalty": _FINITE,
-    "min_tokens": _Range(np.int32, 0, 2**31 - 1, "finite and at least 0"),
-}
+_FIELDS = {field.name: field for field in dataclasses.fields(Sampling)}
 
 
 def per_request(sampling: Sampling, requests: int) -> Sampling:
     """The same settings, with every field a checked `[R]` array: NumPy's, unless it is traced."""
-    fields = vars(_checked_type(sampling))
-    return Sampling(**{name: _checked(name, fields[name], requests) for name in _RANGES})
+    _check_type(sampling)
+    ranges = ((name, field.metadata["range"]) for name, field in _FIELDS.items())
+    return Sampling(*(as_column(n, getattr(sampling, n), range, requests) for n, range in ranges))
 
 
-def _checked_type(sampling: Sampling) -> Sampling:
-    if not isinstance(sampling, Sampling):
-        raise TypeError(f"sampling must be a jaxkv.Sampling, got {type(sampling).__name__}")
-    return sampling
+def stages_of(sampling: Sampling, counts_neutral: bool = False) -> set[str]:
+    """The stages that its fields ask for. With `counts_neutral`, a field asks by being set."""
+    _check_type(sampling)
+    return {
+        stage
+        for name, value in _set_fields(sampling).items()
+        if (stage := _FIELDS[name].metadata["stage"])
+        and (counts_neutral or may_differ(value, _FIELDS[name].default))
+    }
 
 
-def _checked(name: str, value: Any, requests: int) -> Any:
-    dtype, lowest, highest, expected = _RANGES[name]
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+def may_differ(values: Any, neutral: Any) -> bool:
+    if isinstance(values, int | float):
+        return values != neutral
+    return _is_traced(values) or bool((np.asarray(values) != neutral).any())
+
+
+def as_column(name: str, value: Any, range: Range, requests: int) -> Any:
+    """One number, or one for each request, as a checked `[R]` array."""
+    dtype, lowest, highest, expected = range
+    plain = (int, _UnsetInt) if dtype is np.int32 else (int, float, _UnsetFloat)
+    if type(value) in plain and lowest <= value <= highest:  # It is ten times as quick.
+        return np.full(requests, value, dtype)
+    is_traced = _is_traced(value)
     xp: Any = jnp if is_traced else np
     array = xp.asarray(value)
     if array.shape not in ((), (requests,)):
@@ -133,3 +139,12 @@ def _checked(name: str, value: Any, requests: int) -> Any:
     if not is_traced and not np.all((np.float64(array) >= lowest) & (np.float64(array) <= highest)):
         raise ValueError(f"{name} must be {expected}, got {value}")
     return xp.broadcast_to(array.astype(dtype), (requests,))
+
+
+def _check_type(sampling: Sampling) -> None:
+    if not isinstance(sampling, Sampling):
+        raise TypeError(f"sampling must be a jaxkv.Sampling, got {type(sampling).__name__}")
+
+
+def _is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))

@@ -1,41 +1,36 @@
 """Penalties for tokens that a sample already has, and bans on those that it may not have."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from jaxkv._xla.loops import Items, for_items, iota
 from jaxkv._xla.masked import at, gather_clipped
 from jaxkv.sampling.history import History
+from jaxkv.sampling.parameters import Sampling
 
 FOREVER = 2**31 - 1
 
 
-class Penalties(struct.PyTreeNode):
-    """Zeros change nothing."""
+class Bans(NamedTuple):
+    """Tokens that are ruled out while an output is short, or `FOREVER`."""
 
-    repetition: jax.Array  # float32[B] 0 stands for 1.
-    presence: jax.Array  # float32[B]
-    frequency: jax.Array  # float32[B]
-
-
-class Bans(struct.PyTreeNode):
-    """Tokens that are ruled out while an output is short, or `FOREVER`. Zeros change nothing."""
-
-    tokens: jax.Array  # int32[B, bans]
-    until: jax.Array  # int32[B, bans] or [B, 1] The length of the output at which a ban is lifted.
+    tokens: Any  # int32[B, bans]
+    until: Any  # int32[B, bans] or [B, 1] The length of the output at which a ban is lifted.
 
 
-def penalized(
-    logits: jax.Array, penalties: Penalties, history: History, mask: jax.Array, platform: str
+def penalize(
+    logits: jax.Array, sampling: Sampling, history: History, mask: jax.Array, platform: str
 ) -> jax.Array:
     """`logits[B, V]` after the penalties, in the rows under the mask.
 
     The tokens are counted anew at each step. That costs less than attention over them does, and
     leaves no `[E, V]` counts to keep, or to rebuild after a preemption.
     """
-    repetition = jnp.where(penalties.repetition > 0, penalties.repetition, 1)
-    is_used = mask & ((repetition != 1) | (penalties.presence != 0) | (penalties.frequency != 0))
+    repetition, presence = sampling.repetition_penalty, sampling.presence_penalty
+    frequency = sampling.frequency_penalty
+    is_used = mask & ((repetition != 1) | (presence != 0) | (frequency != 0))
     first = jnp.where(repetition != 1, 0, history.prompt_length)
     ends = history.prompt_length + history.generated
 
@@ -56,13 +51,13 @@ def penalized(
     in_prompt, in_output = tallies[:, 0], tallies[:, 1].astype(jnp.float32)
     repeated = jnp.where(logits > 0, logits / repetition[:, None], logits * repetition[:, None])
     logits = jnp.where((in_prompt > 0) | (in_output > 0), repeated, logits)
-    logits -= penalties.frequency[:, None] * in_output
-    return logits - penalties.presence[:, None] * jnp.minimum(in_output, 1)
+    logits -= frequency[:, None] * in_output
+    return logits - presence[:, None] * jnp.minimum(in_output, 1)
 
 
-def ban(logits: jax.Array, bans: Bans | None, generated: jax.Array) -> jax.Array:
+def ban(logits: jax.Array, bans: Bans, generated: jax.Array) -> jax.Array:
     """`logits[B, V]`, with -inf for the tokens that outputs of these lengths may not get."""
-    if bans is None:
+    if not bans.tokens.shape[1]:
         return logits
     rows = jnp.broadcast_to(iota(len(logits))[:, None], bans.tokens.shape)
     return at(logits, (rows, bans.tokens), generated[:, None] < bans.until).set(-jnp.inf)

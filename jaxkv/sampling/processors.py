@@ -79,7 +79,7 @@ class Rules(struct.PyTreeNode):
 
         return cls(wrapped(processor.apply), wrapped(processor.update))
 
-    def untraced(self) -> Self:
+    def forget_traces(self) -> Self:
         """The same as new functions, so that JAX reuses no trace with arrays that have changed."""
         update = self.update and Partial(lambda *arguments: self.update(*arguments))
         return self.replace(apply=Partial(lambda *arguments: self.apply(*arguments)), update=update)
@@ -90,15 +90,15 @@ class Rules(struct.PyTreeNode):
         tokens = history.tokens_at(rows, history.prompt_length[:, None] + place)
         tokens = jnp.where(place < history.generated[:, None], tokens, NONE)
         samples = Sample(columns.request, history.sample, tokens, history.generated, columns.state)
-        return jnp.where(columns.is_on[:, None], jax.vmap(self.applied)(logits, samples), logits)
+        return jnp.where(columns.is_on[:, None], jax.vmap(self.call_apply)(logits, samples), logits)
 
     def states(self, columns: Processing, tokens: jax.Array) -> Any:
         if self.update is None:
             return columns.state
-        updated = jax.vmap(self.updated)(columns.state, tokens)
+        updated = jax.vmap(self.call_update)(columns.state, tokens)
         return select_rows(columns.is_on, updated, columns.state)
 
-    def applied(self, logits: jax.Array, sample: Sample) -> jax.Array:
+    def call_apply(self, logits: jax.Array, sample: Sample) -> jax.Array:
         result = _called("apply", self.apply, logits, sample)
         dtype, shape = getattr(result, "dtype", None), getattr(result, "shape", None)
         if dtype is None or not jnp.issubdtype(dtype, jnp.floating) or shape != logits.shape:
@@ -109,7 +109,7 @@ class Rules(struct.PyTreeNode):
             )
         return result.astype(jnp.float32)
 
-    def updated(self, state: Any, token: jax.Array) -> Any:
+    def call_update(self, state: Any, token: jax.Array) -> Any:
         result = jax.tree.map(jnp.asarray, _called("update", self.update, state, token))
         if (got := _described(result)) != (expected := _described(state)):
             raise TypeError(f"a processor's update must return a state like {expected}, got {got}")
@@ -128,7 +128,7 @@ def checked_processor(processor: Any) -> Processor | None:
     return processor
 
 
-def started(processor: Processor, requests: jax.Array) -> Processing:
+def start_processing(processor: Processor, requests: jax.Array) -> Processing:
     """The columns of new samples of `requests: int32[B]`."""
     state = None
     if (init := processor.init) is not None:
@@ -145,16 +145,18 @@ def snapshot(processor: Processor, vocab: int, longest: int) -> Processor:
     number: Any = jax.ShapeDtypeStruct((), jnp.int32)
 
     def first_state(request: jax.Array) -> Any:
-        return jax.tree.map(lambda leaf: leaf[0], started(processor, request[None]).state)
+        return jax.tree.map(lambda leaf: leaf[0], start_processing(processor, request[None]).state)
 
     state, rules = jax.eval_shape(first_state, number), Rules.of(processor)
     sample = Sample(number, number, number.update(shape=(longest,)), number, state)
     traced = Processor(
-        apply=as_pytree(rules.applied, jax.ShapeDtypeStruct((vocab,), jnp.float32), sample),
+        apply=as_pytree(rules.call_apply, jax.ShapeDtypeStruct((vocab,), jnp.float32), sample),
         init=processor.init and as_pytree(first_state, number),
-        update=processor.update and as_pytree(rules.updated, state, number),
+        update=processor.update and as_pytree(rules.call_update, state, number),
     )
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), traced)
+    return jax.tree.map(
+        lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.array(x)), traced
+    )
 
 
 def _called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jaxkv.cli import main
-from jaxkv.generation.host.runner import Runner
+from jaxkv.engine.runner import Runner
 from jaxkv.llm.llm import LLM
 from tests.llm import tiny
 from tests.llm.tiny import user

@@ -8,9 +8,9 @@ import pytest
 
 import jaxkv
 from jaxkv import Finish, Sampling
-from jaxkv.generation.host import programs
-from jaxkv.generation.host.compiler import Compiler
-from jaxkv.generation.queue import shapes
+from jaxkv.engine import programs
+from jaxkv.engine.compiler import Compiler
+from jaxkv.scheduler import shapes
 from tests.compiling import compiles_nothing
 from tests.generation import toy
 from tests.marks import slow, slow_but

@@ -16,12 +16,12 @@ from flax import struct
 import jaxkv
 from jaxkv import Finish
 from jaxkv.blocks.pool import Pool
-from jaxkv.generation.queue import loop
-from jaxkv.generation.queue.reading import read_entries
-from jaxkv.generation.requests import checked_prompts, checked_requests
-from jaxkv.generation.results import as_generation
-from jaxkv.generation.whole import filled_queue
 from jaxkv.identity.hashing import bind
+from jaxkv.scheduler import loop
+from jaxkv.scheduler.reading import read_entries
+from jaxkv.scheduler.requests import checked_prompts, checked_requests
+from jaxkv.scheduler.results import as_generation
+from jaxkv.scheduler.whole import filled_queue
 from tests.generation import toy
 from tests.marks import slow, slow_but
 

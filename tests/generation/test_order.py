@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import jaxkv
-from jaxkv.generation.order import prefix_order, ragged_prefix_order
-from jaxkv.generation.requests import checked_requests
-from jaxkv.generation.whole import filled_queue
+from jaxkv.scheduler.order import prefix_order, ragged_prefix_order
+from jaxkv.scheduler.requests import checked_requests
+from jaxkv.scheduler.whole import filled_queue
 from tests.generation import toy
 
 

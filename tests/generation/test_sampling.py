@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jaxkv import Sampling
-from jaxkv.generation.requests import checked_requests
 from jaxkv.sampling.history import History
 from jaxkv.sampling.picking import pick
+from jaxkv.scheduler.requests import checked_requests
 from tests.marks import slow_but
 
 DRAWS = 20_000

@@ -14,8 +14,8 @@ import pytest
 
 import jaxkv
 from jaxkv import Finish, Sampling
-from jaxkv.generation.host import compiler, programs
-from jaxkv.generation.host.device_queue import DeviceQueue
+from jaxkv.engine import compiler, programs
+from jaxkv.engine.device_queue import DeviceQueue
 from jaxkv.llm.weights import Weights
 from jaxkv.placement import Placement
 from tests.generation import toy

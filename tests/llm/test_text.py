@@ -11,7 +11,7 @@ import tokenizers
 
 import jaxkv
 from jaxkv import Finish, Sampling
-from jaxkv.generation.host import device_queue
+from jaxkv.engine import device_queue
 from tests.llm import tiny
 from tests.llm.tiny import ids, user
 

@@ -13,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding
 import jaxkv
 from jaxkv import Cache, CacheConfig, Finish, Step, scheduler
 from jaxkv.config import groups_of
-from jaxkv.generation.queue.state import usual_token_budget
 from jaxkv.models import Decoder
+from jaxkv.scheduler.queue import usual_token_budget
 
 REPLICA_AXIS, HEAD_AXIS = "replica", "model"
 _STEPS_PER_TURN = 16  # After so many, samples that have ended are handed out, and others join.

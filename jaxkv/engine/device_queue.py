@@ -1,0 +1,200 @@
+"""The caches and the queues on the devices, as one mutable object."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv._xla.masked import NONE
+from jaxkv._xla.tuning import tuning_for
+from jaxkv.cache.batching import Shape
+from jaxkv.cache.state import Cache
+from jaxkv.engine import programs
+from jaxkv.engine.compiler import Compiler, Program
+from jaxkv.engine.programs import Report
+from jaxkv.engine.replicas import Replicas
+from jaxkv.identity.flat import FlatModel
+from jaxkv.sampling.settings import Stages
+from jaxkv.scheduler.queue import Sizes, usual_token_budget, usual_token_capacity
+from jaxkv.scheduler.requests import Requests
+from jaxkv.scheduler.shapes import StepKind, StepShapes, count_weights
+
+STEPS_AT_ONCE = 16  # In the program that has the whole loop.
+
+# Given the id in each row that gets a token, or NONE, and the logits: those that it is drawn from.
+Process = Callable[[np.ndarray, jax.Array], jax.Array]
+
+
+class DeviceQueue:
+    """Owns the cache that it is given. Each method runs the same programs on every replica.
+
+    An argument that differs between the replicas is a list. Only `step` waits for the device.
+    """
+
+    def __init__(
+        self, model: FlatModel, replicas: Replicas, compiler: Compiler, token_budget: int | None
+    ) -> None:
+        self.replicas, self.compiler, self._token_budget = replicas, compiler, token_budget
+        self.model, self.weights = model, count_weights(model)
+        self.tuning = tuning_for(replicas.placement.platform)
+        self.sizes: Any = None
+        self.drop_cache()
+
+    def drop_cache(self) -> None:
+        self.cache: Any = None
+        self.stages: Stages | None = None  # None until there is a queue.
+        self._queue = self._sampler = None
+        self._prepared: set[Any] = set()
+        self._has_decoded, self._is_settled = False, True
+
+    def use_cache(self, cache: Cache, rows: int) -> None:
+        """Gives each replica this cache, of whose slots it may use so many, and no queue."""
+        self.drop_cache()
+        budget = self._token_budget or usual_token_budget(cache.placement.platform, rows)
+        rows, tokens = min(rows, budget), usual_token_capacity(cache.config, 2 * rows)
+        sizes = Sizes(cache.config, max(4 * rows, 256), tokens, rows, budget, scores=True)
+        if sizes != self.sizes:
+            self.forget_programs()
+        self.sizes, self.cache = sizes, self.replicas.copy_to_each(self.compiler.at_home(cache))
+
+    def use_model(self, model: FlatModel) -> None:
+        if structure(model) != structure(self.model):
+            self.forget_programs()
+        self.model, self.weights = model, count_weights(model)
+
+    def forget_programs(self) -> None:
+        self.compiler.forget()
+        self._prepared.clear()
+
+    def switch_model(self, identity: np.ndarray) -> None:
+        arguments = self.cache, None, None, self._to_all(identity)
+        self.cache = self.compiler.run(programs.switch_model, *arguments)[0]
+
+    def reset(self, stages: Stages) -> None:
+        """Replaces the queue, which must hold no sequence, by an empty one."""
+        self._queue = self._sampler = None
+        made = self.compiler.run(programs.empty, None, None, None, sizes=self.sizes, stages=stages)
+        self._queue, self._sampler, self.stages = *made[1:3], stages
+
+    def extend(self, stages: Stages) -> None:
+        self._run(programs.extend, stages=stages)
+        self.stages = stages
+
+    def append(self, chunks: Sequence[tuple[Requests, np.ndarray]]) -> None:
+        self._run(programs.append, *self.replicas.to_each(chunks))
+
+    def compact(self) -> None:
+        self._run(programs.compact)
+
+    def remove(self, ids: Sequence[Sequence[int]]) -> None:
+        padded = [
+            np.array([*own, *[NONE] * (self.sizes.capacity - len(own))], np.int32) for own in ids
+        ]
+        self._run(programs.remove, self.replicas.to_each(padded))
+
+    def settle(self) -> None:
+        """Releases the sequences of the entries that have ended or were removed."""
+        if not self._is_settled:
+            self._run(programs.start)
+
+    def run_loop(self, rows: int, steps: int) -> Report:
+        """Runs up to so many steps in one program. No entry may score, or have a processor."""
+        self._run(programs.run_loop, self.model, self._to_all(steps), rows=rows)
+        return self._run(programs.report, width=STEPS_AT_ONCE)
+
+    def prepare(self, rows: int) -> None:
+        """Starts to compile what `step` needs for a first token and a second, the slowest first."""
+        if (rows, self.stages) in self._prepared:
+            return
+        self._prepared.add((rows, self.stages))
+        shapes = self._shapes(rows)
+        step, output = self._prepare_forward(self._prefill_shape(shapes, 0, is_warm=False))
+        self._prepare(programs.record, output, None, variant=(False, False))
+        self._prepare(programs.start)
+        self._prepare(programs.close_step, step)
+        self._prepare(programs.report, width=1)
+
+    def step(self, rows: int, process: Process | None, turn: int) -> tuple[Report, bool]:
+        """Starts all that can start, and runs a step in its phases. Says if there was one."""
+        kinds, tokens, progress = self.replicas.from_each(self._run(programs.start)).T
+        if not tokens.any():
+            return self._run(programs.report, width=1), False
+        # All replicas run one shape. Those whose steps it cannot serve wait for the next turn.
+        joins, is_alone = tokens > 0, kinds == StepKind.SCORE_ALONE
+        if is_alone.any() and (joins & ~is_alone).any():
+            joins &= is_alone == turn % 2
+        kind, shapes = kinds[joins].max(), self._shapes(rows)
+        shape, scores = shapes.by_kind[kind], bool(kind >= StepKind.SCORE_LAST)
+        if kind == StepKind.PREFILL:
+            shape = self._prefill_shape(shapes, tokens.max(), is_warm=progress.any())
+        if shapes.shorter and self._has_decoded and not scores and shapes not in self._prepared:
+            self._prepared.add(shapes)
+            for each in shape, *shapes.generating:  # They compile while this one decodes.
+                self._prepare_forward(each)
+        self._has_decoded |= kind == StepKind.DECODE
+
+        most = np.where(joins, shape.tokens or self.sizes.token_budget, 0).astype(np.int32)
+        step = self._run(programs.open_step, self.replicas.to_each(most))  # type: ignore[arg-type]
+        output = self._run(programs.forward, self.model, step, shape=shape, scores=scores)
+        self._run(programs.close_step, step)
+        ready = process and self.replicas.from_each(self._run(programs.ready_ids))
+        processed = process and process(ready, output.logits)
+        self._run(programs.record, output, processed, variant=(scores, process is not None))
+        return self._run(programs.report, width=self.sizes.token_budget if scores else 1), True
+
+    def _shapes(self, rows: int) -> StepShapes:
+        return StepShapes.of(self.sizes, rows, self.weights, self.replicas.placement.platform)
+
+    def _prefill_shape(self, shapes: StepShapes, tokens: int, is_warm: bool) -> Shape:
+        """The quickest for so many tokens, but a first token waits for one shape alone to compile.
+
+        With recurrent layers every prompt ends in a short step, after its checkpoint. The choice
+        never depends on which program is ready, as a shape shows in the logits' last bits.
+        """
+        may_shorten = is_warm or self._has_decoded or self.cache.states is not None
+        suitable = (each.shape for each in shapes.shorter if may_shorten and tokens <= each.serves)
+        return next(suitable, shapes.by_kind[StepKind.PREFILL])
+
+    def _prepare_forward(self, shape: Shape) -> tuple[Any, Any]:
+        step = self._prepare(programs.open_step, self._to_all(0))
+        return step, self._prepare(programs.forward, self.model, step, shape=shape, scores=False)
+
+    def _to_all(self, value: Any) -> Any:
+        dtype = getattr(value, "dtype", np.int32)
+        return self.replicas.to_each([np.asarray(value, dtype)] * self.replicas.count)
+
+    def _state_for(self, program: Program, variant: Any) -> tuple[tuple[Any, ...], Any]:
+        """The parts of the state that a program needs, and what tells their structures apart."""
+        cache = None if program in programs.WITHOUT_CACHE else self.cache
+        if program in programs.WITHOUT_SAMPLER:
+            return (cache, self._queue, None), variant
+        return (cache, self._queue, self._sampler), (self.stages, variant)
+
+    def _prepare(
+        self, program: Program, *arguments: Any, variant: Any = None, **static: Any
+    ) -> Any:
+        state, variant = self._state_for(program, variant)
+        return self.compiler.prepare(program, *state, *arguments, variant=variant, **static)
+
+    def _run(self, program: Program, *arguments: Any, variant: Any = None, **static: Any) -> Any:
+        state, variant = self._state_for(program, variant)
+        outputs = self.compiler.run(program, *state, *arguments, variant=variant, **static)
+        cache, self._queue, sampler, result = outputs
+        self.cache, self._sampler = cache or self.cache, sampler or self._sampler
+        if program is not programs.report:
+            self._is_settled = program in (programs.start, programs.run_loop)
+        return result
+
+
+@jax.jit
+def copy_arrays(tree: Any) -> Any:
+    """The caller's arrays must outlive a program that they would be donated to."""
+    return jax.tree.map(jnp.copy, tree)
+
+
+def structure(tree: Any) -> Any:
+    """All about a pytree that its programs are compiled for."""
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef, tuple((leaf.shape, leaf.dtype) for leaf in leaves)

@@ -1,0 +1,111 @@
+"""One call of `generate` or `score` from outside `jit`. It runs on the caller's own thread."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkv._xla.closures import is_tracing
+from jaxkv._xla.masked import NONE
+from jaxkv.cache.arguments import is_key
+from jaxkv.cache.batching import Shape
+from jaxkv.cache.state import Cache
+from jaxkv.engine.compiler import Compiler
+from jaxkv.engine.device_queue import DeviceQueue, copy_arrays
+from jaxkv.engine.handle import Handle
+from jaxkv.engine.replicas import Replicas
+from jaxkv.engine.runner import Runner
+from jaxkv.identity.flat import FlatModel
+from jaxkv.sampling.settings import Stages
+from jaxkv.scheduler.queue import Queue, Sizes
+from jaxkv.scheduler.results import Samples
+from jaxkv.scheduler.shapes import power_of_four
+from jaxkv.scheduler.steps import forward, open_step
+
+_USUAL_ROWS = 64  # Calls of up to so many samples share their programs.
+
+
+def can_run_on_host(cache: Cache, model: FlatModel, arguments: Any) -> bool:
+    """Whether no transformation is under way, and this process can read and place all it needs."""
+    if is_tracing() or jax.config.values["jax_disable_jit"] or not model.skeleton.keeps_programs:
+        return False
+    arrays = [x for x in jax.tree.leaves((cache, model)) if isinstance(x, jax.Array)]
+    is_readable = all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(arguments))
+    has_one_home = all(len(x.sharding.device_set) == 1 for x in arrays)
+    return is_readable and (cache.placement.mesh is not None or has_one_home)
+
+
+def rows_of(prompts: Any, lengths: np.ndarray) -> list[np.ndarray]:
+    """The real tokens of each row of `prompts[R, T]`."""
+    return [row[:length] for row, length in zip(np.asarray(prompts), lengths.tolist(), strict=True)]
+
+
+def vocab_of(model: FlatModel, cache: Cache) -> int:
+    return jax.eval_shape(_logits_of_a_step, model, cache).shape[1]
+
+
+def run_handle(
+    model: FlatModel,
+    cache: Cache,
+    handle: Handle,
+    result: Callable[[], Any],
+    token_budget: int | None,
+) -> tuple[Cache, Any]:
+    """Runs it on a copy of the cache, so that an interrupt loses nothing.
+
+    Returns that copy, and `result()` on the device.
+    """
+    cache = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), cache)
+    replicas = Replicas(cache.placement)
+    compiler = Compiler(replicas, (cache, model))
+    runner = Runner(DeviceQueue(model, replicas, compiler, token_budget))
+    rows = min(cache.config.max_seqs, max(power_of_four(len(handle.samples)), _USUAL_ROWS))
+    runner.use_cache(copy_arrays(cache), rows)
+    runner.add(handle)
+    while not handle.is_over:
+        runner.turn()
+    if handle.error is not None:
+        raise handle.error
+    runner.settle()
+    return runner.device.cache, jax.device_put(result(), compiler.home)
+
+
+def gather_samples(handle: Handle, width: int) -> Samples:
+    """What a handle has generated, as NumPy arrays `[R, n, ...]`."""
+    samples, k = handle.samples, handle.settings.stages.top_logprobs
+    shape = len(handle.siblings), len(handle.siblings[0])
+
+    def per_token(name: str, padding: int, dtype: Any, *more: int) -> Any:
+        column = np.full((len(samples), width, *more), padding, dtype)
+        for row, sample in zip(column, samples, strict=True):
+            if values := getattr(sample, name):
+                row[: len(values)] = values
+        return column.reshape(*shape, width, *more)
+
+    def per_sample(*values: Any) -> Any:
+        if is_key(values[0]):
+            bits = per_sample(*map(jax.random.key_data, values))
+            return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(values[0]))
+        return np.stack(values).reshape(*shape, *np.shape(values[0]))
+
+    numbers = [(len(s.tokens), s.finish, s.cached, s.computed) for s in samples]
+    columns: Any = np.array(numbers, np.int32).T.reshape(4, *shape)
+    lengths, finish, cached, computed = columns
+    return Samples(
+        tokens=per_token("tokens", NONE, np.int32),
+        logprobs=per_token("logprobs", 0, np.float32),
+        lengths=lengths,
+        finish=finish,
+        cached=cached,
+        computed=computed,
+        top_tokens=per_token("top_tokens", NONE, np.int32, k) if k else None,
+        top_logprobs=per_token("top_logprobs", 0, np.float32, k) if k else None,
+        processor_state=jax.tree.map(per_sample, *(s.processor_state for s in samples)),
+    )
+
+
+def _logits_of_a_step(model: FlatModel, cache: Cache) -> Any:
+    queue = Queue.empty(Sizes(cache.config, 1, 1, 1, 1), Stages())
+    cache, step = open_step(cache, queue)
+    return forward(model, cache, queue, step, Shape(1, packed=False))[1].logits

@@ -1,0 +1,195 @@
+"""The host's side of one replica's queue: the samples that wait for it, and those that it has."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkv.engine.handle import Handle, HostSample
+from jaxkv.sampling.settings import Stages
+from jaxkv.scheduler.queue import Sizes
+from jaxkv.scheduler.requests import Requests, blank_requests
+from jaxkv.scheduler.table import NEVER
+
+_SAMPLES_PER_CHUNK, _TOKENS_PER_CHUNK = 64, 4096
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Job:
+    """A sample that has not ended.
+
+    The host has all its tokens, so it can leave a queue at any time, and go on in the same or
+    another. That is how a stream pauses, how work moves between replicas, and how it outlives a cache.
+    """
+
+    handle: Handle
+    sample: HostSample
+    rank: tuple[int, ...]  # A lower one is served first.
+    room: int  # The most tokens that it takes in a queue, as its prompt or as its output.
+    # The rest is of its present stay in a queue, as last reported.
+    generated: int = 0
+    computed: int = 0
+    is_running: bool = False
+
+
+class Lane:
+    """Keeps count of the queue's room, so that adding to it needs no answer from the device.
+
+    Attributes:
+      backlog: The jobs that are yet to enter the queue, by rank.
+      live: Those in the queue, by id.
+      gone: The ids of entries that have no job any more. The queue has yet to remove them.
+      must_remove: Whether it would otherwise go on running one of those.
+    """
+
+    def __init__(self) -> None:
+        self.backlog: collections.deque[Job] = collections.deque()
+        self.live: dict[int, Job] = {}
+        self._is_sorted = True
+        self.forget_queue()
+
+    @property
+    def load(self) -> int:
+        return len(self.backlog) + len(self.live)
+
+    @property
+    def is_worn(self) -> bool:
+        """Whether the queue has given out so many ids that a new one is due."""
+        return self._next_id > NEVER // 2
+
+    def forget_queue(self) -> None:
+        """For an empty queue, which the live jobs must enter again."""
+        self.add(self.live.values())
+        self.live.clear()
+        self.gone: list[int] = []
+        self.must_remove, self._next_id = False, 0
+        self.seen: np.ndarray | None = None  # The entries of the last report.
+        self._last: list[HostSample] | None = None  # The siblings of the last to have entered.
+        self._siblings = 0
+        self._entries = self._tokens = 0
+
+    def take_gone(self, compacts: bool) -> list[int]:
+        """The ids that the queue is to remove now. If it then `compacts`, their room is free."""
+        gone, self.gone, self.must_remove = self.gone, [], False
+        if compacts:
+            self._entries = len(self.live)
+            self._tokens = sum(job.room for job in self.live.values())
+        return gone
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            self._is_sorted &= not self.backlog or self.backlog[-1].rank < job.rank
+            self.backlog.append(job)
+
+    def withdraw(self, ids: Iterable[int]) -> list[Job]:
+        """Takes jobs out of the queue. What they computed stays in the prefix cache."""
+        ids = list(ids)
+        if ids:
+            self.gone += ids
+            self.must_remove = True
+        return [self.live.pop(id) for id in ids]
+
+    def take_out(self, is_chosen: Callable[[Job], bool]) -> list[Job]:
+        """Those jobs, from the queue and from the backlog."""
+        taken, waiting = (
+            self.withdraw(i for i, j in self.live.items() if is_chosen(j)),
+            self.backlog,
+        )
+        self.backlog = collections.deque()
+        for job in waiting:
+            (taken if is_chosen(job) else self.backlog).append(job)
+        return taken
+
+    def take_last(self, count: int) -> list[Job]:
+        """Up to so many jobs that do not run, from the last-ranked on."""
+        self._sort()
+        taken = [self.backlog.pop() for _ in range(min(count, len(self.backlog)))]
+        waiting = [id for id, job in reversed(self.live.items()) if not job.is_running]
+        return (taken + self.withdraw(waiting[: count - len(taken)]))[::-1]
+
+    def has_room(self, sizes: Sizes) -> bool:
+        """Whether there is a job in the backlog, and the first of them can enter."""
+        self._sort()
+        fits = self._entries < sizes.capacity and self._next_id < NEVER - 1
+        return bool(self.backlog) and fits and self._tokens + self.backlog[0].room <= sizes.tokens
+
+    def gains_by_compacting(self, sizes: Sizes) -> bool:
+        """Compacting costs all the queue's tokens, so it waits until the queue runs low."""
+        is_low = len(self.live) <= max(2 * sizes.rows, self._entries // 2)
+        return bool(self.backlog) and self._entries > len(self.live) and is_low
+
+    def next_chunk(self, sizes: Sizes, stages: Stages) -> tuple[Requests, np.ndarray]:
+        """Makes live as many jobs as fit, and gives them and their prompts in fixed shapes."""
+        tokens = np.zeros(max(sizes.config.max_seq_len + 1, _TOKENS_PER_CHUNK), np.int32)
+        jobs: list[Job] = []
+        columns = np.zeros((5, _SAMPLES_PER_CHUNK), np.int32)
+        start = end = 0
+        while len(jobs) < _SAMPLES_PER_CHUNK and self.has_room(sizes):
+            job = self.backlog[0]
+            sample, prompt = job.sample, job.handle.prompts[job.sample.request][: len(tokens)]
+            output = [] if job.handle.scores else sample.tokens
+            is_sibling = self._last is job.handle.siblings[sample.request] and not output
+            if not (is_sibling and jobs):
+                if end + len(prompt) + len(output) > len(tokens):
+                    break
+                start, end = end, end + len(prompt) + len(output)
+                tokens[start : start + len(prompt)], tokens[end - len(output) : end] = (
+                    prompt,
+                    output,
+                )
+            self._siblings = self._siblings + 1 if is_sibling else 0
+            self._last = None if output else job.handle.siblings[sample.request]
+            done = len(sample.tokens)
+            columns[:, len(jobs)] = start, len(output), done, sample.index, self._siblings
+            job.generated, job.computed, job.is_running = 0, 0, False
+            self.live[self._next_id] = self.backlog.popleft()
+            self._next_id += 1
+            self._entries, self._tokens = self._entries + 1, self._tokens + job.room
+            jobs.append(job)
+
+        starts, resumed, done, indices, siblings = columns
+        rows = _gather_rows(jobs, stages)
+        return rows.replace(
+            start=starts,
+            length=rows.length + resumed,
+            limit=rows.limit - done,
+            transient=np.where(resumed > 0, 0, rows.transient),
+            resumed=resumed,
+            sample=indices,
+            sibling=siblings,
+        ), tokens
+
+    def _sort(self) -> None:
+        if not self._is_sorted:
+            self.backlog = collections.deque(sorted(self.backlog, key=lambda job: job.rank))
+            self._is_sorted = True
+
+
+def _gather_rows(jobs: list[Job], stages: Stages) -> Requests:
+    """Each job's row of its handle's requests, and then padding."""
+    rows: dict[Handle, list[int]] = {}
+    for place, job in enumerate(jobs):
+        rows.setdefault(job.handle, []).append(place)
+    blank, treedef = _blank_chunk(stages)
+    columns = [column.copy() for column in blank]
+    for handle, places in rows.items():
+        is_single = len(places) == 1  # Plain indices are several times as quick as lists.
+        requests = [jobs[place].sample.request for place in places]
+        to, source = (
+            (places[0], requests[0]) if is_single else (np.array(places), np.array(requests))
+        )
+        for column, own in zip(columns, jax.tree.leaves(handle.requests), strict=True):
+            if own.ndim == 1:
+                column[to] = own[source]
+            else:  # What is left of a wider column stays padding.
+                column[to, : own.shape[1]] = own[source]
+    return treedef.unflatten(columns)
+
+
+@functools.lru_cache(maxsize=64)
+def _blank_chunk(stages: Stages) -> tuple[list[np.ndarray], Any]:
+    return jax.tree.flatten(blank_requests(_SAMPLES_PER_CHUNK, stages))

@@ -1,0 +1,130 @@
+"""The programs that the host runs, as one replica sees them.
+
+Each takes a cache and a split queue, and returns them with one result. It gets None for any of
+the three that it does not need, so that a new option of the sampler compiles only the sampler.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv._xla.loops import iota, sum_i32
+from jaxkv._xla.masked import NONE, gather_clipped
+from jaxkv.cache.batching import Shape
+from jaxkv.cache.capacity import room
+from jaxkv.cache.state import Cache, with_model
+from jaxkv.cache.step import Step
+from jaxkv.identity.flat import Model
+from jaxkv.sampling.settings import Stages
+from jaxkv.scheduler import arrivals, handover, loop, planning, recording, starts, steps
+from jaxkv.scheduler.queue import Queue, SamplerState, Sizes
+from jaxkv.scheduler.reading import read_entries
+from jaxkv.scheduler.requests import Requests
+from jaxkv.scheduler.table import FREE, Table
+
+Outputs = tuple[Any, Any, Any, Any]
+
+
+class Report(NamedTuple):
+    """All that the host needs to know after some steps. Few arrays are quick to read."""
+
+    totals: Any  # int32[2] The steps and the most blocks in use, since the last report.
+    entries: Any  # int32[E, 6] The id, status, generated, cached, computed and is_greedy of each.
+    newest: tuple[Any, ...]  # Each entry's last tokens, logprobs, top tokens and top logprobs.
+
+
+def switch_model(cache: Cache, _: None, __: None, identity: jax.Array) -> Outputs:
+    return with_model(cache, identity), None, None, None
+
+
+def empty(_: None, __: None, ___: None, *, sizes: Sizes, stages: Stages) -> Outputs:
+    return None, *Queue.empty(sizes, stages).split(), None
+
+
+def extend(_: None, queue: Queue, sampler: SamplerState, *, stages: Stages) -> Outputs:
+    return None, *queue.join(sampler).extend(stages).split(), None
+
+
+def append(
+    _: None, queue: Queue, sampler: SamplerState, samples: Requests, tokens: jax.Array
+) -> Outputs:
+    new = Table.of(queue.sizes.config, samples)
+    return (
+        None,
+        *arrivals.append(queue.join(sampler), new, tokens, new.status != FREE)[0].split(),
+        None,
+    )
+
+
+def compact(_: None, queue: Queue, sampler: SamplerState) -> Outputs:
+    return None, *arrivals.compact(queue.join(sampler)).split(), None
+
+
+def remove(_: None, queue: Queue, __: None, ids: jax.Array) -> Outputs:
+    return None, handover.free_entries(queue, ids), None, None
+
+
+def start(cache: Cache, queue: Queue, _: None) -> Outputs:
+    """Also gives the next step's kind and tokens, and whether any entry has a token or a hit."""
+    cache, queue = starts.start_entries(cache, queue)
+    progress = (queue.table.generated + queue.table.cached).max()
+    return cache, queue, None, jnp.stack([queue.kind, sum_i32(queue.rows.count), progress])
+
+
+def open_step(cache: Cache, queue: Queue, _: None, most_tokens: jax.Array) -> Outputs:
+    queue = planning.shorten(queue, most_tokens)
+    cache, step = steps.open_step(cache, queue)
+    return cache, queue, None, step
+
+
+def forward(
+    cache: Cache, queue: Queue, _: None, model: Model, step: Step, *, shape: Shape, scores: bool
+) -> Outputs:
+    cache, output = steps.forward(model, cache, queue, step, shape, scores)
+    return cache, queue, None, output
+
+
+def close_step(cache: Cache, queue: Queue, _: None, step: Step) -> Outputs:
+    return *steps.close_step(cache, queue, step), None, None
+
+
+def ready_ids(_: None, queue: Queue, __: None) -> Outputs:
+    ids = gather_clipped(queue.table.id, queue.rows.entry)
+    return None, queue, None, jnp.where(recording.ready_rows(queue), ids, NONE)
+
+
+def record(
+    cache: Cache, queue: Queue, sampler: SamplerState, output: steps.Output, processed: Any
+) -> Outputs:
+    return cache, *steps.record(cache, queue.join(sampler), output, processed).split(), None
+
+
+def run_loop(
+    cache: Cache, queue: Queue, sampler: SamplerState, model: Model, count: jax.Array, *, rows: int
+) -> Outputs:
+    """All the phases, for so many steps of entries that generate."""
+    generating = queue.join(sampler).replace(sizes=queue.sizes._replace(scores=False))
+    cache, done = loop.run(model, cache, generating, count, rows=rows)
+    return cache, *done.replace(sizes=queue.sizes).split(), None
+
+
+def report(cache: Cache, queue: Queue, sampler: SamplerState, *, width: int) -> Outputs:
+    table, zero = queue.table, jnp.int32(0)
+    everything = iota(len(table)), jnp.ones(len(table), bool)
+    out = read_entries(queue.join(sampler), *everything, table.generated - width, width)
+    columns = table.id, table.status, table.generated, table.cached, table.computed
+    peak = jnp.maximum(queue.peak_blocks, cache.config.num_blocks - room(cache))
+    result = Report(
+        totals=jnp.stack([queue.steps, peak]),
+        entries=jnp.stack([*columns, table.is_greedy.astype(jnp.int32)], axis=1),
+        newest=(out.tokens, out.logprobs, out.top_tokens, out.top_logprobs),
+    )
+    return cache, queue.replace(steps=zero, peak_blocks=zero), sampler, result
+
+
+READ_BY_THE_HOST = start, ready_ids, report
+COMPUTE_HEAVY = forward, record, run_loop  # All others only move integers about, or copy a block.
+COPYING_STATES = start, close_step
+WITHOUT_CACHE = extend, append, compact, remove, ready_ids
+WITHOUT_SAMPLER = remove, start, open_step, forward, close_step, ready_ids

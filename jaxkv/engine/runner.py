@@ -1,0 +1,343 @@
+"""Feeding handles into the queues on the devices, and handing them what comes out."""
+
+import collections
+import itertools
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.cache.state import Cache
+from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue
+from jaxkv.engine.handle import Handle, HostSample
+from jaxkv.engine.lane import Job, Lane
+from jaxkv.engine.processors import CallProcessor, put_logits
+from jaxkv.engine.programs import Report
+from jaxkv.engine.routing import Router
+from jaxkv.sampling.settings import USUAL_STAGES
+from jaxkv.scheduler import shapes
+from jaxkv.scheduler.results import Finish
+from jaxkv.scheduler.shapes import power_of_four
+from jaxkv.scheduler.table import RUNNING, WAITING
+
+_STEPS_TO_A_STOP_STRING = 4  # So a sample runs at most three steps past its end.
+_MANY_SAMPLES = 64  # More repay the time that a small model's whole loop takes to compile.
+
+
+class Runner:
+    """Runs any number of handles in one batch. It belongs to one thread.
+
+    Attributes:
+      handles: Those that are not over, each with the reading of `_clock` that its usage is up to.
+      has_computed: Whether the present cache has had tokens through the model.
+    """
+
+    def __init__(self, device: DeviceQueue) -> None:
+        self.device, self.lanes = device, [Lane() for _ in range(device.replicas.count)]
+        self.handles: dict[Handle, tuple[float, float, int]] = {}
+        self.has_computed = False
+        self._processors: dict[Handle, CallProcessor] = {}
+        self._streams: dict[Handle, list[Job]] = {}  # Each with its jobs, while it is paused.
+        self._unrouted: list[Handle] = []
+        self._router: Router | None = None
+        self._reports: collections.deque[Report] = collections.deque()  # Yet to be handed out.
+        self._stages, self._has_dead_jobs = USUAL_STAGES, False
+        self._rows, self._known_rows, self._is_bulk = 0, set[int](), False
+        self._serials, self._turns, self._steps = itertools.count(), 0, 0
+        self._idle_seconds = 0.0
+        self._idle_since: float | None = time.perf_counter()
+
+    @property
+    def has_work(self) -> bool:
+        """Streams that are all ahead of their readers keep their rows, and wait."""
+        ahead = sum(handle.is_ahead_of_its_reader for handle in self._streams)
+        return len(self.handles) > ahead
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether somebody waits for each token of a sample that runs."""
+        return any(
+            job.handle.is_streamed for lane in self.lanes for job in lane.live.values()
+        ) or bool(self._streams)
+
+    def add(self, handle: Handle) -> None:
+        if not self.handles:  # Each spell of work pays only for what its own requests use.
+            self._stages, self._rows, self._is_bulk = USUAL_STAGES, 0, False
+        handle.serial, self.handles[handle] = next(self._serials), self._clock()
+        self._stages |= handle.settings.stages
+        self._unrouted.append(handle)
+        if handle.read is not None:
+            self._streams[handle] = []
+
+    def end(self, handle: Handle, error: BaseException | None = None) -> None:
+        """Ends a handle where it stands. Its blocks are released in the next `turn` or `settle`."""
+        if handle in self.handles:
+            self._count_time(handle)
+            self._has_dead_jobs |= handle.unfinished > 0
+            for records in self.handles, self._processors, self._streams:
+                records.pop(handle, None)
+            if not self.handles:
+                self.rest()
+        handle.end(error)
+
+    def use_cache(self, cache: Cache | None, rows: int = 0) -> None:
+        """Gives up the present cache. Samples that are under way go on in the next."""
+        self._reports.clear()
+        self._router, self.has_computed = None, False
+        for lane in self.lanes:
+            lane.forget_queue()
+        self.device.drop_cache()
+        if cache is not None:
+            self.device.use_cache(cache, rows)
+            self._router = Router(len(self.lanes), cache.config) if len(self.lanes) > 1 else None
+
+    def turn(self, most_steps: int = STEPS_AT_ONCE) -> None:
+        """Takes in what there is room for, and sets the device to one step or a few.
+
+        While those run, it hands out what the turn before gave.
+        """
+        self.resume()
+        self._arrange_jobs()
+        device, rows = self.device, self._choose_rows()
+        self._fit_queue()
+        in_phases = device.tuning.runs_steps_in_phases and not self._is_bulk
+        if in_phases and any(not handle.scores for handle in itertools.islice(self.handles, 1)):
+            device.prepare(rows)
+        self._take_in()
+        handles = {job.handle for lane in self.lanes for job in lane.live.values()}
+        has_stops = any(handle.ends_after for handle in handles)
+        has_processors = any(handle.processor for handle in handles)
+        most_steps = min(most_steps, _STEPS_TO_A_STOP_STRING) if has_stops else most_steps
+        in_phases |= has_processors or any(handle.scores for handle in handles)
+        in_phases |= device.tuning.runs_steps_in_phases and most_steps < STEPS_AT_ONCE
+        self._turns += 1
+        if in_phases:
+            report, goes_on = device.step(
+                rows, self._process if has_processors else None, self._turns
+            )
+        else:
+            report, goes_on = device.run_loop(rows, most_steps), True
+        self._reports.append(report)
+        # The next step cannot be set going if it depends on what the host makes of this one.
+        self.hand_out(keep=int(goes_on and not has_stops and not has_processors))
+
+    def hand_out(self, keep: int = 0) -> None:
+        """Waits for the reports of all turns but the last `keep`, and updates the handles."""
+        while len(self._reports) > keep:
+            report = self.device.replicas.from_each(self._reports.popleft())
+            self._steps += int(report.totals[:, 0].max())
+            changed: dict[Handle, list[tuple[HostSample, bool]]] = collections.defaultdict(list)
+            for replica, lane in enumerate(self.lanes):
+                self._read(lane, report.entries[replica], report.newest, replica, changed)
+            for handle, samples in changed.items():
+                self._publish(handle, samples, int(report.totals[:, 1].sum()))
+
+    def rest(self) -> None:
+        """Says that no turn follows for now, so that the time until the next is not counted."""
+        self._idle_since = self._idle_since or time.perf_counter()
+
+    def resume(self) -> None:
+        if self._idle_since is not None:
+            self._idle_seconds += time.perf_counter() - self._idle_since
+            self._idle_since = None
+
+    def settle(self) -> None:
+        """Releases the sequences of the samples that have ended or were cancelled."""
+        self.hand_out()
+        self._drop_dead_jobs()
+        self._remove_gone()
+        self.device.settle()
+
+    def vacate(self) -> None:
+        """Leaves no sequence in the cache. Samples that ran will resume through its prefixes."""
+        self.hand_out()
+        for lane in self.lanes:
+            lane.add(lane.withdraw(list(lane.live)))
+        self.settle()
+
+    def _arrange_jobs(self) -> None:
+        self._drop_dead_jobs()
+        for handle in self._unrouted:
+            self._route(handle)
+        self._unrouted.clear()
+        for handle, paused in self._streams.items():
+            if handle.is_paused == handle.is_ahead_of_its_reader:
+                continue
+            handle.is_paused, self.handles[handle] = not handle.is_paused, self._clock()
+            if handle.is_paused:
+                for lane in self.lanes:
+                    paused += lane.take_out(lambda job: job.handle.is_paused)
+            else:
+                self.lanes[self._choose_lane(handle, 0)].add(paused)
+                paused.clear()
+        if self._router is not None:
+            self._router.rebalance(self.lanes, self.device.sizes.rows)
+
+    def _route(self, handle: Handle) -> None:
+        if handle.is_over:
+            return
+        sizes, requests = self.device.sizes, handle.requests
+        if handle.processor is not None:
+            compiler = self.device.compiler
+            self._processors[handle] = CallProcessor(handle, compiler, sizes, len(self.lanes))
+        lengths, limits = requests.length.tolist(), requests.limit.tolist()
+        for request in handle.order:
+            room = lengths[request] + (0 if handle.scores else limits[request])
+            room = min(room, sizes.config.max_seq_len + handle.scores, sizes.tokens)
+            self.lanes[self._choose_lane(handle, request)].add(
+                Job(handle, sample, (next(self._serials),), room)
+                for sample in handle.siblings[request]
+            )
+
+    def _choose_lane(self, handle: Handle, request: int) -> int:
+        if self._router is None:
+            return 0
+        loads = [lane.load for lane in self.lanes]
+        return self._router.choose(handle.prompts[request], handle.requests.salt[request], loads)
+
+    def _drop_dead_jobs(self) -> None:
+        if self._has_dead_jobs:
+            for lane in self.lanes:
+                lane.take_out(lambda job: job.handle.is_over)
+            self._has_dead_jobs = False
+
+    def _choose_rows(self) -> int:
+        """Programs are compiled for 1, 4, 16, ... rows. A dwindling batch compiles none of them."""
+        load = max(lane.load for lane in self.lanes)
+        self._is_bulk |= load > _MANY_SAMPLES and self.device.weights < shapes.LARGE_MODEL
+        needed = min(power_of_four(load), self.device.sizes.rows)
+        if needed > self._rows:
+            self._known_rows.add(needed)
+        self._rows = min(rows for rows in self._known_rows if rows >= needed)
+        return self._rows
+
+    def _fit_queue(self) -> None:
+        """Gives the queue the stages that the handles use, and no others once it is empty."""
+        device, stages = self.device, self._stages
+        if any(lane.live for lane in self.lanes):
+            assert device.stages is not None
+            if (stages := device.stages | stages) != device.stages:
+                device.extend(stages)
+        elif stages != device.stages or any(lane.is_worn for lane in self.lanes):
+            self.settle()
+            for lane in self.lanes:
+                lane.forget_queue()
+            device.reset(stages)
+
+    def _take_in(self) -> None:
+        device, lanes, sizes = self.device, self.lanes, self.device.sizes
+        assert device.stages is not None
+        if any(not lane.has_room(sizes) and lane.gains_by_compacting(sizes) for lane in lanes):
+            self._remove_gone(compacts=True)
+        while any(lane.has_room(sizes) for lane in lanes):
+            device.append([lane.next_chunk(sizes, device.stages) for lane in lanes])
+        self._remove_gone()
+
+    def _remove_gone(self, compacts: bool = False) -> None:
+        if not (compacts or any(lane.must_remove for lane in self.lanes)):
+            return
+        # The lanes are brought up to date first, as a report may be handed out during a program.
+        gone = [lane.take_gone(compacts) for lane in self.lanes]
+        self.device.remove(gone)
+        if compacts:
+            self.device.compact()
+
+    def _process(self, ids: np.ndarray, logits: jax.Array) -> jax.Array:
+        """The logits after each handle's processor. `ids` has those of the rows that are ready."""
+        ready: dict[Handle, dict[int, HostSample]] = collections.defaultdict(dict)
+        for row, id in enumerate(ids.ravel().tolist()):
+            job = self.lanes[row // ids.shape[1]].live.get(id)
+            if job is not None and job.handle in self._processors:
+                ready[job.handle][row] = job.sample
+        processed = jnp.copy(logits)
+        for handle, samples in ready.items():
+            try:
+                result = self._processors[handle].apply(logits, [*samples], [*samples.values()])
+            except Exception as error:
+                self.end(handle, error)
+            else:
+                processed = put_logits(processed, *result)
+        return processed
+
+    def _read(
+        self, lane: Lane, entries: np.ndarray, newest: Any, replica: int, changed: Any
+    ) -> None:
+        """Updates the samples of the entries that differ from those of the last report."""
+        differs = True if lane.seen is None else (entries != lane.seen).any(axis=1)
+        places, lane.seen = np.flatnonzero(differs & (entries[:, 1] >= WAITING)), entries
+        windows = [x if x is None else x[replica, places].tolist() for x in newest]
+        for nth, row in enumerate(entries[places].tolist()):
+            id, status, generated, cached, computed, is_greedy = row
+            if (job := lane.live.get(id)) is None or job.handle.is_over:
+                continue
+            sample, usage, new = job.sample, job.handle.usage, generated - job.generated
+            if new:
+                assert new <= len(windows[0][nth]), "a step was not reported"
+                sample.tokens += windows[0][nth][-new:]
+                sample.logprobs += windows[1][nth][-new:]
+                if k := job.handle.settings.stages.top_logprobs:
+                    sample.top_tokens += [top[:k] for top in windows[2][nth][-new:]]
+                    sample.top_logprobs += [top[:k] for top in windows[3][nth][-new:]]
+            if computed and not sample.computed:
+                sample.cached = cached
+                usage.cached_tokens += cached if sample.index == 0 else 0
+            sample.computed += computed - job.computed
+            usage.computed_tokens += computed - job.computed
+            usage.new_tokens += new
+            sample.is_greedy &= bool(is_greedy)
+            job.generated, job.computed, job.is_running = generated, computed, status == RUNNING
+            if status > RUNNING:
+                sample.finish = Finish(status)
+                lane.gone.append(id)
+                del lane.live[id]
+            changed[job.handle].append((sample, new > 0))
+            self.has_computed |= computed > 0
+
+    def _publish(self, handle: Handle, changed: list[tuple[HostSample, bool]], blocks: int) -> None:
+        """Lets the handle's own code see its changed samples, and then tells whoever waits."""
+        usage, processor = handle.usage, self._processors.get(handle)
+        longer = [sample for sample, has_grown in changed if has_grown]
+        try:
+            for sample in longer if handle.ends_after else ():
+                self._cut(handle, sample)
+            ended = [sample for sample, _ in changed if sample.finish != Finish.RUNNING]
+            if processor is not None:
+                processor.update(longer)
+                for sample in ended:
+                    processor.finish(sample)
+        except Exception as error:
+            return self.end(handle, error)
+        handle.unfinished -= len(ended)
+        usage.peak_blocks = max(usage.peak_blocks, blocks)
+        self._count_time(handle)
+        if longer and not usage.first_token_seconds:
+            usage.first_token_seconds = usage.seconds
+        if not handle.unfinished:
+            return self.end(handle)
+        handle.shown = usage.new_tokens
+        if handle.is_streamed and longer:
+            handle.notify()
+
+    def _cut(self, handle: Handle, sample: HostSample) -> None:
+        assert handle.ends_after is not None
+        if (kept := handle.ends_after(sample)) is not None:
+            handle.usage.new_tokens -= len(sample.tokens) - kept
+            del sample.tokens[kept:], sample.logprobs[kept:]
+            del sample.top_tokens[kept:], sample.top_logprobs[kept:]
+            sample.finish = Finish.STOP
+            for lane in self.lanes:
+                lane.withdraw([id for id, job in lane.live.items() if job.sample is sample])
+
+    def _clock(self) -> tuple[float, float, int]:
+        """The seconds of work and of compiling so far, and the steps."""
+        now, compiling = self._idle_since or time.perf_counter(), self.device.compiler.seconds
+        return now - self._idle_seconds - compiling, compiling, self._steps
+
+    def _count_time(self, handle: Handle) -> None:
+        usage, before, now = handle.usage, self.handles[handle], self._clock()
+        usage.seconds += max(now[0] - before[0], 0)
+        usage.compile_seconds += now[1] - before[1]
+        usage.steps += now[2] - before[2]
+        self.handles[handle] = now

@@ -1,0 +1,332 @@
+"""`Engine`: a runner on a thread of its own, which any other thread may give work.
+
+Python delivers signals to the main thread alone, so no signal can strike in the middle of a step.
+Callers share nothing with the thread but a `SimpleQueue`, which takes no lock of Python's. So a
+caller may be interrupted anywhere, and a signal's handler or a finalizer may call the engine.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import queue
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxkv._xla.compiling import ThreadSettings
+from jaxkv.cache.state import Cache, init
+from jaxkv.config import CacheConfig
+from jaxkv.engine.agreement import agree, name_call
+from jaxkv.engine.compiler import Compiler
+from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue, copy_arrays
+from jaxkv.engine.handle import Handle
+from jaxkv.engine.replicas import Replicas
+from jaxkv.engine.runner import Runner
+from jaxkv.identity.flat import FlatModel
+from jaxkv.identity.hashing import identify
+from jaxkv.placement import draw_secret
+
+T = TypeVar("T")
+
+_LINGER = 0.001  # Seconds. An idle engine waits so long for the rest of a burst of calls.
+_MOST_LINGERS = 64
+_FREEING = 10  # Seconds that dropping an engine waits for its pool to be freed.
+
+_running: weakref.WeakSet["Worker"] = weakref.WeakSet()
+
+
+class EngineClosedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("the LLM has been closed")
+
+
+@dataclasses.dataclass(eq=False)
+class _Order:
+    """Something for the thread to do between two turns."""
+
+    verb: str
+    work: Callable[["Worker"], Any]
+    handle: Handle | None = None
+    settings: ThreadSettings | None = None
+    reply: queue.SimpleQueue[tuple[Any, BaseException | None]] | None = None
+    name: int = 0  # What it is known by on a mesh of several processes.
+
+
+class Engine:
+    """Runs one model on caches that it keeps. Dropping it closes it, once its handles are over.
+
+    Args:
+      config: Of each replica's cache, which is made when it is first needed.
+      identifies: Whether to hash the model. If not, no other model or file may meet its caches.
+    """
+
+    def __init__(
+        self,
+        model: FlatModel,
+        config: CacheConfig,
+        replicas: Replicas,
+        token_budget: int | None = None,
+        identifies: bool = True,
+    ) -> None:
+        self.worker = Worker(model, config, replicas, token_budget, identifies)
+        weakref.finalize(self, self.worker.close, _FREEING).atexit = False
+
+    def add(self, handle: Handle, before: Callable[["Worker"], Any] | None = None) -> None:
+        """Returns at once. The thread calls `before` just before the handle joins the batch."""
+
+        def work(worker: Worker) -> None:
+            if before is not None:
+                before(worker)
+            worker.add(handle)
+
+        handle.owner = handle.owner or self
+        self.worker.send(_Order("add", work, handle, self.worker.callers_settings()))
+
+    def call(self, verb: str, work: Callable[["Worker"], T]) -> T:
+        """Has the thread do `work` between two turns. An interrupt of the wait does not stop it."""
+        reply: Any = queue.SimpleQueue()
+        self.worker.send(_Order(verb, work, None, self.worker.callers_settings(), reply))
+        result, error = reply.get()
+        if error is not None:
+            raise error
+        return result
+
+    def close(self) -> None:
+        """Ends all handles where they stand, and frees the pool."""
+        self.worker.close()
+
+
+class Worker:
+    """What belongs to the engine's thread. Others may use only `send`, `cancel`, `wake` and `close`.
+
+    Attributes:
+      is_stalled: Whether handles wait because the weights were donated, as to a training step.
+    """
+
+    def __init__(
+        self,
+        model: FlatModel,
+        config: CacheConfig,
+        replicas: Replicas,
+        token_budget: int | None,
+        identifies: bool,
+    ) -> None:
+        self.config, self.replicas, self._identifies = config, replicas, identifies
+        self.compiler = Compiler(replicas, model)
+        self.runner = Runner(DeviceQueue(model, replicas, self.compiler, token_budget))
+        self.compiler.before_waiting = self.runner.hand_out  # No token waits for the compiler.
+        self.is_closed = self.is_stalled = False
+        self._mesh = replicas.placement.mesh
+        self.identity: Any = None  # Of the model. It is found when first needed.
+        self._has_peers = self._mesh is not None and self._mesh.is_multi_process
+        self._random = np.random.default_rng(draw_secret(8, self._mesh))
+        self._settings = ThreadSettings.now(self._mesh)
+        self._inbox: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
+        self._pending: list[_Order] = []
+        # It is a daemon so that it keeps no program from ending. `_close_all` then stops it.
+        self._thread = threading.Thread(target=self._serve, name="jaxkv-engine", daemon=True)
+        self._process = os.getpid()
+        _running.add(self)
+        self._thread.start()
+
+    def callers_settings(self) -> ThreadSettings:
+        """A call runs under its caller's settings, but on the devices that the engine was made for."""
+        now = ThreadSettings.now(self._mesh)
+        return now._replace(values=(self._settings.values[0], *now.values[1:]))
+
+    def send(self, order: _Order) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError("an LLM cannot be used after a fork: start processes with 'spawn'")
+        if self.is_closed:
+            raise EngineClosedError
+        self._inbox.put(order)
+        if self.is_closed:  # The thread may have ended just before the order came.
+            self._refuse_orders()
+
+    def cancel(self, handle: Handle) -> None:
+        """Takes effect before the next turn."""
+        if not handle.is_over:
+            self._inbox.put(_Order("cancel", lambda worker: worker.runner.end(handle), handle))
+
+    def wake(self) -> None:
+        """Says that the reader of a stream has caught up."""
+        self._inbox.put(None)
+
+    def close(self, timeout: float | None = None) -> None:
+        self._inbox.put(_Order("close", lambda worker: setattr(worker, "is_closed", True)))
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
+
+    def add(self, handle: Handle) -> None:
+        if len(handle.unseeded):
+            bits = self._random.integers(2**32, size=(len(handle.unseeded), 2), dtype=np.uint32)
+            handle.settings.keys.bits[handle.unseeded] = bits
+        if self._has_peers:
+            handle.read = None  # How far it has been read differs between the processes.
+        self.runner.add(handle)
+
+    def use_cache(self, cache: Cache) -> None:
+        """Gives each replica this cache, which must hold no sequence, in place of its own."""
+        self.config = cache.config
+        if self._identifies and self.identity is None:
+            with self.compiler.waiting():
+                self.identity = identify(self.runner.device.model, cache)
+        self.runner.use_cache(cache, cache.config.max_seqs)
+        if self._identifies:
+            self.runner.device.switch_model(self.identity)
+
+    def use_model(self, model: FlatModel, identity: Any) -> None:
+        """If its identity is new, the samples under way compute their tokens anew."""
+        is_new = not np.array_equal(identity, self.identity)
+        self.runner.device.use_model(model)
+        self.identity, self.is_stalled = identity, False
+        if is_new and self.has_cache:
+            with self.guarded():
+                self.runner.vacate()
+                self.runner.device.switch_model(identity)
+
+    @property
+    def has_cache(self) -> bool:
+        return self.runner.device.cache is not None
+
+    def read_cache(self, replica: int = 0, vacates: bool = False) -> Cache:
+        """A replica's cache, which no step consumes before the next call."""
+        with self.guarded():
+            self._ensure_cache()
+            self.runner.vacate() if vacates else self.runner.settle()
+        cache = self.replicas.take(self.runner.device.cache, replica)
+        is_in_use = self.runner.handles and not vacates and self.replicas.count == 1
+        return copy_arrays(cache) if is_in_use else cache
+
+    @contextlib.contextmanager
+    def guarded(self) -> Any:
+        """For programs that consume the cache. Should one fail, the next call makes a new cache."""
+        try:
+            yield
+        except Exception as error:
+            self.runner.use_cache(None)
+            traceback.clear_frames(error.__traceback__)  # They hold the pool.
+            if not self._is_donated:
+                for handle in list(self.runner.handles):
+                    self.runner.end(handle, error)
+            raise
+
+    @property
+    def _is_donated(self) -> bool:
+        return any(weight.is_deleted() for weight in self.runner.device.model.weights)
+
+    def _ensure_cache(self) -> None:
+        if not self.has_cache:
+            with self.compiler.waiting():
+                cache = init(
+                    self.config, mesh=self._mesh, head_axis=self.replicas.placement.head_axis
+                )
+            self.use_cache(cache)
+
+    def _serve(self) -> None:
+        failure: BaseException | None = None
+        try:
+            while not self.is_closed:
+                self._serve_once()
+        except BaseException as error:  # Nobody may be left waiting, whatever went wrong.
+            failure = error
+        self.is_closed, self.compiler.before_waiting = True, None
+        self.runner.use_cache(None)
+        self.runner.device.model = None  # type: ignore[assignment]
+        for handle in list(self.runner.handles):
+            self.runner.end(handle, failure)
+        while self._pending:
+            self._inbox.put(self._pending.pop())
+        self._refuse_orders()
+
+    def _serve_once(self) -> None:
+        runner = self.runner
+        self._receive(waits=self.is_stalled or not runner.has_work)
+        steps = 1 if runner.is_streaming else STEPS_AT_ONCE
+        if self._has_peers:
+            orders, steps = self._agree(steps)
+        else:
+            orders, self._pending = self._pending, []
+        for order in orders:
+            self._obey(order)
+        if self.is_closed or not runner.has_work:
+            return
+        if self._is_donated:
+            was_stalled, self.is_stalled = self.is_stalled, True
+            for handle in () if was_stalled else list(runner.handles):
+                handle.notify()
+            return
+        runner.resume()
+        with contextlib.suppress(Exception), self._settings.applied(), self.guarded():
+            # Making the cache takes long enough for a burst of calls to arrive, so it is a turn.
+            runner.turn(steps) if self.has_cache else self._ensure_cache()
+
+    def _receive(self, waits: bool) -> None:
+        """Moves orders from the inbox to `_pending`."""
+        if waits:
+            self.runner.rest()
+        lingers = _MOST_LINGERS * waits
+        with contextlib.suppress(queue.Empty):
+            order = self._inbox.get(waits, _LINGER if self._pending else None)
+            while True:
+                self._pending += filter(None, [order])
+                is_burst = lingers > 0 and order is not None and order.verb == "add"
+                order, lingers = self._inbox.get(is_burst, _LINGER), lingers - 1
+
+    def _agree(self, steps: int) -> tuple[list[_Order], int]:
+        """The pending orders that all processes have, and the first process's number of steps."""
+        assert self._mesh is not None
+        pending = self._pending = [o for o in self._pending if not (o.handle and o.handle.is_over)]
+        if not self.runner.has_work and all(order.verb == "close" for order in pending):
+            return pending, steps  # The others are idle too, and would never answer.
+        ripe = [o for o in pending if o.verb != "cancel" or o.handle.serial is not None]  # type: ignore[union-attr]
+        for order in ripe:
+            order.name = order.name or _name_order(order)
+        places, steps = agree(self._mesh, [order.name for order in ripe], steps)
+        orders = [ripe[place] for place in places]
+        self._pending = [order for order in pending if order not in orders]
+        return orders, steps
+
+    def _obey(self, order: _Order) -> None:
+        if order.settings is not None and order.settings != self._settings:
+            self._settings = order.settings
+            self.runner.device.forget_programs()
+        try:
+            if self.is_closed:
+                raise EngineClosedError
+            with self._settings.applied():
+                _answer(order, order.work(self), None)
+        except Exception as error:
+            _answer(order, None, error)
+
+    def _refuse_orders(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                if (order := self._inbox.get_nowait()) is not None:
+                    _answer(order, None, EngineClosedError())
+
+
+def _answer(order: _Order, result: Any, error: BaseException | None) -> None:
+    if order.reply is not None:
+        order.reply.put((result, error))
+    elif error is not None and order.verb == "add":
+        order.handle.end(error)  # type: ignore[union-attr]
+
+
+def _name_order(order: _Order) -> int:
+    if (handle := order.handle) is None or order.verb == "cancel":
+        return name_call(order.verb, handle and handle.serial)
+    has_code = handle.processor is not None, handle.ends_after is not None
+    return name_call(list(handle.prompts), handle.requests, len(handle.samples), has_code)
+
+
+@atexit.register
+def _close_all() -> None:
+    """A daemon thread that is inside XLA when the interpreter ends would abort the process."""
+    for worker in list(_running):
+        worker.close()

@@ -1,0 +1,94 @@
+"""An `LLM`'s model in its engine: following its changes, and saving and restoring its prefixes."""
+
+import functools
+import os
+import threading
+import warnings
+
+import numpy as np
+
+import jaxkv
+from jaxkv import Cache, CacheConfig
+from jaxkv.cache.state import abstract_cache
+from jaxkv.engine.replicas import Replicas
+from jaxkv.engine.thread import Engine, Worker
+from jaxkv.identity.hashing import COMPILES_ANEW
+from jaxkv.llm.weights import Weights
+from jaxkv.saving.restoring import read_fingerprint
+from jaxkv.saving.writing import save_together
+
+
+class ServedModel:
+    """Any thread may call it. All that touches a device is done by the engine's."""
+
+    def __init__(
+        self, weights: Weights, config: CacheConfig, replicas: Replicas, token_budget: int | None
+    ) -> None:
+        self.weights, self.config, self._replicas = weights, config, replicas
+        self._abstract_cache = abstract_cache(config, replicas.placement)
+        self.vocab_size = weights.vocab_size(self._abstract_cache)
+        self.engine = Engine(weights.flat, config, replicas, token_budget)
+        # Callers alone take it, so that one of them takes up a change. A signal may re-enter it.
+        self._lock = threading.RLock()
+
+    @property
+    def cache(self) -> Cache:
+        return self.engine.call("cache", Worker.read_cache)
+
+    def follow_model(self) -> None:
+        """Takes up what has changed in place, as under an optimizer of NNX."""
+        with self._lock:
+            if not self.weights.is_current:
+                self.use_model(self.weights.model)
+
+    def use_model(self, model: object) -> None:
+        """Runs this model, as it is now, from the next step on. One that is unfit is refused."""
+        with self._lock:
+            if self.engine.call("model", functools.partial(self._replace_weights, model)):
+                warnings.warn(COMPILES_ANEW, stacklevel=3)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        def save(worker: Worker) -> None:
+            read = functools.partial(worker.read_cache, vacates=True)
+            caches = [functools.partial(read, replica) for replica in range(self._replicas.count)]
+            save_together(path, caches, self.weights.fingerprint())
+
+        self.follow_model()
+        self.engine.call("save", save)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        def restore(worker: Worker) -> None:
+            fingerprint, where = (
+                self.weights.fingerprint(read_fingerprint(path)),
+                self._replicas.placement,
+            )
+            cache = jaxkv.restore(
+                path,
+                self.config,
+                fingerprint=fingerprint,
+                mesh=where.mesh,
+                head_axis=where.head_axis,
+            )
+            cache = jaxkv.release(cache, np.arange(self.config.max_seqs))
+            with worker.guarded():
+                worker.use_cache(cache)
+
+        self.follow_model()
+        self.engine.call("restore", restore)
+
+    def _replace_weights(self, model: object, worker: Worker) -> bool:
+        """Says if it compiles anew only because the model is no pytree."""
+        old = self.weights
+        new = Weights(model, self.config.layers, self._replicas, old)
+        if (vocab_size := new.vocab_size(self._abstract_cache)) != self.vocab_size:
+            raise ValueError(
+                f"the model must have a vocabulary of {self.vocab_size}, got {vocab_size}"
+            )
+        identity = new.identify(self._abstract_cache)
+        loses_programs = not new.flat.skeleton.keeps_programs and worker.has_cache
+        is_same = model is old.model and np.array_equal(identity, worker.identity)
+        if loses_programs and is_same and not old.is_donated:
+            return False  # Nothing that it closes over has changed, so its programs still serve.
+        self.weights = new
+        worker.use_model(new.flat, identity)
+        return loses_programs

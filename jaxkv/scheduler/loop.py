@@ -1,0 +1,113 @@
+"""Decisions, starts and steps, joined in one compiled loop."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv._xla.loops import one_of, sum_i32, while_loop
+from jaxkv.cache.batching import Shape
+from jaxkv.cache.state import Cache
+from jaxkv.identity.flat import Model
+from jaxkv.scheduler.planning import shorten
+from jaxkv.scheduler.queue import Action, Queue
+from jaxkv.scheduler.shapes import StepKind, StepShapes, count_weights
+from jaxkv.scheduler.starts import start_entries
+from jaxkv.scheduler.steps import close_step, forward, open_step, plan_next, record
+from jaxkv.scheduler.table import NEVER
+
+State = tuple[Cache, Queue]
+
+
+def run(
+    model: Model,
+    cache: Cache,
+    queue: Queue,
+    steps: jax.Array | int = NEVER,
+    forks: bool = True,
+    rows: int | None = None,
+) -> State:
+    """Runs until no entry is left, or until the next thing to do is a step too many.
+
+    If the queue may score, all its entries must.
+
+    Args:
+      forks: Whether a request may have two samples.
+      rows: The most entries that can run at once, if that is less than the queue's rows.
+    """
+    platform = cache.placement.platform
+    shapes = StepShapes.of(queue.sizes, rows or len(queue.rows), count_weights(model), platform)
+
+    def goes_on(state: State) -> jax.Array:
+        return state[1].action == int(Action.DECIDE)
+
+    def iteration(state: State) -> State:
+        bare, sampler = state[1].split()
+        cache, bare = start_entries(state[0], bare, forks)
+        return run_steps(model, cache, bare.join(sampler), steps, shapes)
+
+    # Each iteration but the last runs a step, which feeds the first-ranked entry a token or more.
+    most = len(queue.table) * cache.config.max_seq_len + 1
+    queue = queue.then(Action.DECIDE).replace(steps=jnp.int32(0))
+    return while_loop(goes_on, iteration, (cache, queue), max_steps=most)
+
+
+def run_steps(
+    model: Model, cache: Cache, queue: Queue, steps: jax.Array | int, shapes: StepShapes
+) -> State:
+    """Runs steps until one calls for a decision, or until the queue has counted so many."""
+    scores = queue.sizes.scores
+    every_shape = list(dict.fromkeys(shapes.scoring)) if scores else shapes.generating
+
+    def goes_on(state: State) -> jax.Array:
+        return (state[1].action == int(Action.STEP)) & (state[1].steps < steps)
+
+    def iteration(state: State) -> State:
+        bare, sampler = state[1].split()
+        if scores:
+            places = jnp.array([every_shape.index(shape) for shape in shapes.scoring], jnp.int32)
+            index = places[bare.kind - int(StepKind.SCORE_LAST)]
+        else:
+            bare, index = _fit_step(bare, shapes, may_split=steps == NEVER)
+        cache, step = open_step(state[0], bare)
+
+        def run_model(shape: Shape, cache: Cache) -> tuple[Cache, Any]:
+            cache, output = forward(model, cache, bare, step, shape, scores)
+            return cache, output._replace(logits=None) if scores else output
+
+        def in_shape(shape: Shape, carry: tuple[Cache, Any]) -> tuple[Cache, Any]:
+            cache, output = run_model(shape, carry[0])
+            # XLA would give each shape's logits a layout of their own, unless they are flat.
+            return cache, jax.tree.map(jnp.ravel, output)
+
+        runs = [functools.partial(in_shape, shape) for shape in every_shape]
+        _, like = jax.eval_shape(functools.partial(run_model, every_shape[0]), cache)
+        output = jax.tree.map(lambda leaf: jnp.zeros(leaf.size, leaf.dtype), like)
+        cache, output = one_of(index, runs, (cache, output), cache.placement.platform)
+        output = jax.tree.map(lambda flat, leaf: flat.reshape(leaf.shape), output, like)
+        cache, closed = close_step(cache, bare, step)
+        queue = record(cache, closed.join(sampler), output)
+        return cache, plan_next(cache, queue, closed.has_preempted)
+
+    most = len(queue.table) * cache.config.max_seq_len
+    return while_loop(goes_on, iteration, (cache, queue), max_steps=most)
+
+
+def _fit_step(
+    queue: Queue, shapes: StepShapes, may_split: jax.Array | bool
+) -> tuple[Queue, jax.Array]:
+    """The step cut to its quickest shape, and that shape's index in `shapes.generating`.
+
+    A caller that counts steps expects each to do all that was planned. So without `may_split`,
+    a shorter shape is taken only if it holds the whole step.
+    """
+    if not shapes.shorter:
+        return queue, queue.kind
+    index, most = queue.kind, jnp.int32(queue.sizes.token_budget)
+    for shorter in reversed(shapes.shorter):
+        serves = jnp.where(may_split, shorter.serves, shorter.tokens)
+        suits = (queue.kind == int(StepKind.PREFILL)) & (sum_i32(queue.rows.count) <= serves)
+        index = jnp.where(suits, shapes.generating.index(shorter.shape), index)
+        most = jnp.where(suits, shorter.tokens, most)
+    return shorten(queue, most), index

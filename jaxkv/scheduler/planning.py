@@ -1,0 +1,90 @@
+"""Sharing the next step's tokens among the running rows."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv._xla.loops import sum_i32
+from jaxkv.cache.capacity import grant, next_checkpoint, serve_in_turn
+from jaxkv.cache.state import Cache
+from jaxkv.scheduler.queue import Queue, Rows
+from jaxkv.scheduler.shapes import StepKind
+from jaxkv.scheduler.table import NEVER
+
+
+def plan(cache: Cache, queue: Queue) -> tuple[Queue, jax.Array]:
+    """Sets each row's count and the step's kind, and says which rows got nothing for want of room.
+
+    The pool serves rows by rank, so the first always advances.
+    """
+    rows, budget = queue.rows, queue.sizes.token_budget
+    is_scored = rows.running & queue.is_scored(rows.entry)
+    if queue.sizes.scores:
+        wanted, goes_alone = _wanted_with_scores(cache, queue, is_scored)
+    else:
+        wanted = _within_budget(_wanted(cache, queue, 1), rows, budget)
+    counts = grant(cache, rows.slot, wanted, rows.entry[None] < rows.entry[:, None])
+    kind = jnp.where(counts.max() > 1, int(StepKind.PREFILL), int(StepKind.DECODE))
+    if queue.sizes.scores:
+        # Logits take a third of a step's time, and a context or a one-letter answer needs few.
+        needs_many = (counts > 0) & (rows.computed + counts > queue.num_tokens(rows.entry))
+        many = jnp.where(goes_alone, int(StepKind.SCORE_ALONE), int(StepKind.SCORE_SHARED))
+        scoring = jnp.where(needs_many.any(), many, int(StepKind.SCORE_LAST))
+        kind = jnp.where((is_scored & (counts > 0)).any(), scoring, kind)
+    starved = (wanted > 0) & (counts == 0)
+    return queue.replace(rows=rows.replace(count=counts), kind=kind.astype(jnp.int32)), starved
+
+
+def shorten(queue: Queue, tokens: jax.Array | int) -> Queue:
+    """Cuts the planned step down to so many tokens. The rest are left to the next."""
+    rows = queue.rows
+    return queue.replace(rows=rows.replace(count=_within_budget(rows.count, rows, tokens)))
+
+
+def needs_preemption(queue: Queue, starved: jax.Array) -> jax.Array:
+    """Whether the last-ranked row must give way. If it alone is starved, it loses less by waiting."""
+    return (starved & (queue.rows.entry < queue.rows.entry.max())).any()
+
+
+def _wanted_with_scores(
+    cache: Cache, queue: Queue, is_scored: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The tokens that each row is to be fed, and whether they are all the first row's.
+
+    Among many rows, each has only a few logits. One or two long texts go faster alone, but no row
+    that generates is made to wait for that.
+    """
+    rows, budget = queue.rows, queue.sizes.token_budget
+    num_logits = jnp.where(is_scored, jnp.int32(budget // len(rows)), 1)
+    together = _within_budget(_wanted(cache, queue, num_logits), rows, budget)
+    is_first = rows.entry == jnp.where(rows.running, rows.entry, NEVER).min()
+    alone = jnp.where(is_first, jnp.minimum(_wanted(cache, queue, budget), budget), 0)
+    goes_alone = (sum_i32(alone) > sum_i32(together)) & (is_scored == rows.running).all()
+    return jnp.where(goes_alone, alone, together), goes_alone
+
+
+def _wanted(cache: Cache, queue: Queue, num_logits: jax.Array | int) -> jax.Array:
+    """The tokens that each row could be fed, if it gets logits for its last `num_logits`."""
+    rows = queue.rows
+    goal = queue.num_tokens(rows.entry) + num_logits - 1
+    goal = jnp.minimum(goal, queue.final_length(rows.entry))
+    # A prefill pauses where waiting siblings will fork from it, and where a checkpoint is wanted.
+    fork_point, following = queue.context_length(rows.entry) - 1, rows.entry + 1
+    has_sibling = queue.is_new(following) & (queue.request_of(following) == rows.request)
+    goal = jnp.where(has_sibling & (rows.computed < fork_point), fork_point, goal)
+    goal = jnp.minimum(goal, next_checkpoint(cache, rows.slot))
+    return jnp.where(rows.running, goal - rows.computed, 0)
+
+
+def _within_budget(wanted: jax.Array, rows: Rows, budget: jax.Array | int) -> jax.Array:
+    """Each decoding row gets its token, and the first prefill half of what is left.
+
+    The rest goes to the shortest prefills first. So a long prompt neither starves nor keeps a
+    short one waiting.
+    """
+    entry, wanted = rows.entry, jnp.minimum(wanted, budget + 1)
+    is_first = entry == jnp.where(wanted > 1, entry, NEVER).min()
+    half = (budget - sum_i32(wanted == 1) + 1) // 2
+    head_start = jnp.where(is_first, jnp.minimum(wanted, half), 0)
+    theirs, own = wanted[None], wanted[:, None]
+    is_ahead = (theirs < own) | ((theirs == own) & (entry[None] < entry[:, None]))
+    return head_start + serve_in_turn(wanted - head_start, budget - sum_i32(head_start), is_ahead)

@@ -1,0 +1,45 @@
+"""A queue for one call of `generate` or `score`, inside a caller's `jit`."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv._xla.loops import iota
+from jaxkv._xla.masked import take_rows
+from jaxkv.cache.state import Cache
+from jaxkv.scheduler.order import batch_order, prefix_order
+from jaxkv.scheduler.queue import Queue, Sizes, usual_token_budget
+from jaxkv.scheduler.requests import Requests
+from jaxkv.scheduler.table import Table
+
+
+def fill_queue(
+    cache: Cache,
+    prompts: jax.Array,
+    samples: Requests,
+    outputs: int,
+    order: str,
+    token_budget: int | None,
+    scores: bool = False,
+) -> tuple[Queue, jax.Array]:
+    """A queue of exactly these samples, and the entry that each of them got.
+
+    It reads the prompts where they are, and has room for so many `outputs` of each sample.
+    """
+    assert samples.settings is not None
+    config, (count, width), size = cache.config, prompts.shape, len(samples)
+    rows, n = min(config.max_seqs, size), size // count
+    budget = token_budget or usual_token_budget(cache.placement.platform, rows)
+    rows = min(rows, budget)
+    sizes = Sizes(config, size, size * outputs, rows, min(budget, rows * width), scores)
+    if order == "prefix":
+        ranked = prefix_order(prompts, samples.length[::n], samples.salt[::n], config.block_size)
+    else:
+        ranked = jnp.asarray(batch_order(count, order))
+    sources = (ranked[:, None] * n + iota(n)[None]).ravel()
+    table = Table.of(config, samples).replace(output_start=iota(size) * outputs)
+    queue = Queue.empty(sizes, samples.settings.stages).replace(
+        table=take_rows(table, sources).replace(id=iota(size)),
+        prompts=prompts.ravel(),
+        size=jnp.int32(size),
+    )
+    return queue, jnp.zeros(size, jnp.int32).at[sources].set(iota(size))
