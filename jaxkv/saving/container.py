@@ -3,6 +3,7 @@
 The safetensors package wants all tensors in memory at once, which would double the pool.
 """
 
+import itertools
 import json
 import math
 import os
@@ -20,6 +21,7 @@ from jaxkv.status import CacheError
 FORMAT, VERSION = "jaxkv", 3
 MAX_HEADER = 2**20
 
+_READ_BYTES = 2**18
 _CHECKSUMS = "checksums"  # The last tensor: the CRC-32 of the header, then of each other tensor.
 _DTYPES = {
     "U64": np.dtype(np.uint64),
@@ -47,25 +49,38 @@ class Tensor(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
+class Piece(NamedTuple):
+    """A part of a tensor: one row, or several that follow each other."""
+
+    name: str
+    first_row: int
+    values: np.ndarray
+
+
 def write(
     file: IO[bytes],
     metadata: Mapping[str, str],
-    tensors: Mapping[str, tuple[Tensor, Iterable[np.ndarray]]],
+    tensors: Mapping[str, Tensor],
+    pieces: Iterable[Piece],
 ) -> None:
-    """Writes tensors, each from its chunks of rows."""
+    """Writes tensors from pieces that come in any order, and reads them back for the checksums."""
     # Wide types go first, so that every tensor of bookkeeping or K and V is aligned.
-    names = sorted(tensors, key=lambda name: -tensors[name][0].dtype.itemsize)
-    layout = {name: tensors[name][0] for name in names}
-    layout[_CHECKSUMS] = Tensor(_DTYPES["U8"], (len(names) + 1, 4))
+    layout = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    sizes = [tensor.nbytes for tensor in layout.values()]
+    layout[_CHECKSUMS] = Tensor(_DTYPES["U8"], (len(layout) + 1, 4))
     header = _header({"format": FORMAT, "version": str(VERSION), **metadata}, layout)
+    starts = dict(zip(layout, itertools.accumulate(sizes, initial=len(header)), strict=True))
     file.write(header)
-    checksums = [zlib.crc32(header)]
-    for name in names:
+    for name, first_row, values in pieces:
+        dtype, (_, *row) = layout[name]
+        file.seek(starts[name] + first_row * math.prod(row) * dtype.itemsize)
+        file.write(_bytes_of(np.ascontiguousarray(values)))
+    file.seek(0)
+    checksums = []
+    for size in (len(header), *sizes):
         checksums.append(0)
-        for rows in tensors[name][1]:
-            data = _bytes_of(np.ascontiguousarray(rows))
-            checksums[-1] = zlib.crc32(data, checksums[-1])
-            file.write(data)
+        for done in range(0, size, _READ_BYTES):
+            checksums[-1] = zlib.crc32(file.read(min(_READ_BYTES, size - done)), checksums[-1])
     file.write(np.array(checksums, "<u4").tobytes())
 
 

@@ -22,7 +22,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         if os.path.exists(target) and not os.path.isfile(target):
             raise OSError(errno.EINVAL, "Not a regular file")
         descriptor, draft = tempfile.mkstemp(".tmp", f"{name[:50]}.", folder)
-        with open(descriptor, "wb") as file:
+        with open(descriptor, "w+b") as file:
             yield file
             file.flush()
             os.fsync(descriptor)

@@ -1,7 +1,9 @@
 """From a cache to a file."""
 
+import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,17 +15,20 @@ from jaxkv.blocks.checkpoints import Holds
 from jaxkv.blocks.state import BlockState, exact_total
 from jaxkv.cache.audit import check
 from jaxkv.cache.state import Cache, host_block_state
-from jaxkv.config import recurrent_layers, state_bytes
+from jaxkv.config import CacheConfig, groups_of, recurrent_layers, state_bytes
 from jaxkv.layers import PagedLayer
 from jaxkv.placement import Placement
 from jaxkv.recurrent import StatePool
 from jaxkv.saving import container, schema
 from jaxkv.saving.configs import config_text
-from jaxkv.saving.container import Tensor
+from jaxkv.saving.container import Piece, Tensor
 from jaxkv.saving.files import replacing
 from jaxkv.saving.schema import CheckpointContents, Contents, Path
 
-Tensors = dict[str, tuple[Tensor, Iterable[np.ndarray]]]  # Each with its chunks of rows.
+# The bookkeeping, by the tensors' names in the file. It also says where the rest is to be found:
+# `block_source` and `checkpoint_source` count the caches, and the file gets no tensor for them,
+# nor for `block_id`, `block_unwritten`, `checkpoint_row` and `seq_row`.
+Tables = dict[str, np.ndarray]
 
 
 def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
@@ -43,20 +48,101 @@ def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
       ValueError: An open step has already replaced a recurrent state. Commit it first.
       OSError: The file cannot be written. An earlier one is left as it was.
     """
-    state, fingerprint = host_block_state(cache, "save"), schema.checked_fingerprint(fingerprint)
+    save_together(path, [lambda: cache], fingerprint)
+
+
+def save_together(path: Path, caches: Sequence[Callable[[], Cache]], fingerprint: str) -> None:
+    """Writes one file with the prefixes of caches that share a config, a hash key and a model.
+
+    Each cache is made twice, the same both times, and dropped before the next is made. If there
+    are several, none may have a running sequence.
+    """
+    schema.checked_fingerprint(fingerprint)
+    configs, parts = zip(*(_tabulate(make()) for make in caches), strict=True)
+    config, tables = configs[0], _merge(parts)
+    layout = _lay_out(config, tables)
+    roomy = dataclasses.replace(
+        config,
+        num_blocks=max(config.num_blocks, len(tables["block_state"])),
+        num_checkpoints=max(config.num_checkpoints or 0, len(tables.get("checkpoint_state", ())))
+        or config.num_checkpoints,
+    )
+
+    def pieces() -> Iterator[Piece]:
+        for name in layout.keys() & tables.keys():
+            yield Piece(name, 0, tables[name].astype(layout[name].dtype, copy=False))
+        for source, make in enumerate(caches):
+            yield from _export(make(), source, tables)
+
+    metadata = {"fingerprint": fingerprint, "config": config_text(roomy)}
+    with replacing(path) as file:
+        container.write(file, metadata, layout, pieces())
+
+
+def _tabulate(cache: Cache) -> tuple[CacheConfig, Tables]:
+    state = host_block_state(cache, "save")
     # A file that cannot be restored must not replace one that can.
     check(cache.replace(block_state=state))
     slots = np.flatnonzero(state.seqs.length != NONE)
-    tensors = _block_tensors(state, cache.pages, slots)
+    of_states = {} if cache.states is None else _tabulate_states(state, slots)
+    return cache.config, _tabulate_blocks(state, slots) | of_states
+
+
+def _merge(parts: Sequence[Tables]) -> Tables:
+    """The caches' tables as one, in an order of eviction that takes from each cache in turn."""
+    if len(parts) > 1 and any(len(part["seq_slot"]) for part in parts):
+        raise ValueError("caches with running sequences cannot be saved together")
+    merged = parts[0] | {
+        "clock": np.max([part["clock"] for part in parts], axis=0),
+        "totals": np.sum([part["totals"] for part in parts], axis=0),
+    }
+    for kind in ("block", "checkpoint") if "checkpoint_state" in merged else ("block",):
+        names = [name for name in merged if name.startswith(kind)]
+        joined = {name: np.concatenate([part[name] for part in parts]) for name in names}
+        counts = [len(part[f"{kind}_state"]) for part in parts]
+        joined[f"{kind}_source"] = np.repeat(np.arange(len(parts)), counts)
+        tier = np.minimum(joined[f"{kind}_state"], schema.HELD)
+        order = np.lexsort((np.concatenate([np.arange(-count, 0) for count in counts]), tier))
+        # Of equal idle blocks the last stays, so that a prefix still outlasts all that follow it.
+        idle, held = order[tier[order] < schema.HELD][::-1], order[tier[order] == schema.HELD]
+        _, last = np.unique(joined[f"{kind}_digest"][idle], axis=0, return_index=True)
+        kept = np.concatenate([idle[np.sort(last)][::-1], held])
+        merged |= {name: column[kept] for name, column in joined.items()}
+    return merged
+
+
+def _lay_out(config: CacheConfig, tables: Tables) -> dict[str, Tensor]:
+    blocks, seqs, entries = (len(tables[n]) for n in ("block_state", "seq_slot", "seq_blocks"))
+    layout = schema.contents_layout(config, blocks, seqs, entries)
+    for group in range(len(groups_of(config))):
+        layout |= schema.pages_layout(config, group, int((tables["block_group"] == group).sum()))
+    if recurrent_layers(config):
+        checkpoints = len(tables["checkpoint_state"])
+        layout |= schema.checkpoints_layout(checkpoints, seqs)
+        layout |= schema.states_layout(config, seqs + checkpoints)
+    return layout
+
+
+def _export(cache: Cache, source: int, tables: Tables) -> Iterator[Piece]:
+    """The K, V and states that the file takes from one cache, a block or a state at a time."""
+    for group in range(len(groups_of(cache.config))):
+        in_group = np.flatnonzero(tables["block_group"] == group)
+        places = np.flatnonzero(tables["block_source"][in_group] == source)
+        blocks, unwritten = (tables[n][in_group[places]] for n in ("block_id", "block_unwritten"))
+        for part, name in enumerate(schema.pages_layout(cache.config, group, 0)):
+            rows = _page_rows(cache.pages, group, part, blocks, unwritten)
+            yield from map(Piece, itertools.repeat(name), places.tolist(), rows)
     if cache.states is not None:
-        tensors |= _state_tensors(state, cache.states, slots)
-    metadata = {"fingerprint": fingerprint, "config": config_text(cache.config)}
-    with replacing(path) as file:
-        container.write(file, metadata, tensors)
+        ids = np.concatenate([tables["seq_row"], tables["checkpoint_row"]]).astype(np.int32)
+        sources = np.pad(tables["checkpoint_source"], (len(tables["seq_row"]), 0))
+        places = np.flatnonzero(sources == source)
+        for nth, name in enumerate(schema.states_layout(cache.config, 0)):
+            rows = _state_rows(cache.states, nth, ids[places])
+            yield from map(Piece, itertools.repeat(name), places.tolist(), rows)
 
 
-def _block_tensors(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensors:
-    """The tensors of the blocks and of the sequences in `slots`, from bookkeeping on the host."""
+def _tabulate_blocks(state: Any, slots: np.ndarray) -> Tables:
+    """The blocks, and the sequences in `slots`, from bookkeeping on the host."""
     config, pool, seqs, size = state.config, state.pool, state.seqs, state.config.block_size
     row, group, logical_block = np.nonzero(
         schema.table_mask(config, seqs.first[slots], seqs.length[slots])
@@ -76,7 +162,7 @@ def _block_tensors(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensor
         adopter=state.model.adopter,
         awaits_adoption=np.reshape(state.model.awaits_adoption, 1),
         clock=np.reshape(pool.clock, 1),
-        totals=np.array([exact_total(state.totals, name) for name in schema.TOTALS]),
+        totals=np.array([exact_total(state.totals, name) for name in schema.TOTALS], "u8"),
         block_state=block_state,
         block_group=np.concatenate([state.group[blocks[:idle]], group[first_entry]]),
         block_tokens=np.where(is_token, state.tokens[blocks], 0),
@@ -92,21 +178,12 @@ def _block_tensors(state: Any, pages: Pages | None, slots: np.ndarray) -> Tensor
         seq_resume=seqs.resume[slots],
         seq_blocks=idle + entries,
     )
-    tensors = _whole(
-        contents, schema.contents_layout(config, len(blocks), len(slots), len(entries))
-    )
     unwritten = np.where(is_token[..., None], gaps, 0xFF)
-    for nth_group in range(state.groups):
-        in_group = contents.block_group == nth_group
-        layout = schema.pages_layout(config, nth_group, int(in_group.sum()))
-        for part, (name, tensor) in enumerate(layout.items()):
-            chunks = _page_chunks(pages, nth_group, part, blocks[in_group], unwritten[in_group])
-            tensors[name] = tensor, chunks
-    return tensors
+    return {**contents._asdict(), "block_id": blocks, "block_unwritten": unwritten}
 
 
-def _state_tensors(state: Any, states: StatePool, slots: np.ndarray) -> Tensors:
-    """The tensors of the checkpoints, and of the live states in `slots`."""
+def _tabulate_states(state: Any, slots: np.ndarray) -> Tables:
+    """The checkpoints, and the live states in `slots`."""
     _check_states_are_intact(state)
     ids = statuses = roles = np.zeros(0, np.int32)
     digests = np.zeros((0, 4))
@@ -119,13 +196,10 @@ def _state_tensors(state: Any, states: StatePool, slots: np.ndarray) -> Tensors:
         place[ids] = np.arange(len(ids))
         holds = holds._replace(ids=np.where(holds.ids == NONE, NONE, place[holds.ids]))
     contents = CheckpointContents(statuses, roles, digests, *holds)
-    tensors = _whole(contents, schema.checkpoints_layout(len(ids), len(slots)))
     # An open first step may have replaced a new sequence's zeros.
     live = np.where(state.seqs.length[slots] > 0, slots, NONE)
-    rows = np.concatenate([live, state.checkpoint_rows(ids)]).astype(np.int32)
-    for nth, (name, tensor) in enumerate(schema.states_layout(state.config, len(rows)).items()):
-        tensors[name] = tensor, _state_chunks(states, nth, rows)
-    return tensors
+    rows = np.asarray(state.checkpoint_rows(ids))
+    return {**contents._asdict(), "seq_row": live, "checkpoint_row": rows}
 
 
 def _check_states_are_intact(state: BlockState) -> None:
@@ -148,15 +222,7 @@ def _in_file_order(pool: Any, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return np.concatenate([idle, held]).astype(np.int32), np.concatenate([idle_states, held_states])
 
 
-def _whole(contents: Any, layout: dict[str, Tensor]) -> Tensors:
-    """The fields of `contents` as tensors that are each written in one chunk."""
-    return {
-        name: (tensor, [getattr(contents, name).astype(tensor.dtype, copy=False)])
-        for name, tensor in layout.items()
-    }
-
-
-def _page_chunks(
+def _page_rows(
     pages: Any, group: int, part: int, blocks: np.ndarray, unwritten: np.ndarray
 ) -> Iterator[np.ndarray]:
     """The values (`part` 0) or scales (1) of blocks, with zeros at the bits of `unwritten`."""
@@ -170,16 +236,16 @@ def _page_chunks(
         if len(row):
             rows = rows.copy()
             rows[row, layer, :, token] = 0
-        yield rows
+        yield from rows
 
 
-def _state_chunks(states: StatePool, nth: int, rows: np.ndarray) -> Iterator[np.ndarray]:
+def _state_rows(states: StatePool, nth: int, rows: np.ndarray) -> Iterator[np.ndarray]:
     """`rows` of the pool's `nth` array, with zeros for a row of NONE."""
     chunk_rows = schema.rows_per_chunk(state_bytes(states.config), states.rows)
     export = _to_every_device(_export_leaf, states.placement)
     for start in range(0, len(rows), chunk_rows):
         chunk = rows[start : start + chunk_rows]
-        yield np.asarray(export(states, np.resize(chunk, chunk_rows), nth))[: len(chunk)]
+        yield from np.asarray(export(states, np.resize(chunk, chunk_rows), nth))[: len(chunk)]
 
 
 def _export_part(pages: Pages, blocks: jax.Array, which: tuple[PagedLayer, int]) -> Any:

@@ -79,13 +79,10 @@ def rewrite(path, tensors=None, **metadata):
     """Changes a file's tensors or metadata, and gives it checksums that agree."""
     with safe_open(path, "numpy") as file:
         metadata = file.metadata() | metadata
-    tensors = {
-        name: (container.Tensor(values.dtype, values.shape), [values])
-        for name, values in (tensors or load_file(path)).items()
-        if name != "checksums"
-    }
-    with open(path, "wb") as file:
-        container.write(file, metadata, tensors)
+    tensors = {n: x for n, x in (tensors or load_file(path)).items() if n != "checksums"}
+    layout = {name: container.Tensor(x.dtype, x.shape) for name, x in tensors.items()}
+    with open(path, "w+b") as file:
+        container.write(file, metadata, layout, [(name, 0, x) for name, x in tensors.items()])
 
 
 def as_version_2(path):

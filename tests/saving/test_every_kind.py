@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file
 
 import jaxkv
 from jaxkv.saving import configs
+from jaxkv.saving.writing import save_together
 from tests.marks import slow
 from tests.saving import hybrid_scene as scene
 from tests.saving.hybrid_scene import CONFIG, OLD, RUNNING, STALE, STATE, UNPUBLISHED
@@ -94,6 +96,32 @@ def test_a_model_that_is_recurrent_alone(tmp_path):
     restored = jaxkv.restore(tmp_path / "again")
     assert_holds_the_scene(restored)
     assert saved_bytes(restored, tmp_path) == before
+
+
+def test_replicas_are_saved_together(cache, tmp_path):
+    forked, other, newest = [*OLD[:8], 1, 2, 3, 4, 5], list(range(50, 63)), list(range(30, 39))
+    made = []
+
+    def serve(*prompts):
+        assert [pages() for pages in made] == [None] * len(made)
+        replica = jaxkv.init(CONFIG, key=jax.random.key(5))
+        for tokens in prompts:
+            replica = jaxkv.release(scene.start(replica, 0, tokens)[0], [0])
+        made.append(weakref.ref(replica.pages))
+        return replica
+
+    path, prompts = tmp_path / "both", (OLD, other, forked, newest)
+    save_together(path, [lambda: serve(OLD, newest), lambda: serve(other, forked)], "")
+    tensors = load_file(path)
+    assert (len(tensors["block_state"]), len(tensors["checkpoint_state"])) == (3 * 9, 9)
+    restored = jaxkv.restore(path)
+    assert [hit(restored, tokens) for tokens in prompts] == [12, 12, 12, 8]
+    for tokens in prompts:
+        assert_holds(scene.start(restored, 0, tokens)[0], 0, tokens)
+    small = jaxkv.restore(path, dataclasses.replace(CONFIG, num_checkpoints=2))
+    assert [hit(small, tokens) for tokens in prompts] == [0, 0, 12, 8]
+    with pytest.raises(ValueError, match="running sequences"):
+        save_together(path, [lambda: cache] * 2, "")
 
 
 def test_a_mesh(path, tmp_path):
