@@ -1,6 +1,5 @@
 """Reads text and JSON Lines files as people save them, a line at a time."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -19,13 +18,6 @@ MAX_NESTING = 64
 Source = str | os.PathLike[str]
 
 _GZIP = b"\x1f\x8b"
-# UTF-32 first, as its little-endian mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _STRING_OR_FILLER = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++')
 
@@ -38,26 +30,24 @@ def source_name(path_or_dash: Source) -> str:
 def read_lines(path_or_dash: Source) -> Iterator[tuple[int, str]]:
     """The lines of a file that are not blank, numbered from 1 and without their line ends.
 
-    "-" is standard input. The file may be gzipped, and is UTF-8 unless a byte order mark says
-    UTF-16 or UTF-32.
+    "-" is standard input. The file may be gzipped, and in UTF-8, UTF-16 or UTF-32.
 
     Raises:
       ValueError: A line is not text, or has more than `MAX_LINE` characters.
       OSError: The file cannot be opened.
     """
-    with _open_text(path_or_dash) as text:
-        for number in itertools.count(1):
-            try:
-                line = _checked(text.readline(MAX_LINE + 1))
-            except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-                cause = error if isinstance(error, ValueError) else f"damaged gzip data ({error})"
-                raise ValueError(f"{source_name(path_or_dash)}, line {number}: {cause}") from None
-            if not line:
-                return
-            # Any line may start with a mark, where files were joined.
-            line = line.removesuffix("\n").lstrip("\ufeff")
-            if line and not line.isspace():
-                yield number, line
+    number = 1
+    try:
+        with _open_text(path_or_dash) as text:
+            while line := _checked(text.readline(MAX_LINE + 1)):
+                # Any line may start with a byte order mark, where files were joined.
+                line = line.removesuffix("\n").lstrip("\ufeff")
+                if line and not line.isspace():
+                    yield number, line
+                number += 1
+    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        cause = error if isinstance(error, ValueError) else f"damaged gzip data ({error})"
+        raise ValueError(f"{source_name(path_or_dash)}, line {number}: {cause}") from None
 
 
 def parse_json(line: str, where: str) -> Any:
@@ -110,14 +100,10 @@ def _open_text(path_or_dash: Source) -> Iterator[io.TextIOWrapper]:
         file = sys.stdin.buffer if is_stdin else stack.enter_context(open(path_or_dash, "rb"))
         stream = _Peeked(file)
         if stream.start.startswith(_GZIP):
-            try:
-                stream = _Peeked(gzip.GzipFile(fileobj=io.BufferedReader(stream)))
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                name = source_name(path_or_dash)
-                raise ValueError(f"{name}, line 1: damaged gzip data ({error})") from None
-        marked = (name for mark, name in _MARKS.items() if stream.start.startswith(mark))
+            stream = _Peeked(gzip.GzipFile(fileobj=io.BufferedReader(stream)))
+        encoding = json.detect_encoding(stream.start)
         # Bad bytes pass as surrogates, so that the line that holds them can be named.
-        yield io.TextIOWrapper(io.BufferedReader(stream), next(marked, "utf-8"), "surrogateescape")
+        yield io.TextIOWrapper(io.BufferedReader(stream), encoding, "surrogateescape")
 
 
 class _Peeked(io.RawIOBase):

@@ -31,6 +31,7 @@ def test_every_way_to_save_reads_alike(read, encoding, end, pack):
 def test_joined_files_and_tiny_ones(read):
     assert read("a\n".encode("utf-8-sig") * 2) == [(1, "a"), (2, "a")]
     assert read(gzip.compress(b"a\n") * 2) == [(1, "a"), (2, "a")]
+    assert read("a\nb".encode("utf-16-le")) == [(1, "a"), (2, "b")]
     assert read(b"a") == [(1, "a")]
     assert read(b"") == []
 
@@ -46,11 +47,11 @@ def test_standard_input_is_read_and_left_open(monkeypatch):
     ("data", "message"),
     [
         (b"ok\ncaf\xe9\n", "line 2: column 4 is not UTF-8"),
-        ("ok".encode("utf-16-le"), "line 1: expected text, got a NUL"),
+        (b"PK\x03\x04\x14\x00", "line 1: expected text, got a NUL"),
         (gzip.compress(b"one\ntwo\nthree\n")[:-6], "line 4: damaged gzip"),
         (b"\x1f\x8bnot gzip at all", "line 1: damaged gzip"),
     ],
-    ids=["latin-1", "no mark", "cut gzip", "false gzip"],
+    ids=["latin-1", "zip", "cut gzip", "false gzip"],
 )
 def test_what_is_not_text_is_named(read, data, message):
     with pytest.raises(ValueError, match=f"in.txt, {message}"):
