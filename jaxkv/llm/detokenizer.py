@@ -1,18 +1,11 @@
 """From a sample's tokens to its text, as they come."""
 
+import codecs
 import dataclasses
-from collections.abc import Sequence
-
-from tokenizers.decoders import DecodeStream
+import itertools
+from collections.abc import Iterable, Sequence
 
 from jaxkv.llm.tokenizer import Tokenizer
-
-_BROKEN = "\ufffd"  # What bytes decode to that are no character, or only the start of one.
-_MAX_PENDING = 8  # If so many tokens in a row give no text, some of their bytes are invalid.
-_MAX_MISSING = 3  # Bytes of an unfinished character.
-# The bytes 0x80 and 0xA0, as tokens of SentencePiece and of byte-level BPE. Any unfinished
-# character can be finished by repeating one of the two.
-_CONTINUATION_BYTES = ("<0x80>", "<0xA0>", "\u0122", "\u0142")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +24,15 @@ class TextOptions:
     min_tokens: int = 0
 
 
+def decode_whole(
+    tokenizer: Tokenizer, options: TextOptions, tokens: Iterable[int], is_cut: bool
+) -> str:
+    """What a `Detokenizer` gives in all, for a finished sample that has no stop strings."""
+    decoder = _Utf8Decoder(tokenizer, options.continues)
+    skipped = tokenizer.special if options.skip_special_tokens else {}
+    return decoder.add(token for token in tokens if token not in skipped) + decoder.flush(is_cut)
+
+
 class Detokenizer:
     """Gives a sample's text in pieces, and holds back what may turn out to start a stop string.
 
@@ -40,7 +42,7 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
-        self._options, self._decoder = options, _StreamDecoder(tokenizer, options.continues)
+        self._options, self._decoder = options, _Utf8Decoder(tokenizer, options.continues)
         self._skipped = tokenizer.special if options.skip_special_tokens else {}
         self._held = ""
         self.count = 0
@@ -49,7 +51,7 @@ class Detokenizer:
     def add(self, token: int) -> str:
         self.count += 1
         if token not in self._skipped:
-            return self._release(self._decoder.add(token))
+            return self._release(self._decoder.add([token]))
         if self._skipped[token] not in self._stops:
             return ""
         text = self.finish()
@@ -69,6 +71,8 @@ class Detokenizer:
 
     def _release(self, new: str) -> str:
         """The held text and the new, up to a stop string or to what may be the start of one."""
+        if not self._options.stop:
+            return new
         text, old = self._held + new, len(self._held)
         found = [(text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops]
         if found := [match for match in found if match[0] >= 0]:
@@ -82,76 +86,29 @@ class Detokenizer:
         return text[:end]
 
 
-class _StreamDecoder:
-    """The tokenizers library's stream decoder, kept going where bytes are not valid UTF-8.
+class _Utf8Decoder:
+    """Joins the bytes of tokens into characters, with Python's incremental decoder.
 
-    That decoder gives nothing for as long as its text ends in U+FFFD, and has no way to end. It
-    also raises if a bad byte follows a character that was spelled in bytes.
+    The tokenizers library's `DecodeStream` stalls or raises on bytes that are not valid UTF-8.
     """
 
     def __init__(self, tokenizer: Tokenizer, continues: bool) -> None:
-        self._tokenizer = tokenizer
-        self._pending: list[int] = []  # The tokens that have given no text yet.
-        self._restart(tokenizer.word if continues else [])
+        self._tokenizer, self._utf8 = tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
+        # SentencePiece drops the space that starts a text, so one that goes on follows a word.
+        self._before = tokenizer.word if continues else []
 
-    def add(self, token: int) -> str:
-        self._pending.append(token)
-        try:
-            text = self._stream.step(self._tokenizer.backend, token)
-        except Exception as error:  # It raises no narrower class.
-            if "Invalid prefix" not in str(error):
-                raise
-            return self._replayed(self._pending)
-        if text:
-            self._before, self._pending = self._tokenizer.word, []
-            return text
-        return self._forced() if len(self._pending) >= _MAX_PENDING else ""
+    def add(self, tokens: Iterable[int]) -> str:
+        raw_bytes, decode, data = self._tokenizer.raw_bytes, self._tokenizer.decode, []
+        for raw, run in itertools.groupby(tokens, raw_bytes):
+            ids, before = list(run), self._before
+            if raw is None:
+                text = decode(before + ids, False).removeprefix(decode(before, False))
+                data.append(text.encode())
+                self._before = ids[-1:]
+            elif raw:
+                data.append(raw * len(ids))
+                self._before = self._tokenizer.word
+        return self._utf8.decode(b"".join(data))
 
     def flush(self, is_cut: bool) -> str:
-        text = self._decode(self._pending)
-        if is_cut and text.endswith(_BROKEN):
-            text = text[: len(text) - self._unfinished()]
-        self._restart(self._tokenizer.word)
-        return text
-
-    def _restart(self, before: list[int]) -> None:
-        """SentencePiece drops the space that starts a text, so one that goes on follows a word."""
-        self._stream, self._before = DecodeStream(before, skip_special_tokens=False), before
-        self._pending = []
-
-    def _replayed(self, tokens: list[int]) -> str:
-        """The text of these tokens, from a stream decoder that has been started afresh."""
-        self._restart(self._tokenizer.word)
-        return "".join(map(self.add, tokens))
-
-    def _forced(self) -> str:
-        """The text of the first few pending tokens, if they end where no character is split.
-
-        A split character gives more U+FFFD than a whole one, so the shortest text has none.
-        """
-        pending = self._pending
-
-        def length(cut: int) -> int:
-            rest = self._decode(pending[cut:], self._tokenizer.word)
-            return len(self._decode(pending[:cut])) + len(rest)
-
-        last = len(pending) - _MAX_MISSING
-        cut = min(range(last - _MAX_PENDING + _MAX_MISSING + 1, last + 1), key=length)
-        if length(cut) > len(self._decode(pending)):
-            return ""
-        return self._decode(pending[:cut]) + self._replayed(pending[cut:])
-
-    def _unfinished(self) -> int:
-        """How many U+FFFD at the end would be one character, had a few more bytes come."""
-        backend = self._tokenizer.backend
-        if backend.decoder is None:
-            return 0
-        tokens = [token for token in map(backend.id_to_token, self._pending) if token is not None]
-        endings = [[byte] * n for byte in _CONTINUATION_BYTES for n in range(_MAX_MISSING + 1)]
-        counts = [backend.decoder.decode(tokens + ending).count(_BROKEN) for ending in endings]
-        return counts[0] - min(counts)
-
-    def _decode(self, tokens: list[int], before: list[int] | None = None) -> str:
-        before = self._before if before is None else before
-        decode = self._tokenizer.decode
-        return decode(before + tokens, False).removeprefix(decode(before, False))
+        return self._utf8.decode(b"", final=not is_cut)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -22,6 +23,10 @@ _SLICE = 2**16  # The characters that are counted at a time, in a text that may 
 _CONTEXT = 8  # The tokens before a continuation that may have a say in how it is tokenized.
 _MAX_TRANSIENT = 16
 
+# Byte-level BPE spells a printable byte as its Latin-1 letter, and the others from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF_LETTER = {256 + n: byte for n, byte in enumerate(_UNPRINTABLE)}
+
 
 class Tokenizer:
     """Wraps a fast tokenizer of transformers, or a `tokenizers.Tokenizer`.
@@ -31,6 +36,7 @@ class Tokenizer:
       backend: The `tokenizers.Tokenizer` inside it.
       special: The text of each special token, by id.
       word: The ids of a short word, which stands in for the text that an output goes on from.
+      raw_bytes: Gives a token's bytes if they may be part of a character, and otherwise None.
     """
 
     def __init__(self, pretrained: Any) -> None:
@@ -45,6 +51,7 @@ class Tokenizer:
         added = pretrained.added_tokens_decoder.items()
         self.special = {id: token.content for id, token in added if token.special}
         self.word = self._ids("a")
+        self.raw_bytes = functools.cache(functools.partial(_read_raw_bytes, self.backend))
         framed, size = pretrained.encode("a"), len(self.word)
         place = next((i for i in range(len(framed)) if framed[i : i + size] == self.word), 0)
         self._bos: list[int] = framed[:place]  # What it puts before every text. It may be empty.
@@ -190,3 +197,13 @@ class Tokenizer:
             if head and whole[: len(head)] == head:
                 return whole[len(head) :]
         return self._ids(text)
+
+
+def _read_raw_bytes(backend: tokenizers.Tokenizer, id: int) -> bytes | None:
+    if (token := backend.id_to_token(id)) is None:  # A model's vocabulary may be padded.
+        return b""
+    if "\ufffd" in token or "\ufffd" not in backend.decode([id], skip_special_tokens=False):
+        return None
+    if re.fullmatch("<0x..>", token):  # This is SentencePiece's spelling.
+        return bytes.fromhex(token[3:5])
+    return token.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")

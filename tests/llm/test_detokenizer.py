@@ -7,6 +7,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxkv.llm.detokenizer import TextOptions, decode_whole
 from jaxkv.llm.tokenizer import Tokenizer
 from tests.llm import tiny
 from tests.llm.tiny import VOCAB, ids, pieces_of, text_of
@@ -84,6 +85,22 @@ def test_tokens_that_span_characters_give_what_their_bytes_spell(parts, size):
     runs = [data[i : i + size] for i in range(0, len(data), size)]
     other = ByteLevel(*runs)
     assert text_of(other.tokenizer, map(other.id.get, runs)) == data.decode(errors="replace")
+
+
+_SOME = *ids("▁", "h", "<end>", "<0x20>", "<0xE6>", "<0x97>", "<0xFF>"), len(VOCAB)
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.sampled_from(_SOME)), st.booleans(), st.booleans(), st.booleans())
+def test_a_sample_decoded_whole_is_the_sum_of_its_pieces(tokenizer, tokens, is_cut, goes_on, skips):
+    whole = decode_whole(tokenizer, TextOptions(goes_on, skips), tokens, is_cut)
+    assert whole == text_of(tokenizer, tokens, is_cut, goes_on, skip_special_tokens=skips)
+
+
+def test_a_space_may_belong_to_the_token_before():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b</w>": 1}, []))
+    backend.decoder = tokenizers.decoders.BPEDecoder()
+    assert text_of(Tokenizer(backend), [0, 1, 1, 0, 0]) == "ab b aa"
 
 
 def test_a_long_run_of_tokens_that_all_end_inside_a_character_is_kept_whole():
