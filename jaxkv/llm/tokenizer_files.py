@@ -22,7 +22,7 @@ def read_tokenizer(name_or_folder: hub.Source, revision: str | None = None) -> A
     if not hub.matching(folder, _VOCABULARIES):
         raise CheckpointError(f"{name} has no tokenizer.json")
     with tempfile.TemporaryDirectory() as copy:
-        for file in (files := hub.matching(folder, patterns)):
+        for file in hub.matching(folder, patterns):
             _copy_as_utf8(folder / file, Path(copy, file))
         _drop_own_code(name, folder, Path(copy))
         config = _config_for(name, hub.optional_json(folder / "config.json"))
@@ -31,15 +31,9 @@ def read_tokenizer(name_or_folder: hub.Source, revision: str | None = None) -> A
                 copy, config=config, trust_remote_code=False
             )
         except Exception as error:  # The tokenizers library raises no narrower class.
-            for file in files:
-                if file.endswith(".json"):
-                    hub.read_json(folder / file)  # This names the file, if it is not JSON.
             cause = f"{type(error).__name__}: {error}".replace(copy, name)
             raise CheckpointError(f"{name} has no usable tokenizer ({cause})") from error
     tokenizer.name_or_path = name
-    if tokenizer.chat_template is None:  # A multimodal model may keep it with its processor.
-        processor = hub.optional_json(folder / "chat_template.json")
-        tokenizer.chat_template = processor.get("chat_template")
     return tokenizer
 
 

@@ -5,6 +5,7 @@ import http.server
 import json
 import shutil
 import threading
+import types
 from urllib.parse import unquote, urlsplit
 
 import chex
@@ -24,15 +25,14 @@ NEEDED = ["additional_chat_templates/tool_use.jinja", "tokenizer.json"]  # Of th
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, unquote(urlsplit(self.path).path)
-        if NAME not in path:
-            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         server.requests.append(path)
         for part, fault in server.faults.items():
             if part in path and fault == "stall":
-                server.closing.wait()
-                return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+                return server.closing.wait()
             if part in path:
                 return self.reply(fault[0], b"", {"X-Error-Code": fault[1]})
+        if NAME not in path:
+            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         commit = next((old for old in server.history if old in path), server.commit)
         files = server.history.get(commit, server.files)
         if "/resolve/" in path:
@@ -81,16 +81,11 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(hub, "_stalled_until", {})
+    hub._ping.cache_clear()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
-    # A question that was given up on must end before the server does. It would retry, and the
-    # client answers a refused connection by closing the sockets that the next test is using.
     server.closing.set()
-    for thread in threading.enumerate():
-        if thread.name == "jaxkv-hub-listing":
-            thread.join(10)
     server.shutdown()
     server.server_close()
 
@@ -119,24 +114,23 @@ def test_a_new_commit_is_followed(server):
     assert (hub.fetch(NAME, ["tokenizer.json"]) / "tokenizer.json").read_text() == "[]"
 
 
-@pytest.mark.parametrize("where", ["/", "/tree/"])
-def test_a_cached_model_waits_once_for_a_hub_that_stalls(server, monkeypatch, where):
+def test_a_cached_model_waits_once_for_a_hub_that_stalls(server, monkeypatch):
     assert_loads()
     hub.fetch(NAME, NEEDED)
-    server.faults[where] = "stall"
-    monkeypatch.setattr(hub, "_SHORT_WAIT", 0.3)
+    server.faults["/"] = "stall"
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
+    monkeypatch.setattr(hub, "time", types.SimpleNamespace(monotonic=lambda: -1))
     server.requests.clear()
     assert_loads()
     assert (hub.fetch(NAME, hub.TOKENIZER_FILES) / "tokenizer.json").exists()
-    assert sum("/revision/" in path for path in server.requests) <= 1
+    assert server.requests == ["/"]
 
 
-@pytest.mark.parametrize("where", ["/", "/tree/"])
-def test_a_model_that_is_not_cached_is_an_error_while_the_hub_stalls(server, monkeypatch, where):
-    server.faults[where] = "stall"
+def test_a_model_that_is_not_cached_is_an_error_while_the_hub_stalls(server, monkeypatch):
+    server.faults["/"] = "stall"
     with monkeypatch.context() as patch:
-        patch.setattr(hub, "_LONG_WAIT", 0.3)
-        assert_refused(NAME, "not fully in the local cache.*no answer in 0.3 s")
+        patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
+        assert_refused(NAME, "not fully in the local cache.*timed out")
     server.faults.clear()
     assert_loads()
 
@@ -161,9 +155,9 @@ def test_the_local_cache_serves_offline(server, tmp_path, monkeypatch, knows_wha
 
 
 def test_a_cached_model_outlives_the_right_to_download_it(server):
-    hub.fetch(NAME, NEEDED)
+    folder = hub.fetch(NAME, hub.TOKENIZER_FILES)
     server.faults["/resolve/"] = 403, "GatedRepo"
-    assert hub.matching(hub.fetch(NAME, hub.TOKENIZER_FILES), hub.TOKENIZER_FILES) == NEEDED
+    assert hub.fetch(NAME, hub.TOKENIZER_FILES) == folder
 
 
 @pytest.mark.parametrize("lacking", ["generation_config.json", "tokenizer_config.json"])

@@ -4,22 +4,21 @@ import functools
 import json
 import os
 import re
-import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
+from tqdm.auto import tqdm
 
 from jaxkv.placement import from_first_process
 
 Source = str | os.PathLike[str]
 
 # Whoever filled the local cache may have done without these. Beside a tokenizer.json, no token
-# depends on them, and a template that is lacking is an error.
+# depends on them.
 _SPARE_FILES = (
     "chat_template.json",
     "tokenizer.model",
@@ -43,11 +42,6 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
     *_SPARE_FILES,
 )
-
-# Seconds to wait for the hub's list of files, with the weights in the local cache and without.
-_SHORT_WAIT, _LONG_WAIT = 3.0, 20.0
-_STALL_LASTS = 60.0  # Seconds. Of a load's several fetches, only the first has to wait.
-_stalled_until: dict[tuple[str, float], float] = {}  # By the hub's address and the wait.
 
 
 class CheckpointError(ValueError):
@@ -84,8 +78,8 @@ def fetch(
 ) -> Path:
     """The folder that holds those of the model's files that match `patterns`.
 
-    A pattern that matches nothing is no error. Where the hub is offline, fails or stalls, its
-    local cache is used, unless that is known to lack a file that matters.
+    A pattern that matches nothing is no error. Where the hub is out of reach, its local cache is
+    used, unless that is known to lack a file that matters.
     """
     if not is_source(name_or_folder):
         raise TypeError(f"expected a hub name or a folder, got {name_or_folder!r}")
@@ -111,10 +105,18 @@ def matching(folder: Path, patterns: Sequence[str]) -> list[str]:
 
 
 def _from_hub(name: str, patterns: list[str], revision: str | None, progress: bool) -> Path:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors, snapshot_download
 
+    silence = _ping(constants.ENDPOINT, constants.HF_HUB_OFFLINE, time.monotonic() // 60)
     try:
-        return _snapshot(name, patterns, revision, progress)
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=list(_SPARE_FILES) if silence else None,
+            local_files_only=bool(silence),
+            tqdm_class=None if progress else _Hidden,
+        )
     except errors.HFValidationError as error:
         raise CheckpointError(
             f"{name!r} is neither a folder nor a hub name of the form owner/model"
@@ -132,100 +134,35 @@ def _from_hub(name: str, patterns: list[str], revision: str | None, progress: bo
     except errors.RevisionNotFoundError as error:
         raise CheckpointError(f"{name} has no revision {revision!r}") from error
     except errors.LocalEntryNotFoundError as error:
+        _ping.cache_clear()
         raise CheckpointError(
             f"{name} is not a folder, is not fully in the local cache, and the Hugging Face hub "
-            f"cannot be reached or did not serve it ({_gist(error.__cause__ or error)})"
+            f"cannot be reached or did not serve it ({silence or _gist(error.__cause__ or error)})"
+            + (f". {error}" if hasattr(error, "snapshot_path") else "")  # This names the files.
         ) from error
     except Exception as error:  # A full disk, or whatever the hub's HTTP client of the day raises.
         raise CheckpointError(f"{name} could not be downloaded ({_gist(error)})") from error
+    return Path(folder)
 
 
-def _snapshot(name: str, patterns: list[str], revision: str | None, progress: bool) -> Path:
-    import huggingface_hub
-    from huggingface_hub import errors
-    from huggingface_hub.utils import filter_repo_objects
-    from tqdm.auto import tqdm
+@functools.lru_cache(maxsize=1)
+def _ping(address: str, is_offline: bool, minute: float) -> str | None:
+    """Why the hub gives no answer, if so, for which `snapshot_download` would wait forever.
 
-    class Silent(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})
-
-    try:
-        cached, lack = _cached(name, patterns, revision), None
-    except errors.LocalEntryNotFoundError as error:
-        cached, lack = None, error
-    try:
-        commit, files = _listing(name, revision, cached)
-    except errors.RevisionNotFoundError:
-        raise
-    except Exception as error:
-        if cached is not None:
-            return cached
-        if isinstance(error, errors.RepositoryNotFoundError):
-            raise
-        cause = lack if hasattr(lack, "snapshot_path") else error  # The first names the files.
-        raise errors.LocalEntryNotFoundError(name) from cause
-
-    def holds(folder: Path, patterns: list[str]) -> bool:
-        wanted = filter_repo_objects(files, allow_patterns=patterns)
-        return folder.name == commit and all((folder / file).exists() for file in wanted)
-
-    if cached and holds(cached, patterns):
-        return cached
-    try:
-        bar = None if progress else Silent
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, tqdm_class=bar
-            )
-        )
-    except Exception:  # The hub lists a gated model's files even to those without a token.
-        if cached and holds(cached, _needed(cached, patterns)):
-            return cached
-        raise
-
-
-def _cached(name: str, patterns: list[str], revision: str | None) -> Path:
-    """The model's folder in the local cache, unless it is known to lack a file that matters."""
-    from huggingface_hub import snapshot_download
-
-    find = functools.partial(snapshot_download, name, revision=revision, local_files_only=True)
-    folder = Path(find(allow_patterns=[]))
-    return Path(find(allow_patterns=_needed(folder, patterns)))
-
-
-def _needed(folder: Path, patterns: list[str]) -> list[str]:
-    has_tokenizer = (folder / "tokenizer.json").exists()
-    return [each for each in patterns if not (has_tokenizer and each in _SPARE_FILES)]
-
-
-def _listing(name: str, revision: str | None, cached: Path | None) -> tuple[str | None, list[str]]:
-    """The revision's commit and its files. Raises `TimeoutError` if the hub stalls.
-
-    `snapshot_download` asks the same two questions, but waits for the answers forever.
+    The arguments key the result, so that a load does not wait in each of its fetches.
     """
-    import huggingface_hub
+    from huggingface_hub import constants, get_session
 
-    api = huggingface_hub.HfApi()
-    wait = _SHORT_WAIT if cached and matching(cached, ["*.safetensors"]) else _LONG_WAIT
-    answer: Future[tuple[str | None, list[str]]] = Future()
+    try:
+        get_session().head(address, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        return _gist(error)
+    return None
 
-    def ask() -> None:
-        try:
-            commit = api.model_info(name, revision=revision or "main", timeout=2 * wait).sha
-            answer.set_result((commit, api.list_repo_files(name, revision=commit)))
-        except Exception as error:
-            answer.set_exception(error)
 
-    if cached is None or time.monotonic() >= _stalled_until.get((api.endpoint, wait), 0):
-        # The second question takes no timeout, nor does looking up a host's name.
-        thread = threading.Thread(target=ask, name="jaxkv-hub-listing", daemon=True)
-        thread.start()
-        thread.join(wait)
-        if answer.done():
-            return answer.result()
-        _stalled_until[api.endpoint, wait] = time.monotonic() + _STALL_LASTS
-    raise TimeoutError(f"no answer in {wait:g} s")
+class _Hidden(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
 
 
 def _gist(error: BaseException) -> str:
