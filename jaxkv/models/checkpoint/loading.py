@@ -19,12 +19,12 @@ from jaxkv.config import FLOAT_DTYPES
 from jaxkv.layers import LayerSpec
 from jaxkv.models import families
 from jaxkv.models.checkpoint import adapters, hub, names
+from jaxkv.models.checkpoint.forms import StoredForm
 from jaxkv.models.checkpoint.hub import CheckpointError
-from jaxkv.models.checkpoint.layouts import Layout
 from jaxkv.models.checkpoint.tensors import (
     INDEX_FILE,
     STORED_DTYPES,
-    Tensor,
+    StoredTensor,
     file_names,
     list_tensors,
 )
@@ -97,10 +97,10 @@ def load(
     model = abstract_decoder(config, dtype)
     paths, treedef = jax.tree.flatten_with_path(model)
     leaves = [
-        (names.layout_of(weight_names(path), config, table, family.norm_offset), leaf)
+        (names.form_of(weight_names(path), config, table, family.norm_offset), leaf)
         for path, leaf in paths
     ]
-    shapes = {n: s for layout, leaf in leaves for n, s in layout.stored_shapes(leaf.shape).items()}
+    shapes = {n: s for form, leaf in leaves for n, s in form.stored_shapes(leaf.shape).items()}
     tensors = _matched(folder, tensors, shapes)
     shardings = [None] * len(leaves)
     if mesh is not None:
@@ -112,8 +112,8 @@ def load(
     with tqdm(
         desc="Loading weights", total=total, unit="", unit_scale=True, leave=False, disable=hidden
     ) as bar:
-        for (layout, leaf), sharding in zip(leaves, shardings, strict=True):
-            weights.append(_to_device(tensors, layout, leaf, sharding))
+        for (form, leaf), sharding in zip(leaves, shardings, strict=True):
+            weights.append(_to_device(tensors, form, leaf, sharding))
             bar.update(leaf.size)
     return jax.tree.unflatten(treedef, weights)
 
@@ -139,9 +139,9 @@ def read_config(
         raise CheckpointError(f"{path}: {error}") from error
 
 
-def _text_model(tensors: dict[str, Tensor], redundant: str) -> dict[str, Tensor]:
+def _text_model(tensors: dict[str, StoredTensor], redundant: str) -> dict[str, StoredTensor]:
     """The tensors by their unwrapped names, without those that a text model has no use for."""
-    kept: dict[str, Tensor] = {}
+    kept: dict[str, StoredTensor] = {}
     skipped: dict[str, list[str]] = {}
     for name, tensor in tensors.items():
         if re.fullmatch(redundant, names.unwrapped(name)):
@@ -156,7 +156,7 @@ def _text_model(tensors: dict[str, Tensor], redundant: str) -> dict[str, Tensor]
     return kept
 
 
-def _tie(tensors: dict[str, Tensor], embedding_name: str) -> bool:
+def _tie(tensors: dict[str, StoredTensor], embedding_name: str) -> bool:
     """Whether the embedding can be the head too. If so, `tensors` is left with it alone."""
     if _HEAD not in tensors:
         return True
@@ -173,7 +173,7 @@ def _tie(tensors: dict[str, Tensor], embedding_name: str) -> bool:
     return False
 
 
-def _check_dtypes(tensors: dict[str, Tensor]) -> None:
+def _check_dtypes(tensors: dict[str, StoredTensor]) -> None:
     for tensor in tensors.values():
         if tensor.dtype not in STORED_DTYPES:
             raise CheckpointError(
@@ -183,8 +183,8 @@ def _check_dtypes(tensors: dict[str, Tensor]) -> None:
 
 
 def _matched(
-    folder: Path, tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]
-) -> dict[str, Tensor]:
+    folder: Path, tensors: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]]
+) -> dict[str, StoredTensor]:
     """The tensors under the names in `shapes`, if they are exactly those and have those shapes."""
     wanted = {names.unwrapped(name): name for name in shapes}
     if missing := [name for key, name in wanted.items() if key not in tensors]:
@@ -208,10 +208,10 @@ def _first_few(found: list[str]) -> str:
 
 
 def _to_device(
-    tensors: dict[str, Tensor], layout: Layout, leaf: Any, sharding: Sharding | None
+    tensors: dict[str, StoredTensor], form: StoredForm, leaf: Any, sharding: Sharding | None
 ) -> jax.Array:
     def read(index: tuple[slice, ...] | None = None) -> np.ndarray:
-        return layout.read(tensors, leaf.shape, leaf.dtype, index or (slice(None),) * leaf.ndim)
+        return form.read(tensors, leaf.shape, leaf.dtype, index or (slice(None),) * leaf.ndim)
 
     if sharding is None:
         array = jax.device_put(read(), may_alias=True)

@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxkv.layers import RecurrentState
-from jaxkv.models.checkpoint.layouts import EXPERT, Layout
+from jaxkv.models.checkpoint.forms import EXPERT, StoredForm
 from jaxkv.models.config import DecoderConfig, block_layers, has_experts
 
 # From the decoder's attributes to a tensor. The longest key that begins a weight's path counts, and
 # what is left of the path is appended. "block." stands for any block, and within one, "recurrent"
 # and "experts" stand for an `attention` and an `mlp` of that kind.
-Names = Mapping[str, str | Layout]
+Names = Mapping[str, str | StoredForm]
 
 LLAMA_NAMES: Names = {
     "embedding": "model.embed_tokens",
@@ -30,8 +30,8 @@ LLAMA_NAMES: Names = {
 
 # transformers holds the experts like this in memory, and so some trainers save them like this.
 FUSED_EXPERTS: Names = {
-    "block.experts.gate_proj.weight": Layout("mlp.experts.gate_up_proj", part=0, parts=2),
-    "block.experts.up_proj.weight": Layout("mlp.experts.gate_up_proj", part=1, parts=2),
+    "block.experts.gate_proj.weight": StoredForm("mlp.experts.gate_up_proj", part=0, parts=2),
+    "block.experts.up_proj.weight": StoredForm("mlp.experts.gate_up_proj", part=1, parts=2),
     "block.experts.down_proj.weight": "mlp.experts.down_proj",
 }
 
@@ -60,9 +60,9 @@ _UNUSED = {
 }
 
 
-def layout_of(
+def form_of(
     attributes: Sequence[str], config: DecoderConfig, names: Names, norm_offset: int
-) -> Layout:
+) -> StoredForm:
     """How the weight that the attributes lead to is stored, as in `blocks 0 mlp_norm scale`."""
     path, prefix = list(attributes), ""
     if path[0] == "blocks":
@@ -76,7 +76,7 @@ def layout_of(
     length = next(n for n in range(len(path), 0, -1) if ".".join(path[:n]) in names)
     entry = names[".".join(path[:length])]
     if isinstance(entry, str):
-        entry = Layout(entry, offset=norm_offset if path[-1] == "scale" else 0)
+        entry = StoredForm(entry, offset=norm_offset if path[-1] == "scale" else 0)
     rest = ["weight" if attribute == "scale" else attribute for attribute in path[length:]]
     name = ".".join([prefix + entry.name, *rest])
     return dataclasses.replace(entry, name=name, is_bias=path[-1] == "bias")

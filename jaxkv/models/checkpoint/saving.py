@@ -24,7 +24,7 @@ from jaxkv.models import families
 from jaxkv.models.checkpoint import adapters, folders, hub, merging, names
 from jaxkv.models.checkpoint.hub import CheckpointError
 from jaxkv.models.checkpoint.loading import fetch_weights, read_config
-from jaxkv.models.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, Tensor, list_tensors
+from jaxkv.models.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, StoredTensor, list_tensors
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.decoder import Decoder, abstract_decoder, summary
 
@@ -138,7 +138,7 @@ def _restated(stated: dict[str, Any], is_tied: bool, dtype: np.dtype) -> dict[st
 
 def _carried(
     source: Path, target: Path, multimodal: families.Multimodal | None, redundant: str
-) -> dict[str, Tensor]:
+) -> dict[str, StoredTensor]:
     """The tensors of `like` that `load` skipped and that the new checkpoint keeps, by new name."""
     is_only_copy = (
         target.exists() and target.samefile(source) and hub.matching(source, _WEIGHT_FILES)
@@ -163,22 +163,20 @@ def _stored_weights(
     for part in parts:
         is_float32 = jax.tree.leaves(part.plain)[0].dtype == np.float32
         for attributes, values in merging.weights_of(part):
-            layout = names.layout_of(attributes, config, table, family.norm_offset)
+            form = names.form_of(attributes, config, table, family.norm_offset)
             with np.errstate(over="ignore"):
                 if is_float32:
-                    stored = _narrowed_if_exact(values, layout.offset, dtype)
+                    stored = _narrowed_if_exact(values, form.offset, dtype)
                 else:
                     stored = np.ascontiguousarray(values, dtype)
             if not _is_finite(stored):
                 if _is_finite(values):
-                    raise CheckpointError(
-                        f"{layout.name} overflows {dtype}: use bfloat16 or float32"
-                    )
-                nonfinite.append(layout.name)
-            fused = waiting.setdefault(layout.name, {})
-            fused[layout.part] = stored
-            if len(fused) == layout.parts:
-                yield from layout.encoded([fused.pop(n) for n in range(layout.parts)]).items()
+                    raise CheckpointError(f"{form.name} overflows {dtype}: use bfloat16 or float32")
+                nonfinite.append(form.name)
+            fused = waiting.setdefault(form.name, {})
+            fused[form.part] = stored
+            if len(fused) == form.parts:
+                yield from form.encoded([fused.pop(n) for n in range(form.parts)]).items()
     if nonfinite:
         message = (
             f"saving NaN or infinite weights in {len(nonfinite)} tensors, first {nonfinite[0]}"

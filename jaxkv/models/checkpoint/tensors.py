@@ -19,7 +19,7 @@ _ALIGNMENT = 64  # XLA's CPU client adopts a buffer that is so aligned, and copi
 
 
 @dataclasses.dataclass(frozen=True)
-class Tensor:
+class StoredTensor:
     """A tensor in a file, not yet read. `dtype` is safetensors' name for it."""
 
     file: Path
@@ -49,7 +49,7 @@ class Tensor:
         with _open(self.file) as file:
             return file.get_tensor(self.name)
 
-    def equals(self, other: "Tensor") -> bool:
+    def equals(self, other: "StoredTensor") -> bool:
         """Whether two matrices hold the same values."""
         if self.shape != other.shape or len(self.shape) != 2:
             return False
@@ -75,9 +75,9 @@ def file_names(folder: Path) -> list[str]:
     return sorted(set(places.values()))
 
 
-def list_tensors(folder: Path) -> dict[str, Tensor]:
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint, by name. Reads the files' headers alone."""
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, StoredTensor] = {}
     for file_name in file_names(folder):
         path = folder / file_name
         if not path.exists():
@@ -93,11 +93,12 @@ def list_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def tensors_in(path: Path) -> list[Tensor]:
+def tensors_in(path: Path) -> list[StoredTensor]:
     with _open(path) as file:
         views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         return [
-            Tensor(path, name, tuple(v.get_shape()), v.get_dtype()) for name, v in views.items()
+            StoredTensor(path, name, tuple(v.get_shape()), v.get_dtype())
+            for name, v in views.items()
         ]
 
 

@@ -29,7 +29,7 @@ class Family:
     Attributes:
       stem: How the names of transformers' classes for it begin.
       parts: Gives the options of the `DecoderConfig`, from the completed config.json.
-      names: Gives the tensors whose names or layouts are not Llama's.
+      names: Gives the tensors whose names or forms are not Llama's.
       norm_offset: 1 if a norm is stored as `scale - 1`.
       redundant: Gives a pattern of the unwrapped names that checkpoints hold and nothing reads.
       respell: Changes config.json before transformers completes it.

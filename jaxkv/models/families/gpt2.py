@@ -2,12 +2,12 @@
 
 import functools
 
-from jaxkv.models.checkpoint.layouts import Layout
+from jaxkv.models.checkpoint.forms import StoredForm
 from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.families.family import Family, Options, activation_of, layers_of, sizes
 from jaxkv.models.families.fields import Fields
 
-_conv1d = functools.partial(Layout, transposed=True)
+_conv1d = functools.partial(StoredForm, transposed=True)
 _NAMES: Names = {
     "embedding": "transformer.wte",
     "position_embedding": "transformer.wpe",

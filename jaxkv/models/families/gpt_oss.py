@@ -2,7 +2,7 @@
 
 import functools
 
-from jaxkv.models.checkpoint.layouts import Layout
+from jaxkv.models.checkpoint.forms import StoredForm
 from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.families.family import Family, Options, layers_of, like_llama
 from jaxkv.models.families.fields import MAX_EXPERTS, Fields
@@ -13,14 +13,14 @@ from jaxkv.models.parts.routing import SoftmaxRouting
 _SWIGLU_ALPHA = 1.702  # Older versions of transformers have no field for this, or for the limit.
 _SWIGLU_LIMIT = 7.0
 
-_alternating = functools.partial(Layout, transposed=True, parts=2, run_length=1)
+_alternating = functools.partial(StoredForm, transposed=True, parts=2, run_length=1)
 _NAMES: Names = {
     "block.experts.router": "mlp.router",
     "block.experts.gate_proj.weight": _alternating("mlp.experts.gate_up_proj", part=0),
     "block.experts.gate_proj.bias": _alternating("mlp.experts.gate_up_proj_bias", part=0),
     "block.experts.up_proj.weight": _alternating("mlp.experts.gate_up_proj", part=1),
     "block.experts.up_proj.bias": _alternating("mlp.experts.gate_up_proj_bias", part=1),
-    "block.experts.down_proj.weight": Layout("mlp.experts.down_proj", transposed=True),
+    "block.experts.down_proj.weight": StoredForm("mlp.experts.down_proj", transposed=True),
     "block.experts.down_proj.bias": "mlp.experts.down_proj_bias",
 }
 

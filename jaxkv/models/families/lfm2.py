@@ -1,6 +1,6 @@
 """LFM2: short gated convolutions, with a few attention layers among them."""
 
-from jaxkv.models.checkpoint.layouts import Layout
+from jaxkv.models.checkpoint.forms import StoredForm
 from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.families.family import Family, Options, layers_of, like_llama
 from jaxkv.models.families.fields import Fields
@@ -12,7 +12,7 @@ _NAMES: Names = {
     "block.attention.q_norm": "self_attn.q_layernorm",
     "block.attention.k_norm": "self_attn.k_layernorm",
     "block.recurrent.in_proj": "conv.in_proj",
-    "block.recurrent.conv": Layout("conv.conv", depthwise=True),
+    "block.recurrent.conv": StoredForm("conv.conv", depthwise=True),
     "block.recurrent.o_proj": "conv.out_proj",
     "block.attention_norm": "operator_norm",
     "block.mlp_norm": "ffn_norm",

@@ -3,7 +3,7 @@
 import functools
 
 from jaxkv.layers import MultiHeadLayer
-from jaxkv.models.checkpoint.layouts import Layout
+from jaxkv.models.checkpoint.forms import StoredForm
 from jaxkv.models.checkpoint.names import Names
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.families.family import Family, Options, activation_of, layers_of, like_llama
@@ -66,7 +66,7 @@ def _qwen3_5(fields: Fields) -> Options:
 
 def _qwen3_5_names(config: DecoderConfig) -> Names:
     head_dim = next((s.head_dim for s in config.layers if isinstance(s, MultiHeadLayer)), None)
-    q_and_gate = functools.partial(Layout, "self_attn.q_proj", parts=2, run_length=head_dim)
+    q_and_gate = functools.partial(StoredForm, "self_attn.q_proj", parts=2, run_length=head_dim)
     return {
         "block.attention.q_proj": q_and_gate(part=0),
         "block.attention.gate_proj": q_and_gate(part=1),
@@ -75,10 +75,12 @@ def _qwen3_5_names(config: DecoderConfig) -> Names:
         "block.recurrent.beta_proj": "linear_attn.in_proj_b",
         "block.recurrent.decay_proj": "linear_attn.in_proj_a",
         "block.recurrent.o_proj": "linear_attn.out_proj",
-        "block.recurrent.conv": Layout("linear_attn.conv1d", depthwise=True),
+        "block.recurrent.conv": StoredForm("linear_attn.conv1d", depthwise=True),
         "block.recurrent.a_log": "linear_attn.A_log",
         "block.recurrent.dt_bias": "linear_attn.dt_bias",
-        "block.recurrent.out_norm": Layout("linear_attn.norm", offset=0),  # Unlike the other norms.
+        "block.recurrent.out_norm": StoredForm(
+            "linear_attn.norm", offset=0
+        ),  # Unlike the other norms.
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxkv.models.checkpoint.tensors import Tensor
+from jaxkv.models.checkpoint.tensors import StoredTensor
 
 EXPERT = "{expert}"
 
@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class StoredForm:
     """The way from a checkpoint's tensors to one weight of a decoder, and back.
 
     A weight is `[outputs, inputs]` and a bias `[outputs]`, after any axis of experts.
@@ -53,7 +53,11 @@ class Layout:
         return {self.name: tuple(sizes)}
 
     def read(
-        self, tensors: Mapping[str, Tensor], shape: Shape, dtype: np.dtype, index: Sequence[slice]
+        self,
+        tensors: Mapping[str, StoredTensor],
+        shape: Shape,
+        dtype: np.dtype,
+        index: Sequence[slice],
     ) -> np.ndarray:
         """The part of the weight at `index`. It holds at most one other matrix in memory."""
         stored = self.stored_shapes(shape)
