@@ -39,11 +39,8 @@ def load_parts(
         if not hub.is_source(tokenizer):
             return Parts(name, source, Tokenizer(tokenizer), GenerationConfig())
         commit = hub.pin(tokenizer, revision, placement.mesh)
-        tokenizer, config = (
-            Tokenizer.load(tokenizer, commit),
-            GenerationConfig.load(tokenizer, commit),
-        )
-        return Parts(name, source, tokenizer, config)
+        config = GenerationConfig.load(tokenizer, commit)
+        return Parts(name, source, Tokenizer.load(tokenizer, commit), config)
 
     commit = hub.pin(source, revision, placement.mesh)
     architecture = models.load_config(source, commit)

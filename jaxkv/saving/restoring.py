@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import jax
@@ -24,7 +25,7 @@ from jaxkv.recurrent import StatePool
 from jaxkv.saving import schema
 from jaxkv.saving.configs import check_compatible, saved_config
 from jaxkv.saving.container import Reader
-from jaxkv.saving.schema import CheckpointContents, Contents, Path
+from jaxkv.saving.schema import Path
 from jaxkv.status import CacheError
 
 Storage = TypeVar("Storage", Pages, StatePool)
@@ -99,15 +100,14 @@ def _restore(
             "of use to the weights that made them"
         )
     saved = schema.saved_contents(reader, file_config)
-    saved_checkpoints = schema.saved_checkpoints(reader, file_config)
     _check_sequences_fit(saved, config)
 
     cache = empty_cache(config, Placement.of(mesh, head_axis), saved.key)
     empty = _empty_state(config, cache.placement.platform, saved.key)
     state, blocks = _with_blocks(jax.tree.map(np.array, empty), saved)
     _fill_sequences(state, saved, blocks)
-    if saved_checkpoints is not None:
-        state, rows = _with_checkpoints(state, saved.seq_slot, saved_checkpoints)
+    if cache.states is not None:
+        state, rows = _with_checkpoints(state, saved)
     check(cache.replace(block_state=state))
 
     pages, states = cache.pages, cache.states
@@ -123,7 +123,7 @@ def _restore(
     return cache.replace(block_state=state, pages=pages, states=states)
 
 
-def _check_sequences_fit(saved: Contents, config: CacheConfig) -> None:
+def _check_sequences_fit(saved: SimpleNamespace, config: CacheConfig) -> None:
     for name, needed in (
         ("num_blocks", np.count_nonzero(saved.block_state >= schema.HELD)),
         ("max_seqs", saved.seq_slot.max(initial=NONE) + 1),
@@ -152,16 +152,14 @@ def _loaded(
     return pool, np.concatenate([np.full(left_out, NONE, np.int32), ids[: len(states) - left_out]])
 
 
-def _with_blocks(state: Any, saved: Contents) -> tuple[Any, np.ndarray]:
+def _with_blocks(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
     """Empty bookkeeping on the host with the saved blocks in it, and each one's id or NONE."""
     pool, blocks = _loaded(state.pool, saved.block_state, saved.block_digest, saved.seq_blocks)
     kept = blocks != NONE
     state.tokens[blocks[kept]] = saved.block_tokens[kept]
     if state.gaps is not None:
-        state.gaps[blocks[kept]], state.has_gaps[()] = (
-            saved.block_gaps[kept],
-            saved.block_gaps.any(),
-        )
+        state.gaps[blocks[kept]] = saved.block_gaps[kept]
+        state.has_gaps[()] = saved.block_gaps.any()
     state.group[blocks[kept]] = saved.block_group[kept]
     pool.last_used[blocks[kept]] = saved.block_last_used[kept]
     pool.clock[()] = saved.clock[0]
@@ -170,7 +168,7 @@ def _with_blocks(state: Any, saved: Contents) -> tuple[Any, np.ndarray]:
     return state.replace(pool=pool), blocks
 
 
-def _fill_sequences(state: Any, saved: Contents, blocks: np.ndarray) -> None:
+def _fill_sequences(state: Any, saved: SimpleNamespace, blocks: np.ndarray) -> None:
     """Puts the running sequences and the totals into bookkeeping on the host."""
     for name in ("length", "first", "seed", "digest", "publishes", "resume"):
         getattr(state.seqs, name)[saved.seq_slot] = getattr(saved, f"seq_{name}")
@@ -181,9 +179,7 @@ def _fill_sequences(state: Any, saved: Contents, blocks: np.ndarray) -> None:
         state.totals[TOTALS.index(name)] = total % 2**32, total >> 32
 
 
-def _with_checkpoints(
-    state: Any, slots: np.ndarray, saved: CheckpointContents
-) -> tuple[Any, np.ndarray]:
+def _with_checkpoints(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
     """Bookkeeping on the host with the saved checkpoints in it, and each one's row or NONE."""
     if state.checkpoints is None:
         return state, np.full(len(saved.checkpoint_state), NONE, np.int32)
@@ -193,7 +189,7 @@ def _with_checkpoints(
         state.checkpoints.pool, saved.checkpoint_state, saved.checkpoint_digest, references
     )
     state.checkpoints.role[ids[ids != NONE]] = saved.checkpoint_role[ids != NONE]
-    row, which = np.nonzero(is_held)
+    slots, (row, which) = saved.seq_slot, np.nonzero(is_held)
     holds.ids[slots[row], which], holds.boundaries[slots] = ids[references], saved.seq_boundaries
     state = state.replace(checkpoints=state.checkpoints.replace(pool=pool))
     return state, np.asarray(state.checkpoint_rows(ids))

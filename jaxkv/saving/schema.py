@@ -2,7 +2,8 @@
 
 import os
 import reprlib
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,47 +29,16 @@ Path = str | os.PathLike[str]
 SPARE, CACHED, HELD, PRIVATE = range(4)
 # The file's order, which must stay as it is if the bookkeeping's own changes.
 TOTALS = ("prompt_tokens", "hit_tokens", "evictions", "refusals")
+# The lengths of these are the sizes that `contents_layout` takes.
+COUNTED = ("block_state", "seq_slot", "seq_blocks", "checkpoint_state")
 RUN_BYTES = 4 * 2**20  # The bytes of K and V, or of states, that are moved at once.
 
 
-class Contents(NamedTuple):
-    """The bookkeeping of blocks and sequences, by the tensors' names in the file."""
-
-    key: np.ndarray
-    model: np.ndarray
-    adopter: np.ndarray
-    awaits_adoption: np.ndarray
-    clock: np.ndarray
-    totals: np.ndarray
-    block_state: np.ndarray
-    block_group: np.ndarray
-    block_tokens: np.ndarray
-    block_gaps: np.ndarray
-    block_digest: np.ndarray
-    block_last_used: np.ndarray
-    seq_slot: np.ndarray
-    seq_length: np.ndarray
-    seq_first: np.ndarray
-    seq_seed: np.ndarray
-    seq_digest: np.ndarray
-    seq_publishes: np.ndarray
-    seq_resume: np.ndarray
-    seq_blocks: np.ndarray
-
-
-class CheckpointContents(NamedTuple):
-    """The bookkeeping of checkpoints. A file has it if a layer is recurrent."""
-
-    checkpoint_state: np.ndarray
-    checkpoint_role: np.ndarray
-    checkpoint_digest: np.ndarray
-    seq_checkpoints: np.ndarray
-    seq_boundaries: np.ndarray
-
-
-def contents_layout(config: CacheConfig, blocks: int, seqs: int, entries: int) -> dict[str, Tensor]:
-    """The dtype and shape of each field of `Contents`. The tables have `entries` in all."""
-    return _tensors(
+def contents_layout(
+    config: CacheConfig, blocks: int, seqs: int, entries: int, checkpoints: int
+) -> dict[str, Tensor]:
+    """The tensors of the bookkeeping. The block tables have `entries` in all."""
+    of_blocks = _tensors(
         key=("uint32", 4),
         model=("uint32", 4),
         adopter=("uint32", 4),
@@ -90,17 +60,14 @@ def contents_layout(config: CacheConfig, blocks: int, seqs: int, entries: int) -
         seq_resume=("int32", seqs, 3),
         seq_blocks=("int32", entries),
     )
-
-
-def checkpoints_layout(checkpoints: int, seqs: int) -> dict[str, Tensor]:
-    """The dtype and shape of each field of `CheckpointContents`."""
-    return _tensors(
+    of_checkpoints = _tensors(
         checkpoint_state=("uint8", checkpoints),
         checkpoint_role=("uint8", checkpoints),
         checkpoint_digest=("uint32", checkpoints, 4),
         seq_checkpoints=("int32", seqs, 3),
         seq_boundaries=("int32", seqs, 3),
     )
+    return of_blocks | of_checkpoints if recurrent_layers(config) else of_blocks
 
 
 def pages_layout(config: CacheConfig, group: int, blocks: int) -> dict[str, Tensor]:
@@ -143,14 +110,14 @@ def checked_fingerprint(fingerprint: Any) -> str:
     return fingerprint
 
 
-def saved_contents(reader: Reader, config: CacheConfig) -> Contents:
-    """The contents, if every tensor has its type and every index is in range."""
-    counts = (_rows(reader, name) for name in ("block_state", "seq_slot", "seq_blocks"))
-    layout = contents_layout(config, *counts)
+def saved_contents(reader: Reader, config: CacheConfig) -> SimpleNamespace:
+    """The bookkeeping by name, if every tensor has its type and every index is in range."""
+    blocks, seqs, entries, checkpoints = (_rows(reader, name) for name in COUNTED)
+    layout = contents_layout(config, blocks, seqs, entries, checkpoints)
     lacking = {} if int(reader.metadata["version"]) >= 3 else _before_version_3(layout)
     stored = {name: tensor for name, tensor in layout.items() if name not in lacking}
     _expect(reader, stored)
-    saved = Contents(**{name: reader.whole(name) for name in stored}, **lacking)
+    saved = SimpleNamespace(**{name: reader.whole(name) for name in stored}, **lacking)
     groups, ends = len(groups_of(config)), -(-saved.seq_length // config.block_size)
     _check_ranges(
         saved,
@@ -159,32 +126,22 @@ def saved_contents(reader: Reader, config: CacheConfig) -> Contents:
         seq_slot=(0, config.max_seqs - 1),
         seq_length=(0, config.max_seq_len),
         seq_first=(0, ends[:, None]),
-        seq_blocks=(np.count_nonzero(saved.block_state < HELD), len(saved.block_state) - 1),
+        seq_blocks=(np.count_nonzero(saved.block_state < HELD), blocks - 1),
     )
     _check_order(saved.block_state, "blocks")
-    if len(saved.seq_blocks) != (ends[:, None] - saved.seq_first).sum():
+    if entries != (ends[:, None] - saved.seq_first).sum():
         raise damaged("seq_blocks does not match the lengths of the sequences")
     for group, count in enumerate(np.bincount(saved.block_group, minlength=groups).tolist()):
         _expect(reader, pages_layout(config, group, count))
-    return saved
-
-
-def saved_checkpoints(reader: Reader, config: CacheConfig) -> CheckpointContents | None:
-    """The checkpoints' contents, once checked, or None if no layer is recurrent."""
-    if not recurrent_layers(config):
-        return None
-    checkpoints, seqs = _rows(reader, "checkpoint_state"), _rows(reader, "seq_slot")
-    _expect(
-        reader, checkpoints_layout(checkpoints, seqs) | states_layout(config, seqs + checkpoints)
-    )
-    saved = CheckpointContents(*map(reader.whole, CheckpointContents._fields))
-    _check_ranges(
-        saved,
-        checkpoint_state=(SPARE, PRIVATE),
-        checkpoint_role=(0, 2),
-        seq_checkpoints=(NONE, checkpoints - 1),
-    )
-    _check_order(saved.checkpoint_state, "checkpoints")
+    if recurrent_layers(config):
+        _expect(reader, states_layout(config, seqs + checkpoints))
+        _check_ranges(
+            saved,
+            checkpoint_state=(SPARE, PRIVATE),
+            checkpoint_role=(0, 2),
+            seq_checkpoints=(NONE, checkpoints - 1),
+        )
+        _check_order(saved.checkpoint_state, "checkpoints")
     return saved
 
 

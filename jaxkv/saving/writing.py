@@ -21,9 +21,9 @@ from jaxkv.placement import Placement
 from jaxkv.recurrent import StatePool
 from jaxkv.saving import container, schema
 from jaxkv.saving.configs import config_text
-from jaxkv.saving.container import Piece, Tensor
+from jaxkv.saving.container import Piece
 from jaxkv.saving.files import replacing
-from jaxkv.saving.schema import CheckpointContents, Contents, Path
+from jaxkv.saving.schema import Path
 
 # The bookkeeping, by the tensors' names in the file. It also says where the rest is to be found:
 # `block_source` and `checkpoint_source` count the caches, and the file gets no tensor for them,
@@ -60,13 +60,14 @@ def save_together(path: Path, caches: Sequence[Callable[[], Cache]], fingerprint
     schema.checked_fingerprint(fingerprint)
     configs, parts = zip(*(_tabulate(make()) for make in caches), strict=True)
     config, tables = configs[0], _merge(parts)
-    layout = _lay_out(config, tables)
-    roomy = dataclasses.replace(
-        config,
-        num_blocks=max(config.num_blocks, len(tables["block_state"])),
-        num_checkpoints=max(config.num_checkpoints or 0, len(tables.get("checkpoint_state", ())))
-        or config.num_checkpoints,
-    )
+    blocks, seqs, entries, checkpoints = (len(tables.get(name, ())) for name in schema.COUNTED)
+    layout = schema.contents_layout(config, blocks, seqs, entries, checkpoints)
+    for group in range(len(groups_of(config))):
+        layout |= schema.pages_layout(config, group, int((tables["block_group"] == group).sum()))
+    layout |= schema.states_layout(config, seqs + checkpoints)
+    config = dataclasses.replace(config, num_blocks=max(config.num_blocks, blocks))
+    if checkpoints > (config.num_checkpoints or 0):
+        config = dataclasses.replace(config, num_checkpoints=checkpoints)
 
     def pieces() -> Iterator[Piece]:
         for name in layout.keys() & tables.keys():
@@ -74,7 +75,7 @@ def save_together(path: Path, caches: Sequence[Callable[[], Cache]], fingerprint
         for source, make in enumerate(caches):
             yield from _export(make(), source, tables)
 
-    metadata = {"fingerprint": fingerprint, "config": config_text(roomy)}
+    metadata = {"fingerprint": fingerprint, "config": config_text(config)}
     with replacing(path) as file:
         container.write(file, metadata, layout, pieces())
 
@@ -111,18 +112,6 @@ def _merge(parts: Sequence[Tables]) -> Tables:
     return merged
 
 
-def _lay_out(config: CacheConfig, tables: Tables) -> dict[str, Tensor]:
-    blocks, seqs, entries = (len(tables[n]) for n in ("block_state", "seq_slot", "seq_blocks"))
-    layout = schema.contents_layout(config, blocks, seqs, entries)
-    for group in range(len(groups_of(config))):
-        layout |= schema.pages_layout(config, group, int((tables["block_group"] == group).sum()))
-    if recurrent_layers(config):
-        checkpoints = len(tables["checkpoint_state"])
-        layout |= schema.checkpoints_layout(checkpoints, seqs)
-        layout |= schema.states_layout(config, seqs + checkpoints)
-    return layout
-
-
 def _export(cache: Cache, source: int, tables: Tables) -> Iterator[Piece]:
     """The K, V and states that the file takes from one cache, a block or a state at a time."""
     for group in range(len(groups_of(cache.config))):
@@ -156,30 +145,30 @@ def _tabulate_blocks(state: Any, slots: np.ndarray) -> Tables:
     # The end of a part-filled block, like a gap, is left from the block's last owner.
     is_token = np.arange(size) < np.concatenate([np.full(idle, size), held_tokens])[:, None]
     gaps = np.zeros((len(blocks), size, 0), np.uint8) if state.gaps is None else state.gaps[blocks]
-    contents = Contents(
-        key=state.key,
-        model=state.model.identity,
-        adopter=state.model.adopter,
-        awaits_adoption=np.reshape(state.model.awaits_adoption, 1),
-        clock=np.reshape(pool.clock, 1),
-        totals=np.array([exact_total(state.totals, name) for name in schema.TOTALS], "u8"),
-        block_state=block_state,
-        block_group=np.concatenate([state.group[blocks[:idle]], group[first_entry]]),
-        block_tokens=np.where(is_token, state.tokens[blocks], 0),
-        block_gaps=np.where(is_token[..., None], gaps, 0),
-        block_digest=np.where(is_token[:, -1:], pool.index.digest[blocks], 0),
-        block_last_used=pool.last_used[blocks],
-        seq_slot=slots,
-        seq_length=seqs.length[slots],
-        seq_first=seqs.first[slots],
-        seq_seed=seqs.seed[slots],
-        seq_digest=seqs.digest[slots],
-        seq_publishes=seqs.publishes[slots],
-        seq_resume=seqs.resume[slots],
-        seq_blocks=idle + entries,
-    )
-    unwritten = np.where(is_token[..., None], gaps, 0xFF)
-    return {**contents._asdict(), "block_id": blocks, "block_unwritten": unwritten}
+    return {
+        "key": state.key,
+        "model": state.model.identity,
+        "adopter": state.model.adopter,
+        "awaits_adoption": np.reshape(state.model.awaits_adoption, 1),
+        "clock": np.reshape(pool.clock, 1),
+        "totals": np.array([exact_total(state.totals, name) for name in schema.TOTALS], "u8"),
+        "block_state": block_state,
+        "block_group": np.concatenate([state.group[blocks[:idle]], group[first_entry]]),
+        "block_tokens": np.where(is_token, state.tokens[blocks], 0),
+        "block_gaps": np.where(is_token[..., None], gaps, 0),
+        "block_digest": np.where(is_token[:, -1:], pool.index.digest[blocks], 0),
+        "block_last_used": pool.last_used[blocks],
+        "seq_slot": slots,
+        "seq_length": seqs.length[slots],
+        "seq_first": seqs.first[slots],
+        "seq_seed": seqs.seed[slots],
+        "seq_digest": seqs.digest[slots],
+        "seq_publishes": seqs.publishes[slots],
+        "seq_resume": seqs.resume[slots],
+        "seq_blocks": idle + entries,
+        "block_id": blocks,
+        "block_unwritten": np.where(is_token[..., None], gaps, 0xFF),
+    }
 
 
 def _tabulate_states(state: Any, slots: np.ndarray) -> Tables:
@@ -195,11 +184,16 @@ def _tabulate_states(state: Any, slots: np.ndarray) -> Tables:
         place = np.empty(pool.size, np.int32)
         place[ids] = np.arange(len(ids))
         holds = holds._replace(ids=np.where(holds.ids == NONE, NONE, place[holds.ids]))
-    contents = CheckpointContents(statuses, roles, digests, *holds)
-    # An open first step may have replaced a new sequence's zeros.
-    live = np.where(state.seqs.length[slots] > 0, slots, NONE)
-    rows = np.asarray(state.checkpoint_rows(ids))
-    return {**contents._asdict(), "seq_row": live, "checkpoint_row": rows}
+    return {
+        "checkpoint_state": statuses,
+        "checkpoint_role": roles,
+        "checkpoint_digest": digests,
+        "checkpoint_row": np.asarray(state.checkpoint_rows(ids)),
+        "seq_checkpoints": holds.ids,
+        "seq_boundaries": holds.boundaries,
+        # An open first step may have replaced a new sequence's zeros.
+        "seq_row": np.where(state.seqs.length[slots] > 0, slots, NONE),
+    }
 
 
 def _check_states_are_intact(state: BlockState) -> None:

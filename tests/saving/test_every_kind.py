@@ -118,7 +118,7 @@ def test_replicas_are_saved_together(cache, tmp_path):
     assert [hit(restored, tokens) for tokens in prompts] == [12, 12, 12, 8]
     for tokens in prompts:
         assert_holds(scene.start(restored, 0, tokens)[0], 0, tokens)
-    small = jaxkv.restore(path, dataclasses.replace(CONFIG, num_checkpoints=2))
+    small = jaxkv.restore(path, dataclasses.replace(CONFIG, num_blocks=18, num_checkpoints=2))
     assert [hit(small, tokens) for tokens in prompts] == [0, 0, 12, 8]
     with pytest.raises(ValueError, match="running sequences"):
         save_together(path, [lambda: cache] * 2, "")

@@ -78,9 +78,8 @@ def _qwen3_5_names(config: DecoderConfig) -> Names:
         "block.recurrent.conv": StoredForm("linear_attn.conv1d", depthwise=True),
         "block.recurrent.a_log": "linear_attn.A_log",
         "block.recurrent.dt_bias": "linear_attn.dt_bias",
-        "block.recurrent.out_norm": StoredForm(
-            "linear_attn.norm", offset=0
-        ),  # Unlike the other norms.
+        # Unlike the other norms, this one is stored as it is.
+        "block.recurrent.out_norm": StoredForm("linear_attn.norm", offset=0),
     }
 
 
