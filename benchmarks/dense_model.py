@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.models import Decoder
-from jaxkv.sampling.draws import Draws, below_highest, draw
+from jaxkv.sampling.draws import Keys, below_highest, draw
 
 Dense = list[tuple[jax.Array, jax.Array]]  # Each layer's K and V, [B, kv_heads, length, head_dim].
 
@@ -52,9 +52,10 @@ def _decode(model: Decoder, cache: Dense, logits: jax.Array, start: int, new: in
     def sample(logits: jax.Array, position: Any) -> jax.Array:
         """With jaxkv's sampler, which on a CPU is faster than `jax.random.categorical`."""
         ones, rows = jnp.ones(len(logits)), jnp.arange(len(logits))
-        draws = Draws(ones, 0 * rows, ones, 0 * ones, jnp.zeros((len(logits), 2), jnp.uint32), rows)
+        sampling = jaxkv.Sampling(ones, 0 * rows, ones, 0 * ones)
+        keys = Keys(jnp.zeros((len(logits), 2), jnp.uint32), rows)
         place = jnp.full_like(rows, position)
-        return draw(below_highest(logits), draws, rows, place, jax.default_backend())[0]
+        return draw(below_highest(logits), sampling, keys, rows, place, jax.default_backend())[0]
 
     def step(state: tuple[Dense, jax.Array], position: jax.Array) -> Any:
         cache, logits = _feed(model, state[0], state[1][:, None], position)

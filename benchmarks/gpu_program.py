@@ -72,7 +72,9 @@ def compile_step_loop(cache: jaxkv.Cache, **options: Any) -> Program:
     queue = jax.eval_shape(lambda: jaxkv.scheduler.init(cache.config, token_budget=1024, **options))
 
     def run(state: Any, model: Any, steps: Any) -> Any:
-        return run_steps(model, *state, steps, StepShapes(queue.schedule.shapes))
+        return run_steps(
+            model, *state, steps, StepShapes.of(queue.sizes, len(queue.rows), 0, "gpu")
+        )
 
     return compile_for(cache.placement.mesh, run, (cache, queue), abstract_llama(cache), _ints())
 

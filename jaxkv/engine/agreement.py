@@ -26,7 +26,7 @@ def name_call(*parts: Any) -> int:
 
 
 def agree(mesh: Mesh, names: Sequence[int], number: int) -> tuple[list[int], int]:
-    """The places in `names` of the calls to take now, in order, and the first process's `number`."""
+    """The places in `names` of the calls to take, in order, and the first process's `number`."""
     own = np.zeros(1 + _PROPOSED, np.uint64)
     own[0], own[1 : 1 + len(names)] = number, names[:_PROPOSED]
     number, *proposed = _gather(mesh, own.view(np.uint32))[0].view(np.uint64).tolist()

@@ -36,7 +36,7 @@ class DeviceQueue:
     def __init__(
         self, model: FlatModel, replicas: Replicas, compiler: Compiler, token_budget: int | None
     ) -> None:
-        self.replicas, self.compiler, self._token_budget = replicas, compiler, token_budget
+        self.replicas, self.compiler, self.token_budget = replicas, compiler, token_budget
         self.model, self.weights = model, count_weights(model)
         self.tuning = tuning_for(replicas.placement.platform)
         self.sizes: Any = None
@@ -52,7 +52,7 @@ class DeviceQueue:
     def use_cache(self, cache: Cache, rows: int) -> None:
         """Gives each replica this cache, of whose slots it may use so many, and no queue."""
         self.drop_cache()
-        budget = self._token_budget or usual_token_budget(cache.placement.platform, rows)
+        budget = self.token_budget or usual_token_budget(cache.placement.platform, rows)
         rows, tokens = min(rows, budget), usual_token_capacity(cache.config, 2 * rows)
         sizes = Sizes(cache.config, max(4 * rows, 256), tokens, rows, budget, scores=True)
         if sizes != self.sizes:

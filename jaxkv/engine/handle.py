@@ -128,7 +128,7 @@ class Handle:
             limits[s.request] if s.finish == running else len(s.tokens) for s in self.samples
         )
 
-    def wait(self, is_enough: Callable[[], bool], timeout: float | None = None) -> None:
+    def wait(self, is_enough: Callable[[], bool] = bool, timeout: float | None = None) -> None:
         """Returns at the next news or after `timeout` seconds, unless it is over or `is_enough`."""
         news: queue.SimpleQueue[None] = queue.SimpleQueue()
 

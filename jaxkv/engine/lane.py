@@ -23,7 +23,7 @@ class Job:
     """A sample that has not ended.
 
     The host has all its tokens, so it can leave a queue at any time, and go on in the same or
-    another. That is how a stream pauses, how work moves between replicas, and how it outlives a cache.
+    another. So a stream pauses, work moves between replicas, and a sample outlives its cache.
     """
 
     handle: Handle

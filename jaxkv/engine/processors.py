@@ -28,7 +28,7 @@ _KEPT_PROCESSORS = 8  # A compiled kernel takes some of the 65,530 mappings that
 
 
 class CallProcessor:
-    """The processor of one handle. Each sample's state stays on the device until the sample ends."""
+    """The processor of one handle. Each sample's state stays on the device while it runs."""
 
     def __init__(self, handle: Handle, compiler: Compiler, sizes: Sizes, replicas: int) -> None:
         assert handle.processor is not None
@@ -85,7 +85,7 @@ class CallProcessor:
                 functools.partial(program), out_shardings=self._compiler.home
             )
         with self._compiler.waiting() if is_new else contextlib.nullcontext():
-            # A failure must show here, before its result has gone into a program that has the cache.
+            # A failure must show here, before its result goes into a program that has the cache.
             return jax.block_until_ready(self._programs[program](self._processor, *arguments))
 
 

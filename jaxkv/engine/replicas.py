@@ -44,7 +44,7 @@ class Replicas:
         others = tuple(name for name in names if name != head_axis)
         if not set(axes) <= set(others):
             raise ValueError(
-                f"data_axis must be among the mesh's axes other than head_axis, which are {others}, "
+                f"data_axis must be among the mesh's axes other than head_axis, {others}, "
                 f"got {data_axis!r}"
             )
         return cls(placement, tuple(name for name in others if data_axis is None or name in axes))

@@ -102,7 +102,7 @@ class Engine:
 
 
 class Worker:
-    """What belongs to the engine's thread. Others may use only `send`, `cancel`, `wake` and `close`.
+    """What the engine's thread owns. Others may call only `send`, `cancel`, `wake` and `close`.
 
     Attributes:
       is_stalled: Whether handles wait because the weights were donated, as to a training step.
@@ -135,7 +135,7 @@ class Worker:
         self._thread.start()
 
     def callers_settings(self) -> ThreadSettings:
-        """A call runs under its caller's settings, but on the devices that the engine was made for."""
+        """A call runs under its caller's settings, but on the engine's own device."""
         now = ThreadSettings.now(self._mesh)
         return now._replace(values=(self._settings.values[0], *now.values[1:]))
 
@@ -170,9 +170,14 @@ class Worker:
             handle.read = None  # How far it has been read differs between the processes.
         self.runner.add(handle)
 
+    def resize(self, config: CacheConfig, token_budget: int) -> None:
+        """If the config is new, the caches are dropped, and running samples go on in new ones."""
+        if config != self.config:
+            self.runner.use_cache(None)
+        self.config, self.runner.device.token_budget = config, token_budget
+
     def use_cache(self, cache: Cache) -> None:
         """Gives each replica this cache, which must hold no sequence, in place of its own."""
-        self.config = cache.config
         if self._identifies and self.identity is None:
             with self.compiler.waiting():
                 self.identity = identify(self.runner.device.model, cache)

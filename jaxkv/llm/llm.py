@@ -57,8 +57,8 @@ class LLM:
       memory: The budget for K, V and recurrent states, in bytes or as text such as "2GiB". By
         default 1 GiB or half the weights' size on a CPU, plus the states, and 45% of the free
         memory elsewhere, or 1 GiB if that is not reported.
-      max_seqs: The most samples that run at once on a replica. By default 16 on a CPU and 64 elsewhere, or
-        fewer if recurrent states would take over half of `memory`.
+      max_seqs: The most samples that run at once on a replica. By default 16 on a CPU and 64
+        elsewhere, or fewer if recurrent states would take over half of `memory`.
       num_checkpoints: Snapshots of the recurrent layers, at which a prefix hit can end. By default
         two for each of `max_seqs`, or down to one within that half.
       max_seq_len: The most tokens of a prompt and its output. By default a `Decoder`'s limit and

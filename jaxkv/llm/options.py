@@ -41,7 +41,7 @@ def limits_of(max_new_tokens: Any, count: int, max_seq_len: int) -> np.ndarray:
 
 
 def keys_of(seed: Any, count: int) -> tuple[Keys, list[int]]:
-    """Each prompt's key, and the prompts with no seed, whose keys are left for the engine to draw."""
+    """Each prompt's key, and the prompts with no seed, whose keys the engine is to draw."""
 
     def bits(seed: int | None) -> tuple[int, int]:
         """The data of `jax.random.key(seed)`, which without x64 would lose the upper 32 bits."""

@@ -63,7 +63,7 @@ def pool_config(
     num_checkpoints: int | None = None,
     replicas: int = 1,
 ) -> CacheConfig:
-    """The largest pool of a replica within the budget. Any one sequence up to its `max_seq_len` fits in it."""
+    """A replica's largest pool within the budget. Any one sequence of its `max_seq_len` fits."""
     limit = model.config.max_positions if isinstance(model, Decoder) else _DEFAULT_MAX_SEQ_LEN
     longest = limit if max_seq_len is None else max_seq_len
     slots = tuning_for(placement.platform).max_seqs if max_seqs is None else max_seqs

@@ -35,7 +35,7 @@ class _UnsetInt(int): ...
 
 
 def _parameter(default: float, range: Range, stage: str | None = None) -> Any:
-    """A field. If it names a `stage` of the sampler, that is compiled once it is off its default."""
+    """A field. Its `stage` of the sampler is compiled only if some request is off the default."""
     if stage is not None:
         default = _UnsetInt(default) if range.dtype is np.int32 else _UnsetFloat(default)
     return dataclasses.field(default=default, metadata={"range": range, "stage": stage})

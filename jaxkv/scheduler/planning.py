@@ -41,7 +41,7 @@ def shorten(queue: Queue, tokens: jax.Array | int) -> Queue:
 
 
 def needs_preemption(queue: Queue, starved: jax.Array) -> jax.Array:
-    """Whether the last-ranked row must give way. If it alone is starved, it loses less by waiting."""
+    """Whether the last-ranked row must give way. If it alone is starved, it waits instead."""
     return (starved & (queue.rows.entry < queue.rows.entry.max())).any()
 
 

@@ -1,4 +1,4 @@
-"""`Requests`: the one pytree that carries what callers ask for, from a call to the queue's table."""
+"""`Requests`: the one pytree that carries what callers ask for, from a call to the table."""
 
 from typing import Any, Self
 

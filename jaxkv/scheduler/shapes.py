@@ -21,7 +21,7 @@ _SHORT_STEP = 16  # Tokens. A CPU takes about twice as long for them as for one.
 
 
 class StepKind(enum.IntEnum):
-    """What a step needs of the model. But for the last, each kind's shape serves those before it."""
+    """What a step needs of the model. Each kind's shape but the last serves those before it."""
 
     DECODE = 0  # No row has more than one token.
     PREFILL = 1

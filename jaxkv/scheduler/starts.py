@@ -53,7 +53,7 @@ def _admit(cache: Cache, queue: Queue) -> tuple[Cache, Queue]:
 
 
 def _branch(cache: Cache, queue: Queue) -> tuple[Cache, Queue]:
-    """Starts the candidate from a sibling: in that one's place if it has ended, or else as a fork."""
+    """Starts the candidate from a sibling: in that one's place if it has ended, or as a fork."""
     rows, candidates, length = queue.rows, parents(queue), fork_point(queue)
     takes_over = (candidates & rows.has_ended).any()
     parent = _first(candidates & (rows.has_ended == takes_over))

@@ -137,7 +137,7 @@ def test_each_sample_equals_its_run_alone_whatever_comes_and_goes(kind, seed):
             program.use_weights(program.version + 1)
         for _ in range(2):
             program.advance(int(rng.integers(4)))
-            must_preempt &= not program.queue.schedule.has_preempted
+            must_preempt &= not program.queue.has_preempted
         for id, (*_, versions) in list(live.items()):
             out = program.read(id)
             versions += [program.version] * (out.lengths - len(versions))

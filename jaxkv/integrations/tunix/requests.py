@@ -1,17 +1,19 @@
 """What a call of `Rollout.generate` asks for, read as Tunix's own sampler reads it."""
 
+import itertools
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
+from jaxkv import Finish, Sampling
 from jaxkv.cache.arguments import is_key
 from jaxkv.checks import whole_number
-from jaxkv.integrations.tunix.batcher import Group, Sample
-from jaxkv.integrations.tunix.replicas import Request
+from jaxkv.engine.handle import Handle, HostSample
+from jaxkv.sampling.draws import Keys
+from jaxkv.scheduler.requests import checked_requests
 
 # The fields that must keep these values.
 _UNSUPPORTED = {
@@ -47,36 +49,41 @@ def check_prompts(prompts: Sequence[np.ndarray], config: RolloutConfig, vocab_si
             )
 
 
-def grouped(
-    prompts: Sequence[np.ndarray], config: RolloutConfig, eos_id: int, call: int, largest: int
-) -> tuple[list[Group], list[Future[Sample]]]:
-    """Groups of at most `largest` equal prompts, and the future sample of each prompt.
+def make_handle(
+    prompts: Sequence[np.ndarray], config: RolloutConfig, eos_id: int, call: int
+) -> tuple[Handle, list[HostSample]]:
+    """A request for each distinct prompt, and the sample that each of the `prompts` gets.
 
     The random numbers follow from the seed and the number of the `call`.
     """
-    samples: list[Future[Sample]] = [Future() for _ in prompts]
-    by_prompt: dict[tuple[int, ...], list[Future[Sample]]] = {}
-    for prompt, sample in zip(prompts, samples, strict=True):
-        by_prompt.setdefault(tuple(prompt.tolist()), []).append(sample)
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for place, prompt in enumerate(prompts):
+        groups.setdefault(tuple(prompt.tolist()), []).append(place)
+    random, count = np.random.default_rng([call, *_seed_words(config.seed)]), len(groups)
+    temperature = 0 if config.top_p is None else max(config.temperature, 0)
+    requests = checked_requests(
+        np.array(list(map(len, groups)), np.int32),
+        np.full(count, config.max_tokens_to_generate, np.int32),
+        sampling=Sampling(temperature, max(config.top_k or 0, 0), config.top_p or 1),
+        key=Keys(
+            random.integers(2**32, size=(count, 2), dtype=np.uint32), np.zeros(count, np.int32)
+        ),
+        stop_tokens=config.eos_tokens or [eos_id],
+        logprobs="tempered",  # As the trainer computes them.
+    )
+    tokens, counts = [np.array(each, np.int32) for each in groups], list(map(len, groups.values()))
+    handle = Handle(tokens, requests, counts)
+    by_place = dict(zip(itertools.chain(*groups.values()), handle.samples, strict=True))
+    return handle, [by_place[place] for place in range(len(prompts))]
 
-    is_random = config.top_p is not None and config.temperature > 0
-    random = np.random.default_rng([call, *_seed_words(config.seed)])
-    groups = []
-    for tokens, members in by_prompt.items():
-        for start in range(0, len(members), largest):
-            request = Request(
-                prompt=np.array(tokens, np.int32),
-                max_new_tokens=np.int32(config.max_tokens_to_generate),
-                is_random=np.bool_(is_random),
-                top_k=np.int32(max(config.top_k or 0, 0)),
-                top_p=np.float32(config.top_p or 1),
-                stop_tokens=np.array(config.eos_tokens or [eos_id], np.int32),
-                key=random.integers(2**32, size=2, dtype=np.uint32),
-            )
-            temperature = config.temperature if is_random else 1.0
-            part = members[start : start + largest]
-            groups.append(Group(request, temperature, config.kv_cache_size, part))
-    return groups, samples
+
+def output_of(sample: HostSample) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens and the logprobs of a sample that has ended, without its stop token."""
+    if sample.finish == Finish.ERROR:
+        raise FloatingPointError("the actor's logits are NaN")
+    assert sample.finish in (Finish.STOP, Finish.LENGTH), "the pool holds any prompt that is let in"
+    kept = len(sample.tokens) - (sample.finish == Finish.STOP)
+    return np.array(sample.tokens[:kept], np.int32), np.array(sample.logprobs[:kept], np.float32)
 
 
 def _seed_words(seed: Any) -> list[int]:

@@ -1,8 +1,9 @@
 """The `BaseRollout` that Tunix builds and calls."""
 
+import functools
 import itertools
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +17,21 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOut
 
 from jaxkv import CacheConfig
 from jaxkv.checks import whole_number
-from jaxkv.integrations.tunix.batcher import Batcher
-from jaxkv.integrations.tunix.replicas import Layout
-from jaxkv.integrations.tunix.requests import check_config, check_prompts, grouped
-from jaxkv.integrations.tunix.sizing import Sizer, arranged
+from jaxkv.config import groups_of
+from jaxkv.engine.replicas import Replicas
+from jaxkv.engine.thread import Engine
+from jaxkv.identity.flat import FlatModel
+from jaxkv.integrations.tunix.requests import check_config, check_prompts, make_handle, output_of
+from jaxkv.integrations.tunix.sizing import HEAD_AXIS, REPLICA_AXIS, Sizer, arrange
 from jaxkv.integrations.tunix.weights import Conversion, Weights, converted, moved, weights_of
 from jaxkv.llm.sizing import parse_bytes
 from jaxkv.models import Decoder
 from jaxkv.placement import device_of
+
+
+class _Loaded(NamedTuple):
+    model: Decoder
+    engine: Engine
 
 
 class Rollout(BaseRollout):
@@ -60,18 +68,21 @@ class Rollout(BaseRollout):
         if mesh is None or mesh.empty:
             mesh = Mesh([device_of(None)], "tp")
         # Tunix would adopt an attribute named `mesh` in place of its own mesh.
-        self._given_mesh, self._mesh = mesh, arranged(mesh, rollout_config)
+        self._given_mesh, self._mesh = mesh, arrange(mesh, rollout_config)
         layers, dtype = self._conversion.architecture.layers, self._conversion.dtype
         smallest = CacheConfig(layers, 1, 1, rollout_config.kv_cache_size, dtype=dtype)
+        # KV heads that cannot be shared out evenly are whole on each device, as their weights are.
+        is_even = not groups_of(smallest).specs[0].page_shape.heads % self._mesh.shape[HEAD_AXIS]
+        self._replicas = Replicas.of(self._mesh, HEAD_AXIS if is_even else None, REPLICA_AXIS)
         self._sizer = Sizer(
-            Layout(self._mesh, smallest),
+            smallest,
             whole_number("max_seqs", max_seqs),
             None if memory is None else parse_bytes(memory),
         )
         self._calls = itertools.count()
         self.computed_tokens = 0
         self._lock = threading.RLock()  # Other threads may sync the weights, or generate.
-        self._batcher: Batcher | None = None
+        self._loaded: _Loaded | None = None
         self._offloaded: Decoder | None = None
         self._load(weights_of(rollout_actor))
 
@@ -83,30 +94,36 @@ class Rollout(BaseRollout):
         prompt_token_ids: Any = None,
     ) -> RolloutOutput:
         """One sample for each prompt, without its stop token. Equal prompts are computed once."""
-        config, batcher = rollout_config, self._loaded()
+        config, (model, engine) = rollout_config, self._ensure_loaded()
         check_config(config)
         self._sizer.check(config.kv_cache_size)
         given = resolve_prompt_tokens(prompts, prompt_token_ids, self._encode)
         # Tunix's sampler and trainer both hide the pad tokens that a text has.
         rows = given if prompts is None else [row[row != self.pad_id()] for row in given]
-        check_prompts(rows, config, batcher.model.config.vocab_size)
+        check_prompts(rows, config, model.config.vocab_size)
         room = config.kv_cache_size - config.max_tokens_to_generate
         padded, lengths, _ = left_pad_prompt_tokens(
             given, config.max_prompt_length, self.pad_id(), max_allowed_length=room
         )
 
-        call, largest = next(self._calls), self._sizer.max_seqs
-        groups, futures = grouped(rows, config, self.eos_id(), call, largest)
-        batcher.submit(groups)
-        samples = [future.result() for future in futures]
+        handle, samples = make_handle(rows, config, self.eos_id(), next(self._calls))
+        engine.add(handle, functools.partial(self._sizer.grow, handle, config.kv_cache_size))
+        try:
+            while not handle.is_over:
+                handle.wait()
+        finally:
+            engine.worker.cancel(handle)
+        if handle.error is not None:
+            raise handle.error
         with self._lock:
-            self.computed_tokens += sum(sample.computed_tokens for sample in samples)
+            self.computed_tokens += handle.usage.computed_tokens
+        tokens, logprobs = map(list, zip(*map(output_of, samples), strict=True))
         return RolloutOutput(
-            text=[self._tokenizer.decode(sample.tokens.tolist()) for sample in samples],
+            text=[self._tokenizer.decode(each.tolist()) for each in tokens],
             logits=None,
-            tokens=[sample.tokens for sample in samples],
+            tokens=tokens,
             left_padded_prompt_tokens=padded,
-            logprobs=[sample.logprobs for sample in samples] if config.return_logprobs else None,
+            logprobs=logprobs if config.return_logprobs else None,
             prompt_lengths=lengths,
         )
 
@@ -120,7 +137,7 @@ class Rollout(BaseRollout):
         pads_last = np.take_along_axis(tokens, np.argsort(~is_real, axis=1, stable=True), axis=1)
         previous = (is_real.cumsum(axis=1) - is_real - 1)[:, prompts.shape[1] :].clip(min=0)
         with jax.set_mesh(self._mesh):
-            logprobs = _logprobs(self._loaded().model, pads_last, previous, completions)
+            logprobs = _logprobs(self._ensure_loaded().model, pads_last, previous, completions)
         return jnp.asarray(jax.device_get(logprobs))  # Off our mesh, which is not the caller's.
 
     def update_params(self, params: Any, filter_types: tuple[Any, ...] | None = None) -> None:
@@ -136,9 +153,9 @@ class Rollout(BaseRollout):
         with self._lock:
             if free_weights:
                 self._offloaded = None
-            elif self._batcher is not None:
-                self._offloaded = _in_memory("pinned_host", self._batcher.model)
-            self._batcher = None
+            elif self._loaded is not None:
+                self._offloaded = _in_memory("pinned_host", self._loaded.model)
+            self._loaded = None
 
     def close(self) -> None:
         self.release_for_training()
@@ -152,20 +169,25 @@ class Rollout(BaseRollout):
     def model(self) -> None:
         """None tells Tunix that the weights are not the actor's own, so that it syncs them."""
 
-    def _load(self, weights: Weights) -> Batcher:
-        with self._lock, jax.set_mesh(self._mesh):
-            self._batcher = self._offloaded = None  # Two copies are never held at once.
-            model = converted(self._conversion, self._mesh, moved(weights, self._given_mesh))
-            self._batcher = Batcher(jax.block_until_ready(model), self._sizer)
-            return self._batcher
+    def _load(self, weights: Weights) -> _Loaded:
+        with self._lock:
+            self._loaded = self._offloaded = None  # Two copies are never held at once.
+            with jax.set_mesh(self._mesh):
+                model = converted(self._conversion, self._mesh, moved(weights, self._given_mesh))
+            return self._serve(jax.block_until_ready(model))
 
-    def _loaded(self) -> Batcher:
+    def _serve(self, model: Decoder) -> _Loaded:
+        """Each set of weights has an engine and pools of its own, which are freed with it."""
+        engine = Engine(FlatModel.of(model), self._sizer.config, self._replicas, identifies=False)
+        self._loaded, self._offloaded = _Loaded(model, engine), None
+        return self._loaded
+
+    def _ensure_loaded(self) -> _Loaded:
         """Brings offloaded weights back. If they were freed, it takes the actor's."""
         with self._lock:
             if self._offloaded is not None:
-                self._batcher = Batcher(_in_memory("device", self._offloaded), self._sizer)
-                self._offloaded = None
-            return self._batcher or self._load(weights_of(self._actor))
+                return self._serve(_in_memory("device", self._offloaded))
+            return self._loaded or self._load(weights_of(self._actor))
 
     def _encode(self, text: str) -> list[int]:
         bos = self._tokenizer.bos_id()

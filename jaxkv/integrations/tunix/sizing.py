@@ -1,16 +1,19 @@
 """How the devices are arranged, and how large each replica's pool is."""
 
-import dataclasses
 import math
 
 from jax.sharding import Mesh
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from jaxkv import CacheConfig
-from jaxkv.integrations.tunix.replicas import HEAD_AXIS, REPLICA_AXIS, Layout
+from jaxkv.engine.handle import Handle
+from jaxkv.engine.thread import Worker
+from jaxkv.scheduler.queue import usual_token_budget
+
+REPLICA_AXIS, HEAD_AXIS = "replica", "model"
 
 
-def arranged(mesh: Mesh, config: RolloutConfig) -> Mesh:
+def arrange(mesh: Mesh, config: RolloutConfig) -> Mesh:
     """The devices as replicas of tensor-parallel shards. A size of -1 follows from the other."""
     replicas, shards = config.data_parallel_size, config.tensor_parallel_size
     if replicas == shards == -1:
@@ -26,19 +29,19 @@ def arranged(mesh: Mesh, config: RolloutConfig) -> Mesh:
 
 
 class Sizer:
-    """Tunix names no batch size beforehand, so the layout grows with the calls, and never shrinks.
+    """Tunix names no batch size beforehand, so the pool grows with the calls, and never shrinks.
 
     Args:
-      layout: The smallest one.
+      config: Of the smallest one.
       max_seqs, memory: The most slots, and the most bytes of K and V, of each replica.
     """
 
-    def __init__(self, layout: Layout, max_seqs: int, memory: int | float | None) -> None:
-        self._layout, self.max_seqs, self._memory = layout, max_seqs, memory
-        self.check(layout.config.max_seq_len)
+    def __init__(self, config: CacheConfig, max_seqs: int, memory: int | float | None) -> None:
+        self.config, self._max_seqs, self._memory = config, max_seqs, memory
+        self.check(config.max_seq_len)
 
     def check(self, max_seq_len: int) -> None:
-        config = self._layout.config
+        config = self.config
         needed = config.peak_blocks(max_seq_len) * config.block_bytes
         if self._memory is not None and not self._memory >= needed:
             raise ValueError(
@@ -46,18 +49,20 @@ class Sizer:
                 f"bytes, got {self._memory:,}"
             )
 
-    def grown(self, samples: int, largest_group: int, max_seq_len: int) -> Layout:
-        """The layout with a slot for each sample. Slots at least double, as each size compiles."""
-        config = self._layout.config
+    def grow(self, handle: Handle, max_seq_len: int, worker: Worker) -> None:
+        """Gives each sample a slot. Slots at least double, as each size compiles."""
+        config, group = self.config, max(map(len, handle.siblings))
+        samples = sum(each.unfinished for each in (handle, *worker.runner.handles))
         # A group runs on one replica, so that three groups of 8 need 16 slots on each of two.
-        wanted = math.ceil(samples / (self._layout.replicas * largest_group)) * largest_group
+        wanted = math.ceil(samples / (worker.replicas.count * group)) * group
         slots = config.max_seqs
         if wanted > slots:
-            slots = min(max(wanted, 2 * slots), self.max_seqs)
+            slots = min(max(wanted, 2 * slots), self._max_seqs)
         max_seq_len = max(max_seq_len, config.max_seq_len)
         blocks = slots * config.peak_blocks(max_seq_len)
         if self._memory is not None:
             blocks = int(min(blocks, self._memory / config.block_bytes))
-        config = CacheConfig(config.layers, blocks, slots, max_seq_len, dtype=config.dtype)
-        self._layout = dataclasses.replace(self._layout, config=config)
-        return self._layout
+        self.config = CacheConfig(config.layers, blocks, slots, max_seq_len, dtype=config.dtype)
+        # A batch's prompts come all at once and nobody waits for a first token, so steps are large.
+        budget = max(usual_token_budget(worker.replicas.placement.platform, slots), 8 * slots)
+        worker.resize(self.config, budget)

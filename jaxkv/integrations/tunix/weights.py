@@ -18,7 +18,7 @@ from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES
 from jaxkv.integrations.tunix.families import architecture_of, is_gemma
 from jaxkv.integrations.tunix.lora import Adapter, adapters_of
-from jaxkv.integrations.tunix.replicas import HEAD_AXIS
+from jaxkv.integrations.tunix.sizing import HEAD_AXIS
 from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.models.sharding import weight_shardings
 
