@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv import Sampling
 from jaxkv.models import Decoder
 from jaxkv.sampling.draws import Keys, below_highest, draw
 
@@ -52,7 +53,7 @@ def _decode(model: Decoder, cache: Dense, logits: jax.Array, start: int, new: in
     def sample(logits: jax.Array, position: Any) -> jax.Array:
         """With jaxkv's sampler, which on a CPU is faster than `jax.random.categorical`."""
         ones, rows = jnp.ones(len(logits)), jnp.arange(len(logits))
-        sampling = jaxkv.Sampling(ones, 0 * rows, ones, 0 * ones)
+        sampling = Sampling(ones, 0 * rows, ones, 0 * ones)
         keys = Keys(jnp.zeros((len(logits), 2), jnp.uint32), rows)
         place = jnp.full_like(rows, position)
         return draw(below_highest(logits), sampling, keys, rows, place, jax.default_backend())[0]
