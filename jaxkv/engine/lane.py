@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -28,12 +29,17 @@ class Job:
 
     handle: Handle
     sample: HostSample
-    rank: tuple[int, ...]  # A lower one is served first.
+    priority: int
+    arrival: int
     room: int  # The most tokens that it takes in a queue, as its prompt or as its output.
     # The rest is of its present stay in a queue, as last reported.
     generated: int = 0
     computed: int = 0
     is_running: bool = False
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.priority, self.arrival
 
 
 class Lane:
@@ -43,7 +49,8 @@ class Lane:
       backlog: The jobs that are yet to enter the queue, by rank.
       live: Those in the queue, by id.
       gone: The ids of entries that have no job any more. The queue has yet to remove them.
-      must_remove: Whether it would otherwise go on running one of those.
+      is_queue_unsorted: Whether a job has entered that outranks one before it. Compacting sorts.
+      must_remove: Whether it would otherwise go on running one that is gone.
     """
 
     def __init__(self) -> None:
@@ -71,6 +78,7 @@ class Lane:
         self._last: list[HostSample] | None = None  # The siblings of the last to have entered.
         self._siblings = 0
         self._entries = self._tokens = 0
+        self._last_priority, self.is_queue_unsorted = -math.inf, False
 
     def take_gone(self, compacts: bool) -> list[int]:
         """The ids that the queue is to remove now. If it then `compacts`, their room is free."""
@@ -78,6 +86,8 @@ class Lane:
         if compacts:
             self._entries = len(self.live)
             self._tokens = sum(job.room for job in self.live.values())
+            self._last_priority = max((j.priority for j in self.live.values()), default=-math.inf)
+            self.is_queue_unsorted = False
         return gone
 
     def add(self, jobs: Iterable[Job]) -> None:
@@ -108,7 +118,8 @@ class Lane:
         """Up to so many jobs that do not run, from the last-ranked on."""
         self._sort()
         taken = [self.backlog.pop() for _ in range(min(count, len(self.backlog)))]
-        waiting = [id for id, job in reversed(self.live.items()) if not job.is_running]
+        waiting = [id for id, job in self.live.items() if not job.is_running]
+        waiting.sort(key=lambda id: self.live[id].rank, reverse=True)
         return (taken + self.withdraw(waiting[: count - len(taken)]))[::-1]
 
     def has_room(self, sizes: Sizes) -> bool:
@@ -117,10 +128,21 @@ class Lane:
         fits = self._entries < sizes.capacity and self._next_id < NEVER - 1
         return bool(self.backlog) and fits and self._tokens + self.backlog[0].room <= sizes.tokens
 
-    def gains_by_compacting(self, sizes: Sizes) -> bool:
-        """Compacting costs all the queue's tokens, so it waits until the queue runs low."""
+    def make_room(self, sizes: Sizes) -> bool:
+        """Says if the queue should be compacted, for the first job of the backlog to enter.
+
+        Jobs that this one outranks leave the queue for it, unless they run. Otherwise it waits
+        until the queue runs low, since compacting costs all of the queue's tokens.
+        """
+        if not self.backlog or self.has_room(sizes):
+            return False
+        if (priority := self.backlog[0].priority) < self._last_priority:
+            jobs = self.live.items()
+            if outranked := [id for id, j in jobs if j.priority > priority and not j.is_running]:
+                self.add(self.withdraw(outranked))
+                return True
         is_low = len(self.live) <= max(2 * sizes.rows, self._entries // 2)
-        return bool(self.backlog) and self._entries > len(self.live) and is_low
+        return self._entries > len(self.live) and is_low
 
     def next_chunk(self, sizes: Sizes, stages: Stages) -> tuple[Requests, np.ndarray]:
         """Makes live as many jobs as fit, and gives them and their prompts in fixed shapes."""
@@ -148,6 +170,8 @@ class Lane:
             job.generated, job.computed, job.is_running = 0, 0, False
             self.live[self._next_id] = self.backlog.popleft()
             self._next_id += 1
+            self.is_queue_unsorted |= job.priority < self._last_priority
+            self._last_priority = max(self._last_priority, job.priority)
             self._entries, self._tokens = self._entries + 1, self._tokens + job.room
             jobs.append(job)
 

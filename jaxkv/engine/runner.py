@@ -183,11 +183,12 @@ class Runner:
             compiler = self.device.compiler
             self._processors[handle] = CallProcessor(handle, compiler, sizes, len(self.lanes))
         lengths, limits = requests.length.tolist(), requests.limit.tolist()
+        priorities = requests.priority.tolist()
         for request in handle.order:
             room = lengths[request] + (0 if handle.scores else limits[request])
             room = min(room, sizes.config.max_seq_len + handle.scores, sizes.tokens)
             self.lanes[self._choose_lane(handle, request)].add(
-                Job(handle, sample, (next(self._serials),), room)
+                Job(handle, sample, priorities[request], next(self._serials), room)
                 for sample in handle.siblings[request]
             )
 
@@ -229,11 +230,11 @@ class Runner:
     def _take_in(self) -> None:
         device, lanes, sizes = self.device, self.lanes, self.device.sizes
         assert device.stages is not None
-        if any(not lane.has_room(sizes) and lane.gains_by_compacting(sizes) for lane in lanes):
+        if any([lane.make_room(sizes) for lane in lanes]):  # noqa: C419  # Each one must try.
             self._remove_gone(compacts=True)
         while any(lane.has_room(sizes) for lane in lanes):
             device.append([lane.next_chunk(sizes, device.stages) for lane in lanes])
-        self._remove_gone()
+        self._remove_gone(compacts=any(lane.is_queue_unsorted for lane in lanes))
 
     def _remove_gone(self, compacts: bool = False) -> None:
         if not (compacts or any(lane.must_remove for lane in self.lanes)):

@@ -45,6 +45,7 @@ def generate(
     logprobs: str = "model",
     top_logprobs: int = 0,
     processor: Any = None,
+    priority: Any = 0,
     same_weights: bool = False,
 ) -> tuple[Cache, Generation]:
     """Generates for any number of prompts, with continuous batching.
@@ -79,6 +80,8 @@ def generate(
         "sampling" for those of the distribution that each token was drawn from. Static.
       top_logprobs: How many of the likeliest tokens to report at each place. Static.
       processor: A `Processor`, or a bare `(logits, sample) -> logits`.
+      priority: One integer or `int32[R]`. A lower one starts sooner and is preempted later.
+        Equal ones go by `order`.
       same_weights: True is your word that the model is that of the cache's last call. It saves
         the check, which under `jit` reads every weight once. Static.
 
@@ -100,6 +103,7 @@ def generate(
         key=key,
         stop_tokens=stop_tokens,
         salt=salt,
+        priority=priority,
         logprobs=logprobs,
         top_logprobs=top_logprobs,
     )

@@ -215,8 +215,8 @@ class LLM:
     ) -> Any:
         """Continues a prompt, or any number of them with continuous batching.
 
-        `max_new_tokens`, `seed`, `salt`, `template_args` and each field of `sampling` may be a list
-        with one value for each prompt, and `stop` may be a list with one list for each.
+        `max_new_tokens`, `seed`, `salt`, `template_args`, `priority` and each field of `sampling`
+        may be a list with a value for each prompt, and `stop` a list with a list for each.
 
         Args:
           prompts: A string, or a list of strings, conversations and lists of token ids.
@@ -229,7 +229,7 @@ class LLM:
           salt: Calls reuse each other's prefixes only if their salts are equal.
           template_args: More arguments for the chat template, such as `tools`.
           skip_special_tokens: If false, the text keeps them, but for the stop token.
-          logprobs, top_logprobs, processor: As for `jaxkv.generate`.
+          logprobs, top_logprobs, processor, priority: As for `jaxkv.generate`.
 
         Returns:
           The new text as a `Completion`, or a list with that of each prompt.
@@ -320,6 +320,7 @@ class LLM:
         *,
         salt: Salt | Sequence[Salt] = None,
         template_args: TemplateArgs | Sequence[TemplateArgs] = None,
+        priority: int | Sequence[int] = 0,
     ) -> list[Likelihood]:
         """How likely the model finds each continuation. What contexts share is computed once.
 
@@ -327,7 +328,7 @@ class LLM:
           pairs: Of a context and its continuation. A context is any prompt, and a continuation is
             a string or token ids. Two strings are tokenized as one text. Spaces at the end of
             the context are scored, and so is a token that spans the two.
-          salt, template_args: As for `generate`.
+          salt, template_args, priority: As for `generate`.
 
         Raises:
           ValueError: A context is empty, or a pair is too long or malformed. Nothing has run then.
@@ -335,7 +336,7 @@ class LLM:
         if not (listed := listed_pairs(pairs)):
             self.usage = Usage()
             return []
-        handle = self._handles.to_score(listed, salt, template_args)
+        handle = self._handles.to_score(listed, salt, template_args, priority=priority)
         self.usage, scores = (
             handle.usage,
             functools.partial(likelihoods, handle, self._served.weights.dtype),

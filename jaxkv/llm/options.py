@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     logprobs: str
     top_logprobs: int
     processor: Any
+    priority: int | Sequence[int]
 
 
 def limits_of(max_new_tokens: Any, count: int, max_seq_len: int) -> np.ndarray:

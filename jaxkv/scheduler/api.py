@@ -93,6 +93,7 @@ def submit(
     logprobs: str = "model",
     top_logprobs: int = 0,
     processor: Any = None,
+    priority: Any = 0,
 ) -> tuple[Queue, jax.Array]:
     """Adds requests, which start in a later `advance` and give what `generate` would give.
 
@@ -127,6 +128,7 @@ def submit(
         key=key,
         stop_tokens=stop_tokens,
         salt=salt,
+        priority=priority,
         logprobs=logprobs,
         top_logprobs=top_logprobs,
     )
@@ -211,7 +213,7 @@ def _submit(
         queue, may_join = _with_rules(queue, rules)
         mask &= may_join
     queue, ids = arrivals.append(queue, new, prompts.ravel(), mask)
-    return queue, ids.reshape(shape)
+    return when(arrivals.is_unsorted(queue), arrivals.sort_entries, queue), ids.reshape(shape)
 
 
 def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:

@@ -47,11 +47,17 @@ def append(queue: Queue, new: Table, tokens: jax.Array, mask: jax.Array) -> tupl
     ), ids
 
 
+def is_unsorted(queue: Queue) -> jax.Array:
+    """Whether an entry has come that outranks one before it."""
+    priority = queue.table.request.priority
+    return ((priority[1:] < priority[:-1]) & (iota(len(priority))[1:] < queue.size)).any()
+
+
 def sort_entries(queue: Queue) -> Queue:
-    """Puts the entries in the order of their ranks, and closes the gaps of removed ones."""
+    """Ranks the entries by priority and then by arrival, and closes the gaps of removed ones."""
     queue = queue.rewind(True, entry=0).then(Action.DECIDE)
     table, rows = queue.table, queue.rows
-    order = jnp.argsort(table.status == FREE, stable=True).astype(jnp.int32)
+    order = jnp.lexsort((table.request.priority, table.status == FREE)).astype(jnp.int32)
     table, new_places = (
         take_rows(table, order),
         jnp.zeros_like(order).at[order].set(iota(len(order))),

@@ -10,8 +10,11 @@ from flax import struct
 from jaxkv._xla.masked import NONE
 from jaxkv.cache.arguments import checked_salt, int_array
 from jaxkv.checks import check_samples
+from jaxkv.sampling.parameters import Range, as_column
 from jaxkv.sampling.processors import Processor, start_processing
 from jaxkv.sampling.settings import Settings, Stages, array_module, checked_settings, on_host
+
+_PRIORITIES = Range(np.int32, -(2**31), 2**31 - 1, "an int32")
 
 
 class Requests(struct.PyTreeNode):
@@ -25,6 +28,7 @@ class Requests(struct.PyTreeNode):
     limit: Any  # The most tokens to generate, or how many of the prompt's last ones to score.
     scores: Any  # bool[R]
     salt: Any  # uint32[R, 4]
+    priority: Any  # A lower one is served first.
     reserves: Any  # bool[R] Whether a row is kept vacant while it waits for a shared prefix.
     transient: Any  # How many of its prompt's last tokens a conversation's next turn lacks.
     resumed: Any  # How many of its prompt's last tokens are its output from an earlier queue.
@@ -56,6 +60,7 @@ def checked_requests(
     limits: Any,
     *,
     salt: Any = None,
+    priority: Any = 0,
     scores: bool = False,
     reserves: bool = False,
     transient: np.ndarray | None = None,
@@ -74,6 +79,7 @@ def checked_requests(
         limit=limits,
         scores=np.full(count, scores),
         salt=checked_salt(on_host(salt), count),
+        priority=as_column("priority", priority, _PRIORITIES, count),
         reserves=np.full(count, reserves),
         transient=zeros if transient is None else transient,
         resumed=zeros,

@@ -35,6 +35,7 @@ def fill_queue(
         ranked = prefix_order(prompts, samples.length[::n], samples.salt[::n], config.block_size)
     else:
         ranked = jnp.asarray(batch_order(count, order))
+    ranked = ranked[jnp.argsort(samples.priority[::n][ranked], stable=True)]
     sources = (ranked[:, None] * n + iota(n)[None]).ravel()
     table = Table.of(config, samples).replace(output_start=iota(size) * outputs)
     queue = Queue.empty(sizes, samples.settings.stages).replace(
