@@ -73,11 +73,14 @@ def test_a_reply_that_breaks_off_costs_the_cache_file_nothing(
 ):
     """Ctrl-C strikes before the second reply's first step, or memory runs out after it."""
 
-    def failing(runner):
-        (call,) = runner.calls
-        if len(call.prompts[0]) > 30 and (is_saved or call.computed_tokens):
+    def failing(runner, steps):
+        (handle,) = runner.handles
+        if len(handle.prompts[0]) > 30 and is_saved:
+            runner.end(handle, failure)
+        elif len(handle.prompts[0]) > 30 and handle.usage.computed_tokens:
             raise failure
-        turn(runner)
+        else:
+            turn(runner, steps)
 
     turn, saved = Runner.turn, []
     monkeypatch.setattr(Runner, "turn", failing)

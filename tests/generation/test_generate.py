@@ -17,11 +17,12 @@ import jaxkv
 from jaxkv import Finish
 from jaxkv.blocks.pool import Pool
 from jaxkv.identity.hashing import bind
+from jaxkv.sampling.settings import USUAL_STAGES
 from jaxkv.scheduler import loop
 from jaxkv.scheduler.reading import read_entries
 from jaxkv.scheduler.requests import checked_prompts, checked_requests
 from jaxkv.scheduler.results import as_generation
-from jaxkv.scheduler.whole import filled_queue
+from jaxkv.scheduler.whole import fill_queue
 from tests.generation import toy
 from tests.marks import slow, slow_but
 
@@ -37,13 +38,13 @@ KINDS = {
 
 
 @jax.jit
-def run_bounded(model, cache, prompts, arrivals):
+def run_bounded(model, cache, prompts, samples):
     """The loop of `generate`, which here also counts its steps and cannot hang."""
-    queue, entries = filled_queue(cache, prompts, arrivals, NEW, "prefix", BUDGET)
+    queue, entries = fill_queue(cache, prompts, samples, NEW, "prefix", BUDGET)
     cache, queue = loop.run(model, cache, queue, MOST_STEPS, forks=len(entries) > R)
     out = read_entries(queue, entries, entries >= 0, 0 * entries, NEW)
     out = jax.tree.map(lambda x: x.reshape(R, -1, *x.shape[1:]), out)
-    return cache, as_generation(out), queue.schedule.steps
+    return cache, as_generation(out), queue.steps
 
 
 def padded(prompts):
@@ -84,10 +85,13 @@ class Engine:
         prompts = prompts + [[]] * (R - len(prompts))
         prompts, lengths = checked_prompts("", padded(prompts), lengths or [*map(len, prompts)])
         limits = np.int32(np.clip([NEW] * R if limits is None else limits, 0, NEW))
-        requests = checked_requests(lengths, limits, key=jax.random.key(0), **options)
-        arrivals = requests.with_usual_columns().all_arrivals(self.n, T, reserves=True)
+        requests = checked_requests(
+            lengths, limits, key=jax.random.key(0), reserves=True, **options
+        )
+        settings = requests.settings.extend(USUAL_STAGES | requests.settings.stages)
+        samples = requests.replace(settings=settings).to_samples(self.n, T)
         before = jaxkv.seq_lengths(cache), jaxkv.stats(cache).used_blocks
-        cache, out, self.steps = run_bounded(toy.model(self.params), cache, prompts, arrivals)
+        cache, out, self.steps = run_bounded(toy.model(self.params), cache, prompts, samples)
         assert (out.finish != Finish.RUNNING).all()
         jaxkv.check(whole_pools_of(cache))
         after = jaxkv.seq_lengths(cache), jaxkv.stats(cache).used_blocks

@@ -10,7 +10,7 @@ import pytest
 from jaxkv import Sampling
 from jaxkv.sampling.history import History
 from jaxkv.sampling.picking import pick
-from jaxkv.scheduler.requests import checked_requests
+from jaxkv.sampling.settings import Stages, checked_settings
 from tests.marks import slow_but
 
 DRAWS = 20_000
@@ -25,20 +25,18 @@ def _pick(logits, settings, platform):
     zeros = jnp.zeros(len(settings.stop_tokens), jnp.int32)
     tokens = jnp.array(PROMPT + OUTPUT)
     history = History(zeros, zeros + len(PROMPT), zeros + len(OUTPUT), lambda _, at: tokens[at], 5)
-    return pick(jnp.tile(logits, (len(zeros), 1)), settings, None, history, zeros == 0, 6, platform)
+    return pick(jnp.tile(logits, (len(zeros), 1)), settings, history, zeros == 0, platform)
 
 
 def settings_of(sampling, rows=DRAWS, **options):
-    ones = np.ones(rows, np.int32)
-    requests = checked_requests(ones, ones, sampling, jax.random.key(0), **options)
-    return requests.with_usual_columns().settings
+    """With every stage, so that all tests share a program."""
+    settings = checked_settings(rows, sampling, jax.random.key(0), **options)
+    names = frozenset({"draws", "penalties", "min_tokens", "sampling", "tempered"})
+    return settings.extend(Stages(names, stop_tokens=2, top_logprobs=6))
 
 
 def picked(logits, sampling, rows=DRAWS, platform="cpu", **options):
     settings = settings_of(sampling, rows, **options)
-    settings = settings.widened(settings_of(Sampling(presence_penalty=1, min_tokens=1), 1), np)
-    reports_draws = np.full(rows, options.get("logprobs") == "sampling")
-    settings = settings.replace(reports_draws=reports_draws)
     return jax.device_get(_pick(np.float32(logits), settings, platform))
 
 
@@ -85,6 +83,14 @@ def test_by_default_the_logprobs_are_the_models_own_whatever_shapes_the_draw():
     np.testing.assert_allclose(out.logprobs.chosen, np.log(PROBABILITIES[out.token]), atol=1e-5)
     assert out.logprobs.top_tokens[0].tolist() == [1, 4, 5, 3, 0, 2]
     np.testing.assert_allclose(reported_distribution(out), PROBABILITIES, atol=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [0.5, 0])
+def test_tempered_logprobs_come_after_the_temperature_and_before_all_else(temperature):
+    out = picked(LOGITS, Sampling(temperature, top_k=2, presence_penalty=1), logprobs="tempered")
+    np.testing.assert_allclose(
+        reported_distribution(out), softmax(LOGITS / (temperature or 1)), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1e-30, 1e-44])

@@ -104,6 +104,7 @@ def random_request(rng, stems, grows):
         "logprobs": ["model", "sampling"][rng.integers(2)],
         "salt": jaxkv.make_salt(int(rng.random() < 0.2)),
         "processor": [None, toy.HASHER][rng.integers(2)],
+        "priority": int(rng.integers(-1, 2)),
     }
     return [*stem, *rng.integers(toy.VOCAB, size=rng.integers(9 if grows else 1, 13))], options
 
@@ -182,6 +183,18 @@ def test_advance_calls_the_model_at_most_so_often_and_a_request_joins_at_once():
     program.advance()
     program.assert_greedy([1, 2, 3], program.read(first))
     program.assert_holds_nothing()
+
+
+def test_a_lower_priority_starts_sooner_and_is_preempted_later():
+    program = Program()
+    ids = [program.submit_one([n], priority=-n) for n in range(SLOTS + 2)]
+    program.advance(1)
+    assert [program.read(id).lengths for id in ids] == [0, 0, 1, 1, 1, 1]
+    program.advance()
+    repeats = [program.read(id).computed - NEW for id in ids]
+    assert repeats[-1] == 0 and repeats[2] > 0
+    for n, id in enumerate(ids):
+        program.assert_greedy([n], program.read(id))
 
 
 def test_a_request_that_waits_for_a_prefix_holds_up_no_other():

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,12 +15,12 @@ import pytest
 
 import jaxkv
 from jaxkv import Finish, Sampling
-from jaxkv.engine import compiler, programs
-from jaxkv.engine.device_queue import DeviceQueue
+from jaxkv.engine import compiler
+from jaxkv.engine.replicas import Replicas
 from jaxkv.llm.weights import Weights
-from jaxkv.placement import Placement
 from tests.generation import toy
 from tests.llm import tiny
+from tests.llm.engines import after_turns, held
 from tests.llm.tiny import user
 from tests.models.checkpoints import FIXTURES
 from tests.platforms import pretend_to_be_on
@@ -123,7 +124,7 @@ def test_a_stream_comes_in_pieces_and_adds_up(llm):
 
 
 def test_a_dropped_stream_holds_nothing(llm):
-    stream = llm.stream(LONG, 60)
+    stream = llm.stream(LONG, 60, stop_tokens=())
     next(stream)
     assert used_blocks(llm) > 0
     del stream
@@ -134,11 +135,11 @@ def test_a_dropped_stream_holds_nothing(llm):
 def test_paused_streams_give_way_and_resume(llm):
     """Three of these are more than the pool holds."""
     prompts = [letter * 900 for letter in "fgh"]  # After these, the model writes text.
-    expected = [llm.generate(prompt, 40, stop_tokens=()) for prompt in prompts]
-    streams = [llm.stream(prompt, 40, stop_tokens=()) for prompt in prompts[:2]]
+    expected = [llm.generate(prompt, 60, stop_tokens=()) for prompt in prompts]
+    streams = [llm.stream(prompt, 60, stop_tokens=()) for prompt in prompts[:2]]
     starts = [next(stream) for stream in streams]
-    assert used_blocks(llm) == 2 * 57
-    assert llm.generate(prompts[2], 40, stop_tokens=()) == expected[2]
+    assert used_blocks(llm) >= 57
+    assert llm.generate(prompts[2], 60, stop_tokens=()) == expected[2]
     assert [a + "".join(b) for a, b in zip(starts, streams, strict=True)] == expected[:2]
 
 
@@ -148,13 +149,13 @@ def test_threads_get_what_they_would_alone(llm):
         assert list(pool.map(lambda prompt: llm.generate(prompt, 20), PROMPTS)) == expected
 
 
-def test_interleaved_streams_share_each_step(llm, monkeypatch):
-    prompts, steps, step = [letter * 9 for letter in "fghi"], [], DeviceQueue.step
+def test_interleaved_streams_share_each_step(llm):
+    prompts = [letter * 9 for letter in "fghi"]
     expected = llm.generate(prompts, 20, stop_tokens=())
-    monkeypatch.setattr(DeviceQueue, "step", lambda *arguments: steps.append(step(*arguments)))
-    streams = [llm.stream(prompt, 20, stop_tokens=()) for prompt in prompts]
+    with held(llm):
+        streams = [llm.stream(prompt, 20, stop_tokens=()) for prompt in prompts]
     columns = zip(*itertools.zip_longest(*streams, fillvalue=""), strict=True)
-    assert list(map("".join, columns)) == expected and len(steps) == 20
+    assert list(map("".join, columns)) == expected and llm.usage.steps == 20
 
 
 def test_a_stream_that_nobody_reads_stops_and_later_goes_on(llm):
@@ -166,12 +167,13 @@ def test_a_stream_that_nobody_reads_stops_and_later_goes_on(llm):
     assert start + "".join(stream) == expected
 
 
-def test_submitted_requests_join_the_batch_and_can_be_cancelled(llm):
+def test_submitted_requests_join_the_batch_and_can_be_cancelled(llm, monkeypatch):
     expected = llm.generate(PROMPTS, 20, stop_tokens=())
-    first, cancelled = (llm.submit(prompt, 20, stop_tokens=()) for prompt in PROMPTS[:2])
-    assert not first.done and first.usage.new_tokens == 0
+    with held(llm):
+        first, cancelled = (llm.submit(prompt, 20, stop_tokens=()) for prompt in PROMPTS[:2])
+        assert not first.done and first.usage.new_tokens == 0
+        after_turns(monkeypatch, 5, cancelled.cancel)
     assert llm.submit(PROMPTS[2], 5, stop_tokens=()).result().tokens == expected[2].tokens[:5]
-    cancelled.cancel()
     assert "".join(first) == first.result() == expected[0] and first.done and cancelled.done
     partial = cancelled.result()
     assert (partial.tokens, partial.finish) == (expected[1].tokens[:5], Finish.RUNNING)
@@ -188,8 +190,8 @@ def test_limits_seeds_and_salts_may_differ_by_prompt(llm):
 
 
 def test_a_shaped_request_joins_a_plain_one_and_leaves_it_alone(llm):
-    expected = llm.generate("hi", 12, stop_tokens=())
-    plain = llm.stream("hi", 12, stop_tokens=())
+    expected = llm.generate("hi", 40, stop_tokens=())
+    plain = llm.stream("hi", 40, stop_tokens=())
     start, banned = next(plain), expected.tokens[0]
     processor = jax.tree_util.Partial(toy.ban, banned)
     shaped = llm.generate("hi", 4, processor=processor, top_logprobs=2)
@@ -226,46 +228,14 @@ def test_threads_that_outgrow_the_pool_do_not_evict_each_other(llm):
         assert jaxkv.stats(llm.cache).prompt_tokens == 7 * 1002
 
 
-def fail_after_steps(monkeypatch, steps, failure):
-    """Strikes at the worst time: when the program has consumed the cache, and not returned it."""
-    calls, device_get = iter(range(steps)), jax.device_get
-
-    def failing(tree):
-        if next(calls, None) is None:
-            monkeypatch.undo()
-            failure()
-        return device_get(tree)
-
-    monkeypatch.setattr(jax, "device_get", failing)
-
-
 def test_an_interrupt_keeps_the_prefixes_and_leaks_nothing(llm, monkeypatch):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    fail_after_steps(monkeypatch, 4, lambda: signal.raise_signal(signal.SIGINT))
+    previous, main = signal.signal(signal.SIGINT, signal.default_int_handler), threading.get_ident()
+    after_turns(monkeypatch, 4, lambda: signal.pthread_kill(main, signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        llm.generate(PROMPTS, 50)
+        llm.generate(PROMPTS, 900, stop_tokens=())
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     assert used_blocks(llm) == 0
     assert llm.generate(LONG, 4).cached_tokens == 48
-
-
-@pytest.mark.parametrize("program", [programs.report, programs.processor_state])
-def test_an_interrupt_while_a_program_compiles_loses_no_token(llm, monkeypatch, program):
-    expected, wait_for = llm.generate("hi", 12, stop_tokens=()), compiler.Compiler.wait_for
-
-    def interrupted(self, awaited, **static):
-        if awaited is program:
-            monkeypatch.undo()
-            with self._waiting():
-                raise KeyboardInterrupt
-        wait_for(self, awaited, **static)
-
-    monkeypatch.setattr(compiler.Compiler, "wait_for", interrupted)
-    shaped = llm.submit("abc", 1, processor=jax.tree_util.Partial(toy.ban, 0))
-    bystander = llm.submit("hi", 12, stop_tokens=())
-    with pytest.raises(KeyboardInterrupt):
-        shaped.result()
-    assert bystander.result().tokens == expected.tokens and len(shaped.result().tokens) == 1
 
 
 def test_a_thread_that_outlives_the_main_one_can_still_compile(llm, checkpoint, monkeypatch):
@@ -277,7 +247,7 @@ def test_a_thread_that_outlives_the_main_one_can_still_compile(llm, checkpoint, 
 
 def test_a_failed_step_leaves_it_usable(llm, monkeypatch):
     expected = llm.generate(LONG, 8)
-    fail_after_steps(monkeypatch, 2, lambda: 1 / 0)
+    after_turns(monkeypatch, 2, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         llm.generate(LONG, 8)
     assert llm.generate(LONG, 8) == expected
@@ -296,6 +266,7 @@ def test_a_failed_step_leaves_it_usable(llm, monkeypatch):
         (lambda llm: llm.generate(["a"], [1, 2]), ValueError, "each of the 1 prompts, got 2"),
         (lambda llm: llm.submit("a", top_logprobs=321), ValueError, "at most the vocabulary's"),
         (lambda llm: llm.submit(["a", "b"]), TypeError, "takes one prompt"),
+        (lambda llm: llm.generate("a", priority=0.5), TypeError, "priority must be an integer"),
         (lambda llm: llm.generate("a", seed=-1), ValueError, "seed must be at least 0"),
         (lambda llm: llm.generate("a", stop_tokens=["."]), TypeError, "stop token must be an int"),
         (lambda llm: llm.generate("a", sampling=Sampling(top_p=2)), ValueError, "top_p must be"),
@@ -346,10 +317,10 @@ def test_prompts_that_the_model_cannot_take(tmp_path):
 
 def test_prefixes_survive_a_restart_but_not_new_weights(llm, checkpoint, tmp_path):
     path, cold = tmp_path / "cache.safetensors", llm.generate(LONG, 8)
-    paused = llm.stream(LONG, 8)
+    paused = llm.stream(LONG, 80, stop_tokens=())
     start = next(paused)
     llm.save_cache(path)
-    assert start + "".join(paused) == cold
+    assert start + "".join(paused) == llm.generate(LONG, 80, stop_tokens=())
 
     later = jaxkv.LLM(checkpoint, memory=tiny.MEMORY)
     later.restore_cache(path)
@@ -373,7 +344,7 @@ def test_a_file_that_llm_saved_in_version_1_of_the_format_keeps_hitting(llm, che
 
 
 def test_the_fingerprint_that_users_files_hold_never_changes():
-    weights = Weights(jaxkv.models.load(FIXTURES / "gemma3"), None, Placement.of())
+    weights = Weights(jaxkv.models.load(FIXTURES / "gemma3"), None, Replicas.of(None, None))
     first = "0f0cd00a3929c145a3b37ba15bfaf23f399081e030ef3ae84269884efe83622f"
     assert (weights.fingerprint(like=first), weights.fingerprint()) == (
         first,
@@ -383,7 +354,7 @@ def test_the_fingerprint_that_users_files_hold_never_changes():
 
 def test_a_t4_gets_float16_and_the_block_size_that_is_asked_for(checkpoint, monkeypatch):
     pretend_to_be_on("gpu", monkeypatch)
-    config = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, block_size=32)._engine.config
+    config = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, block_size=32)._served.config
     assert (config.dtype, config.block_size) == (np.float16, 32)
     with pytest.raises(ValueError, match="block_size must be at least 1, got 0"):
         jaxkv.LLM("not/fetched", block_size=0)

@@ -11,6 +11,7 @@ from jaxkv import Sampling, models
 from tests.compiling import compiles_nothing
 from tests.generation import toy
 from tests.llm import tiny
+from tests.llm.engines import after_turns
 from tests.marks import slow
 from tests.models.checkpoints import fixture_model
 
@@ -161,11 +162,11 @@ def test_a_model_may_gain_lora_layers(llm):
     assert llm.usage.compile_seconds > 0
 
 
-def test_weights_that_were_donated_are_named_and_requests_outlive_that(llm):
-    expected, request = llm.generate("f" * 9, 8), llm.submit("f" * 9, 8)
-    next(iter(request))
-    trained = jax.tree.map(jnp.copy, llm.model)
-    llm._engine.weights.flat.weights[0].delete()  # A donation does this to every one.
+def test_weights_that_were_donated_are_named_and_requests_outlive_that(llm, monkeypatch):
+    expected, trained = llm.generate("f" * 9, 8), jax.tree.map(jnp.copy, llm.model)
+    # A donation does this to every weight. Here it strikes in the middle of a turn.
+    after_turns(monkeypatch, 3, llm._served.weights.flat.weights[0].delete)
+    request = llm.submit("f" * 9, 8)
     with pytest.raises(ValueError, match=r"write llm\.model ="):
         request.result()
     llm.model = trained

@@ -11,6 +11,7 @@ import tokenizers
 
 import jaxkv
 from jaxkv import Finish, Sampling
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.engine import device_queue
 from tests.llm import tiny
 from tests.llm.tiny import ids, user
@@ -91,13 +92,7 @@ def test_each_sample_stops_at_its_own_prompts_string_and_leaves_the_others_alone
 @pytest.mark.slow
 def test_steps_in_bulk_run_little_past_a_stop_string(checkpoint, monkeypatch):
     """An accelerator runs many steps in one program."""
-    init = device_queue.DeviceQueue.__init__
-
-    def in_bulk(self, *arguments):
-        init(self, *arguments)
-        self._is_split = False
-
-    monkeypatch.setattr(device_queue.DeviceQueue, "__init__", in_bulk)
+    monkeypatch.setattr(device_queue, "tuning_for", lambda _: tuning_for("gpu"))
     llm = jaxkv.LLM(checkpoint, memory=tiny.MEMORY)
     whole = llm.generate("f" * 9, 40, stop_tokens=())
     text = llm.generate("f" * 9, 40, stop_tokens=(), stop=whole[2:4])
