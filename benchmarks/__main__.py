@@ -5,6 +5,7 @@ import sys
 from benchmarks import (
     attention,
     bookkeeping,
+    engine,
     evaluation,
     generation,
     gpu_decode,
@@ -32,6 +33,7 @@ PARTS = {
         weights,
         generation,
         scheduler,
+        engine,
         evaluation,
         tunix_rollouts,
         replay,

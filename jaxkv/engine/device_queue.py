@@ -136,11 +136,13 @@ class DeviceQueue:
         self._has_decoded |= kind == StepKind.DECODE
 
         most = np.where(joins, shape.tokens or self.sizes.token_budget, 0).astype(np.int32)
-        step = self._run(programs.open_step, self.replicas.to_each(most))  # type: ignore[arg-type]
+        step = self._run(programs.open_step, self.replicas.to_each(most))
         output = self._run(programs.forward, self.model, step, shape=shape, scores=scores)
         self._run(programs.close_step, step)
-        ready = process and self.replicas.from_each(self._run(programs.ready_ids))
-        processed = process and process(ready, output.logits)
+        processed = None
+        if process is not None:
+            ready = self.replicas.from_each(self._run(programs.ready_ids))
+            processed = process(ready, output.logits)
         self._run(programs.record, output, processed, variant=(scores, process is not None))
         return self._run(programs.report, width=self.sizes.token_budget if scores else 1), True
 

@@ -201,11 +201,9 @@ def _gather_rows(jobs: list[Job], stages: Stages) -> Requests:
     blank, treedef = _blank_chunk(stages)
     columns = [column.copy() for column in blank]
     for handle, places in rows.items():
-        is_single = len(places) == 1  # Plain indices are several times as quick as lists.
         requests = [jobs[place].sample.request for place in places]
-        to, source = (
-            (places[0], requests[0]) if is_single else (np.array(places), np.array(requests))
-        )
+        # Plain indices are several times as quick as lists.
+        to, source = (x[0] if len(x) == 1 else np.array(x) for x in (places, requests))
         for column, own in zip(columns, jax.tree.leaves(handle.requests), strict=True):
             if own.ndim == 1:
                 column[to] = own[source]

@@ -47,7 +47,9 @@ class CallProcessor:
     ) -> tuple[np.ndarray, jax.Array]:
         """The `rows` of the samples, padded, and what the processor makes of their logits."""
         padded = self._pad(samples)
-        tokens = np.zeros((self._rows, self._longest), np.int32)  # Untouched zeros cost nothing.
+        tokens: Any = np.zeros(
+            (self._rows, self._longest), np.int32
+        )  # Untouched zeros cost nothing.
         for row, sample in zip(tokens, padded, strict=True):
             row[: len(sample.tokens)] = sample.tokens
         numbers = np.array([(s.request, s.index, len(s.tokens)) for s in padded], np.int32).T
@@ -94,12 +96,12 @@ def _programs_for(*_: Any) -> dict[Any, Any]:
     return {}
 
 
-def _init(processor: Processor, requests: jax.Array) -> list[Any]:
-    return _unstack(jax.vmap(processor.init)(requests), len(requests))  # type: ignore[arg-type]
+def _init(processor: Any, requests: jax.Array) -> list[Any]:
+    return _unstack(jax.vmap(processor.init)(requests), len(requests))
 
 
-def _update(processor: Processor, states: list[Any], tokens: jax.Array) -> list[Any]:
-    return _unstack(jax.vmap(processor.update)(_stack(states), tokens), len(tokens))  # type: ignore[arg-type]
+def _update(processor: Any, states: list[Any], tokens: jax.Array) -> list[Any]:
+    return _unstack(jax.vmap(processor.update)(_stack(states), tokens), len(tokens))
 
 
 def _apply(

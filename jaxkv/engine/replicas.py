@@ -67,7 +67,7 @@ class Replicas:
         kept = [tuple(axis for axis in part if axis not in self.axes) or None for part in parts]
         return sharding if self.count == 1 else sharding.update(spec=jax.P(*kept))
 
-    def to_each(self, trees: Sequence[Any]) -> Any:
+    def to_each(self, trees: Any) -> Any:
         """A program's argument, from a pytree of NumPy arrays for each replica."""
         if self.count == 1:
             return trees[0]
@@ -113,7 +113,7 @@ class Replicas:
         """One replica's cache as an ordinary one. If there are several, it is a copy."""
         if self.count == 1:
             return caches
-        leaves, is_chosen = jax.tree.leaves(caches), self.to_each(np.arange(self.count) == replica)  # type: ignore[arg-type]
+        leaves, is_chosen = jax.tree.leaves(caches), self.to_each(np.arange(self.count) == replica)
         shardings = tuple(NamedSharding(self._mesh, jax.P(*x.sharding.spec[1:])) for x in leaves)
         return _as_cache(_taker(self, shardings)(is_chosen, *leaves), caches, self.placement)
 
@@ -145,7 +145,7 @@ def _taker(replicas: Replicas, shardings: tuple[NamedSharding, ...]) -> Any:
 
 
 def _as_cache(leaves: Sequence[jax.Array], like: Cache, placement: Placement) -> Cache:
-    return jax.tree.structure(abstract_cache(like.config, placement)).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(abstract_cache(like.config, placement)), leaves)
 
 
 def _stack(tree: Any) -> Any:

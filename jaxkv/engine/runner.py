@@ -268,7 +268,7 @@ class Runner:
         """Updates the samples of the entries that differ from those of the last report."""
         differs = True if lane.seen is None else (entries != lane.seen).any(axis=1)
         places, lane.seen = np.flatnonzero(differs & (entries[:, 1] >= WAITING)), entries
-        windows = [x if x is None else x[replica, places].tolist() for x in newest]
+        windows: Any = [x if x is None else x[replica, places].tolist() for x in newest]
         for nth, row in enumerate(entries[places].tolist()):
             id, status, generated, cached, computed, is_greedy = row
             if (job := lane.live.get(id)) is None or job.handle.is_over:

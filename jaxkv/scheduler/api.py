@@ -50,7 +50,7 @@ def init(
         twice the rows if that is more.
       **options: `sampling`, `stop_tokens`, `logprobs`, `top_logprobs` or `processor`, as later
         given to `submit`. They set no defaults. The first `submit` that uses a penalty or such an
-        option adds arrays to the queue, which the carry of a loop must have from the start.
+        option changes the queue's structure, which the carry of a loop must have from the start.
     """
     if not isinstance(config, CacheConfig):
         raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")

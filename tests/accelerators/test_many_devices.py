@@ -154,6 +154,8 @@ def test_two_processes_give_one_devices_tokens(model):
     assert len(set(map(tuple, results[0]["keys"]))) == 3
     for result in results:
         tiny.assert_greedy(model, tiny.PROMPTS, result["tokens"])
+        assert result["served"] == result["tokens"]
+        assert result["unseeded"] == results[0]["unseeded"]
         assert result["held"] == tiny.CONFIG.pool_bytes // 2
 
 
