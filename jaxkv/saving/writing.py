@@ -93,10 +93,9 @@ def _merge(parts: Sequence[Tables]) -> Tables:
     """The caches' tables as one, in an order of eviction that takes from each cache in turn."""
     if len(parts) > 1 and any(len(part["seq_slot"]) for part in parts):
         raise ValueError("caches with running sequences cannot be saved together")
-    merged = parts[0] | {
-        "clock": np.max([part["clock"] for part in parts], axis=0),
-        "totals": np.sum([part["totals"] for part in parts], axis=0),
-    }
+    # Each cache is restored from the whole file, so a sum would multiply at every save.
+    counters = {n: np.max([part[n] for part in parts], axis=0) for n in ("clock", "totals")}
+    merged = parts[0] | counters
     for kind in ("block", "checkpoint") if "checkpoint_state" in merged else ("block",):
         names = [name for name in merged if name.startswith(kind)]
         joined = {name: np.concatenate([part[name] for part in parts]) for name in names}

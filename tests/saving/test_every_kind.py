@@ -115,6 +115,8 @@ def test_replicas_are_saved_together(cache, tmp_path):
     tensors = load_file(path)
     assert (len(tensors["block_state"]), len(tensors["checkpoint_state"])) == (3 * 9, 9)
     restored = jaxkv.restore(path)
+    save_together(tmp_path / "again", [lambda: restored] * 2, "")
+    assert load_file(tmp_path / "again")["totals"][0] == tensors["totals"][0] == 2 * 13
     assert [hit(restored, tokens) for tokens in prompts] == [12, 12, 12, 8]
     for tokens in prompts:
         assert_holds(scene.start(restored, 0, tokens)[0], 0, tokens)
