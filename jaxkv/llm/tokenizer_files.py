@@ -1,7 +1,9 @@
 """Has transformers read a checkpoint's tokenizer. None of the checkpoint's own code is run."""
 
+import fnmatch
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -21,34 +23,31 @@ def read_tokenizer(name_or_folder: hub.Source, revision: str | None = None) -> A
     # Without a vocabulary, transformers makes up a tokenizer that knows only its special tokens.
     if not hub.matching(folder, _VOCABULARIES):
         raise CheckpointError(f"{name} has no tokenizer.json")
+    transformers, files = import_transformers(), hub.matching(folder, patterns)
     with tempfile.TemporaryDirectory() as copy:
-        for file in hub.matching(folder, patterns):
-            _copy_as_utf8(folder / file, Path(copy, file))
+        # transformers fails on a byte order mark in JSON, and puts a template's into the prompt.
+        for file in files:
+            Path(copy, file).parent.mkdir(exist_ok=True)
+            if file.endswith(_TEXT_SUFFIXES):
+                Path(copy, file).write_bytes(hub.read_text(folder / file).encode())
+            else:
+                shutil.copyfile(folder / file, Path(copy, file))
         _drop_own_code(name, folder, Path(copy))
         config = _config_for(name, hub.optional_json(folder / "config.json"))
         try:
-            tokenizer = import_transformers().AutoTokenizer.from_pretrained(
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
                 copy, config=config, trust_remote_code=False
             )
+            if tokenizer.chat_template is None and "chat_template.json" in files:
+                processor, _ = transformers.ProcessorMixin.get_processor_dict(copy)
+                tokenizer.chat_template = processor.get("chat_template")
         except Exception as error:  # The tokenizers library raises no narrower class.
+            for file in fnmatch.filter(files, "*.json"):
+                hub.read_json(folder / file)  # This names the file, if it is not JSON.
             cause = f"{type(error).__name__}: {error}".replace(copy, name)
             raise CheckpointError(f"{name} has no usable tokenizer ({cause})") from error
     tokenizer.name_or_path = name
     return tokenizer
-
-
-def _copy_as_utf8(source: Path, target: Path) -> None:
-    """transformers fails on a byte order mark in JSON, and puts a template's into the prompt."""
-    try:
-        data = source.read_bytes()
-        if source.suffix in _TEXT_SUFFIXES:
-            data = data.decode(json.detect_encoding(data)).encode()
-    except OSError as error:
-        raise CheckpointError(f"{source} cannot be read: {error.strerror}") from error
-    except UnicodeError as error:
-        raise CheckpointError(f"{source} is not UTF-8: {error}") from None
-    target.parent.mkdir(exist_ok=True)
-    target.write_bytes(data)
 
 
 def _drop_own_code(name: str, folder: Path, copy: Path) -> None:

@@ -143,6 +143,12 @@ def test_arguments_that_a_template_has_no_place_for_are_refused(
         tokenizer.encode([user("hi")], template_args)
 
 
+def test_a_processors_template_is_the_last_resort(make_tokenizer, tmp_path):
+    write_json(tmp_path / "chat_template.json", {"chat_template": "{{ eos_token }}" + SAID})
+    assert make_tokenizer(chat_template=None).encode([user("hi")]) == [EOS, *ids("h", "i")]
+    assert make_tokenizer().encode([user("hi")])[0] == BOS
+
+
 def test_the_last_message_can_be_left_open(make_tokenizer):
     messages = [user("hi"), {"role": "assistant", "content": "So"}]
     text = rendered(make_tokenizer(), messages, continue_final_message=True)
@@ -179,11 +185,10 @@ def test_a_missing_or_broken_tokenizer_is_named(make_tokenizer, tmp_path):
         Tokenizer.load(tmp_path)
     with pytest.raises(CheckpointError, match=f"{tmp_path.name} has no usable tokenizer"):
         make_tokenizer({"model": 3})
-    tiny.write_tokenizer(tmp_path)
-    (tmp_path / "tokenizer_config.json").write_text("{")
-    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json is not valid JSON"):
-        Tokenizer.load(tmp_path)
-    tiny.write_tokenizer(tmp_path)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        (tiny.write_tokenizer(tmp_path) / name).write_text("{")
+        with pytest.raises(CheckpointError, match=f"{name} is not valid JSON"):
+            Tokenizer.load(tmp_path)
     (tmp_path / "chat_template.jinja").write_bytes(codecs.encode("né", "latin-1"))
     with pytest.raises(CheckpointError, match=r"chat_template\.jinja is not UTF-8"):
         Tokenizer.load(tmp_path)

@@ -5,7 +5,6 @@ import http.server
 import json
 import shutil
 import threading
-import types
 from urllib.parse import unquote, urlsplit
 
 import chex
@@ -81,7 +80,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    hub._ping.cache_clear()
+    monkeypatch.setattr(hub, "_stalled_until", {})
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
@@ -114,20 +113,21 @@ def test_a_new_commit_is_followed(server):
     assert (hub.fetch(NAME, ["tokenizer.json"]) / "tokenizer.json").read_text() == "[]"
 
 
-def test_a_cached_model_waits_once_for_a_hub_that_stalls(server, monkeypatch):
+@pytest.mark.parametrize("where", ["/", "/tree/"])
+def test_a_cached_model_waits_once_for_a_hub_that_stalls(server, monkeypatch, where):
     assert_loads()
     hub.fetch(NAME, NEEDED)
-    server.faults["/"] = "stall"
+    server.faults[where] = "stall"
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
-    monkeypatch.setattr(hub, "time", types.SimpleNamespace(monotonic=lambda: -1))
     server.requests.clear()
     assert_loads()
     assert (hub.fetch(NAME, hub.TOKENIZER_FILES) / "tokenizer.json").exists()
-    assert server.requests == ["/"]
+    assert sum("/revision/" in path for path in server.requests) <= 1
 
 
-def test_a_model_that_is_not_cached_is_an_error_while_the_hub_stalls(server, monkeypatch):
-    server.faults["/"] = "stall"
+@pytest.mark.parametrize("where", ["/", "/tree/"])
+def test_a_model_that_is_not_cached_is_an_error_while_the_hub_stalls(server, monkeypatch, where):
+    server.faults[where] = "stall"
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
         assert_refused(NAME, "not fully in the local cache.*timed out")
@@ -154,10 +154,13 @@ def test_the_local_cache_serves_offline(server, tmp_path, monkeypatch, knows_wha
     assert_refused(NAME, "not fully in the local cache|lacks model-00002")
 
 
-def test_a_cached_model_outlives_the_right_to_download_it(server):
-    folder = hub.fetch(NAME, hub.TOKENIZER_FILES)
-    server.faults["/resolve/"] = 403, "GatedRepo"
-    assert hub.fetch(NAME, hub.TOKENIZER_FILES) == folder
+@pytest.mark.parametrize(
+    ("where", "fault"), [("/resolve/", (401, "GatedRepo")), ("/api/", (503, "Down"))]
+)
+def test_a_cached_model_outlives_the_means_to_download_it(server, where, fault):
+    hub.fetch(NAME, NEEDED)
+    server.faults[where] = fault
+    assert hub.matching(hub.fetch(NAME, hub.TOKENIZER_FILES), hub.TOKENIZER_FILES) == NEEDED
 
 
 @pytest.mark.parametrize("lacking", ["generation_config.json", "tokenizer_config.json"])

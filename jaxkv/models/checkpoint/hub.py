@@ -1,5 +1,6 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import functools
 import json
 import os
@@ -18,7 +19,7 @@ from jaxkv.placement import from_first_process
 Source = str | os.PathLike[str]
 
 # Whoever filled the local cache may have done without these. Beside a tokenizer.json, no token
-# depends on them.
+# depends on them, and a template that is lacking is an error.
 _SPARE_FILES = (
     "chat_template.json",
     "tokenizer.model",
@@ -42,6 +43,9 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
     *_SPARE_FILES,
 )
+
+_STALL_LASTS = 60.0  # Seconds. Of a load's several fetches, only the first has to wait.
+_stalled_until: dict[str, float] = {}  # By the hub's address.
 
 
 class CheckpointError(ValueError):
@@ -105,18 +109,10 @@ def matching(folder: Path, patterns: Sequence[str]) -> list[str]:
 
 
 def _from_hub(name: str, patterns: list[str], revision: str | None, progress: bool) -> Path:
-    from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub import errors
 
-    silence = _ping(constants.ENDPOINT, constants.HF_HUB_OFFLINE, time.monotonic() // 60)
     try:
-        folder = snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns=list(_SPARE_FILES) if silence else None,
-            local_files_only=bool(silence),
-            tqdm_class=None if progress else _Hidden,
-        )
+        return Path(_download(name, patterns, revision, progress))
     except errors.HFValidationError as error:
         raise CheckpointError(
             f"{name!r} is neither a folder nor a hub name of the form owner/model"
@@ -134,30 +130,46 @@ def _from_hub(name: str, patterns: list[str], revision: str | None, progress: bo
     except errors.RevisionNotFoundError as error:
         raise CheckpointError(f"{name} has no revision {revision!r}") from error
     except errors.LocalEntryNotFoundError as error:
-        _ping.cache_clear()
         raise CheckpointError(
             f"{name} is not a folder, is not fully in the local cache, and the Hugging Face hub "
-            f"cannot be reached or did not serve it ({silence or _gist(error.__cause__ or error)})"
+            f"cannot be reached or did not serve it ({_gist(error.__cause__ or error)})"
             + (f". {error}" if hasattr(error, "snapshot_path") else "")  # This names the files.
         ) from error
     except Exception as error:  # A full disk, or whatever the hub's HTTP client of the day raises.
         raise CheckpointError(f"{name} could not be downloaded ({_gist(error)})") from error
-    return Path(folder)
 
 
-@functools.lru_cache(maxsize=1)
-def _ping(address: str, is_offline: bool, minute: float) -> str | None:
-    """Why the hub gives no answer, if so, for which `snapshot_download` would wait forever.
+def _download(name: str, patterns: list[str], revision: str | None, progress: bool) -> str:
+    from huggingface_hub import constants, errors, get_session, snapshot_download, utils
 
-    The arguments key the result, so that a load does not wait in each of its fetches.
-    """
-    from huggingface_hub import constants, get_session
-
+    utils.validate_repo_id(name)
+    bar = None if progress else _Hidden
+    download = functools.partial(
+        snapshot_download, name, revision=revision, allow_patterns=patterns, tqdm_class=bar
+    )
+    download_needed = functools.partial(download, ignore_patterns=list(_SPARE_FILES))
+    if time.monotonic() < _stalled_until.get(constants.ENDPOINT, 0):
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            return download_needed(local_files_only=True)
     try:
-        get_session().head(address, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    except Exception as error:
-        return _gist(error)
-    return None
+        # `snapshot_download` asks these two questions with no timeout, and cannot be given one.
+        for question in "revision", "tree":
+            get_session().get(
+                f"{constants.ENDPOINT}/api/models/{name}/{question}/main",
+                headers=utils.build_hf_headers(),
+                timeout=constants.HF_HUB_ETAG_TIMEOUT,
+            )
+    except Exception as silence:
+        if not isinstance(silence, errors.OfflineModeIsEnabled):
+            _stalled_until[constants.ENDPOINT] = time.monotonic() + _STALL_LASTS
+        try:
+            return download_needed(local_files_only=True)
+        except errors.LocalEntryNotFoundError as lack:
+            raise lack from silence
+    try:
+        return download()
+    except (errors.GatedRepoError, errors.LocalEntryNotFoundError):
+        return download_needed()  # The hub is not asked for a file that is in the local cache.
 
 
 class _Hidden(tqdm):
@@ -170,15 +182,24 @@ def _gist(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file, in UTF-8, 16 or 32, with or without a byte order mark."""
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, 16 or 32, without any byte order mark."""
     try:
-        content = json.loads(path.read_bytes())
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
     except FileNotFoundError:
         raise CheckpointError(f"{path.parent} has no {path.name}") from None
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
-    except ValueError as error:
+    except UnicodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+    except (RecursionError, ValueError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object, got {type(content).__name__}")
