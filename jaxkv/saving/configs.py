@@ -48,14 +48,12 @@ def saved_config(reader: Reader, given: CacheConfig | None) -> CacheConfig:
 
 def check_compatible(saved: CacheConfig, given: CacheConfig) -> None:
     """Raises unless the two differ only in how much they hold."""
+    layers = enumerate(zip(saved.layers, given.layers, strict=False))
     for what, theirs, ours in (
         ("block_size", saved.block_size, given.block_size),
         ("dtype", saved.dtype, given.dtype),
         ("number of layers", len(saved.layers), len(given.layers)),
-        *(
-            (f"layer {index}", *specs)
-            for index, specs in enumerate(zip(saved.layers, given.layers, strict=False))
-        ),
+        *((f"layer {index}", *specs) for index, specs in layers),
     ):
         if theirs != ours:
             raise CacheError(
@@ -87,8 +85,4 @@ def _spec(layer: dict[str, Any], known: LayerSpec | None) -> LayerSpec:
 def _from_version_1(layer: dict[str, Any]) -> dict[str, Any]:
     """Version 1 has no tags. Its layers have a window, which is null for full attention."""
     window = layer.pop("window")
-    return (
-        {"kind": "full", **layer}
-        if window is None
-        else {"kind": "window", "window": window, **layer}
-    )
+    return layer | ({"kind": "full"} if window is None else {"kind": "window", "window": window})

@@ -68,7 +68,7 @@ def write(
     layout = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     sizes = [tensor.nbytes for tensor in layout.values()]
     layout[_CHECKSUMS] = Tensor(_DTYPES["U8"], (len(layout) + 1, 4))
-    header = _header({"format": FORMAT, "version": str(VERSION), **metadata}, layout)
+    header = _encode_header({"format": FORMAT, "version": str(VERSION), **metadata}, layout)
     starts = dict(zip(layout, itertools.accumulate(sizes, initial=len(header)), strict=True))
     file.write(header)
     for name, first_row, values in pieces:
@@ -90,51 +90,47 @@ class Reader:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, size = file, os.fstat(file.fileno()).st_size
         header = _read_header(file, size)
-        self.metadata, entries = _parsed(header)
+        self.metadata, entries = _parse_header(header)
         self.tensors: dict[str, Tensor] = {}
         self._starts, end = {}, len(header)
         for name, entry in entries.items():
-            self.tensors[name], self._starts[name] = _tensor(name, entry, end - len(header)), end
+            self.tensors[name], self._starts[name] = (
+                _parse_entry(name, entry, end - len(header)),
+                end,
+            )
             end += self.tensors[name].nbytes
         if end != size:
             fault = "truncated" if end > size else "damaged"
             raise CacheError(f"it is {fault}: its header claims {end:,} bytes, but it has {size:,}")
-        self.expect(_CHECKSUMS, Tensor(_DTYPES["U8"], (len(entries), 4)))
+        self.expect({_CHECKSUMS: Tensor(_DTYPES["U8"], (len(entries), 4))})
         file.seek(self._starts[_CHECKSUMS])
         of_header, *others = np.frombuffer(file.read(4 * len(entries)), "<u4").tolist()
         if of_header != zlib.crc32(header):
             raise damaged("its header does not match its checksum")
         self._checksums = dict(zip((n for n in entries if n != _CHECKSUMS), others, strict=True))
 
-    def expect(self, name: str, tensor: Tensor) -> None:
-        """Raises unless the file has such a tensor."""
-        if (actual := self.tensors.get(name)) != tensor:
-            raise damaged(f"{name} must be {tensor}, got {actual or 'no such tensor'}")
+    def expect(self, layout: Mapping[str, Tensor]) -> None:
+        """Raises unless the file has such tensors."""
+        for name, tensor in layout.items():
+            if (actual := self.tensors.get(name)) != tensor:
+                raise damaged(f"{name} must be {tensor}, got {actual or 'no such tensor'}")
 
     def whole(self, name: str) -> np.ndarray:
-        dtype, shape = self.tensors[name]
-        chunks = list(self.chunks(name, max(shape[0], 1)))
-        return chunks[0] if chunks else np.empty(shape, dtype)
+        return next(self.chunks(name, max(self.tensors[name].shape[0], 1)))
 
     def chunks(self, name: str, most: int) -> Iterator[np.ndarray]:
         """A tensor, `most` rows at a time. The last chunk comes only if the checksum agrees."""
         dtype, (count, *row) = self.tensors[name]
         position, checksum = self._starts[name], 0
-        for done in range(0, count, most):
+        for done in range(0, max(count, 1), most):
             rows = np.empty((min(most, count - done), *row), dtype)
             self._file.seek(position)
             if self._file.readinto(_bytes_of(rows)) != rows.nbytes:  # type: ignore[attr-defined]
                 raise CacheError("it was truncated while it was being read")
             position, checksum = position + rows.nbytes, zlib.crc32(_bytes_of(rows), checksum)
-            if done + most >= count:
-                self._verify(name, checksum)
+            if done + most >= count and checksum != self._checksums[name]:
+                raise damaged(f"{name} does not match its checksum")
             yield rows
-        if not count:
-            self._verify(name, checksum)
-
-    def _verify(self, name: str, checksum: int) -> None:
-        if checksum != self._checksums[name]:
-            raise damaged(f"{name} does not match its checksum")
 
 
 def damaged(cause: str) -> CacheError:
@@ -145,7 +141,7 @@ def _bytes_of(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _header(metadata: dict[str, str], layout: Mapping[str, Tensor]) -> bytes:
+def _encode_header(metadata: dict[str, str], layout: Mapping[str, Tensor]) -> bytes:
     entries: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name, tensor in layout.items():
@@ -178,7 +174,7 @@ def _read_header(file: IO[bytes], size: int) -> bytes:
     return start + file.read(length - 1)
 
 
-def _parsed(header: bytes) -> tuple[dict[str, str], dict[str, Any]]:
+def _parse_header(header: bytes) -> tuple[dict[str, str], dict[str, Any]]:
     """The metadata, if this release reads the format that it names, and the tensors' entries."""
     try:
         entries = parse_json(header[8:].decode(), "its header")
@@ -195,7 +191,7 @@ def _parsed(header: bytes) -> tuple[dict[str, str], dict[str, Any]]:
     return metadata, entries
 
 
-def _tensor(name: str, entry: Any, start: int) -> Tensor:
+def _parse_entry(name: str, entry: Any, start: int) -> Tensor:
     """The tensor of a header's entry, which must begin at `start`, where the last one ended."""
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": offsets} if (

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,6 @@ from jaxkv.saving.configs import check_compatible, saved_config
 from jaxkv.saving.container import Reader
 from jaxkv.saving.schema import Path
 from jaxkv.status import CacheError
-
-Storage = TypeVar("Storage", Pages, StatePool)
 
 _empty_state = jax.jit(BlockState.empty, static_argnums=(0, 1))
 _import_in_place = jax.jit(import_blocks, static_argnums=1, donate_argnums=0)
@@ -63,7 +61,17 @@ def restore(
     if not isinstance(config, CacheConfig | None):
         raise TypeError(f"config must be a CacheConfig or None, got {type(config).__name__}")
     with _open(path) as reader:
-        return _restore(reader, config, fingerprint, mesh, head_axis)
+        file_config = saved_config(reader, config)
+        config = config or file_config
+        check_compatible(file_config, config)
+        if (theirs := reader.metadata.get("fingerprint")) != fingerprint:
+            raise CacheError(
+                f"it was saved with the fingerprint {theirs!r}, got {fingerprint!r}. K and V are "
+                "only of use to the weights that made them"
+            )
+        saved = schema.saved_contents(reader, file_config)
+        _check_sequences_fit(saved, config)
+        return _fill(empty_cache(config, Placement.of(mesh, head_axis), saved.key), saved, reader)
 
 
 def read_fingerprint(path: Path) -> str:
@@ -84,39 +92,21 @@ def _open(path: Path) -> Iterator[Reader]:
         raise CacheError(f"cannot restore {os.fspath(path)}: {error}") from None
 
 
-def _restore(
-    reader: Reader,
-    config: CacheConfig | None,
-    fingerprint: str,
-    mesh: Mesh | None,
-    head_axis: str | None,
-) -> Cache:
-    file_config = saved_config(reader, config)
-    config = config or file_config
-    check_compatible(file_config, config)
-    if (theirs := reader.metadata.get("fingerprint")) != fingerprint:
-        raise CacheError(
-            f"it was saved with the fingerprint {theirs!r}, got {fingerprint!r}. K and V are only "
-            "of use to the weights that made them"
-        )
-    saved = schema.saved_contents(reader, file_config)
-    _check_sequences_fit(saved, config)
-
-    cache = empty_cache(config, Placement.of(mesh, head_axis), saved.key)
-    empty = _empty_state(config, cache.placement.platform, saved.key)
-    state, blocks = _with_blocks(jax.tree.map(np.array, empty), saved)
+def _fill(cache: Cache, saved: SimpleNamespace, reader: Reader) -> Cache:
+    empty = _empty_state(cache.config, cache.placement.platform, saved.key)
+    state, blocks = _load_blocks(jax.tree.map(np.array, empty), saved)
     _fill_sequences(state, saved, blocks)
     if cache.states is not None:
-        state, rows = _with_checkpoints(state, saved)
+        state, rows = _load_checkpoints(state, saved)
     check(cache.replace(block_state=state))
 
     pages, states = cache.pages, cache.states
     if pages is not None:
-        for group in range(len(groups_of(config))):
-            pages = _with_pages(pages, reader, group, blocks[saved.block_group == group])
+        for group in range(len(groups_of(cache.config))):
+            pages = _read_pages(pages, reader, group, blocks[saved.block_group == group])
     if states is not None:
-        states = _with_states(states, reader, np.concatenate([saved.seq_slot, rows]))
-    if mesh is None:
+        states = _read_states(states, reader, np.concatenate([saved.seq_slot, rows]))
+    if cache.placement.mesh is None:
         state = jax.tree.map(jnp.array, state)
     else:
         state = jax.device_put(state, cache.placement.sharding(), may_alias=False)
@@ -136,7 +126,7 @@ def _check_sequences_fit(saved: SimpleNamespace, config: CacheConfig) -> None:
             )
 
 
-def _loaded(
+def _load_pool(
     pool: Pool, states: np.ndarray, digests: np.ndarray, references: np.ndarray
 ) -> tuple[Any, np.ndarray]:
     """An empty pool on the host, filled with as many of a file's last blocks as it has room for.
@@ -147,14 +137,14 @@ def _loaded(
     left_out = max(len(states) - pool.size, 0)
     holders = np.bincount(references, minlength=len(states)).astype(np.int32)
     fields: Any = digests, states != schema.PRIVATE, states == schema.SPARE, holders
-    blocks = Loaded(*jax.tree.map(lambda field: _padded(field[left_out:], pool.size), fields))
+    blocks = Loaded(*jax.tree.map(lambda field: _pad(field[left_out:], pool.size), fields))
     pool, ids = jax.tree.map(np.array, load(pool, blocks, np.int32(len(states) - left_out)))
     return pool, np.concatenate([np.full(left_out, NONE, np.int32), ids[: len(states) - left_out]])
 
 
-def _with_blocks(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
+def _load_blocks(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
     """Empty bookkeeping on the host with the saved blocks in it, and each one's id or NONE."""
-    pool, blocks = _loaded(state.pool, saved.block_state, saved.block_digest, saved.seq_blocks)
+    pool, blocks = _load_pool(state.pool, saved.block_state, saved.block_digest, saved.seq_blocks)
     kept = blocks != NONE
     state.tokens[blocks[kept]] = saved.block_tokens[kept]
     if state.gaps is not None:
@@ -179,13 +169,13 @@ def _fill_sequences(state: Any, saved: SimpleNamespace, blocks: np.ndarray) -> N
         state.totals[TOTALS.index(name)] = total % 2**32, total >> 32
 
 
-def _with_checkpoints(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
+def _load_checkpoints(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
     """Bookkeeping on the host with the saved checkpoints in it, and each one's row or NONE."""
     if state.checkpoints is None:
         return state, np.full(len(saved.checkpoint_state), NONE, np.int32)
     holds, is_held = state.checkpoints.holds, saved.seq_checkpoints != NONE
     references = saved.seq_checkpoints[is_held]
-    pool, ids = _loaded(
+    pool, ids = _load_pool(
         state.checkpoints.pool, saved.checkpoint_state, saved.checkpoint_digest, references
     )
     state.checkpoints.role[ids[ids != NONE]] = saved.checkpoint_role[ids != NONE]
@@ -195,56 +185,44 @@ def _with_checkpoints(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarr
     return state, np.asarray(state.checkpoint_rows(ids))
 
 
-def _with_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) -> Pages:
+def _read_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) -> Pages:
     """The pages, with a group's K and V read into `blocks`."""
-    config = pages.config
+    config, spec = pages.config, schema.storage_spec(pages.config, group)
+    size = schema.rows_per_chunk(config.block_bytes, config.num_blocks)
+    for ids, kv, *scales in _read_chunks(
+        reader, schema.pages_layout(config, group, 0), blocks, size
+    ):
+        # Waiting only now lets the host read one chunk ahead, and no more.
+        pages = _import_in_place(jax.block_until_ready(pages), spec, ids, kv, *scales or [None])
+    return pages
 
-    def store(pages: Pages, blocks: np.ndarray, kv: np.ndarray, scales: Any = None) -> Pages:
-        return _import_in_place(pages, schema.storage_spec(config, group), blocks, kv, scales)
 
-    names = schema.pages_layout(config, group, len(blocks))
-    chunk_rows = schema.rows_per_chunk(config.block_bytes, config.num_blocks)
-    return _streamed(pages, reader, names, blocks, chunk_rows, store)
-
-
-def _with_states(states: StatePool, reader: Reader, rows: np.ndarray) -> StatePool:
+def _read_states(states: StatePool, reader: Reader, rows: np.ndarray) -> StatePool:
     """The pool, with the live states and the checkpoints read into `rows`."""
-
-    def store(states: StatePool, rows: np.ndarray, *chunks: np.ndarray) -> StatePool:
-        arrays, treedef = jax.tree.flatten(states.arrays)
+    size = schema.rows_per_chunk(state_bytes(states.config), states.rows)
+    for ids, *chunks in _read_chunks(reader, schema.states_layout(states.config, 0), rows, size):
+        arrays, treedef = jax.tree.flatten(jax.block_until_ready(states.arrays))
         values = (
             chunk.view(array.dtype).reshape(*chunk.shape[:2], *array.shape[1:])
             for chunk, array in zip(chunks, arrays, strict=True)
         )
-        return _put_in_place(states, rows, rows != NONE, jax.tree.unflatten(treedef, values))
-
-    names = schema.states_layout(states.config, len(rows))
-    chunk_rows = schema.rows_per_chunk(state_bytes(states.config), states.rows)
-    return _streamed(states, reader, names, rows, chunk_rows, store)
+        states = _put_in_place(states, ids, ids != NONE, jax.tree.unflatten(treedef, values))
+    return states
 
 
-def _streamed(
-    storage: Storage,
-    reader: Reader,
-    names: Iterable[str],
-    targets: np.ndarray,
-    chunk_rows: int,
-    store: Callable[..., Storage],
-) -> Storage:
-    """Calls `store(storage, targets, *chunks)` on `chunk_rows` rows of the named tensors at a time.
+def _read_chunks(
+    reader: Reader, names: Iterable[str], targets: np.ndarray, size: int
+) -> Iterator[list[np.ndarray]]:
+    """`size` of the targets at a time, and the named tensors' rows for them.
 
     A row whose target is NONE is read all the same, for the tensor's checksum.
     """
-    streams = [reader.chunks(name, chunk_rows) for name in names]
-    for nth, chunks in enumerate(zip(*streams, strict=True)):
-        some = _padded(targets[nth * chunk_rows : (nth + 1) * chunk_rows], chunk_rows, NONE)
+    for nth, chunks in enumerate(zip(*(reader.chunks(name, size) for name in names), strict=True)):
+        some = _pad(targets[nth * size : (nth + 1) * size], size, NONE)
         if (some != NONE).any():
-            padded = [_padded(chunk, chunk_rows) for chunk in chunks]
-            # Waiting only now lets the host read one chunk ahead, and no more.
-            storage = store(jax.block_until_ready(storage), some, *padded)
-    return storage
+            yield [some, *(_pad(chunk, size) for chunk in chunks)]
 
 
-def _padded(rows: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
+def _pad(rows: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
     missing = np.full((size - len(rows), *rows.shape[1:]), fill, rows.dtype)
     return np.concatenate([rows, missing]) if len(missing) else rows

@@ -112,11 +112,12 @@ def checked_fingerprint(fingerprint: Any) -> str:
 
 def saved_contents(reader: Reader, config: CacheConfig) -> SimpleNamespace:
     """The bookkeeping by name, if every tensor has its type and every index is in range."""
-    blocks, seqs, entries, checkpoints = (_rows(reader, name) for name in COUNTED)
+    rows = {name: tensor.shape[0] for name, tensor in reader.tensors.items()}
+    blocks, seqs, entries, checkpoints = (rows.get(name, 0) for name in COUNTED)
     layout = contents_layout(config, blocks, seqs, entries, checkpoints)
     lacking = {} if int(reader.metadata["version"]) >= 3 else _before_version_3(layout)
     stored = {name: tensor for name, tensor in layout.items() if name not in lacking}
-    _expect(reader, stored)
+    reader.expect(stored)
     saved = SimpleNamespace(**{name: reader.whole(name) for name in stored}, **lacking)
     groups, ends = len(groups_of(config)), -(-saved.seq_length // config.block_size)
     _check_ranges(
@@ -132,9 +133,9 @@ def saved_contents(reader: Reader, config: CacheConfig) -> SimpleNamespace:
     if entries != (ends[:, None] - saved.seq_first).sum():
         raise damaged("seq_blocks does not match the lengths of the sequences")
     for group, count in enumerate(np.bincount(saved.block_group, minlength=groups).tolist()):
-        _expect(reader, pages_layout(config, group, count))
+        reader.expect(pages_layout(config, group, count))
     if recurrent_layers(config):
-        _expect(reader, states_layout(config, seqs + checkpoints))
+        reader.expect(states_layout(config, seqs + checkpoints))
         _check_ranges(
             saved,
             checkpoint_state=(SPARE, PRIVATE),
@@ -160,15 +161,6 @@ def _before_version_3(layout: dict[str, Tensor]) -> dict[str, np.ndarray]:
 
 def _tensors(**types: tuple[Any, ...]) -> dict[str, Tensor]:
     return {name: Tensor(np.dtype(dtype), tuple(shape)) for name, (dtype, *shape) in types.items()}
-
-
-def _rows(reader: Reader, name: str) -> int:
-    return reader.tensors[name].shape[0] if name in reader.tensors else 0
-
-
-def _expect(reader: Reader, layout: dict[str, Tensor]) -> None:
-    for name, tensor in layout.items():
-        reader.expect(name, tensor)
 
 
 def _check_ranges(saved: Any, **ranges: tuple[Any, Any]) -> None:

@@ -16,7 +16,6 @@ from jaxkv.blocks.state import BlockState, exact_total
 from jaxkv.cache.audit import check
 from jaxkv.cache.state import Cache, host_block_state
 from jaxkv.config import CacheConfig, groups_of, recurrent_layers, state_bytes
-from jaxkv.layers import PagedLayer
 from jaxkv.placement import Placement
 from jaxkv.recurrent import StatePool
 from jaxkv.saving import container, schema
@@ -59,7 +58,7 @@ def save_together(path: Path, caches: Sequence[Callable[[], Cache]], fingerprint
     """
     schema.checked_fingerprint(fingerprint)
     configs, parts = zip(*(_tabulate(make()) for make in caches), strict=True)
-    config, tables = configs[0], _merge(parts)
+    config, tables = configs[0], _merge(parts) if len(parts) > 1 else parts[0]
     blocks, seqs, entries, checkpoints = (len(tables.get(name, ())) for name in schema.COUNTED)
     layout = schema.contents_layout(config, blocks, seqs, entries, checkpoints)
     for group in range(len(groups_of(config))):
@@ -73,7 +72,13 @@ def save_together(path: Path, caches: Sequence[Callable[[], Cache]], fingerprint
         for name in layout.keys() & tables.keys():
             yield Piece(name, 0, tables[name].astype(layout[name].dtype, copy=False))
         for source, make in enumerate(caches):
-            yield from _export(make(), source, tables)
+            cache = make()
+            if cache.pages is not None:
+                for group in range(len(groups_of(config))):
+                    yield from _export_pages(cache.pages, group, source, tables)
+            if cache.states is not None:
+                yield from _export_states(cache.states, source, tables)
+            del cache
 
     metadata = {"fingerprint": fingerprint, "config": config_text(config)}
     with replacing(path) as file:
@@ -91,7 +96,7 @@ def _tabulate(cache: Cache) -> tuple[CacheConfig, Tables]:
 
 def _merge(parts: Sequence[Tables]) -> Tables:
     """The caches' tables as one, in an order of eviction that takes from each cache in turn."""
-    if len(parts) > 1 and any(len(part["seq_slot"]) for part in parts):
+    if any(len(part["seq_slot"]) for part in parts):
         raise ValueError("caches with running sequences cannot be saved together")
     # Each cache is restored from the whole file, so a sum would multiply at every save.
     counters = {n: np.max([part[n] for part in parts], axis=0) for n in ("clock", "totals")}
@@ -111,22 +116,39 @@ def _merge(parts: Sequence[Tables]) -> Tables:
     return merged
 
 
-def _export(cache: Cache, source: int, tables: Tables) -> Iterator[Piece]:
-    """The K, V and states that the file takes from one cache, a block or a state at a time."""
-    for group in range(len(groups_of(cache.config))):
-        in_group = np.flatnonzero(tables["block_group"] == group)
-        places = np.flatnonzero(tables["block_source"][in_group] == source)
+def _export_pages(pages: Pages, group: int, source: int, tables: Tables) -> Iterator[Piece]:
+    config, export = pages.config, _jit_for_every_process(export_blocks, pages.placement, 1)
+    size = schema.rows_per_chunk(config.block_bytes, config.num_blocks)
+    in_group = np.flatnonzero(tables["block_group"] == group)
+    for places in _split(np.flatnonzero(tables["block_source"][in_group] == source), size):
         blocks, unwritten = (tables[n][in_group[places]] for n in ("block_id", "block_unwritten"))
-        for part, name in enumerate(schema.pages_layout(cache.config, group, 0)):
-            rows = _page_rows(cache.pages, group, part, blocks, unwritten)
-            yield from map(Piece, itertools.repeat(name), places.tolist(), rows)
-    if cache.states is not None:
-        ids = np.concatenate([tables["seq_row"], tables["checkpoint_row"]]).astype(np.int32)
-        sources = np.pad(tables["checkpoint_source"], (len(tables["seq_row"]), 0))
-        places = np.flatnonzero(sources == source)
-        for nth, name in enumerate(schema.states_layout(cache.config, 0)):
-            rows = _state_rows(cache.states, nth, ids[places])
-            yield from map(Piece, itertools.repeat(name), places.tolist(), rows)
+        parts = export(pages, schema.storage_spec(config, group), np.resize(blocks, size))
+        row, token, layer = np.nonzero(np.unpackbits(unwritten, axis=2, count=parts[0].shape[1]))
+        for name, part in zip(schema.pages_layout(config, group, 0), parts, strict=False):
+            values = np.array(part)
+            values[row, layer, :, token] = 0
+            yield from map(Piece, itertools.repeat(name), places, values)
+
+
+def _export_states(states: StatePool, source: int, tables: Tables) -> Iterator[Piece]:
+    config, export = states.config, _jit_for_every_process(StatePool.take_rows, states.placement)
+    size = schema.rows_per_chunk(state_bytes(config), states.rows)
+    rows = np.concatenate([tables["seq_row"], tables["checkpoint_row"]]).astype(np.int32)
+    sources = np.pad(tables["checkpoint_source"], (len(tables["seq_row"]), 0))
+    for places in _split(np.flatnonzero(sources == source), size):
+        leaves = jax.tree.leaves(export(states, np.resize(rows[places], size)))
+        for name, leaf in zip(schema.states_layout(config, 0), leaves, strict=True):
+            yield from map(Piece, itertools.repeat(name), places, np.asarray(leaf))
+
+
+def _split(places: np.ndarray, size: int) -> Iterator[list[int]]:
+    return (places[start : start + size].tolist() for start in range(0, len(places), size))
+
+
+@functools.cache
+def _jit_for_every_process(export: Any, placement: Placement, *static: int) -> Any:
+    """`export`, jitted so that each process of a mesh gets the whole result."""
+    return jax.jit(export, static_argnums=static, out_shardings=placement.sharding())
 
 
 def _tabulate_blocks(state: Any, slots: np.ndarray) -> Tables:
@@ -165,6 +187,7 @@ def _tabulate_blocks(state: Any, slots: np.ndarray) -> Tables:
         "seq_publishes": seqs.publishes[slots],
         "seq_resume": seqs.resume[slots],
         "seq_blocks": idle + entries,
+        "block_source": np.zeros_like(blocks),
         "block_id": blocks,
         "block_unwritten": np.where(is_token[..., None], gaps, 0xFF),
     }
@@ -187,6 +210,7 @@ def _tabulate_states(state: Any, slots: np.ndarray) -> Tables:
         "checkpoint_state": statuses,
         "checkpoint_role": roles,
         "checkpoint_digest": digests,
+        "checkpoint_source": np.zeros_like(ids),
         "checkpoint_row": np.asarray(state.checkpoint_rows(ids)),
         "seq_checkpoints": holds.ids,
         "seq_boundaries": holds.boundaries,
@@ -213,44 +237,3 @@ def _in_file_order(pool: Any, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     idle_states = np.where(np.arange(len(idle)) < pool.spare, schema.SPARE, schema.CACHED)
     held_states = np.where(pool.index.entry[held] != NONE, schema.HELD, schema.PRIVATE)
     return np.concatenate([idle, held]).astype(np.int32), np.concatenate([idle_states, held_states])
-
-
-def _page_rows(
-    pages: Any, group: int, part: int, blocks: np.ndarray, unwritten: np.ndarray
-) -> Iterator[np.ndarray]:
-    """The values (`part` 0) or scales (1) of blocks, with zeros at the bits of `unwritten`."""
-    config, export = pages.config, _to_every_device(_export_part, pages.placement)
-    chunk_rows = schema.rows_per_chunk(config.block_bytes, config.num_blocks)
-    spec = schema.storage_spec(config, group)
-    for start in range(0, len(blocks), chunk_rows):
-        chunk, marks = blocks[start : start + chunk_rows], unwritten[start : start + chunk_rows]
-        rows = np.asarray(export(pages, np.resize(chunk, chunk_rows), (spec, part)))[: len(chunk)]
-        row, token, layer = np.nonzero(np.unpackbits(marks, axis=2, count=rows.shape[1]))
-        if len(row):
-            rows = rows.copy()
-            rows[row, layer, :, token] = 0
-        yield from rows
-
-
-def _state_rows(states: StatePool, nth: int, rows: np.ndarray) -> Iterator[np.ndarray]:
-    """`rows` of the pool's `nth` array, with zeros for a row of NONE."""
-    chunk_rows = schema.rows_per_chunk(state_bytes(states.config), states.rows)
-    export = _to_every_device(_export_leaf, states.placement)
-    for start in range(0, len(rows), chunk_rows):
-        chunk = rows[start : start + chunk_rows]
-        yield from np.asarray(export(states, np.resize(chunk, chunk_rows), nth))[: len(chunk)]
-
-
-def _export_part(pages: Pages, blocks: jax.Array, which: tuple[PagedLayer, int]) -> Any:
-    spec, part = which
-    return export_blocks(pages, spec, blocks)[part]
-
-
-def _export_leaf(states: StatePool, rows: jax.Array, nth: int) -> jax.Array:
-    return jax.tree.leaves(states.take_rows(rows))[nth]
-
-
-@functools.cache
-def _to_every_device(export: Any, placement: Placement) -> Any:
-    """`export`, jitted so that each process of a mesh gets the whole result."""
-    return jax.jit(export, static_argnums=2, out_shardings=placement.sharding())
