@@ -88,7 +88,6 @@ def load(
     # The weights are fetched last, so that a refusal costs no download.
     folder = fetch_weights(name_or_folder, folder, revision, progress)
     tensors = _text_model(list_tensors(folder), family.redundant(config))
-    _check_dtypes(tensors)
     table = family.all_names(config)
     if any(name.endswith("experts.gate_up_proj") for name in tensors):
         table = {**table, **names.FUSED_EXPERTS, **family.names(config)}
@@ -148,6 +147,11 @@ def _text_model(tensors: dict[str, StoredTensor], redundant: str) -> dict[str, S
             continue
         if kind := names.unused_kind(name):
             skipped.setdefault(kind, []).append(name)
+        elif tensor.dtype not in STORED_DTYPES:
+            raise CheckpointError(
+                f"{tensor.file}: {name} must be one of {', '.join(STORED_DTYPES)}, got "
+                f"{tensor.dtype}. Quantised checkpoints are not supported"
+            )
         elif (first := kept.setdefault(names.unwrapped(name), tensor)) is not tensor:
             raise CheckpointError(f"{tensor.file}: {first.name} and {name} name the same weight")
     if skipped:
@@ -171,15 +175,6 @@ def _tie(tensors: dict[str, StoredTensor], embedding_name: str) -> bool:
         stacklevel=3,
     )
     return False
-
-
-def _check_dtypes(tensors: dict[str, StoredTensor]) -> None:
-    for tensor in tensors.values():
-        if tensor.dtype not in STORED_DTYPES:
-            raise CheckpointError(
-                f"{tensor.file}: {tensor.name} must be one of {', '.join(STORED_DTYPES)}, got "
-                f"{tensor.dtype}. Quantised checkpoints are not supported"
-            )
 
 
 def _matched(

@@ -11,7 +11,6 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 from jaxkv.models.checkpoint.hub import CheckpointError
-from jaxkv.models.decoder import Decoder
 from jaxkv.nnx.linear import Linear
 
 Attributes = tuple[str, ...]  # The way from the model to one of its parts.
@@ -27,11 +26,6 @@ class Part(NamedTuple):
     attributes: Attributes
     actual: Any
     plain: Any
-
-
-def parts_of(model: Decoder, plain: Decoder) -> list[Part]:
-    """Everything that has weights. Refuses a model that differs in more than its projections."""
-    return list(_parts((), model, plain))
 
 
 def has_adapters(parts: list[Part]) -> bool:
@@ -54,7 +48,8 @@ def weights_of(part: Part) -> Iterator[tuple[Attributes, np.ndarray]]:
         raise _refusal(attributes, "it adds a bias, for which config.json has no place")
 
 
-def _parts(attributes: Attributes, actual: Any, plain: Any) -> Iterator[Part]:
+def find_parts(actual: Any, plain: Any, attributes: Attributes = ()) -> Iterator[Part]:
+    """Everything that has weights. Refuses a model that differs in more than its projections."""
     is_table = attributes[-1:] in (("embedding",), ("position_embedding",))
     is_projection = isinstance(plain, Linear) and not is_table and callable(actual)
     if is_projection or (isinstance(plain, nnx.Variable) and isinstance(actual, nnx.Variable)):
@@ -72,12 +67,12 @@ def _parts(attributes: Attributes, actual: Any, plain: Any) -> Iterator[Part]:
     elif isinstance(plain, nnx.List):
         if len(actual) != len(plain):
             raise _refusal(attributes, f"by config.json there are {len(plain)}, got {len(actual)}")
-        for index, pair in enumerate(zip(actual, plain, strict=True)):
-            yield from _parts((*attributes, str(index)), *pair)
+        for index, item in enumerate(plain):
+            yield from find_parts(actual[index], item, (*attributes, str(index)))
     else:
         for name, value in vars(plain).items():
             if not name.startswith("_") and name not in ("config", *_PRECISION_ONLY):
-                yield from _parts((*attributes, name), getattr(actual, name), value)
+                yield from find_parts(getattr(actual, name), value, (*attributes, name))
 
 
 def _computes_as(module: Any, kind: type) -> bool:

@@ -79,7 +79,7 @@ def save(
     _check_match(model.config, config, like)
     # In 16 bits, the weights that every decoder keeps in float32 stand out.
     plain = abstract_decoder(config, jnp.bfloat16)
-    parts = merging.parts_of(model, plain)
+    parts = list(merging.find_parts(model, plain))
     exact = jnp.float32 if merging.has_adapters(parts) else model.embedding.weight.dtype
     dtype = checked_dtype(exact if dtype is None else dtype, FLOAT_DTYPES)
     fields = _restated(hub.read_json(source / "config.json"), config.tie_embeddings, dtype)

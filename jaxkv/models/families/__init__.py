@@ -74,23 +74,18 @@ def parse(
     config: Mapping[str, Any], ignoring: Collection[str] = ()
 ) -> tuple[DecoderConfig, Family]:
     """The architecture that config.json states. Raises `ValueError` or `TypeError` by field."""
-
-    def without_ignored(fields: Mapping[str, Any]) -> Fields:
-        return Fields({name: value for name, value in fields.items() if name not in ignoring})
-
-    stated = without_ignored(config)
+    stated = _omit(config, ignoring)
     _refuse_variants(stated)
     if (model_type := stated["model_type"]) in MULTIMODAL:
         outer = {name: stated[name] for name in ["tie_word_embeddings"] if name in stated}
-        stated = without_ignored(stated.section("text_config") | outer)
+        stated = _omit(stated.section("text_config") | outer, ignoring)
         stated["model_type"] = MULTIMODAL[model_type].text_type
         _refuse_variants(stated)
     if model_type == "gemma3" and stated.pop("final_logit_softcapping", None):
         message = "final_logit_softcapping is not applied in this family, as in transformers"
         warnings.warn(message, stacklevel=4)
     family = FAMILIES[stated["model_type"]]
-    stated = Fields({name: value for name, value in stated.items() if name not in family.ignored})
-    fields = completed(family.respell(rope.respelled(stated)))
+    fields = completed(family.respell(rope.respelled(_omit(stated, family.ignored))))
     return DecoderConfig(**family.parts(fields)), family
 
 
@@ -99,6 +94,10 @@ def class_name(model_type: str) -> str:
     if model_type in MULTIMODAL:
         return f"{FAMILIES[MULTIMODAL[model_type].text_type].stem}ForConditionalGeneration"
     return FAMILIES[model_type].stem + FAMILIES[model_type].head
+
+
+def _omit(fields: Mapping[str, Any], names: Collection[str]) -> Fields:
+    return Fields({name: value for name, value in fields.items() if name not in names})
 
 
 def _refuse_variants(stated: Fields) -> None:

@@ -110,9 +110,11 @@ def layers_of(
     if may_slide and fields.get("sliding_window") is not None:
         specs[SLIDING] = SlidingWindow(*_heads_of(fields), fields.count("sliding_window", least=2))
     specs |= others or {}
+    count = fields.count("num_hidden_layers")
     if fields.get("layer_types") is None:
-        return [specs.get(default, specs[FULL])] * fields.count("num_hidden_layers")
-    types = fields.by_layer("layer_types", "types")
+        return [specs.get(default, specs[FULL])] * count
+    if len(types := fields.items_of("layer_types")) != count:
+        raise ValueError(f"layer_types must list num_hidden_layers={count} types, got {len(types)}")
     if SLIDING in types and SLIDING not in specs:
         raise ValueError(
             f"layer_types holds {SLIDING}, but this {fields['model_type']} model has no "

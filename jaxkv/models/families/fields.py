@@ -52,13 +52,6 @@ class Fields(dict[str, Any]):
             raise TypeError(f"{name} must be a list or null, got {self[name]!r}")
         return self.get(name) or []
 
-    def by_layer(self, name: str, what: str) -> list[Any]:
-        """A list with an item for each layer."""
-        items, count = self.items_of(name), self.count("num_hidden_layers")
-        if len(items) != count:
-            raise ValueError(f"{name} must list num_hidden_layers={count} {what}, got {len(items)}")
-        return items
-
     def refuse(self, name: str, reason: str) -> None:
         """Raises if this field is set, as it changes the model in a way that is not implemented."""
         if self.get(name):
