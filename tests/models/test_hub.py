@@ -42,7 +42,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
             for name, data in files.items()
         ]
-        answer = listing if "/tree/" in path else {"id": NAME, "sha": commit}
+        info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        answer = listing if "/tree/" in path else info
         return self.reply(200, json.dumps(answer).encode(), {})
 
     do_HEAD = do_GET

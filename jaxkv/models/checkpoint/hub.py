@@ -45,7 +45,7 @@ TOKENIZER_FILES = (
 )
 
 _STALL_LASTS = 60.0  # Seconds. Of a load's several fetches, only the first has to wait.
-_stalled_until: dict[str, float] = {}  # By the hub's address.
+_stalled_until: dict[str, float] = {}  # By the model's address.
 
 
 class CheckpointError(ValueError):
@@ -148,24 +148,24 @@ def _download(name: str, patterns: list[str], revision: str | None, progress: bo
         snapshot_download, name, revision=revision, allow_patterns=patterns, tqdm_class=bar
     )
     download_needed = functools.partial(download, ignore_patterns=list(_SPARE_FILES))
-    if time.monotonic() < _stalled_until.get(constants.ENDPOINT, 0):
+    address = f"{constants.ENDPOINT}/api/models/{name}"
+    if time.monotonic() < _stalled_until.get(address, 0):
         with contextlib.suppress(errors.LocalEntryNotFoundError):
             return download_needed(local_files_only=True)
+        _stalled_until[address] = 0
     try:
         # `snapshot_download` asks these two questions with no timeout, and cannot be given one.
-        for question in "revision", "tree":
-            get_session().get(
-                f"{constants.ENDPOINT}/api/models/{name}/{question}/main",
-                headers=utils.build_hf_headers(),
-                timeout=constants.HF_HUB_ETAG_TIMEOUT,
-            )
+        for url in f"{address}/revision/main", f"{address}/tree/main":
+            timeout = constants.HF_HUB_ETAG_TIMEOUT
+            get_session().get(url, headers=utils.build_hf_headers(), timeout=timeout)
     except Exception as silence:
-        if not isinstance(silence, errors.OfflineModeIsEnabled):
-            _stalled_until[constants.ENDPOINT] = time.monotonic() + _STALL_LASTS
         try:
-            return download_needed(local_files_only=True)
+            folder = download_needed(local_files_only=True)
         except errors.LocalEntryNotFoundError as lack:
             raise lack from silence
+        if not constants.HF_HUB_OFFLINE:
+            _stalled_until[address] = time.monotonic() + _STALL_LASTS
+        return folder
     try:
         return download()
     except (errors.GatedRepoError, errors.LocalEntryNotFoundError):
