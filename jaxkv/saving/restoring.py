@@ -189,9 +189,8 @@ def _read_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) ->
     """The pages, with a group's K and V read into `blocks`."""
     config, spec = pages.config, schema.storage_spec(pages.config, group)
     size = schema.rows_per_chunk(config.block_bytes, config.num_blocks)
-    for ids, kv, *scales in _read_chunks(
-        reader, schema.pages_layout(config, group, 0), blocks, size
-    ):
+    names = schema.pages_layout(config, group, 0)
+    for ids, kv, *scales in _read_chunks(reader, names, blocks, size):
         # Waiting only now lets the host read one chunk ahead, and no more.
         pages = _import_in_place(jax.block_until_ready(pages), spec, ids, kv, *scales or [None])
     return pages
@@ -212,7 +211,7 @@ def _read_states(states: StatePool, reader: Reader, rows: np.ndarray) -> StatePo
 
 def _read_chunks(
     reader: Reader, names: Iterable[str], targets: np.ndarray, size: int
-) -> Iterator[list[np.ndarray]]:
+) -> Iterator[list[Any]]:
     """`size` of the targets at a time, and the named tensors' rows for them.
 
     A row whose target is NONE is read all the same, for the tensor's checksum.
