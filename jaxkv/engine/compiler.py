@@ -121,7 +121,8 @@ def _jit(
         treedef, pool, own, result = places
         options["out_shardings"] = treedef.unflatten(pool), own, own, result
     spread = replicas.spread(program)
-    return jax.jit(spread, static_argnames=static, donate_argnums=(0, 1, 2), **options)
+    donated = () if program is programs.extend else (0, 1, 2)  # Its arrays change their shapes.
+    return jax.jit(spread, static_argnames=static, donate_argnums=donated, **options)
 
 
 def _in_background(lowered: Any, settings: ThreadSettings) -> Future[Any] | None:

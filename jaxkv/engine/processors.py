@@ -39,7 +39,7 @@ class CallProcessor:
         )
         self._rows = min(power_of_four(len(handle.samples)), sizes.rows * replicas)
         self._longest = sizes.config.max_seq_len
-        self._programs = _programs_for(structure(self._processor), self._rows)
+        self._programs = _programs_for(structure(self._processor), self._rows, compiler.home)
         self._states: dict[HostSample, Any] = {}
 
     def apply(

@@ -105,14 +105,16 @@ def test_new_weights_miss_the_old_prefixes_and_compile_nothing(llm, retrained, p
 
 
 def test_a_sample_under_way_goes_on_with_the_new_weights_alone(llm, retrained):
-    request = llm.submit(LONG, 10, stop_tokens=())
-    next(iter(request))
-    known = request.usage.new_tokens
+    stream = llm.stream(LONG, 50, stop_tokens=())
+    next(stream)
+    (handle,) = llm._served.engine.worker.runner.handles
+    llm.generate("hi", 40, stop_tokens=())  # By its end, the stream is waiting for its reader.
+    known = handle.usage.new_tokens
     llm.model = models.load(retrained)
-    tokens = request.result().tokens
-    assert (
-        tokens[known:] == tiny.greedy(retrained, llm.encode(LONG) + tokens[:known], 10 - known)[0]
-    )
+    list(stream)
+    tokens = handle.samples[0].tokens
+    expected = tiny.greedy(retrained, llm.encode(LONG) + tokens[:known], 50 - known)[0]
+    assert expected and tokens[known:][: len(expected)] == expected
 
 
 def test_a_call_runs_a_module_as_it_is_and_each_version_keeps_its_prefixes(llm, retrained):
