@@ -15,6 +15,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jaxkv._xla.cpu_threads import fill_zeros_in_background
+from jaxkv._xla.tuning import Tuning, tuning_for
+
 
 def device_of(mesh: Mesh | None) -> Any:
     """One of the mesh's devices, a local one if there is any, or else where new arrays go."""
@@ -105,6 +108,10 @@ class Placement:
         return cls(device.platform, mesh, head_axis, Chip.of(device))
 
     @property
+    def tuning(self) -> Tuning:
+        return tuning_for(self.platform)
+
+    @property
     def multiplies_bfloat16(self) -> bool:
         """Whether the hardware has fast products of bfloat16. NVIDIA's has from Ampere on."""
         return self.platform != "cpu" and (self.chip.capability or (8, 0)) >= (8, 0)
@@ -128,7 +135,7 @@ class Placement:
         """Zeros that are split at `axis`, and never whole on one device."""
         if self.mesh is None:
             is_slow_to_fill = self.platform == "cpu" and math.prod(shape) > 2**24
-            return (_zeros_in_the_background if is_slow_to_fill else jnp.zeros)(shape, dtype)
+            return (fill_zeros_in_background if is_slow_to_fill else jnp.zeros)(shape, dtype)
         return self.create(jnp.zeros, (shape, dtype), axis=axis)
 
     def create(
@@ -195,6 +202,15 @@ class Placement:
         return lambda *arguments: mapped(*jax.tree.map(placed, in_specs, arguments))
 
 
+# Where a result must not depend on the machine, such as a model's identity, this stands in.
+REFERENCE_PLACEMENT = Placement("cpu")
+
+
+def lies_on_host(array: Any) -> bool:
+    """Whether NumPy can read the whole of a concrete array without a copy."""
+    return not isinstance(array, jax.Array) or [d.platform for d in array.devices()] == ["cpu"]
+
+
 def replicated(array: jax.Array) -> jax.Array:
     """`array`, whole on every device if its type says that it is split over explicit axes."""
     sharding = jax.typeof(array).sharding
@@ -208,15 +224,3 @@ def _jitted(function: Callable[..., Any], static: int, sharding: NamedSharding |
 
 def _first(rows: jax.Array) -> jax.Array:
     return rows[0]
-
-
-def _zeros_in_the_background(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    """A CPU takes a second or two to clear a gigabyte, which is better spent on compiling.
-
-    XLA keeps the caller waiting for a program with no arithmetic, so this one compares numbers.
-    """
-
-    def none_past(count: jax.Array) -> jax.Array:
-        return (jax.lax.broadcasted_iota(jnp.int32, shape, 0) >= count).astype(dtype)
-
-    return jax.jit(none_past)(shape[0])

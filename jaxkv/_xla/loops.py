@@ -17,29 +17,28 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxkv._xla.masked import gather_clipped
+from jaxkv._xla.tuning import tuning_for
 
 Carry = TypeVar("Carry")
-
-# A CPU pays for every masked-out item, an accelerator for every iteration.
-CPU_CHUNK, ACCELERATOR_CHUNK = 128, 2048
 
 # A GPU launches a loop's iterations even where they have no work. It launches this many unasked.
 # While they are not enough, it goes on to `_GROWTH` times as many.
 UNGUARDED_PASSES, _GROWTH = 8, 4
 
-_MAX_COUNT = 2**31 - 1 - ACCELERATOR_CHUNK  # Leaves room for an int32 counter's last increment.
+_MAX_COUNT = 2**31 - 1 - 2048  # Leaves room for an int32 counter's last increment.
 
 
 def loops_freely(platform: str) -> bool:
     """Whether a loop of unknown count runs without waiting for the host."""
-    return platform in ("cpu", "tpu")
+    return tuning_for(platform).loops_freely
 
 
 def chunk_size(platform: str, most: int, usual: int | None = None) -> int:
     """How many items to handle in one iteration, if there are at `most` and `usual`ly fewer."""
-    size = min(usual or most, CPU_CHUNK) if platform == "cpu" else ACCELERATOR_CHUNK
+    if tuning_for(platform).pays_for_padding:
+        most = min(usual or most, most)
     # XLA compiles a scatter of one item as a read and a write, and then copies the array.
-    return max(min(size, most), 2)
+    return max(min(tuning_for(platform).items_per_pass, most), 2)
 
 
 def graded_sizes(largest: int, smallest: int, ratio: int) -> list[int]:
@@ -177,7 +176,7 @@ def for_items(
     if loops_freely(platform):
         sizes = [chunk_size(platform, most, usual)]
     else:  # Up to thousands of items, a pass costs a GPU only its launches.
-        sizes = graded_sizes(max(most, 2), ACCELERATOR_CHUNK // 4, ratio=16)
+        sizes = graded_sizes(max(most, 2), tuning_for(platform).items_per_pass // 4, ratio=16)
     return _in_chunks(counts, visit, carry, sizes, most, platform)
 
 
@@ -198,8 +197,7 @@ def for_pairs(
         source, target = gather_clipped(sources, items.row), gather_clipped(targets, items.row)
         return copy(carry, source, target, items.mask)
 
-    chunk = 2 if platform == "cpu" else 8  # A scatter of one item may copy the pool.
-    wanted = (targets >= 0).astype(jnp.int32)
+    wanted, chunk = (targets >= 0).astype(jnp.int32), tuning_for(platform).copies_per_pass
     return _in_chunks(wanted, visit, carry, [chunk], len(targets), platform)
 
 

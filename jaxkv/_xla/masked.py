@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxkv._xla.tuning import tuning_for
+
 NONE = -1  # No block, no slot, no entry.
 
-Index = ArrayLike | tuple[ArrayLike, ...]
+Indexer = ArrayLike | tuple[ArrayLike, ...]
 Tree = TypeVar("Tree")
 
 
 class _MaskedWrite:
-    def __init__(self, array: jax.Array, index: Index, mask: ArrayLike) -> None:
+    def __init__(self, array: jax.Array, index: Indexer, mask: ArrayLike) -> None:
         first, *rest = index if isinstance(index, tuple) else (index,)
         self._at = array.at[(jnp.where(mask, first, len(array)), *rest)]
 
@@ -36,22 +38,22 @@ class _MaskedWrite:
         return self._at.max(values, **self._OPTIONS)
 
 
-def at(array: jax.Array, index: Index, mask: ArrayLike) -> _MaskedWrite:
+def at(array: jax.Array, index: Indexer, mask: ArrayLike) -> _MaskedWrite:
     """Like `array.at[index]`, but writes only where `mask` is true."""
     return _MaskedWrite(array, index, mask)
 
 
-def gather_clipped(array: jax.Array, index: Index) -> jax.Array:
+def gather_clipped(array: jax.Array, index: Indexer) -> jax.Array:
     """`array[index]`, clamped into range. The caller masks what an invalid index gave."""
     return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
-def take_rows(tree: Tree, index: Index) -> Tree:
+def take_rows(tree: Tree, index: Indexer) -> Tree:
     """`gather_clipped` on each leaf of a pytree."""
     return jax.tree.map(lambda leaf: gather_clipped(leaf, index), tree)
 
 
-def put_rows(tree: Tree, index: Index, mask: ArrayLike, values: Tree) -> Tree:
+def put_rows(tree: Tree, index: Indexer, mask: ArrayLike, values: Tree) -> Tree:
     """Sets the rows at `index` under the mask, in each leaf of a pytree."""
     return jax.tree.map(lambda leaf, new: at(leaf, index, mask).set(new), tree, values)
 
@@ -89,7 +91,7 @@ def wait_for(pools: Tree, result: jax.Array, platform: str) -> tuple[Tree, jax.A
 
     Where a write might overtake the reads that make `result`, XLA copies the pool.
     """
-    if platform != "cpu":
+    if not tuning_for(platform).drops_barriers:
         return jax.lax.optimization_barrier((pools, result))
     # The CPU compiler of JAX 0.10 drops that barrier. It keeps a write that is out of range, and
     # so does nothing, if its index depends on `result`.

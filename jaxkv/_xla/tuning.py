@@ -1,6 +1,10 @@
-"""The sizes and habits that suit each platform. Other files read them here, by name."""
+"""The sizes and habits that suit each platform. Other files read them here, by name.
+
+Only the CPU's figures come from measurements. The others are reasoned.
+"""
 
 import dataclasses
+from typing import NamedTuple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +21,37 @@ class Tuning:
     runs_steps_in_phases: bool
     compiles_kernels_slowly: bool  # Whether the bookkeeping is better left unoptimised.
 
+    # Loops and branches. A CPU pays for every masked-out item, an accelerator for every pass.
+    loops_freely: bool  # Whether a loop of unknown count runs without waiting for the host.
+    branches_cheaply: bool  # Whether a branch costs next to nothing beside the work that it skips.
+    items_per_pass: int  # Of the bookkeeping.
+    copies_per_pass: int  # Of blocks or states. A scatter of only one may copy the pool.
+
+    # What the compiler does.
+    drops_barriers: bool  # Whether it may ignore `optimization_barrier`.
+    repeats_fused_work: bool  # Whether each kernel that uses a cheap result computes it anew.
+    reduces_slowly: bool  # Whether a sum of integers is neither vectorised nor split.
+    repacks_operands: bool  # Whether a product copies an operand that is not in its own order.
+    needs_full_lanes: bool  # Whether a scatter copies a pool whose rows do not fill 128 lanes.
+
+    # The portable attention. `attention/plan/tiling.py` explains tiles, KV chunks and passes.
+    tile_queries: int
+    decode_keys: int  # In a KV chunk. More waste work on short rows; fewer make small products.
+    short_prefill_keys: int  # For a tile of up to 64 queries.
+    prefill_keys: int
+    shared_tile_queries: tuple[int, int]  # The two sizes of a tile that rows share.
+    shared_keys: int
+    least_pass_keys: int  # So that the fixed cost of a pass is worth paying.
+    # A CPU's pass stays in its caches, and a TPU's in its vector memory. A GPU's is large, so that
+    # a few cover the longest step.
+    most_pass_features: int  # Numbers of K and V.
+    most_pass_scores: int
+
+    # Recurrent layers.
+    caches_one_state: bool  # Whether to work on one row of one layer at a time, while it is cached.
+    long_rows_per_pass: int  # The rows of many tokens that a packed step runs side by side.
+    span_tokens: int  # That a cell takes at once.
+
 
 _CPU = Tuning(
     max_seqs=16,
@@ -24,6 +59,27 @@ _CPU = Tuning(
     pays_for_padding=True,
     runs_steps_in_phases=True,
     compiles_kernels_slowly=True,
+    loops_freely=True,
+    branches_cheaply=True,
+    items_per_pass=128,
+    copies_per_pass=2,
+    drops_barriers=True,
+    repeats_fused_work=True,
+    reduces_slowly=True,
+    repacks_operands=True,
+    needs_full_lanes=False,
+    tile_queries=128,
+    decode_keys=64,
+    short_prefill_keys=128,
+    prefill_keys=256,
+    shared_tile_queries=(8, 32),
+    shared_keys=256,
+    least_pass_keys=128,
+    most_pass_features=2**20,
+    most_pass_scores=2**18,
+    caches_one_state=True,
+    long_rows_per_pass=1,
+    span_tokens=64,
 )
 _GPU = Tuning(
     max_seqs=64,
@@ -31,10 +87,76 @@ _GPU = Tuning(
     pays_for_padding=False,
     runs_steps_in_phases=False,
     compiles_kernels_slowly=False,
+    loops_freely=False,
+    branches_cheaply=False,
+    items_per_pass=2048,
+    copies_per_pass=8,
+    drops_barriers=False,
+    repeats_fused_work=False,
+    reduces_slowly=False,
+    repacks_operands=False,
+    needs_full_lanes=False,
+    tile_queries=256,
+    decode_keys=256,
+    short_prefill_keys=512,
+    prefill_keys=512,
+    shared_tile_queries=(32, 128),
+    shared_keys=512,
+    least_pass_keys=1024,
+    most_pass_features=2**26,
+    most_pass_scores=2**25,
+    caches_one_state=False,
+    long_rows_per_pass=8,
+    span_tokens=128,
 )
-_TPU = _GPU
+_TPU = dataclasses.replace(
+    _GPU, loops_freely=True, needs_full_lanes=True, most_pass_features=2**22, most_pass_scores=2**21
+)
 
 
 def tuning_for(platform: str) -> Tuning:
     """A platform that is not known is taken for a GPU."""
     return {"cpu": _CPU, "tpu": _TPU}.get(platform, _GPU)
+
+
+# The rest are the sizes of paths that only one platform takes.
+
+# A CPU's bookkeeping. With larger ones, XLA would split the kernel, or launch each turn by itself.
+HASH_CHUNK = 64  # Blocks that are hashed at once.
+WIDEST_SLICE = 64  # Of a row that a loop of slices reads.
+
+# A CPU's attention.
+UNROLLED_QUERIES = 4  # The most of one KV head. With more, a matrix product repays its copy.
+ACCUMULATORS = 4  # Sums that run side by side, since each addition waits for the one before.
+
+# A CPU's checksum of the weights.
+PANELS = 128  # An array is cut up if it has more than this part of all the numbers.
+SMALLEST_PANEL = 2**18  # Numbers. So many are summed in under a millisecond, however badly.
+STREAMS = 8  # The panels that are read at once. More would evict each other from the cache.
+NUMPY_RUN = 2**15  # Numbers. So many stay in a core's cache through all steps of the hash.
+
+# Products with weights.
+FEW_ROWS = 128  # Up to here a CPU's is bound by reading the weight, not by arithmetic.
+WIDE_WEIGHT = 1024  # One with fewer inputs is so quickly read that half as many rows are few.
+CPU_EXPERT_ROWS, GPU_EXPERT_ROWS = 128, 256  # The most rows of one expert in a tile.
+
+# A GPU's attention kernel. `attention/gpu/blocking.py` derives its blocks from these.
+KERNEL_TILE_QUERIES = 128
+KERNEL_CHUNK_KEYS = 128  # A tile is split into pieces only between KV chunks of this size.
+KERNEL_BLOCK_BYTES = 2**15  # Of the K and V that one turn reads, and of the queries.
+KERNEL_MERGED_NUMBERS = 2**12  # That one turn of a merge reads.
+
+
+class TpuKernelSizes(NamedTuple):
+    """What a TPU's attention kernel may hold in the chip's vector memory."""
+
+    vmem_bytes: int
+    keys: int  # Fetched at a time, unless one block is longer.
+    query_rows: int  # Queries times query heads, in a block of queries.
+    most_block_size: int
+
+    @classmethod
+    def of(cls, device_kind: str) -> "TpuKernelSizes":
+        if device_kind.startswith("TPU v4"):  # It has 16 MiB, and later chips at least 64.
+            return cls(2**24, keys=256, query_rows=512, most_block_size=256)
+        return cls(2**26, keys=512, query_rows=1024, most_block_size=2048)

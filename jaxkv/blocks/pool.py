@@ -176,7 +176,9 @@ class Pool(struct.PyTreeNode):
           most, usual: A bound on `wanted`, and a number that it seldom passes.
         """
         if not loops_freely(self.platform):
-            queues, popped = self.queues.pop_at_once(lowest_tier, wanted, max(most, 2))
+            queues, popped = self.queues.pop_at_once(
+                lowest_tier, wanted, max(most, 2), self.platform
+            )
             return visit((self.replace(queues=queues), result), popped)
         chunk = chunk_size(self.platform, most, usual)
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv._xla.cpu_threads import HASH_CHUNK
 from jaxkv._xla.loops import Items, branch, for_items, iota, running_total, sum_i32
 from jaxkv._xla.masked import NONE, at, gather_clipped
+from jaxkv._xla.tuning import HASH_CHUNK
 from jaxkv.blocks import digest, rows
 from jaxkv.blocks.gaps import has_extra_gaps
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges

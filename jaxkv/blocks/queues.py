@@ -88,7 +88,9 @@ class Queues(struct.PyTreeNode):
         popped, passed = self._front(tier, most, chunk)
         return self._advanced(_only(tier, passed), _only(tier, sum_i32(popped.mask))), popped
 
-    def pop_at_once(self, lowest: int, wanted: jax.Array, most: int) -> tuple[Self, Popped]:
+    def pop_at_once(
+        self, lowest: int, wanted: jax.Array, most: int, platform: str
+    ) -> tuple[Self, Popped]:
         """Takes `wanted` blocks from tier `lowest` on, as a chunk of `most`, with no loop.
 
         It looks at the front of each ring, and at whole rings only if holes leave too few there.
@@ -102,11 +104,11 @@ class Queues(struct.PyTreeNode):
             rank, nothing = earlier[:, None] + found.rank, jnp.full(most, NONE, jnp.int32)
             return at(nothing, rank, found.mask).set(found.blocks), passed
 
-        near = min(chunk_size("gpu", self.capacity) + most, self.capacity)
+        near = min(chunk_size(platform, self.capacity) + most, self.capacity)
         blocks, passed = collect(near)
         if near < self.capacity:
             is_short, found = sum_i32(blocks != NONE) < wanted, (blocks, passed)
-            blocks, passed = branch(is_short, lambda _: collect(self.capacity), found, "gpu")
+            blocks, passed = branch(is_short, lambda _: collect(self.capacity), found, platform)
         return self._advanced(passed, quota), Popped(blocks, iota(most), blocks != NONE)
 
     def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:

@@ -18,15 +18,11 @@ import numpy as np
 from jax import lax
 
 from jaxkv._xla.loops import varying
+from jaxkv._xla.tuning import NUMPY_RUN, PANELS, SMALLEST_PANEL, STREAMS
 from jaxkv.blocks.digest import LANES, scramble
 from jaxkv.cache.arguments import is_key
 from jaxkv.config import FLOAT_DTYPES
-from jaxkv.placement import Placement, replicated
-
-_PANELS = 128  # On a CPU, an array is cut up if it has more than this part of all the numbers.
-_SMALLEST_PANEL = 2**18  # Numbers. A CPU sums so many in under a millisecond, however badly.
-_STREAMS = 8  # The panels that a CPU reads at once. More would evict each other from its cache.
-_NUMPY_RUN = 2**15  # Numbers. So many stay in a core's cache through all steps of the hash.
+from jaxkv.placement import Placement, lies_on_host, replicated
 
 # JAX's arrays are immutable, so each is read once. By its `id`, and then its place in the list.
 _known: dict[int, dict[int, np.ndarray]] = {}
@@ -57,7 +53,7 @@ def checksum_in_program(arrays: list[jax.Array], placement: Placement) -> jax.Ar
     """The same as `checksum_on_host`, for arrays that may be traced."""
     # The barrier keeps XLA from summing constant weights itself, which takes it minutes.
     placed = list(zip(lax.optimization_barrier(arrays), _first_places(len(arrays)), strict=True))
-    if placement.platform == "cpu" and placement.mesh is None:
+    if placement.tuning.reduces_slowly and placement.mesh is None:
         parts = _sum_by_panels(placed)
     else:
         parts = (_checksum_of_one(array, first) for array, first in placed)
@@ -66,12 +62,11 @@ def checksum_in_program(arrays: list[jax.Array], placement: Placement) -> jax.Ar
 
 def _checksum_eagerly(array: Any, first: np.uint32) -> Any:
     """NumPy reads a CPU's floats where they lie, sooner than XLA has compiled for their shapes."""
-    platforms = [d.platform for d in array.devices()] if isinstance(array, jax.Array) else ["cpu"]
-    if platforms != ["cpu"] or array.dtype.name not in FLOAT_DTYPES or not array.size:
+    if not lies_on_host(array) or array.dtype.name not in FLOAT_DTYPES or not array.size:
         return _checksum_of_one(array, first)
     words = np.atleast_1d(np.asarray(array)).view(f"uint{8 * array.dtype.itemsize}")
     rows: Any = words.reshape(-1, width := words.shape[-1])
-    count, columns = max(_NUMPY_RUN // width, 1), np.zeros(width + -width % LANES, np.uint32)
+    count, columns = max(NUMPY_RUN // width, 1), np.zeros(width + -width % LANES, np.uint32)
     places: Any = np.arange(count * width, dtype=np.uint32).reshape(count, width) + first
     for start in range(0, len(rows), count):
         shifted = places[: len(rows) - start] + np.uint32(start * width % 2**32)
@@ -93,20 +88,20 @@ def _sum_by_panels(placed: list[tuple[jax.Array, np.uint32]]) -> Iterator[jax.Ar
 
     A CPU vectorises that and shares it between threads, but does neither for a reduction.
     """
-    largest = max(sum(array.size for array, _ in placed) // _PANELS, _SMALLEST_PANEL)
+    largest = max(sum(array.size for array, _ in placed) // PANELS, SMALLEST_PANEL)
     by_shape = collections.defaultdict(list)
     for array, first in placed:
         for panel in _cut(array, first, largest):
             by_shape[panel.shape, array.dtype].append(panel)
     for (shape, _), panels in by_shape.items():
-        if len(panels) * math.prod(shape) <= _SMALLEST_PANEL:
+        if len(panels) * math.prod(shape) <= SMALLEST_PANEL:
             yield _sum_lanes(_add_hashes(panels, np.uint32(0)))
             continue
         # Each few are read in a branch that is always taken, or XLA would fuse them all again.
         always = _hash_numbers(panels[0].array[(0,) * len(shape)], np.uint32(0)).min() | 1 != 0
         total = jnp.zeros_like(jax.eval_shape(lambda p=panels: _add_hashes(p[:1], np.uint32(0))))
-        for start in range(0, len(panels), _STREAMS):
-            add = functools.partial(_add_hashes, panels[start : start + _STREAMS])
+        for start in range(0, len(panels), STREAMS):
+            add = functools.partial(_add_hashes, panels[start : start + STREAMS])
             total = lax.cond(always, add, varying, varying(total))
         yield _sum_lanes(total)
 

@@ -25,7 +25,7 @@ from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
 from jaxkv.identity.checksum import checksum_in_program, checksum_on_host
 from jaxkv.identity.flat import FlatModel, Model, Skeleton
-from jaxkv.placement import Placement
+from jaxkv.placement import REFERENCE_PLACEMENT, Placement
 
 COMPILES_ANEW = (
     "the model is not a pytree of arrays and settings, so it compiles anew. Use "
@@ -91,7 +91,7 @@ def _no_mesh() -> contextlib.AbstractContextManager[Any]:
 @functools.lru_cache(maxsize=64)
 def _probe(config: CacheConfig) -> tuple[Cache, list[Step]]:
     """The shapes of a cache and its steps for the portable path, as a CPU takes it."""
-    return jax.eval_shape(_open_steps, abstract_cache(config, Placement("cpu")))
+    return jax.eval_shape(_open_steps, abstract_cache(config, REFERENCE_PLACEMENT))
 
 
 def _open_steps(cache: Cache) -> tuple[Cache, list[Step]]:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkv import Cache, Step
 from jaxkv._xla.loops import iota
 from jaxkv._xla.masked import NONE
+from jaxkv._xla.shardings import shard_like
 from jaxkv.cache.step import is_sampled
 from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES, CacheConfig
@@ -21,7 +22,7 @@ from jaxkv.models.block import Block, stream_norm
 from jaxkv.models.config import DecoderConfig, block_layers
 from jaxkv.models.parts.embeddings import BlockInputs, look_up, table
 from jaxkv.models.stack import call_jitted, own_input, run_blocks
-from jaxkv.nnx.linear import Linear, typed_sharding
+from jaxkv.nnx.linear import Linear
 
 
 class Decoder(nnx.Module):
@@ -157,9 +158,7 @@ class Decoder(nnx.Module):
 
     def _logits(self, x: jax.Array) -> jax.Array:
         head = self.embedding if self.head is None else self.head
-        logits = head(self.norm(x))
-        if sharding := typed_sharding(logits, *jax.typeof(x).sharding.spec):
-            logits = jax.reshard(logits, sharding)  # Sampling needs the whole vocabulary.
+        logits = shard_like(head(self.norm(x)), x)  # Sampling needs the whole vocabulary.
         cap = self.config.logit_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
@@ -174,8 +173,8 @@ def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
 def _paged(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
     x, inputs = model._inputs(jnp.where(step.mask, step.tokens, 0), step.positions)
     cache, x = run_blocks(model.blocks, _layers(model), cache, step, x, inputs)
-    x, placement = step.last(x), cache.placement
-    if (is_needed := is_sampled(step)) is None or placement.platform != "cpu" or placement.mesh:
+    x, placement, is_needed = step.last(x), cache.placement, is_sampled(step)
+    if is_needed is None or not placement.tuning.branches_cheaply or placement.mesh:
         return cache, model._logits(x)
     # In the middle of a prompt, a large vocabulary would take a twentieth of a CPU's step.
     unread = jax.eval_shape(model._logits, x)

@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxkv import Cache, Step
 from jaxkv._xla.loops import fori_loop
+from jaxkv._xla.products import OneOf
 from jaxkv.models.parts.grouped import GroupedLinear
-from jaxkv.nnx.linear import Linear, OneOf
+from jaxkv.nnx.linear import Linear
 from jaxkv.nnx.mixer import TokenMixer
 
 AnyBlock = Callable[..., tuple[Any, jax.Array]]  # A pytree, called as (cache, step, layer, x).
@@ -40,7 +41,7 @@ def run_blocks(
         return call(block, state[0], step, layer, state[1], **own_input(block_inputs, index))
 
     kinds = _like_blocks(blocks)
-    if can_trace and cache.placement.platform == "cpu" and len(kinds) < len(blocks):
+    if can_trace and cache.placement.tuning.branches_cheaply and len(kinds) < len(blocks):
         return _looped(list(blocks), kinds, run, (cache, x))
     state = cache, x
     for index, block in enumerate(blocks):

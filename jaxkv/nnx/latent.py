@@ -9,10 +9,12 @@ from jax.typing import DTypeLike
 
 import jaxkv
 from jaxkv import Cache, Step, attend
+from jaxkv._xla.products import with_weight
+from jaxkv._xla.shardings import typed_sharding
 from jaxkv.cache.attention import LayerOfSpec
 from jaxkv.checks import positive_number, whole_number
 from jaxkv.nnx.cache_free import causal_attention
-from jaxkv.nnx.linear import Linear, typed_sharding, with_weight
+from jaxkv.nnx.linear import Linear
 from jaxkv.nnx.mixer import TokenMixer
 from jaxkv.nnx.rope import Rope, check_rope
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxkv._xla.loops import for_pairs, fori_loop, iota, sum_i32, when
+from jaxkv._xla.fusion import run_unfused
+from jaxkv._xla.loops import for_pairs, fori_loop, iota, sum_i32
 from jaxkv._xla.masked import after_reading, at, at_least_two, gather_clipped, select_rows
 from jaxkv.config import CacheConfig, checkpoint_count, recurrent_layers
 from jaxkv.layers import RecurrentState
@@ -63,13 +64,9 @@ class StatePool(struct.PyTreeNode):
             return index, select_rows(mask, [gather_clipped(x, index) for x in arrays], zeros)
 
         # If the gather were fused into its users, some would read the pool after the step's write,
-        # and XLA would copy the pool for them. The CPU compiler of JAX 0.10 drops a barrier, but it
-        # fuses nothing out of a loop.
+        # and XLA would copy the pool for them.
         start = index, [jnp.zeros((len(rows), *x.shape[1:]), x.dtype) for x in arrays]
-        if self.placement.platform == "cpu":
-            _, stored = when(mask.any(), gather, start)
-        else:
-            _, stored = jax.lax.optimization_barrier(gather(start))
+        _, stored = run_unfused(gather, start, mask, self.placement.platform)
         states = [
             bits.view(leaf.dtype).reshape(-1, *leaf.shape)
             for bits, leaf in zip(stored, leaves, strict=True)
@@ -170,7 +167,7 @@ def copy_states(pool: StatePool, sources: jax.Array, targets: jax.Array) -> Stat
     def copy(pool: StatePool, source: jax.Array, target: jax.Array, mask: jax.Array) -> StatePool:
         return pool.put_rows(target, mask, pool.take_rows(source))
 
-    if pool.placement.platform != "cpu":
+    if not pool.placement.tuning.caches_one_state:
         return for_pairs(sources, targets, copy, pool, platform=pool.placement.platform)
 
     # A CPU is ten times as fast on one layer at a time, which stays in its caches.

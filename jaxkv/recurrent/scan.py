@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import fori_loop, iota, sum_i32
 from jaxkv._xla.masked import gather_clipped, put_rows, select_rows, take_rows
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.batch import Batch
 from jaxkv.recurrent.cell import Cell
 
@@ -40,7 +41,7 @@ def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> t
     rows = len(batch.counts)
     if batch.width == 1:
         return advance(jnp.int32(0), batch.offsets, batch.counts, (states, y))
-    per_pass = 1 if platform == "cpu" else 8  # A CPU pays in full for a row that has ended.
+    per_pass = tuning_for(platform).long_rows_per_pass
     if not batch.packed or rows <= per_pass:
         return run(0, batch.offsets, batch.counts, (states, y))
 

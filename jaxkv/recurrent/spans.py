@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import fori_loop, in_passes, iota, sum_i32
 from jaxkv._xla.masked import gather_clipped, put_rows, select_rows, take_rows
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.batch import Batch
 from jaxkv.layers import RecurrentState
 from jaxkv.recurrent.pool import StatePool
@@ -16,10 +17,6 @@ from jaxkv.recurrent.pool import StatePool
 # `cell(state, x, count) -> (state, y)` for a span of one sequence, where x and y are pytrees of
 # `[T, ...]`. The new state is that after the first `count` tokens. The rest of x is zeros.
 SpanCell = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
-
-CPU_SPAN = 64  # Tokens in a span. The temporaries of so many stay in a core's cache.
-ACCELERATOR_SPAN = 128
-ROWS_PER_PASS = 8  # The long rows of a packed step that an accelerator runs at once.
 
 
 def scan_spans(
@@ -33,7 +30,7 @@ def scan_spans(
     """
     outputs = jax.eval_shape(lambda x: cell(spec.zeros(), take_rows(x, iota(1)), iota(1)[0])[1], x)
     y = jax.tree.map(lambda a: jnp.zeros((len(batch.rows), *a.shape[1:]), a.dtype), outputs)
-    if pool.placement.platform == "cpu":
+    if pool.placement.tuning.caches_one_state:
         # Left to itself, the compiler would split the pool as the model's heads are, and copy it.
         run = pool.placement.on_each_shard(functools.partial(_row_by_row, spec), (None,) * 6, None)
         return run(cell, pool, layer, batch, x, y)
@@ -77,7 +74,7 @@ def _row_by_row(
 
         return fori_loop(sum_i32(chosen), one_row, carry, max_steps=len(chosen))
 
-    carry, span = (pool, y), min(batch.width, CPU_SPAN)
+    carry, span = (pool, y), min(batch.width, pool.placement.tuning.span_tokens)
     if batch.is_mixed:
         return run(batch.counts > 1, span, run(batch.counts == 1, 1, carry))
     return run(batch.counts > 0, span, carry)
@@ -99,7 +96,8 @@ def _side_by_side(cell: SpanCell, batch: Batch, x: Any, carry: Any, platform: st
     # most tokens left. No other order takes fewer passes.
     is_single = batch.counts == 1
     carry = advance(1, batch.offsets, is_single.astype(jnp.int32), carry)
-    span, per_pass = min(batch.width, ACCELERATOR_SPAN), min(len(batch.counts), ROWS_PER_PASS)
+    span = min(batch.width, tuning_for(platform).span_tokens)
+    per_pass = min(len(batch.counts), tuning_for(platform).long_rows_per_pass)
 
     def one_pass(_start: jax.Array, _size: int, carry: Any) -> Any:
         left, (states, y) = carry

@@ -7,6 +7,7 @@ import pytest
 
 import jaxkv
 from jaxkv import CacheConfig, FullAttention, LatentAttention, SlidingWindow
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.attention.options import LOWEST, Normalizer, merge
 from jaxkv.attention.plan.sharing import find_sharing
 from jaxkv.attention.portable.backend import Portable
@@ -86,7 +87,7 @@ def groups_found(*runs, width=1, layer=LAYERS[0]):
     for rows, first, end in runs:
         bare.tables[rows, :, first:end] = bare.tables[rows[0], :, first:end]
     batch, (spec,) = jax.device_put(bare.batch([width] * 32, (32, width))), groups_of(config).specs
-    found = find_sharing(config, "cpu", jnp.asarray(bare.trimmed_tables()), batch, spec)
+    found = find_sharing(config, tuning_for("cpu"), jnp.asarray(bare.trimmed_tables()), batch, spec)
     return list(zip(found.leader.tolist(), found.blocks.tolist(), strict=True))
 
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxkv._xla.loops import ACCELERATOR_CHUNK
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.blocks.queues import BLANK, CACHED, SPARE, Queues
 
-BLOCKS = 3 * ACCELERATOR_CHUNK
+BLOCKS = 3 * tuning_for("gpu").items_per_pass
 every = np.arange(BLOCKS, dtype=np.int32)
 tiers = np.where(every % 3 == 0, SPARE, CACHED).astype(np.int32)
 
@@ -23,7 +23,7 @@ def lru_order(is_idle):
 
 @jax.jit
 def pop(queues, wanted):
-    queues, popped = queues.pop_at_once(BLANK, wanted, most=16)
+    queues, popped = queues.pop_at_once(BLANK, wanted, most=16, platform="gpu")
     return queues, popped.blocks
 
 

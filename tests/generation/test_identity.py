@@ -62,9 +62,9 @@ def test_changes_that_a_linear_sum_would_miss():
 
 
 def test_every_way_of_summing_gives_the_same(monkeypatch):
-    monkeypatch.setattr(checksum, "_SMALLEST_PANEL", 16)
-    monkeypatch.setattr(checksum, "_NUMPY_RUN", 24)
-    monkeypatch.setattr(checksum, "_STREAMS", 3)
+    monkeypatch.setattr(checksum, "SMALLEST_PANEL", 16)
+    monkeypatch.setattr(checksum, "NUMPY_RUN", 24)
+    monkeypatch.setattr(checksum, "STREAMS", 3)
     rng = np.random.default_rng(0)
     shapes = (37, 6), (4, 3, 5), (4, 3, 5), (7,), (), (0, 3)
     arrays = [jnp.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
@@ -75,7 +75,7 @@ def test_every_way_of_summing_gives_the_same(monkeypatch):
 
 
 def test_replicas_sum_their_weights_inside_a_shard_map(monkeypatch):
-    monkeypatch.setattr(checksum, "_SMALLEST_PANEL", 4)
+    monkeypatch.setattr(checksum, "SMALLEST_PANEL", 4)
     own, shared = jnp.arange(60.0).reshape(2, 5, 6), jnp.ones((9, 2))
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "data")
 

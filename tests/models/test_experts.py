@@ -11,10 +11,10 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
-from jaxkv.models.parts import ragged
+from jaxkv._xla import ragged
+from jaxkv._xla.products import OneOf
 from jaxkv.models.parts.experts import ExpertsConfig
 from jaxkv.models.parts.routing import SigmoidRouting, SoftmaxRouting
-from jaxkv.nnx.linear import OneOf
 from tests.marks import slow
 
 FEATURES = 16
@@ -159,7 +159,7 @@ def test_a_loop_over_blocks_chooses_between_their_weights():
 )
 @pytest.mark.parametrize("axis", [1, 2])
 def test_the_products_of_accelerators_equal_a_loop(sizes, num_rows, max_rows, axis, monkeypatch):
-    monkeypatch.setattr(ragged, "_GPU_TILE", 4)
+    monkeypatch.setattr(ragged, "GPU_EXPERT_ROWS", 4)
     random = np.random.default_rng(0)
     stack = random.normal(size=(5, 6, 7)).astype(np.float32)
     rows = random.normal(size=(num_rows, stack.shape[axis])).astype(np.float32)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.attention.gpu.blocking import BLOCK_Q, CHUNK_KEYS, MAX_DIM, Blocking
+from jaxkv._xla.tuning import KERNEL_CHUNK_KEYS, KERNEL_TILE_QUERIES
+from jaxkv.attention.gpu.blocking import MAX_DIM, Blocking
 from jaxkv.attention.options import Options
 from jaxkv.attention.plan.schedule import Schedule, schedules
 from jaxkv.attention.plan.tiling import Tiling
@@ -60,8 +61,9 @@ class PallasGpu:
     def plan(
         self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
     ) -> list[Schedule]:
-        sizes = [1, min(batch.width, BLOCK_Q)] if batch.is_mixed else [min(batch.width, BLOCK_Q)]
-        pages_per_chunk = max(CHUNK_KEYS // config.block_size, 1)
+        largest = min(batch.width, KERNEL_TILE_QUERIES)
+        sizes = [1, largest] if batch.is_mixed else [largest]
+        pages_per_chunk = max(KERNEL_CHUNK_KEYS // config.block_size, 1)
         return schedules(config, [Tiling(block_q, pages_per_chunk) for block_q in sizes], batch)
 
     def attend(

@@ -1,4 +1,4 @@
-"""How large the GPU kernel's blocks are. These sizes are reasoned, and not tuned on a card."""
+"""How large the GPU kernel's blocks are."""
 
 import math
 from typing import NamedTuple, Self
@@ -6,18 +6,14 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxkv._xla.tuning import KERNEL_BLOCK_BYTES, KERNEL_MERGED_NUMBERS
 from jaxkv.attention.plan.schedule import Schedule
 from jaxkv.attention.plan.tiling import max_pages_seen, sum_shrink
 from jaxkv.attention.storage.pages import Pages, shard_shape
 from jaxkv.config import groups_of
 from jaxkv.layers import PagedLayer
 
-BLOCK_Q = 128  # The most queries in a tile.
-CHUNK_KEYS = 128  # A tile is split into pieces only between KV chunks of this size.
 MAX_DIM = 512  # Of a key part or a value part. Larger blocks do not fit in shared memory.
-
-_BLOCK_BYTES = 2**15  # Of the K and V that one turn reads, and of the queries.
-_MERGED_NUMBERS = 2**12  # That one turn of a merge reads.
 
 
 class Blocking(NamedTuple):
@@ -44,8 +40,9 @@ class Blocking(NamedTuple):
         key_bytes, value_bytes = (padded(dim) * jnp.dtype(dtype).itemsize for dim in shape[1:])
         block_q, pages_per_chunk = schedule.tiling
         rows = block_q * group
-        block_m = min(padded(rows), _block(_BLOCK_BYTES // max(key_bytes, value_bytes), most=128))
-        block_k = _block(_BLOCK_BYTES // (2 * max(key_bytes, value_bytes)), most=64)
+        fitting = KERNEL_BLOCK_BYTES // max(key_bytes, value_bytes)
+        block_m = min(padded(rows), max(fitting, 16), 128)
+        block_k = min(max(fitting // 2, 16), 64)
 
         # Few rows are bound by memory, and want many small programs to even out the load. With
         # many, a split costs a large write and read, so it is only done to fill the card.
@@ -54,7 +51,7 @@ class Blocking(NamedTuple):
         # A piece has at least one KV chunk, so short rows need few pieces and little room for them.
         seen = max_pages_seen(pages.config, groups_of(pages.config).specs, block_q)
         most_chunks = schedule.ends.shape[1] * math.ceil(seen / pages_per_chunk)
-        merged = _MERGED_NUMBERS // padded(shape.value_dim)
+        merged = KERNEL_MERGED_NUMBERS // padded(shape.value_dim)
         merged_rows = 1 if block_q == 1 else min(block_m, merged)
         return cls(
             dtype=dtype,
@@ -63,7 +60,7 @@ class Blocking(NamedTuple):
             block_m=block_m,
             block_k=block_k,
             warps=8 if block_m * padded(shape.value_dim) >= 2**14 else 4,
-            stages=3 if block_k * (key_bytes + value_bytes) <= _BLOCK_BYTES else 2,
+            stages=3 if block_k * (key_bytes + value_bytes) <= KERNEL_BLOCK_BYTES else 2,
             extra_pieces=min(extra_pieces, 2 * chip.multiprocessors, most_chunks),
             merged_rows=merged_rows,
             merged_pieces=min(merged // merged_rows, 32),
@@ -73,10 +70,6 @@ class Blocking(NamedTuple):
 def padded(size: int) -> int:
     """A size that a block can have: a power of two, and at least the 16 that a product needs."""
     return 1 << (max(size, 16) - 1).bit_length()
-
-
-def _block(fitting: int, most: int) -> int:
-    return min(max(fitting, 16), most)
 
 
 def _operand_dtype(q: DTypeLike, pool: DTypeLike) -> DTypeLike:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, sum_i32, when, while_loop
 from jaxkv._xla.masked import NONE, at, gather_clipped, select_rows
+from jaxkv._xla.tuning import Tuning
 from jaxkv.attention.plan.tiling import (
     LEAST_ROWS,
     shared_chunks_per_pass,
@@ -50,13 +51,13 @@ class _Descent(NamedTuple):
 
 
 def find_sharing(
-    config: CacheConfig, platform: str, tables: jax.Array, batch: Batch, spec: PagedLayer
+    config: CacheConfig, tuning: Tuning, tables: jax.Array, batch: Batch, spec: PagedLayer
 ) -> Sharing:
     """The groups for the layers of one spec. It stops at the depth where no rows agree any more."""
-    own, shared = tilings(config, platform, batch), shared_tilings(config, platform, batch)[0]
+    own, shared = tilings(config, tuning, batch), shared_tilings(config, tuning, batch)[0]
     groups = jnp.array([g for g, each in enumerate(groups_of(config).specs) if each == spec])
     rows, whole_blocks = iota(len(batch.seqs)), batch.starts // config.block_size
-    stride, chunk = sharing_stride(config, platform), shared.pages_per_chunk
+    stride, chunk = sharing_stride(config, tuning), shared.pages_per_chunk
     decode_cost, prefill_cost, shared_cost = (
         jnp.float32(tile_cost(each, spec)) for each in (own[0], own[-1], shared)
     )

@@ -1,4 +1,4 @@
-"""How large the pieces of the portable attention are on each platform.
+"""How large the pieces of the portable attention are, for a step and a platform's `Tuning`.
 
 A *tile* is up to `block_q` consecutive queries of one row. A *KV chunk* is `pages_per_chunk` of
 the pages that a tile sees. One *pass* takes `chunks_per_pass` KV chunks, whichever rows they belong
@@ -8,7 +8,8 @@ to.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxkv._xla.loops import graded_sizes, loops_freely
+from jaxkv._xla.loops import graded_sizes
+from jaxkv._xla.tuning import Tuning
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
 from jaxkv.layers import PagedLayer, PageShape
@@ -24,70 +25,47 @@ class Tiling(NamedTuple):
     pages_per_chunk: int
 
 
-class _Budget(NamedTuple):
-    """What suits a platform."""
-
-    block_q: int
-    decode_keys: int  # In a KV chunk. More waste work on short rows; fewer make small products.
-    short_prefill_keys: int  # For a tile of up to 64 queries.
-    prefill_keys: int
-    shared_q: tuple[int, int]  # The two sizes of a tile that rows share.
-    shared_keys: int
-    least_keys: int  # In a pass, so that its fixed cost is worth paying.
-    features: int  # The most numbers of K and V in a pass.
-    scores: int  # The most scores in a pass.
-
-
-# A CPU's pass stays in its caches, and a TPU's in its vector memory. A GPU's is large, so that a
-# few cover the longest step. Only the CPU's figures come from measurements.
-_BUDGETS = {
-    "cpu": _Budget(128, 64, 128, 256, (8, 32), 256, 128, features=2**20, scores=2**18),
-    "tpu": _Budget(256, 256, 512, 512, (32, 128), 512, 1024, features=2**22, scores=2**21),
-    "gpu": _Budget(256, 256, 512, 512, (32, 128), 512, 1024, features=2**26, scores=2**25),
-}
-
-
-def tilings(config: CacheConfig, platform: str, batch: Batch) -> list[Tiling]:
+def tilings(config: CacheConfig, tuning: Tuning, batch: Batch) -> list[Tiling]:
     """The loops of a step. Where there are two, the first takes the rows of one token."""
-    budget = _budget(platform)
 
     def tiling(block_q: int) -> Tiling:
         if block_q > 64:
-            keys = budget.prefill_keys
+            keys = tuning.prefill_keys
         elif block_q > 8:
-            keys = budget.short_prefill_keys
+            keys = tuning.short_prefill_keys
         else:
-            keys = budget.least_keys if max_tiles(batch, block_q) == 1 else budget.decode_keys
+            keys = tuning.least_pass_keys if max_tiles(batch, block_q) == 1 else tuning.decode_keys
         seen = max_pages_seen(config, groups_of(config).specs, block_q)
         return Tiling(block_q, min(max(keys // config.block_size, 1), seen))
 
     if not batch.is_mixed:
         # The smallest tiles that cover a row with as few of them as the largest would.
-        return [tiling(-(-batch.width // -(-batch.width // budget.block_q)))]
+        return [tiling(-(-batch.width // -(-batch.width // tuning.tile_queries)))]
     # Packed rows are of any length, so their tiles are smaller.
-    return [tiling(1), tiling(min(batch.width, budget.block_q // (4 if batch.width <= 256 else 2)))]
+    block_q = tuning.tile_queries // (4 if batch.width <= 256 else 2)
+    return [tiling(1), tiling(min(batch.width, block_q))]
 
 
-def shared_tilings(config: CacheConfig, platform: str, batch: Batch) -> list[Tiling]:
+def shared_tilings(config: CacheConfig, tuning: Tuning, batch: Batch) -> list[Tiling]:
     """The loops over prefixes that rows share: for small groups, and then for large ones.
 
     Only those that the step could fill are compiled. A GPU has none, since finding the prefixes
     takes a loop of unknown count.
     """
-    budget, rows = _budget(platform), len(batch.counts)
+    rows = len(batch.counts)
     seen = max_pages_seen(config, groups_of(config).specs, 1)
-    has_short_rows = batch.packed or batch.width < budget.shared_q[0]
-    may_share = rows >= LEAST_ROWS and seen > 2 * sharing_stride(config, platform)
-    if not (loops_freely(platform) and has_short_rows and may_share):
+    has_short_rows = batch.packed or batch.width < tuning.shared_tile_queries[0]
+    may_share = rows >= LEAST_ROWS and seen > 2 * sharing_stride(config, tuning)
+    if not (tuning.loops_freely and has_short_rows and may_share):
         return []
-    pages = min(max(budget.shared_keys // config.block_size, 1), seen)
-    small, large = (Tiling(block_q, pages) for block_q in budget.shared_q)
+    pages = min(max(tuning.shared_keys // config.block_size, 1), seen)
+    small, large = (Tiling(block_q, pages) for block_q in tuning.shared_tile_queries)
     return [small, large] if 3 * rows > 2 * large.block_q else [small]
 
 
-def sharing_stride(config: CacheConfig, platform: str) -> int:
+def sharing_stride(config: CacheConfig, tuning: Tuning) -> int:
     """Blocks are shared in multiples of this: a decoding row's KV chunk."""
-    return max(_budget(platform).decode_keys // config.block_size, 1)
+    return max(tuning.decode_keys // config.block_size, 1)
 
 
 def tile_cost(tiling: Tiling, spec: PagedLayer) -> float:
@@ -104,7 +82,7 @@ def shared_chunks_per_pass(batch: Batch, tiling: Tiling) -> int:
 
 
 def chunks_per_pass(
-    platform: str, tiling: Tiling, keys: int, tiles: int, chunks: int, shape: PageShape, heads: int
+    tuning: Tuning, tiling: Tiling, keys: int, tiles: int, chunks: int, shape: PageShape, heads: int
 ) -> list[int]:
     """How many KV chunks one layer takes at a time. A GPU picks from several sizes as it runs.
 
@@ -113,10 +91,12 @@ def chunks_per_pass(
       tiles, chunks: The most tiles that the step is likely to have, and a bound on its chunks.
       shape, heads: What this device stores of a token, and its query heads.
     """
-    budget, features = _budget(platform), shape.heads * (shape.key_dim + shape.value_dim)
-    most = min(budget.features // features, budget.scores // (tiling.block_q * heads))
-    most, least = min(max(most // keys, 1), chunks), max(budget.least_keys // keys, 1)
-    if not loops_freely(platform):
+    features = shape.heads * (shape.key_dim + shape.value_dim)
+    most = min(
+        tuning.most_pass_features // features, tuning.most_pass_scores // (tiling.block_q * heads)
+    )
+    most, least = min(max(most // keys, 1), chunks), max(tuning.least_pass_keys // keys, 1)
+    if not tuning.loops_freely:
         return graded_sizes(min(most, _MOST_CHUNKS), least, ratio=4)
     # A pass costs the same however few of its chunks are real, and many rows may be idle.
     # A power of two most often divides the chunks of a batch of like rows.
@@ -143,7 +123,3 @@ def max_pages_seen(config: CacheConfig, specs: Sequence[PagedLayer], queries: in
 def sum_shrink(config: CacheConfig) -> float:
     """A factor under which no weighted sum of finite values overflows. A power of two is exact."""
     return 0.5 ** config.max_seq_len.bit_length()
-
-
-def _budget(platform: str) -> _Budget:
-    return _BUDGETS.get(platform, _BUDGETS["gpu"])

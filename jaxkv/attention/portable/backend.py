@@ -11,7 +11,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv._xla.cpu_fusion import computed_once, keeping_threads
+from jaxkv._xla.cpu_threads import keep_threads
+from jaxkv._xla.fusion import compute_once
 from jaxkv._xla.loops import in_passes, iota, when
 from jaxkv._xla.masked import NONE, gather_clipped, put_rows
 from jaxkv.attention.options import LOWEST, Normalizer, Options, merge
@@ -55,21 +56,21 @@ class Portable:
     def layout(self, config: CacheConfig, placement: Placement) -> Layout:
         shapes = {shard_shape(spec, placement) for spec in groups_of(config).specs}
         heads, key_dim, value_dim = min(shapes)
-        if placement.platform == "cpu" and len(shapes) == 1 and key_dim == value_dim:
+        if placement.tuning.repacks_operands and len(shapes) == 1 and key_dim == value_dim:
             return HeadMajor(config.block_size, heads, key_dim)
         key_width = max(shape.heads * shape.key_dim for shape in shapes)
         value_width = max(shape.heads * shape.value_dim for shape in shapes)
-        make = TokenMajor.filling_lanes if placement.platform == "tpu" else TokenMajor
+        make = TokenMajor.filling_lanes if placement.tuning.needs_full_lanes else TokenMajor
         return make(config.block_size, key_width, value_width)
 
     def plan(
         self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
     ) -> Plan:
-        own = tilings(config, placement.platform, batch)
-        if not (shared := shared_tilings(config, placement.platform, batch)):
+        own = tilings(config, placement.tuning, batch)
+        if not (shared := shared_tilings(config, placement.tuning, batch)):
             return Plan(schedules(config, own, batch))
         sharing = [
-            find_sharing(config, placement.platform, tables, batch, spec)
+            find_sharing(config, placement.tuning, tables, batch, spec)
             for spec in groups_of(config).distinct_specs
         ]
         prefixes = prefix_schedules(config, shared, batch, sharing)
@@ -97,7 +98,7 @@ class Portable:
             result = _with_prefixes(layer, schedule.for_spec(view.spec_index), result)
         out, normalizer = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
         if unrolled.suits(pages, q.shape[2]):
-            out = keeping_threads(out)
+            out = keep_threads(out)
         return out, normalizer.lse if options.needs_lse else None
 
 
@@ -156,7 +157,7 @@ def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
     if schedule.shared_tokens is not None:
         tiles = shared_chunks_per_pass(layer.batch, tiling)
     sizes = chunks_per_pass(
-        platform,
+        pages.placement.tuning,
         tiling,
         keys=tiling.pages_per_chunk * schedule.block_size,
         tiles=tiles,
@@ -211,7 +212,7 @@ def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -
         return put_rows(result, chunks.tokens, chunks.is_final, new)
 
     # Most passes over a large tile do not end it, and laying out its result would take a while.
-    if chunks.tokens.shape[1] >= 32 and layer.pages.placement.platform == "cpu":
+    if chunks.tokens.shape[1] >= 32 and layer.pages.placement.tuning.branches_cheaply:
         result = when(chunks.is_final.any(), finished, result)
     else:
         result = finished(result)
@@ -238,14 +239,14 @@ def _scores(layer: _Layer, chunks: Chunks, kv: ChunkKV) -> jax.Array:
 
     q, q_for_values = jax.tree.map(of_tiles, (layer.q_for_keys, layer.q_for_values))
     total = kv.key_products(q, q_for_values)
-    if layer.pages.placement.platform != "cpu":
+    if not layer.pages.placement.tuning.repeats_fused_work:
         return _masked(layer, chunks, kv.page, total)
     flat = jax.lax.collapse(total, 0, 4)
 
     def masked() -> jax.Array:
         return _masked(layer, chunks, kv.page, flat.reshape(total.shape)).reshape(flat.shape)
 
-    return computed_once(masked, flat.shape, kv.page).reshape(total.shape)
+    return compute_once(masked, flat.shape, kv.page).reshape(total.shape)
 
 
 def _masked(layer: _Layer, chunks: Chunks, page: jax.Array, products: jax.Array) -> jax.Array:

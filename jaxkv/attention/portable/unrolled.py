@@ -14,13 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv._xla.cpu_fusion import computed_once
+from jaxkv._xla.fusion import compute_once
 from jaxkv._xla.loops import iota
+from jaxkv._xla.tuning import ACCUMULATORS, UNROLLED_QUERIES
 from jaxkv.attention.storage.layouts import HeadMajor
 from jaxkv.attention.storage.pages import Pages
-
-_MOST_QUERIES = 4  # Of one KV head. With more, a matrix product repays its copy.
-_ACCUMULATORS = 4  # Sums that run side by side, since each addition waits for the one before.
 
 
 def suits(pages: Pages, queries: int) -> bool:
@@ -28,7 +26,7 @@ def suits(pages: Pages, queries: int) -> bool:
     layout = pages.layout
     return (
         isinstance(layout, HeadMajor)
-        and queries <= _MOST_QUERIES
+        and queries <= UNROLLED_QUERIES
         and pages.config.dtype != jnp.float8_e4m3fn  # Each query would pay to widen it.
         # Smaller ones would not fill a vector register, and larger ones are too many terms.
         and 8 <= layout.block_size <= 32
@@ -45,7 +43,7 @@ def key_products(pages: Pages, page: jax.Array, q: jax.Array) -> jax.Array:
         features = _vectors(pages, rows, size)
         return _sum([by_query[:, nth, None, None] * k for nth, k in enumerate(features)])
 
-    return computed_once(products, (*rows.shape, size), page).reshape(*q.shape[:4], -1)
+    return compute_once(products, (*rows.shape, size), page).reshape(*q.shape[:4], -1)
 
 
 def weighted_values(pages: Pages, page: jax.Array, weights: jax.Array) -> jax.Array:
@@ -58,7 +56,7 @@ def weighted_values(pages: Pages, page: jax.Array, weights: jax.Array) -> jax.Ar
         each_page = _sum([by_page[..., nth, None] * v for nth, v in enumerate(tokens)])
         return _sum(list(jnp.unstack(each_page, axis=1)))
 
-    return computed_once(products, (len(rows), dim), page).reshape(*weights.shape[:4], dim)
+    return compute_once(products, (len(rows), dim), page).reshape(*weights.shape[:4], dim)
 
 
 def _rows(pages: Pages, page: jax.Array, part: int, shape: tuple[int, ...]) -> jax.Array:
@@ -82,4 +80,4 @@ def _vectors(pages: Pages, rows: jax.Array, width: int) -> Iterator[jax.Array]:
 
 def _sum(terms: list[jax.Array]) -> jax.Array:
     add = functools.partial(functools.reduce, operator.add)
-    return add(add(terms[nth::_ACCUMULATORS]) for nth in range(min(_ACCUMULATORS, len(terms))))
+    return add(add(terms[nth::ACCUMULATORS]) for nth in range(min(ACCUMULATORS, len(terms))))

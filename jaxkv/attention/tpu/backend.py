@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, locate, running_total, sum_i32
 from jaxkv._xla.masked import at, gather_clipped
+from jaxkv._xla.tuning import TpuKernelSizes
 from jaxkv.attention.options import Options
 from jaxkv.attention.plan.schedule import Schedule
 from jaxkv.attention.plan.tiling import tilings
@@ -15,7 +16,7 @@ from jaxkv.attention.portable.backend import Plan, Portable
 from jaxkv.attention.storage.layouts import Interleaved, Layout
 from jaxkv.attention.storage.pages import Pages, shard_shape
 from jaxkv.attention.storage.view import LayerView
-from jaxkv.attention.tpu.kernel import TABLE_ENTRIES, Budget, Packing, run_kernel
+from jaxkv.attention.tpu.kernel import TABLE_ENTRIES, Packing, run_kernel
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
 from jaxkv.layers import FullAttention, MultiHeadLayer, PagedLayer, SlidingWindow
@@ -37,7 +38,7 @@ class PallasTpu:
         dtype, size = jnp.dtype(config.dtype), config.block_size
         # `pool_bytes` knows no mesh, so splitting the heads must add no padding to what it counts.
         most_padding = whole.padding if whole.padding <= MOST_PADDING else 0
-        most_dim, most_size = most_head_dim(dtype), Budget.of(chip).most_block_size
+        most_dim, most_size = most_head_dim(dtype), TpuKernelSizes.of(chip.kind).most_block_size
         blocks = table_width(config)
         needs = {
             f"it runs on a TPU, and the cache was made for a {platform.upper()}": platform == "tpu",
@@ -124,7 +125,7 @@ def _mended(
     nonfinite_rows = at(jnp.zeros_like(batch.counts), batch.rows, nonfinite_tokens).max(1) > 0
 
     def again() -> jax.Array:
-        tiling = tilings(pages.config, pages.placement.platform, batch)[-1]
+        tiling = tilings(pages.config, pages.placement.tuning, batch)[-1]
         counts = jnp.where(nonfinite_rows, batch.counts, 0)
         plan = Plan([Schedule.of(pages.config, tiling, batch, counts)])
         exact, _ = Portable().attend(pages, view, batch, plan, q, heads, options)

@@ -9,13 +9,13 @@ from jax.typing import DTypeLike
 
 from jaxkv._xla.loops import fori_loop, iota, running_total, sum_i32
 from jaxkv._xla.masked import gather_clipped
+from jaxkv._xla.tuning import TpuKernelSizes
 from jaxkv.attention.options import Options
 from jaxkv.attention.plan.tiling import max_pages_seen
 from jaxkv.attention.storage.layouts import Interleaved
 from jaxkv.attention.storage.pages import Pages
 from jaxkv.attention.storage.view import LayerView
 from jaxkv.layers.lanes import LANES
-from jaxkv.placement import Chip
 
 TABLE_ENTRIES = 3 * 2**16  # The kernel keeps its table in 1 MiB of scalar memory.
 _MOST_PAGES = 32  # That the kernel fetches at a time. It unrolls a copy for each.
@@ -31,21 +31,6 @@ class Packing(NamedTuple):
     counts: jax.Array  # int32[B] 0 from `num_rows` on.
     to_packed: jax.Array  # int32[N] The step's token that stands at each packed place.
     from_packed: jax.Array  # int32[N] The packed place of each of the step's tokens.
-
-
-class Budget(NamedTuple):
-    """What the kernel may hold in a chip's vector memory."""
-
-    vmem_bytes: int
-    keys: int  # Fetched at a time, unless one block is longer.
-    query_rows: int  # Queries times query heads, in a block of queries.
-    most_block_size: int
-
-    @classmethod
-    def of(cls, chip: Chip) -> "Budget":
-        if chip.kind.startswith("TPU v4"):  # It has 16 MiB, and later chips at least 64.
-            return cls(2**24, keys=256, query_rows=512, most_block_size=256)
-        return cls(2**26, keys=512, query_rows=1024, most_block_size=2048)
 
 
 def run_kernel(
@@ -128,7 +113,7 @@ def _call(
     plan: Packing,
 ) -> jax.Array:
     """The kernel, once for each slab of `queries[N, slabs, heads, lanes]`, on rows that fit."""
-    config, budget = pages.config, Budget.of(pages.placement.chip)
+    config, budget = pages.config, TpuKernelSizes.of(pages.placement.chip.kind)
     size, seen = config.block_size, max_pages_seen(config, [spec], width)
     lengths, has_window = plan.starts + plan.counts, spec.first_visible(config.max_seq_len) > 0
     if has_window:  # The kernel reads every page up to the length, so start where the window does.

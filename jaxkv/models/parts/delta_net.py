@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +10,8 @@ from flax import nnx, struct
 from jax.typing import DTypeLike
 
 from jaxkv import RecurrentState
-from jaxkv._xla.loops import iota, varying
+from jaxkv._xla.fusion import compute_if
+from jaxkv._xla.loops import iota
 from jaxkv.checks import set_whole_numbers, whole_number
 from jaxkv.models.parts.convolution import CausalConv, slide
 from jaxkv.models.parts.delta_rule import Tokens, delta_rule
@@ -131,8 +131,10 @@ class _Cell(struct.PyTreeNode):
     def _advance(self, state: Any, inputs: Any, count: jax.Array) -> tuple[Any, jax.Array]:
         qkv, beta, log_decay = inputs
         window, past = slide(state["conv"], qkv, count)
-        qkv = _unfused(lambda: jax.nn.silu(self.conv(window)), count)
-        tokens = _unfused(lambda: self._by_head(qkv, beta, log_decay), count)
+        # Without the branches, a CPU would convolve anew for each element of the memory. An
+        # accelerator's rows are under `vmap`, and do not branch.
+        qkv = compute_if(count > 0, lambda: jax.nn.silu(self.conv(window)))
+        tokens = compute_if(count > 0, lambda: self._by_head(qkv, beta, log_decay))
         memory, y = delta_rule(state["memory"], tokens)
         return {"conv": past, "memory": memory}, y.swapaxes(0, 1)
 
@@ -150,14 +152,3 @@ class _Cell(struct.PyTreeNode):
             return jnp.repeat(x, config.value_heads // config.key_heads, axis=0)
 
         return Tokens(unit(q) * config.key_dim**-0.5, unit(k), *map(split, (v, beta, log_decay)))
-
-
-def _unfused(compute: Callable[[], Any], count: jax.Array) -> Any:
-    """`compute()` for a span that has tokens, kept apart from what uses it.
-
-    A CPU would convolve anew for each element of the memory. Its compiler may drop a barrier, but
-    it fuses nothing out of a branch. An accelerator's rows are under `vmap`, and do not branch.
-    """
-    shapes = jax.eval_shape(compute)
-    zeros = functools.partial(jax.tree.map, jnp.zeros_like, shapes)
-    return jax.lax.cond(count > 0, lambda: varying(compute()), lambda: varying(zeros()))

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxkv._xla.shardings import typed_sharding
 from jaxkv.models.parts.mlp import ACTIVATIONS
-from jaxkv.nnx.linear import Linear, typed_sharding
+from jaxkv.nnx.linear import Linear
 
 
 def table(rows: int, features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxkv._xla.shardings import shard_like
 from jaxkv.checks import positive_number, set_whole_numbers, whole_number
 from jaxkv.models.parts.grouped import GroupedLinear
 from jaxkv.models.parts.mlp import ACTIVATIONS, MLP
 from jaxkv.models.parts.routing import Routing, SigmoidRouting
-from jaxkv.nnx.linear import Linear, typed_sharding
+from jaxkv.nnx.linear import Linear
 from jaxkv.placement import replicated
 
 
@@ -114,9 +115,7 @@ class MixtureOfExperts(nnx.Module):
         x = jnp.where(mask[..., None], x, 0)
         # Sorting by expert mixes the tokens of all rows.
         y = self._routed(replicated(x).reshape(-1, x.shape[-1]), replicated(mask).reshape(-1))
-        y = y.reshape(x.shape)
-        if sharding := typed_sharding(x, *jax.typeof(x).sharding.spec):
-            y = jax.reshard(y, sharding)
+        y = shard_like(y.reshape(x.shape), x)
         return y if self.shared is None else y + self.shared(x)
 
     def _routed(self, x: jax.Array, mask: jax.Array) -> jax.Array:

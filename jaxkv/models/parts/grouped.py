@@ -8,9 +8,10 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxkv._xla import ragged
 from jaxkv._xla.loops import iota, sum_i32
-from jaxkv.models.parts import ragged
-from jaxkv.nnx.linear import OneOf, typed_sharding
+from jaxkv._xla.products import OneOf
+from jaxkv._xla.shardings import typed_sharding
 
 
 class GroupedLinear(nnx.Module):

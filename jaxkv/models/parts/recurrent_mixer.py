@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxkv import Cache, RecurrentState, Step
 from jaxkv._xla.loops import iota, varying
+from jaxkv._xla.shardings import unshard_rows
 from jaxkv.cache.recurrence import recur_in_spans
 from jaxkv.nnx.mixer import TokenMixer
 from jaxkv.recurrent import SpanCell
@@ -51,7 +52,7 @@ class RecurrentMixer(TokenMixer):
         # Rows may be split over an explicit axis, which the state's zeros then need to know of.
         mesh = jax.typeof(gate).sharding.mesh
         with jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else nullcontext():
-            y = run(jax.tree.map(whole_rows, inputs))
+            y = run(jax.tree.map(unshard_rows, inputs))
         return self._output(y, gate)
 
     def _sees_only(self, chosen: jax.Array) -> jax.Array:
@@ -59,11 +60,3 @@ class RecurrentMixer(TokenMixer):
         token, reach = jnp.broadcast_to(iota(length)[:, None], chosen.shape), self.reach or length
         last_other = jax.lax.cummax(jnp.where(chosen, -reach, token), chosen.ndim - 2)
         return token - last_other >= reach
-
-
-def whole_rows(x: jax.Array) -> jax.Array:
-    """`x[..., T, width]`, with only its leading axes still split over a mesh's explicit axes."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec[-2:]):
-        return x
-    return jax.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:-2])))

@@ -10,9 +10,10 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from jaxkv import RecurrentState
+from jaxkv._xla.shardings import unshard_rows
 from jaxkv.checks import set_whole_numbers
 from jaxkv.models.parts.convolution import CausalConv, slide
-from jaxkv.models.parts.recurrent_mixer import RecurrentMixer, whole_rows
+from jaxkv.models.parts.recurrent_mixer import RecurrentMixer
 from jaxkv.nnx.linear import Linear
 from jaxkv.recurrent import SpanCell
 
@@ -54,7 +55,7 @@ class ShortConv(RecurrentMixer):
         self.o_proj = Linear(features, features, bias=bias, dtype=dtype, rngs=rngs)
 
     def _inputs(self, x: jax.Array) -> tuple[Any, jax.Array]:
-        in_gate, out_gate, values = jnp.split(whole_rows(self.in_proj(x)), 3, axis=-1)
+        in_gate, out_gate, values = jnp.split(unshard_rows(self.in_proj(x)), 3, axis=-1)
         return (in_gate * values).astype(jnp.float32), out_gate
 
     def _cell(self) -> SpanCell:

@@ -15,14 +15,11 @@ from jax import lax
 
 from jaxkv._xla.loops import fori_loop, iota, locate, running_total, sum_i32
 from jaxkv._xla.masked import gather_clipped
-from jaxkv.nnx.linear import OneOf, with_weight
+from jaxkv._xla.products import OneOf, with_weight
+from jaxkv._xla.tuning import CPU_EXPERT_ROWS, GPU_EXPERT_ROWS
 
 Stacks = tuple[jax.Array, ...]  # Each is `[experts, outputs, inputs]`.
 _OUTPUTS, _INPUTS = 1, 2  # The axes of a stack.
-
-# Up to about this many rows, a GPU's product is bound by reading the weight.
-_GPU_TILE = 256
-_MAX_CPU_TILE = 128
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -81,7 +78,7 @@ def _tiles(sizes: jax.Array, num_rows: int, tile_rows: int) -> _Tiles:
 def _cpu_tile_rows(num_rows: int, experts: int, max_rows: int) -> int:
     """Enough rows for most experts under even routing, as a second tile reads the weight again."""
     mean = num_rows / experts
-    return min(math.ceil(mean + 2 * math.sqrt(mean)), max_rows, _MAX_CPU_TILE)
+    return min(math.ceil(mean + 2 * math.sqrt(mean)), max_rows, CPU_EXPERT_ROWS)
 
 
 @functools.partial(jax.jit, static_argnames=("axis", "max_rows"))
@@ -153,7 +150,7 @@ def _at_once(
         vectors = jnp.expand_dims(rows, _OUTPUTS + _INPUTS - axis).astype(jnp.float32)
         return (weights * vectors).sum(axis)
 
-    tile_rows, starts = min(max_rows, _GPU_TILE), running_total(sizes) - sizes
+    tile_rows, starts = min(max_rows, GPU_EXPERT_ROWS), running_total(sizes) - sizes
 
     def products(weights: jax.Array, starts: jax.Array, tile: jax.Array) -> jax.Array:
         tiles = gather_clipped(rows, starts[:, None] + iota(tile_rows)[None])
