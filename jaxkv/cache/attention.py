@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from typing import Any, Literal, NamedTuple, NoReturn, overload
+from typing import Any, Literal, NoReturn, overload
 
 import jax
 import jax.numpy as jnp
@@ -40,13 +40,6 @@ from jaxkv.config import groups_of
 from jaxkv.layers import PagedLayer
 
 Specs = tuple[PagedLayer, ...]
-
-
-class LayerOfSpec(NamedTuple):
-    """A layer's number with the spec that its module has, so that it may be traced in any model."""
-
-    layer: int | jax.Array
-    spec: PagedLayer
 
 
 @overload
@@ -91,6 +84,7 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
     sinks: ArrayLike | None = None,
     score_mod: ScoreMod | None = None,
     return_lse: bool = False,
+    spec: PagedLayer | None = None,
 ) -> tuple[Any, ...]:
     """Writes the step's K and V, then runs causal attention over each sequence so far.
 
@@ -98,8 +92,8 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
     share an earlier one's K and V. Call the earlier layer first.
 
     Args:
-      layer: May be traced if all attention layers have one shape. If it then names no attention
-        layer, the call writes nothing and gives NaN.
+      layer: May be traced if all attention layers have one shape, or if `spec` is given. If it then
+        names no such layer, the call writes nothing and gives NaN.
       q: `step.tokens.shape + (heads, head_dim)`. `heads` is a multiple of `num_kv_heads`, and
         query head h uses KV head `h // (heads // num_kv_heads)`.
       k, v: `step.tokens.shape + (num_kv_heads, head_dim)`. A latent layer takes no v. There, k has
@@ -112,6 +106,7 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
         scale and soft cap. It works element by element, and may close over arrays. `head` counts
         over the whole model, also on a mesh. -inf hides a key.
       return_lse: Whether to return the log-sum-exp too.
+      spec: The entry of `CacheConfig.layers` that `layer` must have.
 
     Returns:
       The cache, and the output in the shape and dtype of `q`, but `latent_dim` wide in a latent
@@ -122,7 +117,7 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
       With `return_lse`, also the float32 log-sum-exp of each query's scores and sink, in the shape
       `q.shape[:-1]`. It is -inf for padding.
     """
-    pages, layer, specs = _paged_layer(cache, layer)
+    pages, layer, specs = _paged_layer(cache, layer, spec)
     kv = None if k is None and v is None else _checked_kv(pages, step, specs[0], k, v)
     q = _checked_heads("q", q, step, specs[0], grouped=True)
     if not isinstance(return_lse, bool):
@@ -274,26 +269,29 @@ def _flat(heads: jax.Array) -> jax.Array:
     return jax.lax.collapse(heads, 0, heads.ndim - 2)
 
 
-def _paged_layer(cache: Cache, layer: Any) -> tuple[Pages, int | jax.Array, Specs]:
+def _paged_layer(
+    cache: Cache, layer: Any, known: PagedLayer | None = None
+) -> tuple[Pages, int | jax.Array, Specs]:
     """The pages, the checked layer, and the specs that it may have."""
     config = checked_cache(cache).config
-    layer, known = layer if isinstance(layer, LayerOfSpec) else (layer, None)
     layer = checked_layer(config, layer)
     spec = config.layers[layer] if isinstance(layer, int) else groups_of(config).specs[0]
     if cache.pages is None or not isinstance(spec, PagedLayer):
         which = f"layer {layer} is" if isinstance(layer, int) else "every layer is"
         raise ValueError(f"{which} recurrent, and has no K or V: use recur or read_state")
+    specs = (spec,) if isinstance(layer, int) else groups_of(config).distinct_specs
+    if known is not None and known not in specs:
+        raise ValueError(f"spec must be {' or '.join(map(str, specs))}, got {known!r}")
     if isinstance(layer, int):
-        return cache.pages, layer, (spec,)
+        return cache.pages, layer, specs
     if known is not None:
         has_spec = jnp.array([spec == known for spec in config.layers])
         return cache.pages, jnp.where(gather_clipped(has_spec, layer), layer, NONE), (known,)
-    specs = groups_of(config).distinct_specs
     if len({(spec.page_shape, spec.query_dim) for spec in specs}) > 1:
         shapes = sorted({(spec.page_shape.heads, spec.query_dim) for spec in specs})
         raise ValueError(
             "layer may be traced only if all attention layers store one shape, got "
-            f"{shapes} as their (num_kv_heads, head_dim). Pass a Python int"
+            f"{shapes} as their (num_kv_heads, head_dim). Pass a Python int, or its spec"
         )
     return cache.pages, layer, specs
 

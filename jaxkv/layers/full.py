@@ -1,7 +1,6 @@
 """Full causal attention."""
 
 import dataclasses
-from typing import ClassVar
 
 from jaxkv.layers.base import MultiHeadLayer
 
@@ -9,5 +8,3 @@ from jaxkv.layers.base import MultiHeadLayer
 @dataclasses.dataclass(frozen=True)
 class FullAttention(MultiHeadLayer, tag="full"):
     """A layer that sees every earlier token. Its K and V are `[num_kv_heads, head_dim]` a token."""
-
-    window: ClassVar[None] = None

@@ -1,7 +1,6 @@
 """One block of a decoder: a token mixer and a feed-forward, each between norms."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,14 +9,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxkv import Step
-from jaxkv.layers import MultiHeadLayer, RecurrentState
+from jaxkv.layers import FullAttention, MultiHeadLayer, RecurrentState
 from jaxkv.models.config import DecoderConfig, block_layers, has_experts, rope_of
-from jaxkv.models.parts.attention import AttentionConfig, VariantAttention
 from jaxkv.models.parts.embeddings import BlockInputGate
 from jaxkv.models.parts.experts import MixtureOfExperts
 from jaxkv.models.parts.mlp import MLP
 from jaxkv.models.parts.norms import NORMS
-from jaxkv.nnx.attention import Attention
+from jaxkv.nnx.attention import Attention, KeysAndValues
 from jaxkv.nnx.latent import LatentAttention
 
 
@@ -49,9 +47,17 @@ class Block(nnx.Module):
         x: jax.Array,
         *,
         block_input: jax.Array | None = None,
+        kv: KeysAndValues | None = None,
     ) -> tuple[Any, jax.Array]:
-        """Takes its token mixer's arguments, and its part of what `BlockInputs` makes."""
-        cache, y = self.attention(cache, step, layer, _normed(self.attention_norm, x))
+        """Takes its token mixer's arguments, and its part of what `BlockInputs` makes.
+
+        With no cache, blocks that share K and V are given them in `kv`.
+        """
+        y = _normed(self.attention_norm, x)
+        if kv is None:
+            cache, y = self.attention(cache, step, layer, y)
+        else:
+            y = self.attention.attend_over(kv, y)
         x += _normed(self.attention_post_norm, y)
 
         y = _normed(self.mlp_norm, x)
@@ -64,6 +70,9 @@ class Block(nnx.Module):
         if self.input_gate is not None and block_input is not None:
             x += self.input_gate(x, block_input)
         return cache, x if self.output_scale is None else x * self.output_scale[0]
+
+    def project_kv(self, x: jax.Array) -> KeysAndValues:
+        return self.attention.project_kv(_normed(self.attention_norm, x))
 
 
 def stream_norm(config: DecoderConfig, rngs: nnx.Rngs) -> Any:
@@ -88,12 +97,11 @@ def _token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.
     if not isinstance(spec, MultiHeadLayer):
         assert config.latent is not None
         return LatentAttention(**options, **dataclasses.asdict(config.latent))
-    kind: Any = Attention
-    if config.shared_layers or config.attention != AttentionConfig():
-        shares = index >= len(config.layers)
-        kind = functools.partial(VariantAttention, config.attention, shares=shares)
-    return kind(
+    options |= dataclasses.asdict(config.attention)
+    options["k_as_v"] &= isinstance(spec, FullAttention)
+    return Attention(
         **options,
+        shares_kv=index >= len(config.layers),
         qk_norm=config.qk_norm,
         norm_eps=config.norm_eps,
         soft_cap=config.attention_soft_cap,

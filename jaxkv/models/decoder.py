@@ -188,11 +188,12 @@ def _cache_free(model: Decoder, tokens: jax.Array) -> jax.Array:
     known = (tokens >= 0) & (tokens < config.vocab_size)
     # A NaN on the way would reach every weight's gradient, even under a loss that masks it.
     x, inputs = model._inputs(jnp.where(known, tokens, 0), position)
-    # The K and V that blocks share travel in the cache's place. `()` asks a block for its own.
-    shared: dict[int, Any] = dict.fromkeys(config.shared_layers, ())
+    shared: dict[int, Any] = {}  # By layer: the K and V that later blocks read.
     for index, (block, layer) in enumerate(zip(model.blocks, _layers(model), strict=True)):
-        kv = shared.get(layer)
-        shared[layer], x = call_jitted(block, kv, None, 0, x, **own_input(inputs, index))
+        if index in config.shared_layers:
+            shared[index] = block.project_kv(x)
+        kv = {"kv": shared[layer]} if layer in shared else {}
+        _, x = call_jitted(block, None, None, 0, x, **kv, **own_input(inputs, index))
 
     last_token = jnp.where(tokens != NONE, position, -1).max(axis=1, keepdims=True)
     is_mistake = ~known & (position <= last_token)

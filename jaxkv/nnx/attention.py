@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.lax import collapse
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv import Cache, Step, attend
-from jaxkv.cache.attention import LayerOfSpec
 from jaxkv.checks import positive_number, whole_number
 from jaxkv.layers import MultiHeadLayer
 from jaxkv.nnx.alibi import alibi
@@ -33,11 +33,17 @@ class Attention(TokenMixer):
       chunk: In place of a window: the query at position p sees `p // chunk * chunk` .. p.
       rope: The rotary embedding, or None for none.
       qk_norm: Whether each head of q and k is RMS-normalised, with `norm_eps`, before rotating.
+      joint_qk_norm: Whether that norm spans all heads at once, as in Olmo 3.
+      v_norm: Whether each head of v is normalised, with no learned scale, as in Gemma 4.
+      k_as_v: Whether v starts from k's projection, and has none of its own.
+      shares_kv: Whether it has no K and V, and reads another layer's. With a cache, call it with
+        that layer's number. Without one, hand that layer's `project_kv` to `attend_over`.
+      gated: Whether a sigmoid of the input multiplies the heads' output, as in Qwen3.5.
       scale: Multiplies the scores. The default is `head_dim ** -0.5`.
       soft_cap: Bounds the scaled scores to `soft_cap * tanh(scores / soft_cap)`.
       sinks: Whether each head has a learned sink, in the attribute `sinks`. They start at 0.
       alibi: Whether scores get ALiBi's penalty for distance. Models with it use `rope=None`.
-      qkv_bias: Whether `q_proj`, `k_proj` and `v_proj` have a bias.
+      qkv_bias: Whether `q_proj`, `k_proj`, `v_proj` and `gate_proj` have a bias.
       out_bias: Whether `o_proj` has one.
       dtype: Of the projections' weights, which are `[outputs, inputs]`, and of q, k and v.
 
@@ -56,6 +62,11 @@ class Attention(TokenMixer):
         chunk: int | None = None,
         rope: Rope | None = Rope(),  # noqa: B008 (frozen)
         qk_norm: bool = False,
+        joint_qk_norm: bool = False,
+        v_norm: bool = False,
+        k_as_v: bool = False,
+        shares_kv: bool = False,
+        gated: bool = False,
         norm_eps: float = 1e-6,
         scale: float | None = None,
         soft_cap: float | None = None,
@@ -77,33 +88,52 @@ class Attention(TokenMixer):
         self.scale = None if scale is None else positive_number("scale", scale)
         self.soft_cap = None if soft_cap is None else positive_number("soft_cap", soft_cap)
         self.sinks = nnx.Param(jnp.zeros(num_heads, jnp.float32)) if sinks else None
-        self.alibi = bool(alibi)
+        self.alibi, self.joint_qk_norm = bool(alibi), bool(joint_qk_norm)
 
         def heads(count: int) -> Linear:
             return Linear(features, count * head_dim, bias=qkv_bias, dtype=dtype, rngs=rngs)
 
+        def norm(count: int, use_scale: bool = True) -> nnx.RMSNorm:
+            return nnx.RMSNorm(count * head_dim, epsilon=norm_eps, use_scale=use_scale, rngs=rngs)
+
+        q_span, k_span = (num_heads, num_kv_heads) if joint_qk_norm else (1, 1)
         self.q_proj = heads(num_heads)
-        self.k_proj = heads(num_kv_heads)
-        self.v_proj = heads(num_kv_heads)
+        self.k_proj = None if shares_kv else heads(num_kv_heads)
+        self.v_proj = None if shares_kv or k_as_v else heads(num_kv_heads)
         self.o_proj = Linear(num_heads * head_dim, features, bias=out_bias, dtype=dtype, rngs=rngs)
-        self.q_norm = nnx.RMSNorm(head_dim, epsilon=norm_eps, rngs=rngs) if qk_norm else None
-        self.k_norm = nnx.RMSNorm(head_dim, epsilon=norm_eps, rngs=rngs) if qk_norm else None
+        self.q_norm = norm(q_span) if qk_norm else None
+        self.k_norm = norm(k_span) if qk_norm and not shares_kv else None
+        self.v_norm = norm(1, use_scale=False) if v_norm and not shares_kv else None
+        self.gate_proj = heads(num_heads) if gated else None
+
+    def project_kv(self, x: jax.Array, positions: ArrayLike | None = None) -> KeysAndValues:
+        """K and V of `x[..., T, features]`, for layers that share them. See `forward`."""
+        if self.k_proj is None:
+            raise TypeError("this layer shares another's K and V: hand those to attend_over")
+        raw = self._split(self.k_proj(x))
+        k = self._finish_heads(raw, self.k_norm, self._locate_tokens(x, positions))
+        v = raw if self.v_proj is None else self._split(self.v_proj(x))
+        return k, (v if self.v_norm is None else self.v_norm(v)).astype(self.dtype)
+
+    def attend_over(
+        self, kv: KeysAndValues, x: jax.Array, positions: ArrayLike | None = None
+    ) -> jax.Array:
+        """`forward`, over the K and V that some layer's `project_kv` gave."""
+        span = dataclasses.asdict(self.spec)  # Such as its window.
+        del span["num_kv_heads"], span["head_dim"]
+        q = self._project_q(x, self._locate_tokens(x, positions))
+        return self._project_out(x, causal_attention(q, *kv, **span, **self._options()))
 
     def _paged(
         self, cache: Cache, step: Step, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Cache, jax.Array]:
-        own: Any = LayerOfSpec(layer, self.spec)
-        cache, y = attend(cache, step, own, *self._heads(x, step.positions), **self._options())
-        return cache, self._output(x, y)
+        q = self._project_q(x, step.positions)
+        k, v = (None, None) if self.k_proj is None else self.project_kv(x, step.positions)
+        cache, y = attend(cache, step, layer, q, k, v, spec=self.spec, **self._options())
+        return cache, self._project_out(x, y)
 
     def _cache_free(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        return self._attend_over(self._keys_and_values(x, positions), x, positions)
-
-    def _attend_over(self, kv: KeysAndValues, x: jax.Array, positions: jax.Array) -> jax.Array:
-        span = dataclasses.asdict(self.spec)  # Such as its window.
-        del span["num_kv_heads"], span["head_dim"]
-        q, (k, v) = self._queries(x, positions), kv
-        return self._output(x, causal_attention(q, k, v, **span, **self._options()))
+        return self.attend_over(self.project_kv(x, positions), x, positions)
 
     def _options(self) -> dict[str, Any]:
         """What both ways of attending are told."""
@@ -114,39 +144,23 @@ class Attention(TokenMixer):
             "score_mod": alibi(self.num_heads) if self.alibi else None,
         }
 
-    def _heads(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return self._queries(x, positions), *self._keys_and_values(x, positions)
-
-    def _queries(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        return self._normalized_and_rotated(self._split(self.q_proj(x)), self.q_norm, positions)
-
-    def _keys_and_values(self, x: jax.Array, positions: jax.Array) -> KeysAndValues:
-        k = self._split(self.k_proj(x))
-        return self._normalized_and_rotated(k, self.k_norm, positions), self._values(x, k).astype(
-            self.dtype
-        )
-
-    def _values(self, x: jax.Array, raw_keys: jax.Array) -> jax.Array:
-        return self._split(self.v_proj(x))
+    def _project_q(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        return self._finish_heads(self._split(self.q_proj(x)), self.q_norm, positions)
 
     def _split(self, projected: jax.Array) -> jax.Array:
         return projected.reshape(*projected.shape[:-1], -1, self.spec.head_dim)
 
-    def _normalized_and_rotated(
-        self, heads: jax.Array, norm: Any, positions: jax.Array
-    ) -> jax.Array:
-        heads = heads if norm is None else self._normalized(norm, heads)
+    def _finish_heads(self, heads: jax.Array, norm: Any, positions: jax.Array) -> jax.Array:
+        """Normalises and rotates q or k."""
+        if norm is not None:
+            heads = self._split(norm(collapse(heads, -2))) if self.joint_qk_norm else norm(heads)
         return (heads if self.rope is None else self.rope(heads, positions)).astype(self.dtype)
 
-    def _normalized(self, norm: nnx.RMSNorm, heads: jax.Array) -> jax.Array:
-        return norm(heads)
-
-    def _output(self, x: jax.Array, y: jax.Array) -> jax.Array:
+    def _project_out(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """The layer's output for the input `x`, from its heads' outputs `y`."""
-        return self._merge(y)
-
-    def _merge(self, y: jax.Array) -> jax.Array:
-        return self.o_proj(y.reshape(*y.shape[:-2], -1))
+        if self.gate_proj is not None:
+            y = y.astype(jnp.float32) * self._split(jax.nn.sigmoid(self.gate_proj(x)))
+        return self.o_proj(collapse(y, -2))
 
 
 def check_heads(num_heads: int, spec: MultiHeadLayer, rope: Rope | None) -> None:

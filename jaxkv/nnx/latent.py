@@ -11,7 +11,6 @@ import jaxkv
 from jaxkv import Cache, Step, attend
 from jaxkv._xla.products import with_weight
 from jaxkv._xla.shardings import typed_sharding
-from jaxkv.cache.attention import LayerOfSpec
 from jaxkv.checks import positive_number, whole_number
 from jaxkv.nnx.cache_free import causal_attention
 from jaxkv.nnx.linear import Linear
@@ -104,8 +103,7 @@ class LatentAttention(TokenMixer):
 
         q = self._joined(by_head("...hd,hdl->...hl", q, slice(self.head_dim)), q_rotary)
         k = self._joined(latent[..., None, :], k_rotary)
-        own: Any = LayerOfSpec(layer, self.spec)
-        cache, y = attend(cache, step, own, q, k, scale=self.scale)
+        cache, y = attend(cache, step, layer, q, k, scale=self.scale, spec=self.spec)
         return cache, self._merge(by_head("...hl,hdl->...hd", y, slice(self.head_dim, None)))
 
     def _up_matrix(self) -> Any:

@@ -46,11 +46,7 @@ class TokenMixer(nnx.Module):
 
         `positions[..., T]` feed the rotary embedding alone. The default is 0 .. T-1.
         """
-        if x.ndim < 2:
-            raise ValueError(f"x must be [..., T, {self.features}], got {x.shape}")
-        positions = jnp.arange(x.shape[-2]) if positions is None else jnp.asarray(positions)
-        positions = jnp.broadcast_to(positions, x.shape[:-1])
-        self._check_input(x, positions)
+        positions = self._locate_tokens(x, positions)
         # A token that is not finite would reach the projections' gradients, whatever the loss. It
         # goes in as zeros, and the queries that see it get NaN afterwards.
         finite = is_finite(x)
@@ -70,6 +66,15 @@ class TokenMixer(nnx.Module):
         key = iota(chosen.shape[-2])[None]
         hidden = (key < self.spec.first_visible(key.T)) | (key > key.T)
         return (jnp.expand_dims(hidden, range(chosen.ndim - 2)) | chosen.mT).all(-1, keepdims=True)
+
+    def _locate_tokens(self, x: jax.Array, positions: ArrayLike | None) -> jax.Array:
+        """A position for each token of `x`."""
+        if x.ndim < 2:
+            raise ValueError(f"x must be [..., T, {self.features}], got {x.shape}")
+        positions = jnp.arange(x.shape[-2]) if positions is None else jnp.asarray(positions)
+        positions = jnp.broadcast_to(positions, x.shape[:-1])
+        self._check_input(x, positions)
+        return positions
 
     def _check_input(self, x: jax.Array, positions: jax.Array) -> None:
         if x.shape != (expected := (*positions.shape, self.features)):

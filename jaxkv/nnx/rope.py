@@ -12,7 +12,7 @@ from jaxkv.checks import positive_number
 _BLENDS = "llama3", "yarn", "yarn_untruncated"
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True)
 class Rope:
     """Rotary embeddings that pair feature i with feature i + head_dim / 2, as transformers does.
 
@@ -55,15 +55,6 @@ class Rope:
             raise ValueError(f"blend must be one of {', '.join(_BLENDS)}, got {self.blend!r}")
         if self.blend != "llama3" and (self.ramp is None or self.theta <= 1):
             raise ValueError(f"YaRN needs a ramp and a theta above 1, got {self}")
-
-    def __repr__(self) -> str:
-        """It leaves out the keywords that are not used."""
-        shown = (
-            f"{field.name}={getattr(self, field.name)!r}"
-            for field in dataclasses.fields(self)
-            if not field.kw_only or getattr(self, field.name) != field.default
-        )
-        return f"{type(self).__qualname__}({', '.join(shown)})"
 
     def __call__(self, x: jax.Array, positions: ArrayLike) -> jax.Array:
         """Rotates `x[..., heads, head_dim]` to `positions[...]`, in float32. Keeps the dtype."""

@@ -106,7 +106,7 @@ def test_a_multimodal_model_gives_its_text_model_and_says_so(name):
 )
 def test_window_layers_reach_the_cache(name, windows):
     config = fixture_model(name).cache_config(num_blocks=8, max_seqs=1, max_seq_len=24)
-    assert [spec.window for spec in config.layers] == windows
+    assert [getattr(spec, "window", None) for spec in config.layers] == windows
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, slow(jnp.float16)])

@@ -44,8 +44,9 @@ def assert_holds_the_scene(cache):
     assert [hit(cache, tokens, SALT) for tokens in (SALTED, OLD)] == [8, 0]
     cache = scene.start(cache, 0, OLD)
     for layer, (k, v, valid) in enumerate(read_all(cache)):
+        is_window = isinstance(CONFIG.layers[layer], jaxkv.SlidingWindow)
         for slot, tokens in enumerate([OLD, RUNNING, RUNNING, UNPUBLISHED]):
-            first = max(len(tokens) - 3, 0) // 4 * 4 if CONFIG.layers[layer].window else 0
+            first = max(len(tokens) - 3, 0) // 4 * 4 if is_window else 0
             assert np.flatnonzero(valid[slot]).tolist() == list(range(first, len(tokens)))
             stored = k[slot, valid[slot]], v[slot, valid[slot]]
             chex.assert_trees_all_equal(stored, scene.heads(tokens[first:], layer))
