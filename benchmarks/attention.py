@@ -126,7 +126,7 @@ def sharing_rows() -> Iterator[list[str]]:
 
         works = {size: groups_of(size) for size in (1, 32, 16, 8, 4)}
         # The same program, compiled without the loops over shared prefixes.
-        with mock.patch.object(portable, "shared_tilings", return_value=[]):
+        with mock.patch.object(portable, "choose_shared_tilings", return_value=[]):
             jax.clear_caches()
             works[0] = groups_of(1)
         times = race(works, repeats=21)

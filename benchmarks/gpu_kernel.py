@@ -17,7 +17,7 @@ import jaxkv
 from benchmarks.attention import dense_einsum, dense_library
 from benchmarks.harness import compiled, on_a_gpu, ratio, table
 from benchmarks.sequences import race
-from jaxkv.attention import Options, choose_backend
+from jaxkv.attention import AttentionOptions, choose_backend
 from jaxkv.attention.gpu.blocking import Blocking
 from jaxkv.doctor.scene import Scene
 from jaxkv.layers import PagedLayer
@@ -104,7 +104,7 @@ def micros_a_call(loops: dict[Any, Loop]) -> dict[Any, float]:
 
 
 def paged(scene: Scene, backend_name: str = "pallas") -> Loop:
-    options = Options(scene.q.shape[-1] ** -0.5)
+    options = AttentionOptions(scene.q.shape[-1] ** -0.5)
     backend = choose_backend(backend_name, scene.pages, (scene.view.spec,), options)
 
     def attend(carry: Any, scene: Scene, plan: Any) -> Any:
@@ -164,7 +164,7 @@ def speed() -> None:
 
 
 def blocking_of(case: Case, scene: Scene) -> Blocking:
-    backend = choose_backend("pallas", scene.pages, (case.spec,), Options(1.0))
+    backend = choose_backend("pallas", scene.pages, (case.spec,), AttentionOptions(1.0))
     (schedule,) = jax.eval_shape(lambda: scene.plan(backend))
     return Blocking.of(scene.pages, case.spec, schedule, case.heads, DTYPE)
 

@@ -32,21 +32,21 @@ def as_pytree(function: Callable[..., Any], *examples: Any) -> Callable[..., Any
         # examples do not tell those.
         return Partial(fresh)
     traced, shapes = jax.make_jaxpr(fresh, return_shape=True)(*examples)
-    return _Closure(list(traced.consts), _Program(traced.jaxpr, jax.tree.structure(shapes)))
+    return _Closure(list(traced.consts), _Computation(traced.jaxpr, jax.tree.structure(shapes)))
 
 
 class _Closure(struct.PyTreeNode):
     """A callable pytree. Two that compute the same share a compiled program."""
 
     captured: list[jax.Array]
-    program: "_Program" = struct.field(pytree_node=False)
+    program: "_Computation" = struct.field(pytree_node=False)
 
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self.program.results, leaves)
 
 
-class _Program:
+class _Computation:
     """A jaxpr that equals any other that computes the same."""
 
     def __init__(self, jaxpr: Jaxpr, results: Any) -> None:
@@ -54,7 +54,7 @@ class _Program:
         self._key = str(jaxpr), results, *_hidden_parts(jaxpr)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Program) and self._key == other._key
+        return isinstance(other, _Computation) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)

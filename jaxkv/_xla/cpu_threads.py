@@ -47,6 +47,6 @@ def fill_zeros_in_background(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Ar
     """
 
     def none_past(count: jax.Array) -> jax.Array:
-        return (jax.lax.broadcasted_iota(jnp.int32, shape, 0) >= count).astype(dtype)
+        return (lax.broadcasted_iota(jnp.int32, shape, 0) >= count).astype(dtype)
 
     return jax.jit(none_past)(shape[0])

@@ -25,7 +25,7 @@ Carry = TypeVar("Carry")
 # While they are not enough, it goes on to `_GROWTH` times as many.
 UNGUARDED_PASSES, _GROWTH = 8, 4
 
-_MAX_COUNT = 2**31 - 1 - 2048  # Leaves room for an int32 counter's last increment.
+_MAX_COUNT = 2**31 - 1 - 2048  # Leaves room in an int32 counter for the last pass's items.
 
 
 def loops_freely(platform: str) -> bool:

@@ -67,7 +67,7 @@ class _Tiles(NamedTuple):
     end: jax.Array  # int32[tiles] Where the rows of the tile's expert end.
 
 
-def _tiles(sizes: jax.Array, num_rows: int, tile_rows: int) -> _Tiles:
+def _cut_tiles(sizes: jax.Array, num_rows: int, tile_rows: int) -> _Tiles:
     active = min(len(sizes), num_rows)
     counts, ends = (sizes + tile_rows - 1) // tile_rows, running_total(sizes)
     expert, nth = locate(counts, iota(active + (num_rows - active) // tile_rows))
@@ -94,27 +94,29 @@ def _contract(
     """Contracts each row with that axis of its expert's weight."""
     static: dict[str, Any] = {"axis": axis, "max_rows": max_rows}
     if index is not None:  # Only a CPU picks its weights by a traced index.
-        y = _in_turn(rows, OneOf(index, stacks), sizes, **static)
+        y = _multiply_in_turn(rows, OneOf(index, stacks), sizes, **static)
     else:
         y = lax.platform_dependent(
             *(rows, stacks[0], sizes),
-            cpu=functools.partial(_in_turn, **static),
-            tpu=functools.partial(_ragged, axis=axis),
-            default=functools.partial(_at_once, **static),
+            cpu=functools.partial(_multiply_in_turn, **static),
+            tpu=functools.partial(_multiply_ragged, axis=axis),
+            default=functools.partial(_multiply_at_once, **static),
         )
     return jnp.where(iota(len(rows))[:, None] < sum_i32(sizes), y, 0)
 
 
-def _ragged(rows: jax.Array, stack: jax.Array, sizes: jax.Array, *, axis: int) -> jax.Array:
+def _multiply_ragged(
+    rows: jax.Array, stack: jax.Array, sizes: jax.Array, *, axis: int
+) -> jax.Array:
     axes = lax.RaggedDotDimensionNumbers((((1,), (axis,)), ((), ())), [0], [0])
     return lax.ragged_dot_general(rows, stack, sizes, axes, preferred_element_type=jnp.float32)
 
 
-def _in_turn(
+def _multiply_in_turn(
     rows: jax.Array, stack: jax.Array | OneOf, sizes: jax.Array, *, axis: int, max_rows: int
 ) -> jax.Array:
     """A loop over the tiles that have rows. What one writes past its end, the next overwrites."""
-    tiles = _tiles(sizes, len(rows), _cpu_tile_rows(len(rows), len(sizes), max_rows))
+    tiles = _cut_tiles(sizes, len(rows), _cpu_tile_rows(len(rows), len(sizes), max_rows))
     padded = jnp.pad(rows, ((0, tiles.tile_rows), (0, 0)))
     shape = (stack.weights[0] if isinstance(stack, OneOf) else stack).shape
 
@@ -140,7 +142,7 @@ def _weight_of(stack: jax.Array | OneOf, expert: jax.Array) -> jax.Array:
     return lax.cond(expert < len(stack), lambda: stack[expert], lambda: jnp.zeros_like(stack[0]))
 
 
-def _at_once(
+def _multiply_at_once(
     rows: jax.Array, stack: jax.Array, sizes: jax.Array, *, axis: int, max_rows: int
 ) -> jax.Array:
     """Batched products of all tiles, with no loop for the host to wait on."""
@@ -183,7 +185,7 @@ def _outer_products(
         return lax.ragged_dot_general(left, right, sizes, axes, preferred_element_type=jnp.float32)
 
     def in_turn(left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
-        tiles = _tiles(sizes, len(left), _cpu_tile_rows(len(left), len(sizes), max_rows))
+        tiles = _cut_tiles(sizes, len(left), _cpu_tile_rows(len(left), len(sizes), max_rows))
 
         def one_tile(nth: jax.Array, total: jax.Array) -> jax.Array:
             row, expert = tiles.start[nth] + iota(tiles.tile_rows), tiles.expert[nth]

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """What is fastest on one platform. None of it changes a result by more than rounding."""
+    """What is fastest on one platform. None of it changes a result by more than rounding.
+
+    The defaults are a GPU's.
+    """
 
     # Generation.
     max_seqs: int  # The samples that an `LLM` runs at once.
@@ -22,35 +25,35 @@ class Tuning:
     compiles_kernels_slowly: bool  # Whether the bookkeeping is better left unoptimised.
 
     # Loops and branches. A CPU pays for every masked-out item, an accelerator for every pass.
-    loops_freely: bool  # Whether a loop of unknown count runs without waiting for the host.
-    branches_cheaply: bool  # Whether a branch costs next to nothing beside the work that it skips.
-    items_per_pass: int  # Of the bookkeeping.
-    copies_per_pass: int  # Of blocks or states. A scatter of only one may copy the pool.
+    loops_freely: bool = False  # Whether a loop of unknown count runs with no wait for the host.
+    branches_cheaply: bool = False  # Whether a branch costs nothing beside the work it skips.
+    items_per_pass: int = 2048  # Of the bookkeeping.
+    copies_per_pass: int = 8  # Of blocks or states. A scatter of only one may copy the pool.
 
     # What the compiler does.
-    drops_barriers: bool  # Whether it may ignore `optimization_barrier`.
-    repeats_fused_work: bool  # Whether each kernel that uses a cheap result computes it anew.
-    reduces_slowly: bool  # Whether a sum of integers is neither vectorised nor split.
-    repacks_operands: bool  # Whether a product copies an operand that is not in its own order.
-    needs_full_lanes: bool  # Whether a scatter copies a pool whose rows do not fill 128 lanes.
+    drops_barriers: bool = False  # Whether it may ignore `optimization_barrier`.
+    repeats_fused_work: bool = False  # Whether each user of a cheap result computes it anew.
+    reduces_slowly: bool = False  # Whether a sum of integers is neither vectorised nor split.
+    repacks_operands: bool = False  # Whether a product copies operands into its own order.
+    needs_full_lanes: bool = False  # Whether a scatter copies a pool unless rows fill 128 lanes.
 
     # The portable attention. `attention/plan/tiling.py` explains tiles, KV chunks and passes.
-    tile_queries: int
-    decode_keys: int  # In a KV chunk. More waste work on short rows; fewer make small products.
-    short_prefill_keys: int  # For a tile of up to 64 queries.
-    prefill_keys: int
-    shared_tile_queries: tuple[int, int]  # The two sizes of a tile that rows share.
-    shared_keys: int
-    least_pass_keys: int  # So that the fixed cost of a pass is worth paying.
+    tile_queries: int = 256
+    decode_keys: int = 256  # In a KV chunk. More waste work, and fewer make small products.
+    short_prefill_keys: int = 512  # For a tile of up to 64 queries.
+    prefill_keys: int = 512
+    shared_tile_queries: tuple[int, int] = (32, 128)  # The two sizes of a tile that rows share.
+    shared_keys: int = 512
+    least_pass_keys: int = 1024  # So that the fixed cost of a pass is worth paying.
     # A CPU's pass stays in its caches, and a TPU's in its vector memory. A GPU's is large, so that
     # a few cover the longest step.
-    most_pass_features: int  # Numbers of K and V.
-    most_pass_scores: int
+    most_pass_features: int = 2**26  # Numbers of K and V.
+    most_pass_scores: int = 2**25
 
     # Recurrent layers.
-    caches_one_state: bool  # Whether to work on one row of one layer at a time, while it is cached.
-    long_rows_per_pass: int  # The rows of many tokens that a packed step runs side by side.
-    span_tokens: int  # That a cell takes at once.
+    caches_one_state: bool = False  # Whether one row of one layer at a time is fastest.
+    long_rows_per_pass: int = 8  # The rows of many tokens that a packed step runs side by side.
+    span_tokens: int = 128  # That a cell takes at once.
 
 
 _CPU = Tuning(
@@ -67,7 +70,6 @@ _CPU = Tuning(
     repeats_fused_work=True,
     reduces_slowly=True,
     repacks_operands=True,
-    needs_full_lanes=False,
     tile_queries=128,
     decode_keys=64,
     short_prefill_keys=128,
@@ -87,27 +89,6 @@ _GPU = Tuning(
     pays_for_padding=False,
     runs_steps_in_phases=False,
     compiles_kernels_slowly=False,
-    loops_freely=False,
-    branches_cheaply=False,
-    items_per_pass=2048,
-    copies_per_pass=8,
-    drops_barriers=False,
-    repeats_fused_work=False,
-    reduces_slowly=False,
-    repacks_operands=False,
-    needs_full_lanes=False,
-    tile_queries=256,
-    decode_keys=256,
-    short_prefill_keys=512,
-    prefill_keys=512,
-    shared_tile_queries=(32, 128),
-    shared_keys=512,
-    least_pass_keys=1024,
-    most_pass_features=2**26,
-    most_pass_scores=2**25,
-    caches_one_state=False,
-    long_rows_per_pass=8,
-    span_tokens=128,
 )
 _TPU = dataclasses.replace(
     _GPU, loops_freely=True, needs_full_lanes=True, most_pass_features=2**22, most_pass_scores=2**21

@@ -13,14 +13,14 @@ from jaxkv.attention.backends import (
     pool_backend,
 )
 from jaxkv.attention.layer import attend_layer, read_layer, write_layer
-from jaxkv.attention.options import Options
+from jaxkv.attention.options import AttentionOptions
 from jaxkv.attention.storage.pages import Pages, check_heads_split
 from jaxkv.attention.storage.transfer import block_shape, copy_blocks, export_blocks, import_blocks
 from jaxkv.attention.storage.view import LayerView
 
 __all__ = [
+    "AttentionOptions",
     "LayerView",
-    "Options",
     "Pages",
     "Plans",
     "attend_layer",

@@ -6,11 +6,10 @@ from typing import Any, Protocol
 import jax
 
 from jaxkv.attention.gpu.backend import PallasGpu
-from jaxkv.attention.options import Options
+from jaxkv.attention.options import AttentionCall, AttentionOptions
 from jaxkv.attention.portable.backend import Portable
-from jaxkv.attention.storage.layouts import Layout
+from jaxkv.attention.storage.layouts import PageLayout
 from jaxkv.attention.storage.pages import Pages, check_heads_split
-from jaxkv.attention.storage.view import LayerView
 from jaxkv.attention.tpu.backend import PallasTpu
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of
@@ -28,10 +27,10 @@ class Backend(Protocol):
     def pool_obstacles(self, config: CacheConfig, placement: Placement) -> list[str]:
         """All that keeps it from every call on such a cache, as clauses for an error."""
 
-    def call_obstacles(self, specs: Sequence[PagedLayer], options: Options) -> list[str]:
+    def call_obstacles(self, specs: Sequence[PagedLayer], options: AttentionOptions) -> list[str]:
         """All that keeps it from one call, on a layer that has one of `specs`."""
 
-    def layout(self, config: CacheConfig, placement: Placement) -> Layout:
+    def layout(self, config: CacheConfig, placement: Placement) -> PageLayout:
         """The layout that it wants. The portable backend reads any."""
 
     def plan(
@@ -39,20 +38,10 @@ class Backend(Protocol):
     ) -> Any:
         """A pytree of whatever it can work out once for all layers of a step."""
 
-    def attend(
-        self,
-        pages: Pages,
-        view: LayerView,
-        batch: Batch,
-        plan: Any,
-        q: jax.Array,
-        heads: jax.Array,
-        options: Options,
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """Causal attention of `q[N, heads, D]` over what is written, on one device.
+    def attend(self, call: AttentionCall, plan: Any) -> tuple[jax.Array, jax.Array | None]:
+        """Causal attention over what is written. Tokens of no row give any value.
 
-        `heads` has each query head's index in the whole model. Returns the output and, if the
-        options need it, the float32 log-sum-exp `[N, heads]`. Tokens of no row give any value.
+        Returns the output and, if the options need it, the float32 log-sum-exp `[N, heads]`.
         """
 
 
@@ -62,7 +51,7 @@ _NAMES = ("auto", "portable", "pallas")
 
 def pool_backend(config: CacheConfig, placement: Placement) -> Backend:
     """The best backend for a cache, which sets the layout of its pages."""
-    return _serving(config, placement)[0] if groups_of(config).size else _PORTABLE
+    return _find_able_backends(config, placement)[0] if groups_of(config).size else _PORTABLE
 
 
 def explain(config: CacheConfig, placement: Placement) -> str:
@@ -72,7 +61,9 @@ def explain(config: CacheConfig, placement: Placement) -> str:
         return f"{portable.name}. This cache has no attention layers."
     if reasons := kernel.pool_obstacles(config, placement):
         return f"{portable.name}. The kernel cannot serve this cache: {'; '.join(reasons)}."
-    every_option = Options(1.0, soft_cap=1.0, needs_lse=True, score_mod=lambda score, *_: score)
+    every_option = AttentionOptions(
+        1.0, soft_cap=1.0, needs_lse=True, score_mod=lambda score, *_: score
+    )
     specs = groups_of(config).distinct_specs
     limits = [why for spec in specs for why in kernel.call_obstacles([spec], every_option)]
     return (
@@ -91,12 +82,12 @@ def empty_pages(config: CacheConfig, placement: Placement) -> Pages | None:
 
 def make_plans(config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch) -> Plans:
     """The plan of each backend that can serve the cache. Under `jit`, unused ones cost nothing."""
-    backends = _serving(config, placement) if groups_of(config).size else []
+    backends = _find_able_backends(config, placement) if groups_of(config).size else []
     return {backend.name: backend.plan(config, placement, tables, batch) for backend in backends}
 
 
 def choose_backend(
-    wanted: str, pages: Pages, specs: Sequence[PagedLayer], options: Options
+    wanted: str, pages: Pages, specs: Sequence[PagedLayer], options: AttentionOptions
 ) -> Backend:
     """The backend for one call, or an error that says why the one that is wanted cannot serve."""
     if wanted not in _NAMES:
@@ -110,7 +101,7 @@ def choose_backend(
     raise ValueError(f"the {wanted} backend cannot serve this {subject}: {'; '.join(reasons)}")
 
 
-def _serving(config: CacheConfig, placement: Placement) -> list[Backend]:
+def _find_able_backends(config: CacheConfig, placement: Placement) -> list[Backend]:
     return [each for each in _backends(placement) if not each.pool_obstacles(config, placement)]
 
 

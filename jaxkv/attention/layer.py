@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxkv._xla.loops import iota
 from jaxkv._xla.masked import gather_clipped, wait_for
 from jaxkv.attention.backends import Backend
-from jaxkv.attention.options import Options
+from jaxkv.attention.options import AttentionCall, AttentionOptions
 from jaxkv.attention.storage.codec import decode_both, encode
 from jaxkv.attention.storage.pages import Pages, head_axis_of
 from jaxkv.attention.storage.view import LayerView
@@ -61,15 +61,15 @@ def attend_layer(
     batch: Batch,
     plan: Any,
     q: jax.Array,
-    options: Options,
+    options: AttentionOptions,
 ) -> tuple[Pages, jax.Array, jax.Array | None]:
     """`Backend.attend` on each device, with 0 and -inf for the tokens of no row.
 
     The pages come back, for later writes to wait on.
     """
 
-    def attend(pages: Pages, *arguments: Any) -> tuple[Pages, jax.Array, jax.Array | None]:
-        out, lse = backend.attend(pages, *arguments)
+    def attend(pages: Pages, view: LayerView, batch: Batch, plan: Any, *rest: Any) -> Any:
+        out, lse = backend.attend(AttentionCall(pages, view, batch, *rest), plan)
         pages, out = wait_for(pages, out, pages.placement.platform)
         return pages, out, lse
 

@@ -83,7 +83,7 @@ class Checkpoints(struct.PyTreeNode):
             return jnp.where(boundary > 0, ids, NONE)
 
         ids, boundary = ending_at(hit), iota(found.shape[1])[None] + 1
-        promoted = self._promoted(ids, RESUME_POINT)
+        promoted = self._promote(ids, RESUME_POINT)
         is_junction = (found != NONE) & (gather_clipped(promoted.role, found) == JUNCTION)
         junction = jnp.where(is_junction & (boundary <= hit[:, None]), boundary, 0).max(axis=1)
         # A repeated prompt, such as a sample that waited for a slot, keeps its junction held as the
@@ -133,7 +133,7 @@ class Checkpoints(struct.PyTreeNode):
 
         role = at(exchanged.role, targets, targets != NONE).set(PASSED)
         earned = jnp.select([hold == AT_JUNCTION, hold == AT_PROMPT_END], [JUNCTION, RESUME_POINT])
-        recorded = exchanged.replace(pool=pool, role=role)._promoted(ids, earned.astype(jnp.int32))
+        recorded = exchanged.replace(pool=pool, role=role)._promote(ids, earned.astype(jnp.int32))
         new = nothing.with_hold(ids, boundaries, hold)
         return recorded._with_holds(slots, new, replaced), targets
 
@@ -149,7 +149,7 @@ class Checkpoints(struct.PyTreeNode):
     def release(self, slots: jax.Array, mask: jax.Array) -> Self:
         """Lets go of all that ending sequences hold. Their next turns resume at their latest."""
         held = jnp.where(mask[:, None], self.held_by(slots).ids, NONE).ravel()
-        promoted = self._promoted(held, RESUME_POINT)
+        promoted = self._promote(held, RESUME_POINT)
         return promoted.exchange(slots, Holds.nothing(len(slots)), mask[:, None])
 
     def exchange(self, slots: jax.Array, new: Holds, mask: jax.Array) -> Self:
@@ -166,7 +166,7 @@ class Checkpoints(struct.PyTreeNode):
         # The branch also keeps XLA from moving these reads past a later call's writes.
         return branch(mask.any(), swap, self, self.pool.platform)
 
-    def _promoted(self, ids: jax.Array, role: jax.Array | int) -> Self:
+    def _promote(self, ids: jax.Array, role: jax.Array | int) -> Self:
         """Raises the roles of checkpoints to at least `role`. Skips NONE."""
         mask, (ids, role) = at_least_two(ids != NONE, (ids, jnp.full_like(ids, role)))
         return self.replace(role=at(self.role, ids, mask).max(role))

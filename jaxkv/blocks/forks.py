@@ -27,10 +27,10 @@ def fork(
         for name in ("first", "length", "seed", "digest", "publishes", "resume")
     }
     full, rest = jnp.divmod(inherited["length"], state.config.block_size)
-    part_filled = rows.accepted(children, status) & (rest > 0)
+    part_filled = rows.is_accepted(children, status) & (rest > 0)
     short = running_total(part_filled) > state.pool.idle // state.groups
     status = rows.serve_in_order(status, part_filled, short)
-    ok = rows.accepted(children, status)
+    ok = rows.is_accepted(children, status)
 
     def parent_blocks(state: BlockState, entries: TableEntries) -> jax.Array:
         return gather_clipped(state.seqs.tables, entries.of(parents))

@@ -36,7 +36,7 @@ class Index(struct.PyTreeNode):
 
     def find(self, digests: jax.Array) -> jax.Array:
         """The block that has each of `digests[C, LANES]`, or NONE."""
-        return self._confirmed(self._tagged(self._ways(digests), digests), digests)
+        return self._confirm(self._match_tag(self._ways(digests), digests), digests)
 
     def record(self, blocks: jax.Array, digests: jax.Array, mask: jax.Array) -> Self:
         """Gives blocks their digests, without making them findable."""
@@ -88,7 +88,7 @@ class Index(struct.PyTreeNode):
         def race(carry: tuple[Self, jax.Array, jax.Array]) -> tuple[Self, jax.Array, jax.Array]:
             index, owner, pending = carry
             ways = index._ways(digests)
-            owner = jnp.where(pending, index._tagged(ways, digests), owner)
+            owner = jnp.where(pending, index._match_tag(ways, digests), owner)
             nearest = jnp.where(ways == NONE, distance, WAYS).min(axis=1)
             racing = pending & (owner == NONE) & (nearest < WAYS)
             way = (first_way + nearest) % WAYS
@@ -101,11 +101,11 @@ class Index(struct.PyTreeNode):
 
         start = (self, jnp.full_like(blocks, NONE), mask)
         index, owner, _ = while_loop(lambda carry: carry[2].any(), race, start, max_steps=WAYS + 1)
-        return index, index._confirmed(owner, digests)
+        return index, index._confirm(owner, digests)
 
     def _insert_by_sorting(self, blocks: jax.Array, digests: jax.Array, mask: jax.Array) -> Self:
         """Inserts with no loop: the nth new tag of a bucket takes the nth of its free ways."""
-        is_new = mask & (self._tagged(self._ways(digests), digests) == NONE)
+        is_new = mask & (self._match_tag(self._ways(digests), digests) == NONE)
         bucket = jnp.where(is_new, self.bucket_of(digests), NONE)
         bucket, tag, blocks = jax.lax.sort((bucket, digests[:, _TAG], ~blocks), num_keys=3)
         blocks = ~blocks  # Inverted, the highest block of a tag has sorted first.
@@ -126,11 +126,11 @@ class Index(struct.PyTreeNode):
         """`int32[C, WAYS]`: what each digest's bucket holds."""
         return gather_rows(self.buckets, self.bucket_of(digests))
 
-    def _tagged(self, ways: jax.Array, digests: jax.Array) -> jax.Array:
+    def _match_tag(self, ways: jax.Array, digests: jax.Array) -> jax.Array:
         """The block in `ways[C, WAYS]` whose digest agrees in the tag lane alone, or NONE."""
         matches = gather_clipped(self.digest, (ways, _TAG)) == digests[:, _TAG, None]
         return jnp.where(matches, ways, NONE).max(axis=1)
 
-    def _confirmed(self, blocks: jax.Array, digests: jax.Array) -> jax.Array:
+    def _confirm(self, blocks: jax.Array, digests: jax.Array) -> jax.Array:
         """`blocks`, with NONE for those whose digest differs in any lane."""
         return jnp.where((gather_clipped(self.digest, blocks) == digests).all(axis=1), blocks, NONE)

@@ -83,7 +83,7 @@ class Pool(struct.PyTreeNode):
                 index=pool.index.remove(blocks, mask),
                 queues=pool.queues.replace(place=at(pool.queues.place, blocks, mask).set(NONE)),
             )
-            return pool._touched(blocks, mask), at(taken, rank, mask).set(blocks)
+            return pool._touch(blocks, mask), at(taken, rank, mask).set(blocks)
 
         nothing = jnp.full(most, NONE, jnp.int32)
         return self._drain(BLANK, wanted, claim, nothing, most, usual)
@@ -93,7 +93,7 @@ class Pool(struct.PyTreeNode):
         return self.replace(
             refcount=at(self.refcount, blocks, mask).add(1),
             queues=self.queues.remove(blocks, mask),
-        )._touched(blocks, mask)
+        )._touch(blocks, mask)
 
     def drop(self, blocks: jax.Array, mask: jax.Array, spare: jax.Array | bool = False) -> Self:
         """Removes a reference from blocks, in order, and queues those that lose their last.
@@ -110,7 +110,7 @@ class Pool(struct.PyTreeNode):
         freed &= gather_clipped(place, blocks) == mention
         tier = jnp.where(self.is_findable(blocks), jnp.where(spare, SPARE, CACHED), BLANK)
         queues = self.queues.replace(place=place).push(blocks, tier, freed)
-        return self.replace(refcount=refcount, queues=queues)._touched(blocks, mask)
+        return self.replace(refcount=refcount, queues=queues)._touch(blocks, mask)
 
     def with_room(self) -> Self:
         """The pool, with room in its queues for any number of calls of `drop`."""
@@ -192,7 +192,7 @@ class Pool(struct.PyTreeNode):
         start, pops = (jnp.int32(0), self, result), self.queues.max_pops(chunk)
         return while_loop(lambda carry: carry[0] < wanted, body, start, max_steps=pops)[1:]
 
-    def _touched(self, blocks: jax.Array, mask: jax.Array) -> Self:
+    def _touch(self, blocks: jax.Array, mask: jax.Array) -> Self:
         """Advances the clock, and sets the blocks' LRU counters to it."""
         clock = self.clock + 1
         return self.replace(clock=clock, last_used=at(self.last_used, blocks, mask).set(clock))

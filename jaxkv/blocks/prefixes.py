@@ -18,7 +18,7 @@ from jaxkv.config import recurrent_layers, table_width
 from jaxkv.status import Status
 
 
-class Prompts(NamedTuple):
+class PromptReader(NamedTuple):
     """B prompts, wherever they are kept. Only the blocks that are looked up get read."""
 
     read: Callable[[jax.Array, jax.Array], jax.Array]  # (row[C], logical_block[C]) -> [C, size]
@@ -41,9 +41,9 @@ class Lookups(NamedTuple):
 @jax.jit
 def lookup(state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.Array) -> jax.Array:
     """`int32[B]`: the cached tokens that `admit` would reuse."""
-    prompts = Prompts.padded(tokens, state.config.block_size)
+    prompts = PromptReader.padded(tokens, state.config.block_size)
     status = rows.first_error(jnp.zeros_like(lengths), *_prompt_errors(state, prompts, lengths))
-    reusable = _reusable(state, lengths, status == int(Status.OK))
+    reusable = _count_reusable(state, lengths, status == int(Status.OK))
     hit, _ = _hit_and_match(state, _find(state, prompts, reusable, state.seed_for(salt)))
     return hit * state.config.block_size
 
@@ -53,11 +53,13 @@ def admit(
     state: BlockState, slots: jax.Array, tokens: jax.Array, lengths: jax.Array, salt: jax.Array
 ) -> tuple[BlockState, jax.Array, jax.Array, Copies]:
     """`admit_from`, for prompts that are padded to `tokens[B, T]`."""
-    return admit_from(state, slots, Prompts.padded(tokens, state.config.block_size), lengths, salt)
+    return admit_from(
+        state, slots, PromptReader.padded(tokens, state.config.block_size), lengths, salt
+    )
 
 
 def admit_from(
-    state: BlockState, slots: jax.Array, prompts: Prompts, lengths: jax.Array, salt: jax.Array
+    state: BlockState, slots: jax.Array, prompts: PromptReader, lengths: jax.Array, salt: jax.Array
 ) -> tuple[BlockState, jax.Array, jax.Array, Copies]:
     """Starts sequences in empty slots, holding their cached prefixes.
 
@@ -68,8 +70,8 @@ def admit_from(
         *_prompt_errors(state, prompts, lengths),
     )
     status = rows.first_error(slots, *errors)
-    ok = rows.accepted(slots, status)
-    reusable, seed = _reusable(state, lengths, ok), state.seed_for(salt)
+    ok = rows.is_accepted(slots, status)
+    reusable, seed = _count_reusable(state, lengths, ok), state.seed_for(salt)
     found = _find(state, prompts, reusable, seed)
     hit, match = _hit_and_match(state, found)
     cached, last = hit * state.config.block_size, (iota(len(slots)), hit - 1)
@@ -149,19 +151,23 @@ def publish(
     return for_items(counts, visit, state, platform=state.pool.platform, most=most, usual=usual)
 
 
-def _prompt_errors(state: BlockState, prompts: Prompts, lengths: jax.Array) -> list[rows.Error]:
+def _prompt_errors(
+    state: BlockState, prompts: PromptReader, lengths: jax.Array
+) -> list[rows.Error]:
     return [
         ((lengths < 1) | (lengths > prompts.width), Status.BAD_LENGTH),
         (lengths > state.config.max_seq_len, Status.TOO_LONG),
     ]
 
 
-def _reusable(state: BlockState, lengths: jax.Array, mask: jax.Array) -> jax.Array:
+def _count_reusable(state: BlockState, lengths: jax.Array, mask: jax.Array) -> jax.Array:
     """The whole blocks before a prompt's last token, which must be computed for its logits."""
     return jnp.where(mask, (lengths - 1) // state.config.block_size, 0)
 
 
-def _find(state: BlockState, prompts: Prompts, reusable: jax.Array, seed: jax.Array) -> Lookups:
+def _find(
+    state: BlockState, prompts: PromptReader, reusable: jax.Array, seed: jax.Array
+) -> Lookups:
     """Looks up the first `reusable[B]` blocks of each prompt. The rest count as misses."""
     size, groups = state.config.block_size, state.groups
     shape = len(reusable), min(-(-prompts.width // size), table_width(state.config))

@@ -86,7 +86,7 @@ class Queues(struct.PyTreeNode):
         The blocks' `place` is left for the caller to set.
         """
         popped, passed = self._front(tier, most, chunk)
-        return self._advanced(_only(tier, passed), _only(tier, sum_i32(popped.mask))), popped
+        return self._advance(_only(tier, passed), _only(tier, sum_i32(popped.mask))), popped
 
     def pop_at_once(
         self, lowest: int, wanted: jax.Array, most: int, platform: str
@@ -109,7 +109,7 @@ class Queues(struct.PyTreeNode):
         if near < self.capacity:
             is_short, found = sum_i32(blocks != NONE) < wanted, (blocks, passed)
             blocks, passed = branch(is_short, lambda _: collect(self.capacity), found, platform)
-        return self._advanced(passed, quota), Popped(blocks, iota(most), blocks != NONE)
+        return self._advance(passed, quota), Popped(blocks, iota(most), blocks != NONE)
 
     def remove(self, blocks: jax.Array, mask: jax.Array) -> Self:
         """Takes blocks out of the middle. They may repeat, or be in no queue."""
@@ -134,7 +134,7 @@ class Queues(struct.PyTreeNode):
         from a hit, so the cost of compacting is a constant for each hit.
         """
         has_many_holes = self.span - self.live > len(self.place)
-        compact = functools.partial(_compacted, platform=platform)
+        compact = functools.partial(_compact, platform=platform)
         return branch(has_many_holes.any(), compact, self, platform)
 
     def max_pops(self, chunk: int) -> int:
@@ -152,13 +152,13 @@ class Queues(struct.PyTreeNode):
         rank = running_total(live) - live.astype(jnp.int32)
         return Popped(blocks, rank, live & (rank < most)), sum_i32(inside & (rank < most))
 
-    def _advanced(self, places: jax.Array, blocks: jax.Array) -> Self:
+    def _advance(self, places: jax.Array, blocks: jax.Array) -> Self:
         """The queues once each tier has lost its first `places`, with so many `blocks` in them."""
         head = (self.head + places) % self.capacity
         return self.replace(head=head, span=self.span - places, live=self.live - blocks)
 
 
-def _compacted(queues: Queues, platform: str) -> Queues:
+def _compact(queues: Queues, platform: str) -> Queues:
     """Closes the holes, by popping each findable tier whole and pushing its blocks back."""
     chunk = chunk_size(platform, queues.capacity) if loops_freely(platform) else queues.capacity
 

@@ -56,11 +56,11 @@ def rollback(
         ((lengths > 0) & is_lost, Status.TRIMMED),
     )
     tail = Ranges(
-        jnp.maximum(first, kept), state.blocks_for(old)[:, None], rows.accepted(slots, status)
+        jnp.maximum(first, kept), state.blocks_for(old)[:, None], rows.is_accepted(slots, status)
     )
     cuts = _Cuts(slots, logical_block, blocks, was_full & (offset > 0), tail)
     status = jnp.where(tail.mask & ~_fits(state, cuts), int(Status.OUT_OF_BLOCKS), status)
-    ok = rows.accepted(slots, status)
+    ok = rows.is_accepted(slots, status)
 
     state = free_ranges(state, slots, tail._replace(mask=ok))
     # A copy writes to `state.tokens`, so it must wait until the digests have been read from them.

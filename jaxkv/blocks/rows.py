@@ -46,7 +46,7 @@ def first_error(slots: jax.Array, *errors: Error) -> jax.Array:
     return jnp.where(slots == NONE, int(Status.OK), status)
 
 
-def accepted(slots: jax.Array, status: jax.Array) -> jax.Array:
+def is_accepted(slots: jax.Array, status: jax.Array) -> jax.Array:
     """`bool[B]`: the rows that are neither padding nor refused."""
     return (slots != NONE) & (status == int(Status.OK))
 

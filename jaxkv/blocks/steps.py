@@ -74,10 +74,10 @@ def allocate(
         (counts > config.max_seq_len - starts, Status.TOO_LONG),
     )
     new_blocks = state.blocks_for(starts + counts) - state.blocks_for(starts)
-    new_blocks = jnp.where(rows.accepted(slots, status), new_blocks, 0)
+    new_blocks = jnp.where(rows.is_accepted(slots, status), new_blocks, 0)
     demand = running_total(new_blocks)
     status = rows.serve_in_order(status, new_blocks > 0, demand > state.pool.idle // state.groups)
-    ok = rows.accepted(slots, status)
+    ok = rows.is_accepted(slots, status)
     asked, counts = jnp.where(slots == NONE, 0, jnp.clip(counts, 0, room)), jnp.where(ok, counts, 0)
 
     nth = iota(tokens.size) - gather_clipped(offsets, token_rows)

@@ -17,10 +17,10 @@ from jaxkv.config import CacheConfig
 from jaxkv.placement import replicated
 
 ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
-Shape = tuple[int | str, ...]  # A letter stands for any positive size.
+ShapePattern = tuple[int | str, ...]  # A letter stands for any positive size.
 
 
-def int_array(name: str, value: Any, *shapes: Shape, dtype: Any = np.int32) -> jax.Array:
+def int_array(name: str, value: Any, *shapes: ShapePattern, dtype: Any = np.int32) -> jax.Array:
     """`value` as an array of `dtype`, if it holds integers and has one of the shapes."""
     array = _as_array(name, value)
     if not any(_fits(array.shape, shape) for shape in shapes):
@@ -144,7 +144,7 @@ def _as_array(name: str, value: Any) -> Any:
         ) from None
 
 
-def _fits(actual: tuple[int, ...], expected: Shape) -> bool:
+def _fits(actual: tuple[int, ...], expected: ShapePattern) -> bool:
     return len(actual) == len(expected) and all(
         size > 0 if isinstance(wanted, str) else size == wanted
         for size, wanted in zip(actual, expected, strict=True)

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.attention import (
+    AttentionOptions,
     LayerView,
-    Options,
     Pages,
     attend_layer,
     choose_backend,
@@ -22,7 +22,7 @@ from jaxkv.attention import (
     write_layer,
 )
 from jaxkv.attention.backends import Backend
-from jaxkv.attention.options import with_sinks
+from jaxkv.attention.options import add_sinks
 from jaxkv.batch import Batch
 from jaxkv.blocks import gaps, rows
 from jaxkv.blocks.state import BlockState
@@ -126,7 +126,7 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
         factor, scale = scale, 1.0
     else:
         factor, scale = None, q.shape[-1] ** -0.5 if scale is None else scale
-    options = Options(
+    options = AttentionOptions(
         scale=_number("scale", scale),
         soft_cap=None if soft_cap is None else _number("soft_cap", soft_cap, above=0),
         needs_lse=return_lse or sinks is not None,
@@ -195,7 +195,7 @@ def _attend(
     kv: tuple[jax.Array, jax.Array | None] | None,
     factor: jax.Array | None,
     sinks: jax.Array | None,
-    options: Options,
+    options: AttentionOptions,
 ) -> tuple[Pages, jax.Array, jax.Array, jax.Array | None]:
     view = LayerView.of(pages.config, state.seqs.tables, layer, specs)
     batch, refused = open_batch(state, step)
@@ -215,7 +215,7 @@ def _attend(
     failed = (refused | (batch.mask & failed))[:, None]
     if lse is not None:
         if sinks is not None:
-            y, lse = with_sinks(y, lse, sinks)
+            y, lse = add_sinks(y, lse, sinks)
         lse = jnp.where(failed, jnp.nan, jnp.where(batch.mask[:, None], lse, -jnp.inf))
         lse = lse.reshape(q.shape[:-1])
     y = jnp.where(failed[..., None], jnp.nan, y).astype(q.dtype)

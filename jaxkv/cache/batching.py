@@ -45,7 +45,7 @@ def admit_one(
     chat template's opening of the reply. So the prompt's resume point is moved before them.
     """
     size = cache.config.block_size
-    prompts = prefixes.Prompts(
+    prompts = prefixes.PromptReader(
         read=lambda _, logical_block: tokens_at(logical_block[:, None] * size + iota(size)[None]),
         width=cache.config.max_seq_len,
     )

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jaxkv
-from jaxkv.attention import Options, choose_backend
+from jaxkv.attention import AttentionOptions, choose_backend
 from jaxkv.attention.backends import Backend
 from jaxkv.attention.storage.codec import decode, encode
 from jaxkv.doctor.scene import Scene, narrow_dtype
@@ -75,7 +75,7 @@ def errors_of(case: Case) -> Errors:
     q = [draw(new, case.heads, spread=3) for new in _NEW]
     kv = [draw(2, total, spec.page_shape.heads) for total in np.add(_CACHED, _NEW)]
     scene = Scene.of(spec, case.pool or dtype, _CACHED, q, kv, case.pool_bytes)
-    options = Options(spec.query_dim**-0.5, case.soft_cap, case.needs_lse)
+    options = AttentionOptions(spec.query_dim**-0.5, case.soft_cap, case.needs_lse)
 
     def result(backend: Backend) -> np.ndarray:
         with jax.default_matmul_precision("highest"):
@@ -107,7 +107,7 @@ def bookkeeping_is_right() -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _result(backend: Backend, scene: Scene, options: Options) -> jax.Array:
+def _result(backend: Backend, scene: Scene, options: AttentionOptions) -> jax.Array:
     """The output, with the log-sum-exp as one more feature if there is one."""
     _, out, lse = scene.attend(backend, scene.plan(backend), options)
     return out if lse is None else jnp.concatenate([out, lse[..., None]], axis=-1)
@@ -120,7 +120,7 @@ def _as_stored(spec: PagedLayer, dtype: DTypeLike, kv: jax.Array) -> tuple[jax.A
     return spec.from_page(*map(decode, encode(next(parts), next(parts), dtype)))
 
 
-def _dense(spec: PagedLayer, options: Options, *qkv: np.ndarray) -> np.ndarray:
+def _dense(spec: PagedLayer, options: AttentionOptions, *qkv: np.ndarray) -> np.ndarray:
     """What `_result` should give for one row, whose queries are its last tokens."""
     q, k, v = (np.asarray(x, np.float64).swapaxes(0, 1) for x in qkv)
     k, v = (np.repeat(x, len(q) // len(x), axis=0) for x in (k, v))

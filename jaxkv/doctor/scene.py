@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxkv.attention import LayerView, Options, Pages, attend_layer, empty_pages, write_layer
+from jaxkv.attention import (
+    AttentionOptions,
+    LayerView,
+    Pages,
+    attend_layer,
+    empty_pages,
+    write_layer,
+)
 from jaxkv.attention.backends import Backend
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig
@@ -64,7 +71,7 @@ class Scene(NamedTuple):
         return backend.plan(self.pages.config, self.pages.placement, self.view.tables, self.batch)
 
     def attend(
-        self, backend: Backend, plan: Any, options: Options
+        self, backend: Backend, plan: Any, options: AttentionOptions
     ) -> tuple[Pages, jax.Array, jax.Array | None]:
         """The step's write and its attention."""
         pages = write_layer(self.pages, self.view, self.batch, self.k, self.v)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv._xla.loops import fori_loop
-from jaxkv.attention import Options, choose_backend
+from jaxkv.attention import AttentionOptions, choose_backend
 from jaxkv.doctor.scene import Scene, narrow_dtype
 from jaxkv.layers import FullAttention
 from jaxkv.placement import Placement
@@ -54,7 +54,7 @@ def times_of(workload: Workload) -> Times:
     q = rng.standard_normal((new, _HEADS, _SPEC.head_dim), np.float32).astype(dtype)
     kv = rng.standard_normal((2, length, *_SPEC.page_shape[:2]), np.float32).astype(dtype)
     scene = Scene.of(_SPEC, dtype, [length - new] * rows, [q] * rows, [kv] * rows)
-    options = Options(_SPEC.head_dim**-0.5)
+    options = AttentionOptions(_SPEC.head_dim**-0.5)
     backend = choose_backend("auto", scene.pages, (_SPEC,), options)
 
     # Each takes its last result in, so that no call can be dropped or moved out of the loop.

@@ -79,7 +79,7 @@ def _trace(model: FlatModel, shapes: FlatModel, cache: Cache) -> tuple[bytes, li
     # One and the same cache stands in for the caller's, so that its sizes and devices do not count.
     # A model that is written for those very sizes or that mesh cannot be traced there.
     with contextlib.suppress(Exception), _no_mesh(), jax.default_matmul_precision(None):
-        probe = _probe(dataclasses.replace(cache.config, **sizes))  # type: ignore[arg-type]
+        probe = _make_probe(dataclasses.replace(cache.config, **sizes))  # type: ignore[arg-type]
         return _describe(jax.make_jaxpr(_call)(shapes, *probe))
     return _describe(jax.make_jaxpr(_call)(model, *jax.eval_shape(_open_steps, cache)))
 
@@ -89,7 +89,7 @@ def _no_mesh() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.lru_cache(maxsize=64)
-def _probe(config: CacheConfig) -> tuple[Cache, list[Step]]:
+def _make_probe(config: CacheConfig) -> tuple[Cache, list[Step]]:
     """The shapes of a cache and its steps for the portable path, as a CPU takes it."""
     return jax.eval_shape(_open_steps, abstract_cache(config, REFERENCE_PLACEMENT))
 

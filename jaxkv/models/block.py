@@ -24,14 +24,14 @@ class Block(nnx.Module):
 
     def __init__(self, config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         def norm(is_used: bool) -> Any:
-            return stream_norm(config, rngs) if is_used else None
+            return build_stream_norm(config, rngs) if is_used else None
 
         def input_gate(width: int) -> BlockInputGate:
             options: Any = {"activation": config.activation, "norm_eps": config.norm_eps}
             return BlockInputGate(config.hidden_size, width, **options, dtype=dtype, rngs=rngs)
 
-        self.attention = _token_mixer(config, index, dtype, rngs)
-        self.mlp = _feed_forward(config, index, dtype, rngs)
+        self.attention = _build_token_mixer(config, index, dtype, rngs)
+        self.mlp = _build_feed_forward(config, index, dtype, rngs)
         self.attention_norm = norm(config.pre_norms)
         self.mlp_norm = norm(config.pre_norms)
         self.attention_post_norm = norm(config.post_norms)
@@ -53,33 +53,33 @@ class Block(nnx.Module):
 
         With no cache, blocks that share K and V are given them in `kv`.
         """
-        y = _normed(self.attention_norm, x)
+        y = _normalize(self.attention_norm, x)
         if kv is None:
             cache, y = self.attention(cache, step, layer, y)
         else:
             y = self.attention.attend_over(kv, y)
-        x += _normed(self.attention_post_norm, y)
+        x += _normalize(self.attention_post_norm, y)
 
-        y = _normed(self.mlp_norm, x)
+        y = _normalize(self.mlp_norm, x)
         if step is not None and isinstance(self.mlp, MixtureOfExperts):
             y = self.mlp(y, step.mask)
         else:
             y = self.mlp(y)
-        x += _normed(self.mlp_post_norm, y)
+        x += _normalize(self.mlp_post_norm, y)
 
         if self.input_gate is not None and block_input is not None:
             x += self.input_gate(x, block_input)
         return cache, x if self.output_scale is None else x * self.output_scale[0]
 
     def project_kv(self, x: jax.Array) -> KeysAndValues:
-        return self.attention.project_kv(_normed(self.attention_norm, x))
+        return self.attention.project_kv(_normalize(self.attention_norm, x))
 
 
-def stream_norm(config: DecoderConfig, rngs: nnx.Rngs) -> Any:
+def build_stream_norm(config: DecoderConfig, rngs: nnx.Rngs) -> Any:
     return NORMS[config.norm](config.hidden_size, epsilon=config.norm_eps, rngs=rngs)
 
 
-def _token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
+def _build_token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
     spec: Any = config.layers[block_layers(config)[index]]
     if isinstance(spec, RecurrentState):
         assert config.recurrent is not None
@@ -110,7 +110,7 @@ def _token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.
     )
 
 
-def _feed_forward(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
+def _build_feed_forward(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
     options: Any = {"activation": config.activation, "dtype": dtype, "rngs": rngs}
     if config.experts is not None and has_experts(config, index):
         return config.experts.build(config.hidden_size, **options)
@@ -118,5 +118,5 @@ def _feed_forward(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx
     return MLP(config.hidden_size, width, gated=config.gated_mlp, bias=config.mlp_bias, **options)
 
 
-def _normed(norm: Any, x: jax.Array) -> jax.Array:
+def _normalize(norm: Any, x: jax.Array) -> jax.Array:
     return x if norm is None else norm(x)

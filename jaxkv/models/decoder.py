@@ -18,9 +18,9 @@ from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES, CacheConfig
 from jaxkv.models import rounding
 from jaxkv.models.architecture import architecture_text
-from jaxkv.models.block import Block, stream_norm
+from jaxkv.models.block import Block, build_stream_norm
 from jaxkv.models.config import DecoderConfig, block_layers
-from jaxkv.models.parts.embeddings import BlockInputs, look_up, table
+from jaxkv.models.parts.embeddings import BlockInputs, build_table, look_up
 from jaxkv.models.stack import call_jitted, own_input, run_blocks
 from jaxkv.nnx.linear import Linear
 
@@ -50,7 +50,7 @@ class Decoder(nnx.Module):
         features, blocks = config.hidden_size, len(block_layers(config))
 
         def rows(count: int) -> Linear:
-            return table(count, features, dtype, rngs)
+            return build_table(count, features, dtype, rngs)
 
         def block_inputs(width: int) -> BlockInputs:
             sizes = config.vocab_size, features, blocks, width
@@ -59,7 +59,7 @@ class Decoder(nnx.Module):
         self.config = config
         self.embedding = rows(config.vocab_size)
         self.blocks = nnx.List([Block(config, index, dtype, rngs) for index in range(blocks)])
-        self.norm = stream_norm(config, rngs)
+        self.norm = build_stream_norm(config, rngs)
         self.head = None if config.tie_embeddings else rows(config.vocab_size)
         self.position_embedding = rows(config.max_positions) if config.learned_positions else None
         self.block_inputs = (
@@ -79,7 +79,7 @@ class Decoder(nnx.Module):
                 f"{summary(cache.config.layers)}. Make its config with model.cache_config(...)"
             )
         rounding.check_pool_once(self.config, self.blocks, cache.config.dtype)
-        return _paged(self, cache, step)
+        return _run_with_cache(self, cache, step)
 
     def forward(self, tokens: ArrayLike) -> jax.Array:
         """`float32[B, T, vocab]` logits for `tokens[B, T]`, with no cache. Differentiable.
@@ -94,7 +94,7 @@ class Decoder(nnx.Module):
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise TypeError(f"tokens must be integers, got {tokens.dtype}")
         self._check_positions("T", tokens.shape[1])
-        return _cache_free(self, tokens)
+        return _run_without_cache(self, tokens)
 
     def cache_config(
         self,
@@ -170,7 +170,7 @@ def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
 
 
 @jax.jit
-def _paged(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
+def _run_with_cache(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
     x, inputs = model._inputs(jnp.where(step.mask, step.tokens, 0), step.positions)
     cache, x = run_blocks(model.blocks, _layers(model), cache, step, x, inputs)
     x, placement, is_needed = step.last(x), cache.placement, is_sampled(step)
@@ -182,7 +182,7 @@ def _paged(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
 
 
 @jax.jit
-def _cache_free(model: Decoder, tokens: jax.Array) -> jax.Array:
+def _run_without_cache(model: Decoder, tokens: jax.Array) -> jax.Array:
     config, tokens = model.config, tokens.astype(jnp.int32)
     position, length = iota(tokens.shape[1])[None], tokens.shape[1]
     known = (tokens >= 0) & (tokens < config.vocab_size)

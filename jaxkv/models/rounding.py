@@ -56,8 +56,8 @@ def score_error(attention: Attention, dtype: DTypeLike) -> float:
     It reads vectors alone, on the host, so it compiles nothing and suits every update of a model.
     """
     head_dim = attention.spec.head_dim
-    q = _magnitudes(attention.q_proj, attention.q_norm, head_dim)
-    k = _magnitudes(attention.k_proj, attention.k_norm, head_dim)
+    q = _estimate_magnitudes(attention.q_proj, attention.q_norm, head_dim)
+    k = _estimate_magnitudes(attention.k_proj, attention.k_norm, head_dim)
     if jnp.issubdtype(dtype, jnp.integer):  # The error is uniform within a step.
         errors = k.max(axis=1, keepdims=True) / jnp.iinfo(dtype).max / 12**0.5
     else:
@@ -92,7 +92,7 @@ def _refuse_if_too_coarse(config: DecoderConfig, blocks: Sequence[Any], dtype: n
     _checked.add((config, dtype))
 
 
-def _magnitudes(projection: Any, norm: Any, head_dim: int) -> np.ndarray:
+def _estimate_magnitudes(projection: Any, norm: Any, head_dim: int) -> np.ndarray:
     """`[heads, head_dim]`: the usual size of q's or k's features, if the product's are about 1."""
     if isinstance(norm, nnx.RMSNorm) and norm.scale is not None:
         squares = np.square(_local_part(norm.scale.get_value()))

@@ -16,8 +16,8 @@ from jaxkv.nnx.linear import Linear
 from jaxkv.nnx.mixer import TokenMixer
 
 AnyBlock = Callable[..., tuple[Any, jax.Array]]  # A pytree, called as (cache, step, layer, x).
-State = tuple[Cache, jax.Array]
-Index = int | jax.Array
+Stream = tuple[Cache, jax.Array]
+BlockNumber = int | jax.Array
 
 
 def run_blocks(
@@ -27,7 +27,7 @@ def run_blocks(
     step: Step,
     x: jax.Array,
     block_inputs: jax.Array | None,
-) -> State:
+) -> Stream:
     """Feeds `x` through every block, each on its layer of the cache.
 
     XLA's CPU compiler is slow on unrolled blocks, so there they run in loops at the same speed.
@@ -36,20 +36,20 @@ def run_blocks(
     # A mixer of the user's own does not tell `attend` which spec a traced layer has.
     can_trace = len(set(cache.config.layers)) == 1 or all(map(_knows_its_spec, blocks))
 
-    def run(block: AnyBlock, index: Index, state: State, call: Any = _call) -> State:
+    def run(block: AnyBlock, index: BlockNumber, state: Stream, call: Any = _call) -> Stream:
         layer = layers[index] if isinstance(index, int) else jnp.array(layers, jnp.int32)[index]
         return call(block, state[0], step, layer, state[1], **own_input(block_inputs, index))
 
-    kinds = _like_blocks(blocks)
+    kinds = _group_like_blocks(blocks)
     if can_trace and cache.placement.tuning.branches_cheaply and len(kinds) < len(blocks):
-        return _looped(list(blocks), kinds, run, (cache, x))
+        return _run_in_loops(list(blocks), kinds, run, (cache, x))
     state = cache, x
     for index, block in enumerate(blocks):
         state = run(block, index, state, call_jitted if can_trace else _call)
     return state
 
 
-def own_input(block_inputs: jax.Array | None, index: Index) -> dict[str, Any]:
+def own_input(block_inputs: jax.Array | None, index: BlockNumber) -> dict[str, Any]:
     """The keyword that hands a block its input, if the model has such inputs."""
     return {} if block_inputs is None else {"block_input": block_inputs[index]}
 
@@ -61,27 +61,27 @@ def _call(block: AnyBlock, *arguments: Any, **options: Any) -> tuple[Any, jax.Ar
 call_jitted = jax.jit(_call)  # Like blocks share one trace.
 
 
-def _looped(
+def _run_in_loops(
     blocks: Sequence[AnyBlock],
     kinds: list[list[int]],
-    run: Callable[[AnyBlock, Index, State], State],
-    state: State,
-) -> State:
+    run: Callable[[AnyBlock, BlockNumber, Stream], Stream],
+    state: Stream,
+) -> Stream:
     """Compiles each kind of block once, in whatever order the kinds come.
 
     A round has a loop for each kind, which runs as many blocks as come next. For the blocks
     A A B A B B the rounds are (2 A, 1 B) and (1 A, 2 B). A `switch` would copy the pools.
     """
-    counts = _rounds(kinds)
+    counts = _count_rounds(kinds)
     done_before = counts.cumsum(axis=0) - counts
 
-    def run_member(members: list[int], first: Index, nth: jax.Array, state: State) -> State:
+    def run_member(members: list[int], first: BlockNumber, nth: jax.Array, state: Stream) -> Stream:
         if len(members) == 1:
             return run(blocks[members[0]], members[0], state)
         block = _select(first + nth, [blocks[index] for index in members])
         return run(block, jnp.array(members, jnp.int32)[first + nth], state)
 
-    def run_round(nth: jax.Array, state: State) -> State:
+    def run_round(nth: jax.Array, state: Stream) -> Stream:
         for members, count, first in zip(kinds, counts.T, done_before.T, strict=True):
             body = functools.partial(run_member, members, _entry(first, nth))
             state = fori_loop(_entry(count, nth), body, state, max_steps=int(count.max()))
@@ -90,7 +90,7 @@ def _looped(
     return fori_loop(len(counts), run_round, state, max_steps=len(counts))
 
 
-def _rounds(kinds: list[list[int]]) -> np.ndarray:
+def _count_rounds(kinds: list[list[int]]) -> np.ndarray:
     """`int32[rounds, kinds]`: how many blocks of each kind run in each round."""
     kind_of = {index: kind for kind, members in enumerate(kinds) for index in members}
     rounds: list[list[int]] = []
@@ -101,7 +101,7 @@ def _rounds(kinds: list[list[int]]) -> np.ndarray:
     return np.array(rounds, np.int32)
 
 
-def _entry(column: np.ndarray, nth: jax.Array) -> Index:
+def _entry(column: np.ndarray, nth: jax.Array) -> BlockNumber:
     return int(column[0]) if (column == column[0]).all() else jnp.asarray(column)[nth]
 
 
@@ -120,7 +120,7 @@ def _select(index: jax.Array, blocks: Sequence[AnyBlock]) -> AnyBlock:
     return jax.tree.map(select, *blocks, is_leaf=is_product)
 
 
-def _like_blocks(blocks: Sequence[AnyBlock]) -> list[list[int]]:
+def _group_like_blocks(blocks: Sequence[AnyBlock]) -> list[list[int]]:
     """The blocks' indices, in one list for each structure: one for Llama, two for Gemma 3."""
     structures = [
         (treedef, [jax.typeof(leaf) for leaf in leaves])

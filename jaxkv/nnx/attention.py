@@ -121,18 +121,18 @@ class Attention(TokenMixer):
         """`forward`, over the K and V that some layer's `project_kv` gave."""
         span = dataclasses.asdict(self.spec)  # Such as its window.
         del span["num_kv_heads"], span["head_dim"]
-        q = self._project_q(x, self._locate_tokens(x, positions))
-        return self._project_out(x, causal_attention(q, *kv, **span, **self._options()))
+        q, (k, v) = self._project_q(x, self._locate_tokens(x, positions)), kv
+        y = causal_attention(q, k, v, **span, **self._options())
+        return self._project_out(x, y).astype(x.dtype)
 
-    def _paged(
+    def _mix_with_cache(
         self, cache: Cache, step: Step, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Cache, jax.Array]:
-        q = self._project_q(x, step.positions)
-        k, v = (None, None) if self.k_proj is None else self.project_kv(x, step.positions)
+        q, k, v = self._heads(x, step.positions)
         cache, y = attend(cache, step, layer, q, k, v, spec=self.spec, **self._options())
         return cache, self._project_out(x, y)
 
-    def _cache_free(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         return self.attend_over(self.project_kv(x, positions), x, positions)
 
     def _options(self) -> dict[str, Any]:
@@ -143,6 +143,11 @@ class Attention(TokenMixer):
             "sinks": None if self.sinks is None else self.sinks[...],
             "score_mod": alibi(self.num_heads) if self.alibi else None,
         }
+
+    def _heads(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any, Any]:
+        """q, k and v. With None for the last two, `attend` only reads the layer."""
+        q = self._project_q(x, positions)
+        return (q, None, None) if self.k_proj is None else (q, *self.project_kv(x, positions))
 
     def _project_q(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         return self._finish_heads(self._split(self.q_proj(x)), self.q_norm, positions)
@@ -160,6 +165,9 @@ class Attention(TokenMixer):
         """The layer's output for the input `x`, from its heads' outputs `y`."""
         if self.gate_proj is not None:
             y = y.astype(jnp.float32) * self._split(jax.nn.sigmoid(self.gate_proj(x)))
+        return self._merge(y)
+
+    def _merge(self, y: jax.Array) -> jax.Array:
         return self.o_proj(collapse(y, -2))
 
 

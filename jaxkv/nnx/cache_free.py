@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkv._xla.loops import iota, varying
-from jaxkv.attention.options import Options, with_sinks
+from jaxkv.attention.options import AttentionOptions, add_sinks
 from jaxkv.cache.arguments import ScoreMod, checked_score_mod, checked_sinks
 from jaxkv.checks import positive_number, whole_number
 from jaxkv.layers import (
@@ -62,7 +62,7 @@ def causal_attention(
             f"heads a multiple of kv_heads, got q {q.shape}, k {k.shape} and v {v.shape}"
         )
     (*_, length, heads, head_dim), kv_heads = q.shape, k.shape[-2]
-    options = Options(
+    options = AttentionOptions(
         scale=head_dim**-0.5 if scale is None else scale,
         soft_cap=None if soft_cap is None else positive_number("soft_cap", soft_cap),
         score_mod=None if score_mod is None else checked_score_mod(score_mod),
@@ -86,7 +86,7 @@ def causal_attention(
         query if is_diagonal else spec_of(kv_heads, head_dim, window, chunk).first_visible(query)
     )
     # A score_mod need not be defined on hidden keys, where its NaN would reach the gradients.
-    scores = options.scores(products, head, query, jnp.clip(key, first, query))
+    scores = options.to_scores(products, head, query, jnp.clip(key, first, query))
     scores = jnp.where((first <= key) & (key <= query), scores, -jnp.inf)
     weights, lse = _softmax(scores)
     hidden_or_finite = (scores == -jnp.inf) | jnp.moveaxis(finite_key, -3, -1)[..., None, :]
@@ -98,7 +98,7 @@ def causal_attention(
     )
     y, lse = y.reshape(*q.shape[:-1], -1), jnp.moveaxis(lse, -1, -3).reshape(q.shape[:-1])
     if sinks is not None:
-        y, lse = with_sinks(y, lse, checked_sinks(sinks, heads))
+        y, lse = add_sinks(y, lse, checked_sinks(sinks, heads))
     y = jnp.where(is_defined[..., None], y, jnp.nan).astype(q.dtype)
     return (y, jnp.where(is_defined, lse, jnp.nan)) if return_lse else y
 

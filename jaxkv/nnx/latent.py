@@ -86,7 +86,7 @@ class LatentAttention(TokenMixer):
         self.kv_up_proj = linear(latent_dim, num_heads * (head_dim + value_dim))
         self.o_proj = linear(num_heads * value_dim, features)
 
-    def _paged(
+    def _mix_with_cache(
         self, cache: Cache, step: Step, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Cache, jax.Array]:
         q, q_rotary, latent, k_rotary = self._project(x, step.positions)
@@ -101,8 +101,8 @@ class LatentAttention(TokenMixer):
 
             return with_weight(up, product)
 
-        q = self._joined(by_head("...hd,hdl->...hl", q, slice(self.head_dim)), q_rotary)
-        k = self._joined(latent[..., None, :], k_rotary)
+        q = self._join(by_head("...hd,hdl->...hl", q, slice(self.head_dim)), q_rotary)
+        k = self._join(latent[..., None, :], k_rotary)
         cache, y = attend(cache, step, layer, q, k, scale=self.scale, spec=self.spec)
         return cache, self._merge(by_head("...hl,hdl->...hd", y, slice(self.head_dim, None)))
 
@@ -112,13 +112,13 @@ class LatentAttention(TokenMixer):
             return self.kv_up_proj.weight.get_value()
         return self.kv_up_proj(jnp.eye(self.spec.latent_dim, dtype=jnp.float32)).T
 
-    def _cache_free(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         q, q_rotary, latent, k_rotary = self._project(x, positions)
         kv = self.kv_up_proj(latent).reshape(*positions.shape, self.num_heads, -1)
         k, v = jnp.split(kv, [self.head_dim], axis=-1)
-        q = self._joined(q, q_rotary)
+        q = self._join(q, q_rotary)
         by_head = typed_sharding(k, *jax.typeof(k).sharding.spec)
-        k = self._joined(k, jnp.broadcast_to(k_rotary, q_rotary.shape, out_sharding=by_head))
+        k = self._join(k, jnp.broadcast_to(k_rotary, q_rotary.shape, out_sharding=by_head))
         return self._merge(causal_attention(q, k, v.astype(self.dtype), scale=self.scale))
 
     def _project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
@@ -134,7 +134,7 @@ class LatentAttention(TokenMixer):
             q_rotary, k_rotary = self.rope(q_rotary, positions), self.rope(k_rotary, positions)
         return q, q_rotary, self.kv_norm(latent), k_rotary
 
-    def _joined(self, unrotated: jax.Array, rotary: jax.Array) -> jax.Array:
+    def _join(self, unrotated: jax.Array, rotary: jax.Array) -> jax.Array:
         return jnp.concatenate([unrotated, rotary], axis=-1).astype(self.dtype)
 
     def _merge(self, y: jax.Array) -> jax.Array:

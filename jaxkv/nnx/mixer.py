@@ -36,7 +36,7 @@ class TokenMixer(nnx.Module):
             raise TypeError(f"expected both a cache and a step, or neither, got no {missing}")
         self._check_spec(specs := cache.config.layers, layer)
         self._check_input(x, step.positions)
-        cache, y = self._paged(cache, step, layer, x)
+        cache, y = self._mix_with_cache(cache, step, layer, x)
         if isinstance(layer, jax.core.Tracer) and len(set(specs)) > 1:  # Too late to raise.
             y = jnp.where(jnp.array([spec == self.spec for spec in specs])[layer], y, jnp.nan)
         return cache, y.astype(x.dtype)
@@ -50,15 +50,15 @@ class TokenMixer(nnx.Module):
         # A token that is not finite would reach the projections' gradients, whatever the loss. It
         # goes in as zeros, and the queries that see it get NaN afterwards.
         finite = is_finite(x)
-        y = self._cache_free(jnp.where(finite, x, 0), positions)
+        y = self._mix_without_cache(jnp.where(finite, x, 0), positions)
         return jnp.where(self._sees_only(finite), y, jnp.nan).astype(x.dtype)
 
-    def _paged(
+    def _mix_with_cache(
         self, cache: Cache, step: Step, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Cache, jax.Array]:
         raise NotImplementedError
 
-    def _cache_free(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         raise NotImplementedError
 
     def _sees_only(self, chosen: jax.Array) -> jax.Array:

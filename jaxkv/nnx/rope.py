@@ -79,12 +79,12 @@ class Rope:
 
     def _frequencies(self, width: int) -> np.ndarray:
         frequencies = self.theta ** -(np.arange(0, width, 2) / width)
-        stretched = self._stretched(frequencies)
+        stretched = self._find_stretch(frequencies)
         frequencies *= 1 - stretched + stretched / self.factor
         frequencies[int(self.pair_fraction * width // 2) :] = 0
         return frequencies.astype(np.float32)
 
-    def _stretched(self, frequencies: np.ndarray) -> np.ndarray:
+    def _find_stretch(self, frequencies: np.ndarray) -> np.ndarray:
         """For each pair: 0 where it is left alone, and 1 where it is stretched in full."""
         if self.ramp is None:
             return np.ones_like(frequencies)

@@ -32,15 +32,17 @@ def scan_spans(
     y = jax.tree.map(lambda a: jnp.zeros((len(batch.rows), *a.shape[1:]), a.dtype), outputs)
     if pool.placement.tuning.caches_one_state:
         # Left to itself, the compiler would split the pool as the model's heads are, and copy it.
-        run = pool.placement.on_each_shard(functools.partial(_row_by_row, spec), (None,) * 6, None)
+        run = pool.placement.on_each_shard(
+            functools.partial(_run_row_by_row, spec), (None,) * 6, None
+        )
         return run(cell, pool, layer, batch, x, y)
     has_tokens = batch.counts > 0
     states = pool.read(spec, layer, batch.seqs, has_tokens)
-    states, y = _side_by_side(cell, batch, x, (states, y), pool.placement.platform)
+    states, y = _run_side_by_side(cell, batch, x, (states, y), pool.placement.platform)
     return pool.write(spec, layer, batch.seqs, has_tokens, states), y
 
 
-def _row_by_row(
+def _run_row_by_row(
     spec: RecurrentState,
     cell: SpanCell,
     pool: StatePool,
@@ -80,7 +82,7 @@ def _row_by_row(
     return run(batch.counts > 0, span, carry)
 
 
-def _side_by_side(cell: SpanCell, batch: Batch, x: Any, carry: Any, platform: str) -> Any:
+def _run_side_by_side(cell: SpanCell, batch: Batch, x: Any, carry: Any, platform: str) -> Any:
     """Runs many rows at once, as an accelerator pays for each pass and little for padding."""
 
     def advance(span: int, offsets: jax.Array, counts: jax.Array, carry: Any) -> Any:

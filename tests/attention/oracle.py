@@ -8,8 +8,8 @@ import numpy as np
 
 import jaxkv
 from jaxkv.attention import (
+    AttentionOptions,
     LayerView,
-    Options,
     attend_layer,
     choose_backend,
     empty_pages,
@@ -176,7 +176,7 @@ class Bare(History):
             qkv = self.draw(layer, shape)
             qkv = edit(*qkv) if edit else qkv
             specs = tuple(dict.fromkeys(self.config.layers)) if one_shape else (spec,)
-            options = specs, Options(qkv[0].shape[-1] ** -0.5, soft_cap), backend
+            options = specs, AttentionOptions(qkv[0].shape[-1] ** -0.5, soft_cap), backend
             self.pages, y = _write_and_attend(options, self.pages, tables, layer, batch, *qkv)
             want = self.expect(layer, range(len(counts)), counts, *qkv, soft_cap=soft_cap)
             assert_close(y, want, atol)

@@ -14,7 +14,7 @@ from jax.experimental.pallas.ops.tpu import ragged_paged_attention as upstream
 import jaxkv
 from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
 from jaxkv.attention import (
-    Options,
+    AttentionOptions,
     block_shape,
     choose_backend,
     copy_blocks,
@@ -34,7 +34,7 @@ CONFIG = CacheConfig([FullAttention(2, 128), SlidingWindow(2, 128, 6)], 48, 3, 3
 
 
 def chosen(wanted, pages, **options):
-    return choose_backend(wanted, pages, pages.config.layers, Options(1.0, **options)).name
+    return choose_backend(wanted, pages, pages.config.layers, AttentionOptions(1.0, **options)).name
 
 
 class Loaded:
@@ -73,7 +73,7 @@ def interpreted(monkeypatch):
 @pytest.fixture
 def kernel_alone(monkeypatch, interpreted):
     """Without the second pass, which would hide a NaN that a bad table let in."""
-    monkeypatch.setattr(pallas_tpu, "_mended", lambda *arguments: arguments[-1])
+    monkeypatch.setattr(pallas_tpu, "_redo_nonfinite_rows", lambda *arguments: arguments[-1])
     monkeypatch.setattr(tpu_kernel, "_MOST_PAGES", 2)
 
 
@@ -187,7 +187,10 @@ def test_a_chunked_layer_takes_the_portable_path_over_the_kernels_pages():
         CONFIG, layers=[FullAttention(2, 128), ChunkedAttention(2, 128, 6)]
     )
     bare = Bare(config, "tpu")
-    assert choose_backend("auto", bare.pages, config.layers[:1], Options(1.0)).name == "pallas"
+    assert (
+        choose_backend("auto", bare.pages, config.layers[:1], AttentionOptions(1.0)).name
+        == "pallas"
+    )
     assert chosen("auto", bare.pages) == "portable"
     for counts in [9, 0, 3], [1, 5, 4]:
         bare.feed(counts, (12,), backend="auto")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
-from jaxkv.attention.plan.schedule import Schedule
+from jaxkv.attention.plan.schedule import ChunkSchedule
 from jaxkv.attention.plan.tiling import Tiling
 from tests.attention.oracle import Bare
 
@@ -102,7 +102,7 @@ def test_a_window_reads_no_block_outside_it():
     bare = Bare(LONG, "cpu")
     bare.lengths[:] = 1000, 0, 152
     batch = jax.device_put(bare.batch([1, 0, 1], (3, 1)))
-    schedule = Schedule.of(LONG, Tiling(1, 12), batch, batch.counts).for_spec(1)
+    schedule = ChunkSchedule.of(LONG, Tiling(1, 12), batch, batch.counts).for_spec(1)
     passes = [schedule.chunks(batch, jnp.int32(first), 4) for first in range(0, schedule.total, 4)]
     read = {
         (int(seq), int(block))

@@ -166,7 +166,10 @@ def test_the_products_of_accelerators_equal_a_loop(sizes, num_rows, max_rows, ax
     rows[1] = np.nan
     experts = np.repeat(range(5), sizes)
     expected = [np.tensordot(rows[n], stack[e], (0, axis - 1)) for n, e in enumerate(experts)]
-    for product in ragged._ragged, functools.partial(ragged._at_once, max_rows=max_rows):
+    for product in (
+        ragged._multiply_ragged,
+        functools.partial(ragged._multiply_at_once, max_rows=max_rows),
+    ):
         y = jax.jit(functools.partial(product, axis=axis))(rows, stack, np.int32(sizes))
         assert_close(y[: len(experts)], expected)
 

@@ -135,6 +135,28 @@ def test_a_module_samples_what_it_trains_and_every_weight_has_a_gradient(name):
     assert all(np.isfinite(g).all() and g.any() for g in jax.tree.leaves(gradients))
 
 
+def test_a_layer_that_shares_k_and_v_samples_what_it_trains():
+    options = {"qk_norm": True, "joint_qk_norm": True, "gated": True, "rngs": nnx.Rngs(0)}
+    source = Attention(12, 6, 2, k_as_v=True, v_norm=True, **options)
+    sharing, x = Attention(12, 6, 2, shares_kv=True, **options), normal(1, 5, 12)
+    # The second layer has another shape, so a traced layer is known only by its module's spec.
+    config = jaxkv.CacheConfig([source.spec, jaxkv.FullAttention(1, 4)], 4, 1, 8, block_size=4)
+
+    @jax.jit
+    def both(layer):
+        cache, _ = jaxkv.admit(jaxkv.init(config), [0], [[0]], [1])
+        cache, step = jaxkv.allocate(cache, [0], [[0] * 5], [5])
+        with pytest.raises(ValueError, match=r"spec must be FullAttention\(num_kv_heads=1"):
+            jaxkv.attend(cache, step, 1, jnp.zeros((1, 5, 1, 4)), spec=source.spec)
+        cache, y = source(cache, step, layer, x)
+        return sharing(cache, step, layer, y)[1], sharing.attend_over(source.project_kv(x), y)
+
+    assert_close(*both(0), atol=1e-4)
+    assert np.isnan(both(1)[0]).all()
+    with pytest.raises(TypeError, match="shares another's K and V"):
+        sharing.forward(x)
+
+
 @pytest.mark.parametrize("score_mod", [alibi, even_keys_before])
 @pytest.mark.parametrize("spec", [jaxkv.SlidingWindow(2, 8, 4), jaxkv.LatentAttention(6, 2)])
 def test_causal_attention_takes_every_option_and_has_the_right_gradients(spec, score_mod):

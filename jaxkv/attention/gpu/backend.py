@@ -1,5 +1,6 @@
 """The backend for NVIDIA GPUs: what its kernel serves, and how a step is handed to it."""
 
+import dataclasses
 import importlib
 import math
 from collections.abc import Sequence
@@ -10,13 +11,12 @@ from jax import lax
 
 from jaxkv._xla.tuning import KERNEL_CHUNK_KEYS, KERNEL_TILE_QUERIES
 from jaxkv.attention.gpu.blocking import MAX_DIM, Blocking
-from jaxkv.attention.options import Options
-from jaxkv.attention.plan.schedule import Schedule, schedules
+from jaxkv.attention.options import AttentionCall, AttentionOptions
+from jaxkv.attention.plan.schedule import ChunkSchedule, schedule_rows
 from jaxkv.attention.plan.tiling import Tiling
 from jaxkv.attention.portable.backend import Portable
-from jaxkv.attention.storage.layouts import Layout
+from jaxkv.attention.storage.layouts import PageLayout
 from jaxkv.attention.storage.pages import Pages, shard_shape
-from jaxkv.attention.storage.view import LayerView
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, is_quantized
 from jaxkv.layers import PagedLayer
@@ -52,42 +52,38 @@ class PallasGpu:
             return [f"it needs even head sizes in an 8-bit pool of 2 to 4 GiB, got {sorted(dims)}"]
         return []
 
-    def call_obstacles(self, specs: Sequence[PagedLayer], options: Options) -> list[str]:
+    def call_obstacles(self, specs: Sequence[PagedLayer], options: AttentionOptions) -> list[str]:
         return [] if options.score_mod is None else ["it takes no score_mod"]
 
-    def layout(self, config: CacheConfig, placement: Placement) -> Layout:
+    def layout(self, config: CacheConfig, placement: Placement) -> PageLayout:
         return Portable().layout(config, placement)
 
     def plan(
         self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
-    ) -> list[Schedule]:
+    ) -> list[ChunkSchedule]:
         largest = min(batch.width, KERNEL_TILE_QUERIES)
         sizes = [1, largest] if batch.is_mixed else [largest]
         pages_per_chunk = max(KERNEL_CHUNK_KEYS // config.block_size, 1)
-        return schedules(config, [Tiling(block_q, pages_per_chunk) for block_q in sizes], batch)
+        return schedule_rows(config, [Tiling(block_q, pages_per_chunk) for block_q in sizes], batch)
 
     def attend(
-        self,
-        pages: Pages,
-        view: LayerView,
-        batch: Batch,
-        plan: list[Schedule],
-        q: jax.Array,
-        heads: jax.Array,
-        options: Options,
+        self, call: AttentionCall, plan: list[ChunkSchedule]
     ) -> tuple[jax.Array, jax.Array | None]:
         # Imported here because Pallas takes a second to load.
-        from jaxkv.attention.gpu.kernels import Result, attend_tiles
+        from jaxkv.attention.gpu.kernels import KernelOutput, attend_tiles
 
-        pages = pages.replace(values=self._as_the_kernel_reads(pages))
-        shape = *q.shape[:2], shard_shape(view.spec, pages.placement).value_dim
-        if options.needs_lse:  # Sinks rescale the output, so it must not be rounded yet.
-            result = Result(lax.empty(shape, jnp.float32), lax.empty(shape[:2], jnp.float32))
+        q, spec = call.q, call.view.spec
+        pages = call.pages.replace(values=self._as_the_kernel_reads(call.pages))
+        shape = *q.shape[:2], shard_shape(spec, pages.placement).value_dim
+        if call.options.needs_lse:  # Sinks rescale the output, so it must not be rounded yet.
+            result = KernelOutput(lax.empty(shape, jnp.float32), lax.empty(shape[:2], jnp.float32))
         else:
-            result = Result(lax.empty(shape, q.dtype), None)
+            result = KernelOutput(lax.empty(shape, q.dtype), None)
         for schedule in plan:
-            blocking = Blocking.of(pages, view.spec, schedule, q.shape[1], q.dtype)
-            result = attend_tiles(blocking, options, pages, view, schedule, q, result)
+            blocking = Blocking.of(pages, spec, schedule, q.shape[1], q.dtype)
+            result = attend_tiles(
+                blocking, dataclasses.replace(call, pages=pages), schedule, result
+            )
         return result.out, result.lse
 
     def _as_the_kernel_reads(self, pages: Pages) -> jax.Array:

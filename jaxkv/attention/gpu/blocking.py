@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxkv._xla.tuning import KERNEL_BLOCK_BYTES, KERNEL_MERGED_NUMBERS
-from jaxkv.attention.plan.schedule import Schedule
+from jaxkv.attention.plan.schedule import ChunkSchedule
 from jaxkv.attention.plan.tiling import max_pages_seen, sum_shrink
 from jaxkv.attention.storage.pages import Pages, shard_shape
 from jaxkv.config import groups_of
@@ -32,16 +32,18 @@ class Blocking(NamedTuple):
 
     @classmethod
     def of(
-        cls, pages: Pages, spec: PagedLayer, schedule: Schedule, heads: int, q: DTypeLike
+        cls, pages: Pages, spec: PagedLayer, schedule: ChunkSchedule, heads: int, q: DTypeLike
     ) -> Self:
         """For `heads` query heads of dtype `q` on this device."""
         shape, chip = shard_shape(spec, pages.placement), pages.placement.chip
         dtype, group = _operand_dtype(q, pages.config.dtype), heads // shape.heads
-        key_bytes, value_bytes = (padded(dim) * jnp.dtype(dtype).itemsize for dim in shape[1:])
+        key_bytes, value_bytes = (
+            round_to_block(dim) * jnp.dtype(dtype).itemsize for dim in shape[1:]
+        )
         block_q, pages_per_chunk = schedule.tiling
         rows = block_q * group
         fitting = KERNEL_BLOCK_BYTES // max(key_bytes, value_bytes)
-        block_m = min(padded(rows), max(fitting, 16), 128)
+        block_m = min(round_to_block(rows), max(fitting, 16), 128)
         block_k = min(max(fitting // 2, 16), 64)
 
         # Few rows are bound by memory, and want many small programs to even out the load. With
@@ -51,7 +53,7 @@ class Blocking(NamedTuple):
         # A piece has at least one KV chunk, so short rows need few pieces and little room for them.
         seen = max_pages_seen(pages.config, groups_of(pages.config).specs, block_q)
         most_chunks = schedule.ends.shape[1] * math.ceil(seen / pages_per_chunk)
-        merged = KERNEL_MERGED_NUMBERS // padded(shape.value_dim)
+        merged = KERNEL_MERGED_NUMBERS // round_to_block(shape.value_dim)
         merged_rows = 1 if block_q == 1 else min(block_m, merged)
         return cls(
             dtype=dtype,
@@ -59,7 +61,7 @@ class Blocking(NamedTuple):
             group=group,
             block_m=block_m,
             block_k=block_k,
-            warps=8 if block_m * padded(shape.value_dim) >= 2**14 else 4,
+            warps=8 if block_m * round_to_block(shape.value_dim) >= 2**14 else 4,
             stages=3 if block_k * (key_bytes + value_bytes) <= KERNEL_BLOCK_BYTES else 2,
             extra_pieces=min(extra_pieces, 2 * chip.multiprocessors, most_chunks),
             merged_rows=merged_rows,
@@ -67,7 +69,7 @@ class Blocking(NamedTuple):
         )
 
 
-def padded(size: int) -> int:
+def round_to_block(size: int) -> int:
     """A size that a block can have: a power of two, and at least the 16 that a product needs."""
     return 1 << (max(size, 16) - 1).bit_length()
 

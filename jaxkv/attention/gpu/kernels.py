@@ -19,9 +19,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from jaxkv._xla.loops import iota, varying
-from jaxkv.attention.gpu.blocking import Blocking, padded
-from jaxkv.attention.options import LOWEST, Options
-from jaxkv.attention.plan.schedule import Schedule
+from jaxkv.attention.gpu.blocking import Blocking, round_to_block
+from jaxkv.attention.options import LOWEST, AttentionCall, AttentionOptions
+from jaxkv.attention.plan.schedule import ChunkSchedule
 from jaxkv.attention.storage.pages import Pages, shard_shape
 from jaxkv.attention.storage.view import LayerView
 from jaxkv.layers import LatentAttention, PagedLayer
@@ -32,7 +32,7 @@ Ref = Any
 _KEYS, _VALUES = 0, 1
 
 
-class Result(NamedTuple):
+class KernelOutput(NamedTuple):
     out: Ref  # [N, heads, D]
     lse: Ref | None  # float32[N, heads]
 
@@ -59,7 +59,7 @@ class _Piece(NamedTuple):
     slot: jax.Array  # Where it leaves its softmax. Those of a tile are consecutive.
 
 
-class _Rows(NamedTuple):
+class _QueryRows(NamedTuple):
     """The pairs of a query and a query head that one program works on."""
 
     row: jax.Array  # int32[M] Among those of the tile and the KV head.
@@ -69,35 +69,30 @@ class _Rows(NamedTuple):
     is_real: jax.Array  # bool[M]
 
     @classmethod
-    def of(cls, row: jax.Array, piece: _Piece, kv_head: jax.Array, group: int) -> "_Rows":
+    def of(cls, row: jax.Array, piece: _Piece, kv_head: jax.Array, group: int) -> "_QueryRows":
         query, member = _divmod(row, group)
         head = kv_head * group + member
         return cls(row, query, piece.offset + query, head, query < piece.queries)
 
 
 def attend_tiles(
-    blocking: Blocking,
-    options: Options,
-    pages: Pages,
-    view: LayerView,
-    schedule: Schedule,
-    q: jax.Array,
-    result: Result,
-) -> Result:
+    blocking: Blocking, call: AttentionCall, schedule: ChunkSchedule, result: KernelOutput
+) -> KernelOutput:
     """Writes the queries of one schedule into `result`, and leaves the others as they are.
 
-    `pages.values` must be in the pool's dtype, or be signed words if that has 8 bits.
+    `call.pages.values` must be in the pool's dtype, or be signed words if that has 8 bits.
     """
+    pages, view = call.pages, call.view
     shape, tiles = shard_shape(view.spec, pages.placement), schedule.ends.shape[1]
     rows = schedule.tiling.block_q * blocking.group
     slots = 2 * blocking.extra_pieces, shape.heads, rows
     sizes = slots, slots, (*slots, shape.value_dim)
     partials = _Softmax(*(lax.empty(size, jnp.float32) for size in sizes))
     result, partials = _launch(
-        functools.partial(_attend_piece, blocking, options),
+        functools.partial(_attend_piece, blocking, call.options),
         grid=(tiles + blocking.extra_pieces, shape.heads, pl.cdiv(rows, blocking.block_m)),
         updated=(result, partials),
-        read=(schedule, view, pages, q),
+        read=(schedule, view, pages, call.q),
         settings=triton.CompilerParams(num_warps=blocking.warps, num_stages=blocking.stages),
     )
     return _launch(
@@ -134,12 +129,12 @@ def _launch(kernel: Any, grid: tuple[int, int, int], updated: Any, read: Any, se
 
 def _attend_piece(
     blocking: Blocking,
-    options: Options,
+    options: AttentionOptions,
     item: jax.Array,
     kv_head: jax.Array,
     row_block: jax.Array,
-    outputs: tuple[Result, _Softmax],
-    schedule: Schedule,
+    outputs: tuple[KernelOutput, _Softmax],
+    schedule: ChunkSchedule,
     view: LayerView,
     pages: Pages,
     q: Ref,
@@ -152,7 +147,7 @@ def _attend_piece(
 
     @pl.when((piece.nth < piece.pieces) & (first_query < piece.queries))
     def _() -> None:
-        rows = _Rows.of(row_block * block_m + iota(block_m), piece, kv_head, blocking.group)
+        rows = _QueryRows.of(row_block * block_m + iota(block_m), piece, kv_head, blocking.group)
         q_for_keys, q_for_values = _read_queries(q, view.spec, rows, blocking.dtype)
         position = (piece.start + rows.query)[:, None]
         first_visible = view.first_visible(position)
@@ -164,16 +159,16 @@ def _attend_piece(
             (k, k_scales), (v, v_scales) = _read_tokens(
                 pages, view, piece.seq, jnp.minimum(key, high - 1), kv_head, blocking.dtype
             )
-            products = _scaled(_dot(q_for_keys, k.T), k_scales)
+            products = _apply_scales(_dot(q_for_keys, k.T), k_scales)
             if q_for_values is not None:
-                products += _scaled(_dot(q_for_values, v.T), v_scales)
+                products += _apply_scales(_dot(q_for_values, v.T), v_scales)
             key = key[None, :]
             visible = (first_visible <= key) & (key <= jnp.minimum(position, high - 1))
-            scores = jnp.where(visible, options.scaled(products), -jnp.inf)
+            scores = jnp.where(visible, options.scale_and_cap(products), -jnp.inf)
 
             row_max = jnp.maximum(softmax.row_max, scores.max(axis=1))
             weights, correction = _exp(scores - row_max[:, None]), _exp(softmax.row_max - row_max)
-            shares = _scaled(weights * blocking.shrink, v_scales).astype(v.dtype)
+            shares = _apply_scales(weights * blocking.shrink, v_scales).astype(v.dtype)
             return _Softmax(
                 row_max,
                 correction * softmax.denominator + weights.sum(axis=1),
@@ -198,8 +193,8 @@ def _merge_pieces(
     extra: jax.Array,
     kv_head: jax.Array,
     row_block: jax.Array,
-    result: Result,
-    schedule: Schedule,
+    result: KernelOutput,
+    schedule: ChunkSchedule,
     view: LayerView,
     partials: _Softmax,
 ) -> None:
@@ -209,7 +204,7 @@ def _merge_pieces(
     # Each tile that was split has exactly one second piece.
     @pl.when((piece.nth == 1) & (piece.pieces > 1))
     def _() -> None:
-        rows = _Rows.of(row_block * size + iota(size), piece, kv_head, blocking.group)
+        rows = _QueryRows.of(row_block * size + iota(size), piece, kv_head, blocking.group)
 
         def absorb(turn: jax.Array, softmax: _Softmax) -> _Softmax:
             nth = (turn * blocking.merged_pieces + iota(blocking.merged_pieces))[:, None]
@@ -230,7 +225,9 @@ def _merge_pieces(
         _finish(result, rows, softmax, blocking.shrink)
 
 
-def _find_piece(schedule: Schedule, spec_index: jax.Array, item: jax.Array, extras: int) -> _Piece:
+def _find_piece(
+    schedule: ChunkSchedule, spec_index: jax.Array, item: jax.Array, extras: int
+) -> _Piece:
     """The work of one item. The first items are the tiles' first pieces, and `extras` follow.
 
     Lay all KV chunks end to end, and mark the end of each of `extras` equal shares. A tile gets
@@ -265,12 +262,12 @@ def _find_piece(schedule: Schedule, spec_index: jax.Array, item: jax.Array, extr
 
 
 def _read_queries(
-    q: Ref, spec: PagedLayer, rows: _Rows, dtype: Any
+    q: Ref, spec: PagedLayer, rows: _QueryRows, dtype: Any
 ) -> tuple[jax.Array, jax.Array | None]:
     """What multiplies the key part of a token, and in a latent layer its value part."""
 
     def read(first: int, dim: int) -> jax.Array:
-        column = iota(padded(dim))[None, :]
+        column = iota(round_to_block(dim))[None, :]
         index = rows.token[:, None], rows.head[:, None], first + column
         return _load(q, index, rows.is_real[:, None] & (column < dim)).astype(dtype)
 
@@ -295,9 +292,9 @@ def _read_tokens(
     per_word = pages.values.dtype.itemsize // jnp.dtype(pages.config.dtype).itemsize
 
     def read(part: int, region: int, dim: int) -> tuple[jax.Array, jax.Array | None]:
-        word = iota(padded(dim) // per_word)[None, :]
+        word = iota(round_to_block(dim) // per_word)[None, :]
         column = region // per_word + kv_head * (dim // per_word) + word
-        inside = None if dim == padded(dim) else word < dim // per_word
+        inside = None if dim == round_to_block(dim) else word < dim // per_word
         words = _load(pages.values, (page[:, None], offset[:, None], column), inside)
         if pages.scales is None:
             return words.astype(dtype), None
@@ -323,12 +320,12 @@ def _from_8_bits(words: jax.Array, dtype: Any) -> jax.Array:
     return half.astype(jnp.float32) * 256
 
 
-def _no_keys(rows: int, result: Result) -> _Softmax:
-    acc = jnp.zeros((rows, padded(result.out.shape[2])), jnp.float32)
+def _no_keys(rows: int, result: KernelOutput) -> _Softmax:
+    acc = jnp.zeros((rows, round_to_block(result.out.shape[2])), jnp.float32)
     return _Softmax(jnp.full(rows, LOWEST, jnp.float32), jnp.zeros(rows, jnp.float32), acc)
 
 
-def _finish(result: Result, rows: _Rows, softmax: _Softmax, shrink: float) -> None:
+def _finish(result: KernelOutput, rows: _QueryRows, softmax: _Softmax, shrink: float) -> None:
     out = softmax.acc / (jnp.maximum(softmax.denominator, 1) * shrink)[:, None]
     _store(result.out, (rows.token, rows.head), rows.is_real, out)
     if result.lse is not None:
@@ -353,7 +350,7 @@ def _masked_place(
 ) -> tuple[Ref, jax.Array | None]:
     index = tuple(jnp.broadcast_arrays(*index))
     if len(index) < ref.ndim and mask is not None:
-        column = jnp.expand_dims(iota(padded(ref.shape[-1])), range(mask.ndim))
+        column = jnp.expand_dims(iota(round_to_block(ref.shape[-1])), range(mask.ndim))
         index = tuple(jnp.broadcast_arrays(*(x[..., None] for x in index), column))
         mask = mask[..., None] & (column < ref.shape[-1])
     return ref.at[index], None if mask is None else jnp.broadcast_to(mask, index[0].shape)
@@ -363,7 +360,7 @@ def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.dot(a, b, preferred_element_type=jnp.float32)
 
 
-def _scaled(by_key: jax.Array, scales: jax.Array | None) -> jax.Array:
+def _apply_scales(by_key: jax.Array, scales: jax.Array | None) -> jax.Array:
     return by_key if scales is None else by_key * scales[None, :]
 
 

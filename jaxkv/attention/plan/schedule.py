@@ -29,7 +29,7 @@ class Chunks(NamedTuple):
     query_seqs: jax.Array | None  # int32[C, Q] Each query's own slot, if rows share the tile.
 
 
-class Schedule(struct.PyTreeNode):
+class ChunkSchedule(struct.PyTreeNode):
     """The KV chunks of a step, in order of row, tile and position, for each distinct spec.
 
     Say that a row adds 5 tokens to 30, with blocks of 4, tiles of 4 and chunks of 2 pages. In a
@@ -74,7 +74,7 @@ class Schedule(struct.PyTreeNode):
             first = spec.first_visible(start) // size
             if sharing is not None:
                 first = jnp.maximum(first, gather_clipped(sharing[index].blocks, row))
-            by_spec.append(_listed(tiling, seq, offset, start, queries, first, last))
+            by_spec.append(_list_chunks(tiling, seq, offset, start, queries, first, last))
         ends, tile_info = map(jnp.stack, zip(*by_spec, strict=True))
         return cls(ends, tile_info, tiling, size)
 
@@ -88,7 +88,9 @@ class Schedule(struct.PyTreeNode):
             queries = jnp.clip(gather_clipped(counts, row) - nth * block_q, 0, block_q)
             offset, zeros = gather_clipped(offsets, row) + nth * block_q, jnp.zeros_like(row)
             last = gather_clipped(blocks, row) - 1
-            by_spec.append((*_listed(tiling, zeros, offset, zeros, queries, zeros, last), tokens))
+            by_spec.append(
+                (*_list_chunks(tiling, zeros, offset, zeros, queries, zeros, last), tokens)
+            )
         ends, tile_info, tokens = map(jnp.stack, zip(*by_spec, strict=True))
         return cls(ends, tile_info, tiling, config.block_size, tokens)
 
@@ -132,31 +134,31 @@ class Schedule(struct.PyTreeNode):
         )
 
 
-def schedules(
+def schedule_rows(
     config: CacheConfig, tilings: list[Tiling], batch: Batch, sharing: list[Sharing] | None = None
-) -> list[Schedule]:
+) -> list[ChunkSchedule]:
     """One for each tiling. Where there are two, the first takes the rows of one token."""
     decodes = jnp.where(batch.counts == 1, batch.counts, 0)
     counts = [batch.counts] if len(tilings) == 1 else [decodes, batch.counts - decodes]
     return [
-        Schedule.of(config, tiling, batch, own, sharing)
+        ChunkSchedule.of(config, tiling, batch, own, sharing)
         for tiling, own in zip(tilings, counts, strict=True)
     ]
 
 
-def prefix_schedules(
+def schedule_prefixes(
     config: CacheConfig, tilings: list[Tiling], batch: Batch, sharing: list[Sharing]
-) -> list[Schedule]:
+) -> list[ChunkSchedule]:
     """One for each tiling. Making them compares every pair of rows, so only sharing pays for it."""
-    make = jax.jit(lambda: _prefix_schedules(config, tilings, batch, sharing))
+    make = jax.jit(lambda: _schedule_groups(config, tilings, batch, sharing))
     empty = jax.tree.map(jnp.zeros_like, make.eval_shape())
     has_groups = jnp.stack([each.blocks for each in sharing]).any()
     return when(has_groups, lambda _: make(), empty)
 
 
-def _prefix_schedules(
+def _schedule_groups(
     config: CacheConfig, tilings: list[Tiling], batch: Batch, sharing: list[Sharing]
-) -> list[Schedule]:
+) -> list[ChunkSchedule]:
     """The tilings ascend, and a group takes the largest that it mostly fills."""
     left, found = [group_queries(batch, each) for each in sharing], []
     for tiling in reversed(tilings):
@@ -165,11 +167,11 @@ def _prefix_schedules(
             fills = [3 * each.counts > 2 * size * -(-each.counts // size) for each in left]
             taken = [each.only(mask) for each, mask in zip(left, fills, strict=True)]
             left = [each.only(~mask) for each, mask in zip(left, fills, strict=True)]
-        found.append(Schedule.of_prefixes(config, tiling, taken))
+        found.append(ChunkSchedule.of_prefixes(config, tiling, taken))
     return found
 
 
-def _listed(
+def _list_chunks(
     tiling: Tiling,
     seq: jax.Array,
     offset: jax.Array,

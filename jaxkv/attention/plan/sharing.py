@@ -16,11 +16,11 @@ from jaxkv._xla.masked import NONE, at, gather_clipped, select_rows
 from jaxkv._xla.tuning import Tuning
 from jaxkv.attention.plan.tiling import (
     LEAST_ROWS,
+    choose_shared_tilings,
+    choose_tilings,
     shared_chunks_per_pass,
-    shared_tilings,
     sharing_stride,
     tile_cost,
-    tilings,
 )
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
@@ -54,7 +54,10 @@ def find_sharing(
     config: CacheConfig, tuning: Tuning, tables: jax.Array, batch: Batch, spec: PagedLayer
 ) -> Sharing:
     """The groups for the layers of one spec. It stops at the depth where no rows agree any more."""
-    own, shared = tilings(config, tuning, batch), shared_tilings(config, tuning, batch)[0]
+    own, shared = (
+        choose_tilings(config, tuning, batch),
+        choose_shared_tilings(config, tuning, batch)[0],
+    )
     groups = jnp.array([g for g, each in enumerate(groups_of(config).specs) if each == spec])
     rows, whole_blocks = iota(len(batch.seqs)), batch.starts // config.block_size
     stride, chunk = sharing_stride(config, tuning), shared.pages_per_chunk

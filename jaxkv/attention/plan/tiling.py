@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
     pages_per_chunk: int
 
 
-def tilings(config: CacheConfig, tuning: Tuning, batch: Batch) -> list[Tiling]:
+def choose_tilings(config: CacheConfig, tuning: Tuning, batch: Batch) -> list[Tiling]:
     """The loops of a step. Where there are two, the first takes the rows of one token."""
 
     def tiling(block_q: int) -> Tiling:
@@ -46,7 +46,7 @@ def tilings(config: CacheConfig, tuning: Tuning, batch: Batch) -> list[Tiling]:
     return [tiling(1), tiling(min(batch.width, block_q))]
 
 
-def shared_tilings(config: CacheConfig, tuning: Tuning, batch: Batch) -> list[Tiling]:
+def choose_shared_tilings(config: CacheConfig, tuning: Tuning, batch: Batch) -> list[Tiling]:
     """The loops over prefixes that rows share: for small groups, and then for large ones.
 
     Only those that the step could fill are compiled. A GPU has none, since finding the prefixes

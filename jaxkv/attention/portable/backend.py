@@ -5,6 +5,7 @@ Each pass takes C chunks, with Q queries and K keys each. Chunks of different ro
 `group` is the query heads of one KV head.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,31 +16,30 @@ from jaxkv._xla.cpu_threads import keep_threads
 from jaxkv._xla.fusion import compute_once
 from jaxkv._xla.loops import in_passes, iota, when
 from jaxkv._xla.masked import NONE, gather_clipped, put_rows
-from jaxkv.attention.options import LOWEST, Normalizer, Options, merge
-from jaxkv.attention.plan.schedule import Chunks, Schedule, prefix_schedules, schedules
+from jaxkv.attention.options import LOWEST, AttentionCall, AttentionOptions, Normalizer, merge
+from jaxkv.attention.plan.schedule import Chunks, ChunkSchedule, schedule_prefixes, schedule_rows
 from jaxkv.attention.plan.sharing import find_sharing
 from jaxkv.attention.plan.tiling import (
+    choose_shared_tilings,
+    choose_tilings,
     chunks_per_pass,
     max_pages_seen,
     shared_chunks_per_pass,
-    shared_tilings,
     sum_shrink,
-    tilings,
 )
 from jaxkv.attention.portable import unrolled
 from jaxkv.attention.portable.products import ChunkKV
-from jaxkv.attention.storage.layouts import HeadMajor, Layout, TokenMajor
+from jaxkv.attention.storage.layouts import HeadMajor, PageLayout, TokenMajor
 from jaxkv.attention.storage.pages import Pages, shard_shape
-from jaxkv.attention.storage.view import LayerView
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of
 from jaxkv.layers import PagedLayer
 from jaxkv.placement import Placement
 
 
-class Plan(NamedTuple):
-    own: Sequence[Schedule]  # What each row reads for itself.
-    prefixes: Sequence[Schedule] = ()  # What several rows read together.
+class PortablePlan(NamedTuple):
+    own: Sequence[ChunkSchedule]  # What each row reads for itself.
+    prefixes: Sequence[ChunkSchedule] = ()  # What several rows read together.
 
 
 class Portable:
@@ -50,10 +50,10 @@ class Portable:
     def pool_obstacles(self, config: CacheConfig, placement: Placement) -> list[str]:
         return []
 
-    def call_obstacles(self, specs: Sequence[PagedLayer], options: Options) -> list[str]:
+    def call_obstacles(self, specs: Sequence[PagedLayer], options: AttentionOptions) -> list[str]:
         return []
 
-    def layout(self, config: CacheConfig, placement: Placement) -> Layout:
+    def layout(self, config: CacheConfig, placement: Placement) -> PageLayout:
         shapes = {shard_shape(spec, placement) for spec in groups_of(config).specs}
         heads, key_dim, value_dim = min(shapes)
         if placement.tuning.repacks_operands and len(shapes) == 1 and key_dim == value_dim:
@@ -65,61 +65,50 @@ class Portable:
 
     def plan(
         self, config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch
-    ) -> Plan:
-        own = tilings(config, placement.tuning, batch)
-        if not (shared := shared_tilings(config, placement.tuning, batch)):
-            return Plan(schedules(config, own, batch))
+    ) -> PortablePlan:
+        own = choose_tilings(config, placement.tuning, batch)
+        if not (shared := choose_shared_tilings(config, placement.tuning, batch)):
+            return PortablePlan(schedule_rows(config, own, batch))
         sharing = [
             find_sharing(config, placement.tuning, tables, batch, spec)
             for spec in groups_of(config).distinct_specs
         ]
-        prefixes = prefix_schedules(config, shared, batch, sharing)
-        return Plan(schedules(config, own, batch, sharing), prefixes)
+        prefixes = schedule_prefixes(config, shared, batch, sharing)
+        return PortablePlan(schedule_rows(config, own, batch, sharing), prefixes)
 
-    def attend(
-        self,
-        pages: Pages,
-        view: LayerView,
-        batch: Batch,
-        plan: Plan,
-        q: jax.Array,
-        heads: jax.Array,
-        options: Options,
-    ) -> tuple[jax.Array, jax.Array | None]:
+    def attend(self, call: AttentionCall, plan: PortablePlan) -> tuple[jax.Array, jax.Array | None]:
+        pages, view, options, q = call.pages, call.view, call.options, call.q
         shape = shard_shape(view.spec, pages.placement)
         q = q.reshape(len(q), shape.heads, -1, q.shape[2]).astype(_operand_dtype(pages, q))
-        layer = _Layer(pages, view, batch, *view.spec.to_page(q, None), heads, options)
-        result = _Result.empty(
+        for_keys, for_values = view.spec.to_page(q, None)
+        layer = _Layer(**vars(call), q_for_keys=for_keys, q_for_values=for_values)
+        result = _Output.empty(
             (*q.shape[:3], shape.value_dim), options.needs_lse or bool(plan.prefixes)
         )
         for schedule in plan.own:
             result = _run(layer, schedule.for_spec(view.spec_index), result)
         for schedule in plan.prefixes:
-            result = _with_prefixes(layer, schedule.for_spec(view.spec_index), result)
+            result = _add_prefixes(layer, schedule.for_spec(view.spec_index), result)
         out, normalizer = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), tuple(result))
         if unrolled.suits(pages, q.shape[2]):
             out = keep_threads(out)
         return out, normalizer.lse if options.needs_lse else None
 
 
-class _Layer(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Layer(AttentionCall):
     """What stays the same from one pass to the next."""
 
-    pages: Pages
-    view: LayerView
-    batch: Batch
     q_for_keys: jax.Array  # [N, H, group, D] What multiplies the key part of a token.
     q_for_values: jax.Array | None  # What multiplies its value part, in a latent layer.
-    heads: jax.Array  # int32[H * group] Each query head's index in the whole model.
-    options: Options
 
 
-class _Result(NamedTuple):
+class _Output(NamedTuple):
     out: jax.Array  # float32[N, H, group, D]
     normalizer: Normalizer | None  # Of float32[N, H, group]
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], has_normalizer: bool) -> "_Result":
+    def empty(cls, shape: tuple[int, ...], has_normalizer: bool) -> "_Output":
         """For queries that have seen no key."""
         normalizer = Normalizer(*(jnp.full(shape[:3], n, jnp.float32) for n in (LOWEST, 0)))
         return cls(jnp.zeros(shape, jnp.float32), normalizer if has_normalizer else None)
@@ -134,21 +123,21 @@ class _Partial(NamedTuple):
     acc: jax.Array  # float32[H, Q, group, D] The sum of the weighted values.
 
 
-_Carry = tuple[_Result, _Partial]
+_Carry = tuple[_Output, _Partial]
 
 
-def _with_prefixes(layer: _Layer, schedule: Schedule, own: _Result) -> _Result:
+def _add_prefixes(layer: _Layer, schedule: ChunkSchedule, own: _Output) -> _Output:
     """Merges in the attention over shared blocks. Where there are none, it costs one test."""
 
-    def add_shared(own: _Result) -> _Result:
-        shared = _run(layer, schedule, _Result.empty(own.out.shape, has_normalizer=True))
+    def add_shared(own: _Output) -> _Output:
+        shared = _run(layer, schedule, _Output.empty(own.out.shape, has_normalizer=True))
         assert own.normalizer is not None and shared.normalizer is not None
-        return _Result(*merge(own.out, own.normalizer, shared.out, shared.normalizer))
+        return _Output(*merge(own.out, own.normalizer, shared.out, shared.normalizer))
 
     return when(schedule.total > 0, add_shared, own)
 
 
-def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
+def _run(layer: _Layer, schedule: ChunkSchedule, result: _Output) -> _Output:
     """Adds to `result` the queries of one schedule."""
     pages, tiling, tiles = layer.pages, schedule.tiling, len(schedule.ends)
     seen = max_pages_seen(pages.config, layer.view.specs, tiling.block_q)
@@ -176,7 +165,7 @@ def _run(layer: _Layer, schedule: Schedule, result: _Result) -> _Result:
     return end[0]
 
 
-def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -> _Carry:
+def _absorb(layer: _Layer, chunks: Chunks, result: _Output, carried: _Partial) -> _Carry:
     """One pass: adds some KV chunks to their tiles, and writes out the tiles that end.
 
     Chunks are in order of tile. So only the first tile can have begun in an earlier pass, and
@@ -184,7 +173,7 @@ def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -
     """
     page = layer.view.pages(chunks.seqs[:, None], chunks.logical_blocks)
     kv = ChunkKV.at(layer.pages, page, layer.view.spec)
-    scores, shrink = _scores(layer, chunks, kv), sum_shrink(layer.pages.config)
+    scores, shrink = _compute_scores(layer, chunks, kv), sum_shrink(layer.pages.config)
 
     # A tile's chunks share one maximum and one denominator, with each other and with `carried`.
     pairs = chunks.tiles[:, None] == chunks.tiles[None, :]
@@ -204,11 +193,11 @@ def _absorb(layer: _Layer, chunks: Chunks, result: _Result, carried: _Partial) -
     acc += jnp.where(is_first & resumed, correction * carried.acc[None], 0)
     acc = _sum_by_tile(pairs, acc)
 
-    def finished(result: _Result) -> _Result:
+    def finished(result: _Output) -> _Output:
         # The denominator is at least 1, from the highest score, unless `score_mod` hid every key.
         out = acc / (jnp.maximum(denominator, 1) * shrink)
         normalizer = result.normalizer and Normalizer(row_max[..., 0], denominator[..., 0])
-        new = jax.tree.map(lambda x: x.swapaxes(1, 2), _Result(out, normalizer))
+        new = jax.tree.map(lambda x: x.swapaxes(1, 2), _Output(out, normalizer))
         return put_rows(result, chunks.tokens, chunks.is_final, new)
 
     # Most passes over a large tile do not end it, and laying out its result would take a while.
@@ -231,7 +220,7 @@ def _sum_by_tile(same_tile: jax.Array, acc: jax.Array) -> jax.Array:
     return jnp.tensordot(same_tile.astype(acc.dtype), finite, 1, precision="highest")
 
 
-def _scores(layer: _Layer, chunks: Chunks, kv: ChunkKV) -> jax.Array:
+def _compute_scores(layer: _Layer, chunks: Chunks, kv: ChunkKV) -> jax.Array:
     """`float32[C, H, Q, group, K]`, with -inf where a query does not see a key."""
 
     def of_tiles(q: jax.Array) -> jax.Array:
@@ -240,21 +229,21 @@ def _scores(layer: _Layer, chunks: Chunks, kv: ChunkKV) -> jax.Array:
     q, q_for_values = jax.tree.map(of_tiles, (layer.q_for_keys, layer.q_for_values))
     total = kv.key_products(q, q_for_values)
     if not layer.pages.placement.tuning.repeats_fused_work:
-        return _masked(layer, chunks, kv.page, total)
+        return _mask_scores(layer, chunks, kv.page, total)
     flat = jax.lax.collapse(total, 0, 4)
 
     def masked() -> jax.Array:
-        return _masked(layer, chunks, kv.page, flat.reshape(total.shape)).reshape(flat.shape)
+        return _mask_scores(layer, chunks, kv.page, flat.reshape(total.shape)).reshape(flat.shape)
 
     return compute_once(masked, flat.shape, kv.page).reshape(total.shape)
 
 
-def _masked(layer: _Layer, chunks: Chunks, page: jax.Array, products: jax.Array) -> jax.Array:
+def _mask_scores(layer: _Layer, chunks: Chunks, page: jax.Array, products: jax.Array) -> jax.Array:
     """The scores, from the products of the queries with the keys in `page`."""
     head = layer.heads.reshape(1, products.shape[1], 1, -1, 1)
     query, key = chunks.q_positions[:, None, :, None, None], chunks.k_positions[:, None, None, None]
     visible = (layer.view.first_visible(query) <= key) & (key <= query)
-    scores = layer.options.scores(products, head, query, key)
+    scores = layer.options.to_scores(products, head, query, key)
     if chunks.query_seqs is not None:
         # A step from another cache may claim that rows share what they do not. Those end as NaN.
         own = layer.view.pages(chunks.query_seqs[..., None], chunks.logical_blocks[:, None])

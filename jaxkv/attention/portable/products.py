@@ -31,26 +31,26 @@ class ChunkKV(NamedTuple):
         A latent layer's value part is most of its key too, and `q_for_values` multiplies that.
         """
         if unrolled.suits(self.pages, math.prod(q.shape[2:4])):
-            total = _scaled(unrolled.key_products(self.pages, self.page, q), self.k.scales)
+            total = _apply_scales(unrolled.key_products(self.pages, self.page, q), self.k.scales)
         else:
-            total = _scaled(_product(q, self.k.values.astype(q.dtype)), self.k.scales)
+            total = _apply_scales(_product(q, self.k.values.astype(q.dtype)), self.k.scales)
         if q_for_values is None:
             return total
         values, scales = jax.tree.map(lambda x: x.swapaxes(2, 3), self.v)
-        return total + _scaled(_product(q_for_values, values.astype(q.dtype)), scales)
+        return total + _apply_scales(_product(q_for_values, values.astype(q.dtype)), scales)
 
     def weighted_values(self, weights: jax.Array, factor: float, dtype: DTypeLike) -> jax.Array:
         """`[C, H, Q, group, D]`, from `factor * weights[C, H, Q, group, K]`, in `dtype`."""
         values, scales = self.v
         if scales is not None:
-            weights, factor = _scaled(weights, scales.swapaxes(2, 3) * factor), 1
+            weights, factor = _apply_scales(weights, scales.swapaxes(2, 3) * factor), 1
         if unrolled.suits(self.pages, math.prod(weights.shape[2:4])):
             return unrolled.weighted_values(self.pages, self.page, weights * factor)
         # The factor costs nothing where the values are copied anyway.
         return _product(weights, values.astype(dtype) * factor)
 
 
-def _scaled(by_key: jax.Array, scales: jax.Array | None) -> jax.Array:
+def _apply_scales(by_key: jax.Array, scales: jax.Array | None) -> jax.Array:
     return by_key if scales is None else by_key * scales[:, :, None]
 
 

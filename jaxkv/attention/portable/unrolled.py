@@ -36,11 +36,11 @@ def suits(pages: Pages, queries: int) -> bool:
 
 def key_products(pages: Pages, page: jax.Array, q: jax.Array) -> jax.Array:
     """`[C, H, Q, group, K]`, from `page[C, n]` and `q[C, H, Q, group, D]`."""
-    rows, size = _rows(pages, page, 0, q.shape), pages.config.block_size
+    rows, size = _locate_rows(pages, page, 0, q.shape), pages.config.block_size
     by_query = lax.collapse(q, 0, 4)
 
     def products() -> jax.Array:
-        features = _vectors(pages, rows, size)
+        features = _read_vectors(pages, rows, size)
         return _sum([by_query[:, nth, None, None] * k for nth, k in enumerate(features)])
 
     return compute_once(products, (*rows.shape, size), page).reshape(*q.shape[:4], -1)
@@ -48,18 +48,18 @@ def key_products(pages: Pages, page: jax.Array, q: jax.Array) -> jax.Array:
 
 def weighted_values(pages: Pages, page: jax.Array, weights: jax.Array) -> jax.Array:
     """`[C, H, Q, group, D]`, from `page[C, n]` and `weights[C, H, Q, group, K]`."""
-    rows, size = _rows(pages, page, 1, weights.shape), pages.config.block_size
+    rows, size = _locate_rows(pages, page, 1, weights.shape), pages.config.block_size
     dim, by_query = pages.values.shape[-1] // size, lax.collapse(weights, 0, 4)
 
     def products() -> jax.Array:
-        by_page, tokens = by_query.reshape(*rows.shape, size), _vectors(pages, rows, dim)
+        by_page, tokens = by_query.reshape(*rows.shape, size), _read_vectors(pages, rows, dim)
         each_page = _sum([by_page[..., nth, None] * v for nth, v in enumerate(tokens)])
         return _sum(list(jnp.unstack(each_page, axis=1)))
 
     return compute_once(products, (len(rows), dim), page).reshape(*weights.shape[:4], dim)
 
 
-def _rows(pages: Pages, page: jax.Array, part: int, shape: tuple[int, ...]) -> jax.Array:
+def _locate_rows(pages: Pages, page: jax.Array, part: int, shape: tuple[int, ...]) -> jax.Array:
     """`[C * H * Q * group, n]`: where each query finds its head's K (part 0) or V in each page."""
     _, parts, heads, _ = pages.values.shape
     row = (page[:, None, None, None, :] * parts + part) * heads
@@ -67,7 +67,7 @@ def _rows(pages: Pages, page: jax.Array, part: int, shape: tuple[int, ...]) -> j
     return lax.collapse(jnp.broadcast_to(row, (*shape[:4], page.shape[1])), 0, 4)
 
 
-def _vectors(pages: Pages, rows: jax.Array, width: int) -> Iterator[jax.Array]:
+def _read_vectors(pages: Pages, rows: jax.Array, width: int) -> Iterator[jax.Array]:
     """Each run of `width` numbers in those rows of the pool, as `float32[*rows.shape, width]`."""
     numbers = pages.values.shape[-1]
     pool = pages.values.reshape(-1, numbers)

@@ -58,7 +58,7 @@ def decode_both(k: Encoded, v: Encoded) -> tuple[jax.Array, jax.Array]:
     return keys, jnp.where(finite, values, jnp.nan)
 
 
-def made_safe(k: Encoded, v: Encoded) -> tuple[Encoded, Encoded]:
+def make_safe(k: Encoded, v: Encoded) -> tuple[Encoded, Encoded]:
     """Holds parts from a file to the invariant. What `encode` made stays bit for bit."""
     finite = _is_finite_head(decode(v))
 

@@ -20,7 +20,7 @@ from jaxkv.layers.lanes import Lanes
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class PageLayout:
     """How to shape, write, read and copy an array of pages."""
 
     block_size: int
@@ -49,7 +49,7 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class HeadMajor(Layout):
+class HeadMajor(PageLayout):
     """Each head's K, transposed, then each head's V: a CPU multiplies these without repacking."""
 
     heads: int
@@ -83,7 +83,7 @@ class HeadMajor(Layout):
 
 
 @dataclasses.dataclass(frozen=True)
-class Interleaved(Layout):
+class Interleaved(PageLayout):
     """For each token, rows of K and of V by turns: what the TPU kernel reads.
 
     Where the kernel cannot take all of a token's rows at once, a page is several *slabs*, each with
@@ -105,7 +105,7 @@ class Interleaved(Layout):
         self, pool: Array, page: Array, offset: Array, mask: Array, k: Array, v: Array
     ) -> Array:
         kv = jnp.stack([jax.lax.collapse(self._by_row(part), 2) for part in (k, v)], axis=2)
-        kv = _padded(kv, 3, self.lanes.width).reshape(-1, *pool.shape[2:])
+        kv = _pad_axis(kv, 3, self.lanes.width).reshape(-1, *pool.shape[2:])
         place = offset[:, None] + iota(self.slabs)[None, :] * self.block_size
         index = jnp.repeat(page, self.slabs), place.ravel()
         return at(pool, index, jnp.repeat(mask, self.slabs)).set(kv)
@@ -151,7 +151,7 @@ class Interleaved(Layout):
     def _by_row(self, heads: Array) -> Array:
         """`[N, H, ...]` as `[N, rows, heads_per_row, ...]`, with heads of zeros to fill them."""
         shape = self.lanes.rows, self.lanes.heads_per_row
-        return _padded(heads, 1, math.prod(shape)).reshape(len(heads), *shape, *heads.shape[2:])
+        return _pad_axis(heads, 1, math.prod(shape)).reshape(len(heads), *shape, *heads.shape[2:])
 
     def _by_token(self, page: Array) -> tuple[Array, Array]:
         """An index of whole pages, under which a TPU keeps the pool in this order."""
@@ -160,7 +160,7 @@ class Interleaved(Layout):
 
 
 @dataclasses.dataclass(frozen=True)
-class TokenMajor(Layout):
+class TokenMajor(PageLayout):
     """For each token, all key parts and then all value parts. It serves layers of any shape.
 
     A narrower layer uses the front of each of the two regions.
@@ -207,7 +207,7 @@ class TokenMajor(Layout):
 
 
 @dataclasses.dataclass(frozen=True)
-class Scales(Layout):
+class Scales(PageLayout):
     """One row for the scales of a page. A TPU updates it in place if it is a multiple of 128."""
 
     heads: int
@@ -232,10 +232,10 @@ class Scales(Layout):
         return k[:, :, None], v[..., None]
 
 
-def _padded(array: Array, axis: int, size: int) -> Array:
+def _pad_axis(array: Array, axis: int, size: int) -> Array:
     return jnp.pad(array, [(0, size - n if i == axis else 0) for i, n in enumerate(array.shape)])
 
 
 def _for_products(k: Array, v: Array) -> tuple[Array, Array]:
-    """What `Layout.take` returns, from two parts that are `[B, n, block_size, H, D]`."""
+    """What `PageLayout.take` returns, from two parts that are `[B, n, block_size, H, D]`."""
     return k.transpose(0, 3, 4, 1, 2), v.transpose(0, 3, 1, 2, 4)

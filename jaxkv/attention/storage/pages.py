@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxkv._xla.masked import at_least_two
 from jaxkv.attention.storage.codec import Encoded
-from jaxkv.attention.storage.layouts import Layout, Scales
+from jaxkv.attention.storage.layouts import PageLayout, Scales
 from jaxkv.config import SCALE_DTYPE, CacheConfig, groups_of, is_quantized
 from jaxkv.layers import LayerSpec, PagedLayer, PageShape
 from jaxkv.placement import Placement
@@ -25,13 +25,13 @@ class Pages(struct.PyTreeNode):
     scales: jax.Array | None  # float32[pages, ...] If the values have 8 bits.
     config: CacheConfig = struct.field(pytree_node=False)
     placement: Placement = struct.field(pytree_node=False)
-    layout: Layout = struct.field(pytree_node=False)
+    layout: PageLayout = struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, config: CacheConfig, placement: Placement, layout: Layout) -> Self:
+    def empty(cls, config: CacheConfig, placement: Placement, layout: PageLayout) -> Self:
         """A pool of zeros."""
 
-        def zeros(layout: Layout, dtype: DTypeLike) -> jax.Array:
+        def zeros(layout: PageLayout, dtype: DTypeLike) -> jax.Array:
             shape = [groups_of(config).size * config.num_blocks, *layout.page_shape]
             shape[layout.head_axis] *= placement.shards
             return placement.zeros(tuple(shape), dtype, layout.head_axis)
@@ -87,7 +87,7 @@ class Pages(struct.PyTreeNode):
     def take(self, page: jax.Array, spec: PagedLayer) -> tuple[Encoded, Encoded]:
         """Key parts `[B, H, D, K]` and value parts `[B, H, K, D]`: the tokens of `page[B, n]`."""
 
-        def tokens(layout: Layout, pool: jax.Array, dtype: DTypeLike) -> list[jax.Array]:
+        def tokens(layout: PageLayout, pool: jax.Array, dtype: DTypeLike) -> list[jax.Array]:
             k, v = layout.take(pool, page, shard_shape(spec, self.placement))
             joined = jax.lax.collapse(k, 3, 5), jax.lax.collapse(v, 2, 4)
             return [jax.lax.bitcast_convert_type(x, dtype) for x in joined]

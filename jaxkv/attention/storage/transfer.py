@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv._xla.loops import for_pairs, iota
-from jaxkv.attention.storage.codec import Encoded, made_safe
+from jaxkv.attention.storage.codec import Encoded, make_safe
 from jaxkv.attention.storage.pages import Pages, head_axis_of
 from jaxkv.config import CacheConfig, groups_of
 from jaxkv.layers import PagedLayer
@@ -78,7 +78,7 @@ def import_blocks(
         )
         scales = [None, None] if given.scales is None else parts(given.scales)
         k, v = map(Encoded, parts(given.values), scales)
-        return pages.put(page.ravel(), offset.ravel(), mask.ravel(), *made_safe(k, v))
+        return pages.put(page.ravel(), offset.ravel(), mask.ravel(), *make_safe(k, v))
 
     given = Encoded(kv, None if scales is None else scales[..., None])
     return pages.update(store, blocks, given, heads=(None, head_axis_of(spec, 4)))

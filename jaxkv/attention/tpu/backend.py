@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jaxkv._xla.loops import iota, locate, running_total, sum_i32
 from jaxkv._xla.masked import at, gather_clipped
 from jaxkv._xla.tuning import TpuKernelSizes
-from jaxkv.attention.options import Options
-from jaxkv.attention.plan.schedule import Schedule
-from jaxkv.attention.plan.tiling import tilings
-from jaxkv.attention.portable.backend import Plan, Portable
-from jaxkv.attention.storage.layouts import Interleaved, Layout
-from jaxkv.attention.storage.pages import Pages, shard_shape
-from jaxkv.attention.storage.view import LayerView
+from jaxkv.attention.options import AttentionCall, AttentionOptions
+from jaxkv.attention.plan.schedule import ChunkSchedule
+from jaxkv.attention.plan.tiling import choose_tilings
+from jaxkv.attention.portable.backend import Portable, PortablePlan
+from jaxkv.attention.storage.layouts import Interleaved, PageLayout
+from jaxkv.attention.storage.pages import shard_shape
 from jaxkv.attention.tpu.kernel import TABLE_ENTRIES, Packing, run_kernel
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
@@ -56,7 +55,7 @@ class PallasTpu:
         }
         return [reason for reason, is_met in needs.items() if not is_met]
 
-    def call_obstacles(self, specs: Sequence[PagedLayer], options: Options) -> list[str]:
+    def call_obstacles(self, specs: Sequence[PagedLayer], options: AttentionOptions) -> list[str]:
         others = [spec for spec in specs if not isinstance(spec, FullAttention | SlidingWindow)]
         needs = {
             f"it serves full and window layers, got {others}": not others,
@@ -65,7 +64,7 @@ class PallasTpu:
         }
         return [reason for reason, is_met in needs.items() if not is_met]
 
-    def layout(self, config: CacheConfig, placement: Placement) -> Layout:
+    def layout(self, config: CacheConfig, placement: Placement) -> PageLayout:
         lanes = Lanes(*shard_shape(groups_of(config).specs[0], placement)[:2])
         # The kernel takes 1, 2, 4 or a multiple of 8 rows at once, and wide rows one by one.
         at_once = lanes.rows if lanes.rows % 8 == 0 else math.gcd(lanes.rows, 4)
@@ -92,43 +91,27 @@ class PallasTpu:
             from_packed=token + gather_clipped(shift, batch.rows),
         )
 
-    def attend(
-        self,
-        pages: Pages,
-        view: LayerView,
-        batch: Batch,
-        plan: Packing,
-        q: jax.Array,
-        heads: jax.Array,
-        options: Options,
-    ) -> tuple[jax.Array, None]:
-        out = run_kernel(pages, view, plan, q, batch.width, options)
-        out = jnp.where(batch.mask[:, None, None], out, jnp.zeros((), out.dtype))
-        return _mended(pages, view, batch, q, heads, options, out), None
+    def attend(self, call: AttentionCall, plan: Packing) -> tuple[jax.Array, None]:
+        out = run_kernel(call, plan)
+        out = jnp.where(call.batch.mask[:, None, None], out, jnp.zeros((), out.dtype))
+        return _redo_nonfinite_rows(call, out), None
 
 
-def _mended(
-    pages: Pages,
-    view: LayerView,
-    batch: Batch,
-    q: jax.Array,
-    heads: jax.Array,
-    options: Options,
-    out: jax.Array,
-) -> jax.Array:
+def _redo_nonfinite_rows(call: AttentionCall, out: jax.Array) -> jax.Array:
     """`out`, with the rows that are not finite done again on the portable path.
 
     The kernel masks by adding, so a NaN spreads to queries of its row that must not see it. It
     also spreads to the heads that share its lanes, whose queries hide it with zeros.
     """
+    pages, batch = call.pages, call.batch
     nonfinite_tokens = ~jnp.isfinite(out).all(axis=(1, 2))
     nonfinite_rows = at(jnp.zeros_like(batch.counts), batch.rows, nonfinite_tokens).max(1) > 0
 
     def again() -> jax.Array:
-        tiling = tilings(pages.config, pages.placement.tuning, batch)[-1]
+        tiling = choose_tilings(pages.config, pages.placement.tuning, batch)[-1]
         counts = jnp.where(nonfinite_rows, batch.counts, 0)
-        plan = Plan([Schedule.of(pages.config, tiling, batch, counts)])
-        exact, _ = Portable().attend(pages, view, batch, plan, q, heads, options)
+        plan = PortablePlan([ChunkSchedule.of(pages.config, tiling, batch, counts)])
+        exact, _ = Portable().attend(call, plan)
         is_redone = gather_clipped(nonfinite_rows, batch.rows)[:, None, None]
         return jnp.where(is_redone, exact.astype(out.dtype), out)
 

@@ -10,11 +10,9 @@ from jax.typing import DTypeLike
 from jaxkv._xla.loops import fori_loop, iota, running_total, sum_i32
 from jaxkv._xla.masked import gather_clipped
 from jaxkv._xla.tuning import TpuKernelSizes
-from jaxkv.attention.options import Options
+from jaxkv.attention.options import AttentionCall
 from jaxkv.attention.plan.tiling import max_pages_seen
 from jaxkv.attention.storage.layouts import Interleaved
-from jaxkv.attention.storage.pages import Pages
-from jaxkv.attention.storage.view import LayerView
 from jaxkv.layers.lanes import LANES
 
 TABLE_ENTRIES = 3 * 2**16  # The kernel keeps its table in 1 MiB of scalar memory.
@@ -33,14 +31,12 @@ class Packing(NamedTuple):
     from_packed: jax.Array  # int32[N] The packed place of each of the step's tokens.
 
 
-def run_kernel(
-    pages: Pages, view: LayerView, plan: Packing, q: jax.Array, width: int, options: Options
-) -> jax.Array:
-    """Attention of `q[N, heads, D]`, of which no row has more than `width` tokens.
+def run_kernel(call: AttentionCall, plan: Packing) -> jax.Array:
+    """The call's output, `[N, heads, D]`.
 
     Tokens of no row give any value, and a NaN may reach queries of its row that do not see it.
     """
-    layout = pages.layout
+    pages, view, q, layout = call.pages, call.view, call.q, call.pages.layout
     assert isinstance(layout, Interleaved)
     # As on the portable path, operands that are all bfloat16 gain nothing from more precision.
     is_narrow = q.dtype == jnp.bfloat16 and pages.values.dtype == jnp.bfloat16
@@ -52,16 +48,16 @@ def run_kernel(
     queries = by_row.reshape(len(q), layout.slabs, -1, layout.lanes.width)
 
     def for_spec(spec: Any) -> jax.Array:
-        seen = max_pages_seen(pages.config, [spec], width)
+        seen = max_pages_seen(pages.config, [spec], call.batch.width)
         rows = min(_rows_per_call(seen), len(plan.seqs))
-        call = functools.partial(_call, pages, view, spec, queries, width, options, is_precise)
+        run = functools.partial(_run_rows, call, spec, queries, is_precise)
         if rows == len(plan.seqs):
-            return call(plan)
+            return run(plan)
 
         def next_rows(nth: jax.Array, out: jax.Array) -> jax.Array:
             # The tokens of later rows get any value here, and their own in a later call.
             part = _part_of(plan, nth * rows, rows)
-            return jnp.where((part.from_packed >= 0)[:, None, None, None], call(part), out)
+            return jnp.where((part.from_packed >= 0)[:, None, None, None], run(part), out)
 
         calls, most = -(-plan.num_rows // rows), -(-len(plan.seqs) // rows)
         return fori_loop(calls, next_rows, jnp.zeros_like(queries), max_steps=most)
@@ -102,17 +98,11 @@ def _part_of(plan: Packing, first: jax.Array, rows: int) -> Packing:
     )
 
 
-def _call(
-    pages: Pages,
-    view: LayerView,
-    spec: Any,
-    queries: jax.Array,
-    width: int,
-    options: Options,
-    is_precise: bool,
-    plan: Packing,
+def _run_rows(
+    call: AttentionCall, spec: Any, queries: jax.Array, is_precise: bool, plan: Packing
 ) -> jax.Array:
     """The kernel, once for each slab of `queries[N, slabs, heads, lanes]`, on rows that fit."""
+    pages, view, width, options = call.pages, call.view, call.batch.width, call.options
     config, budget = pages.config, TpuKernelSizes.of(pages.placement.chip.kind)
     size, seen = config.block_size, max_pages_seen(config, [spec], width)
     lengths, has_window = plan.starts + plan.counts, spec.first_visible(config.max_seq_len) > 0

@@ -91,7 +91,7 @@ class GatedDeltaNet(RecurrentMixer):
         self.dt_bias = nnx.Param(jnp.zeros(heads, jnp.float32))
         self.out_norm = nnx.RMSNorm(config.value_dim, epsilon=norm_eps, rngs=rngs)
 
-    def _inputs(self, x: jax.Array) -> tuple[Any, jax.Array]:
+    def _project_in(self, x: jax.Array) -> tuple[Any, jax.Array]:
         qkv, beta, decay = (
             projection(x).astype(jnp.float32)
             for projection in (self.qkv_proj, self.beta_proj, self.decay_proj)
@@ -100,15 +100,15 @@ class GatedDeltaNet(RecurrentMixer):
         log_decay = -jnp.exp(a_log) * jax.nn.softplus(decay + dt_bias)
         return (qkv, jax.nn.sigmoid(beta), log_decay), self.gate_proj(x)
 
-    def _cell(self) -> SpanCell:
-        return _Cell(self.conv, self.config)
+    def _make_cell(self) -> SpanCell:
+        return _DeltaNetCell(self.conv, self.config)
 
-    def _output(self, y: jax.Array, gate: jax.Array) -> jax.Array:
+    def _project_out(self, y: jax.Array, gate: jax.Array) -> jax.Array:
         y = self.out_norm(y).reshape(gate.shape)
         return self.o_proj(y * jax.nn.silu(gate.astype(y.dtype)))
 
 
-class _Cell(struct.PyTreeNode):
+class _DeltaNetCell(struct.PyTreeNode):
     """The `SpanCell` that does everything between the input projections and the output norm."""
 
     conv: CausalConv

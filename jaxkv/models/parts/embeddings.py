@@ -12,7 +12,7 @@ from jaxkv.models.parts.mlp import ACTIVATIONS
 from jaxkv.nnx.linear import Linear
 
 
-def table(rows: int, features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:
+def build_table(rows: int, features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:
     """An embedding table. It is a `Linear`, so that the tokens' can be the output head too."""
     return Linear(features, rows, bias=False, dtype=dtype, rngs=rngs)
 
@@ -40,7 +40,7 @@ class BlockInputs(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.width = width
-        self.embedding = table(vocab_size, num_blocks * width, dtype, rngs)
+        self.embedding = build_table(vocab_size, num_blocks * width, dtype, rngs)
         self.proj = Linear(features, num_blocks * width, bias=False, dtype=dtype, rngs=rngs)
         self.norm = nnx.RMSNorm(width, epsilon=norm_eps, rngs=rngs)
 

@@ -114,19 +114,19 @@ class MixtureOfExperts(nnx.Module):
             raise ValueError(f"mask must have the shape {x.shape[:-1]}, got {mask.shape}")
         x = jnp.where(mask[..., None], x, 0)
         # Sorting by expert mixes the tokens of all rows.
-        y = self._routed(replicated(x).reshape(-1, x.shape[-1]), replicated(mask).reshape(-1))
+        y = self._run_experts(replicated(x).reshape(-1, x.shape[-1]), replicated(mask).reshape(-1))
         y = shard_like(y.reshape(x.shape), x)
         return y if self.shared is None else y + self.shared(x)
 
-    def _routed(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+    def _run_experts(self, x: jax.Array, mask: jax.Array) -> jax.Array:
         chosen, weights = self._route(x)
         experts = jnp.where(mask[:, None], chosen, self.config.num_experts).reshape(-1)
         order = jnp.argsort(experts)
-        groups = _permuted(experts, order), len(x)
+        groups = _permute(experts, order), len(x)
 
-        rows = _permuted(jnp.repeat(x, self.config.top_k, axis=0), order)
-        hidden = self._gated(self.gate_proj(rows, *groups), self.up_proj(rows, *groups))
-        rows = _permuted(self.down_proj(hidden, *groups), jnp.argsort(order))
+        rows = _permute(jnp.repeat(x, self.config.top_k, axis=0), order)
+        hidden = self._apply_gate(self.gate_proj(rows, *groups), self.up_proj(rows, *groups))
+        rows = _permute(self.down_proj(hidden, *groups), jnp.argsort(order))
         return (rows.reshape(*weights.shape, -1) * weights[..., None]).sum(axis=1)
 
     def _route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -136,7 +136,7 @@ class MixtureOfExperts(nnx.Module):
             return routing(self.router(x), top_k, self.selection_bias[...])
         return routing(self.router(x), top_k)
 
-    def _gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+    def _apply_gate(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         if self.config.clamped_swiglu is None:
             return ACTIVATIONS[self.activation](gate) * up
         alpha, limit = self.config.clamped_swiglu
@@ -144,6 +144,6 @@ class MixtureOfExperts(nnx.Module):
         return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
 
 
-def _permuted(rows: jax.Array, order: jax.Array) -> jax.Array:
+def _permute(rows: jax.Array, order: jax.Array) -> jax.Array:
     """`rows[order]`. No index repeats, so the gradient has nothing to add up."""
     return rows.at[order].get(unique_indices=True, mode="promise_in_bounds")

@@ -24,25 +24,25 @@ class RecurrentMixer(TokenMixer):
     spec: RecurrentState
     reach: int | None
 
-    def _inputs(self, x: jax.Array) -> tuple[Any, jax.Array]:
+    def _project_in(self, x: jax.Array) -> tuple[Any, jax.Array]:
         """The cell's inputs, as a pytree of `[..., T, width]`, and the gate of its outputs."""
         raise NotImplementedError
 
-    def _cell(self) -> SpanCell:
+    def _make_cell(self) -> SpanCell:
         raise NotImplementedError
 
-    def _output(self, y: jax.Array, gate: jax.Array) -> jax.Array:
+    def _project_out(self, y: jax.Array, gate: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def _paged(
+    def _mix_with_cache(
         self, cache: Cache, step: Step, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Cache, jax.Array]:
-        inputs, gate = self._inputs(x)
-        cache, y = recur_in_spans(cache, step, layer, self._cell(), inputs)
-        return cache, self._output(y, gate)
+        inputs, gate = self._project_in(x)
+        cache, y = recur_in_spans(cache, step, layer, self._make_cell(), inputs)
+        return cache, self._project_out(y, gate)
 
-    def _cache_free(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        (inputs, gate), cell = self._inputs(x), self._cell()
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        (inputs, gate), cell = self._project_in(x), self._make_cell()
 
         def run(row: Any) -> jax.Array:
             return cell(varying(self.spec.zeros()), row, jnp.int32(x.shape[-2]))[1]
@@ -53,7 +53,7 @@ class RecurrentMixer(TokenMixer):
         mesh = jax.typeof(gate).sharding.mesh
         with jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else nullcontext():
             y = run(jax.tree.map(unshard_rows, inputs))
-        return self._output(y, gate)
+        return self._project_out(y, gate)
 
     def _sees_only(self, chosen: jax.Array) -> jax.Array:
         length = chosen.shape[-2]

@@ -54,14 +54,14 @@ class ShortConv(RecurrentMixer):
         self.conv = CausalConv(features, config.kernel_size, bias=bias, rngs=rngs)
         self.o_proj = Linear(features, features, bias=bias, dtype=dtype, rngs=rngs)
 
-    def _inputs(self, x: jax.Array) -> tuple[Any, jax.Array]:
+    def _project_in(self, x: jax.Array) -> tuple[Any, jax.Array]:
         in_gate, out_gate, values = jnp.split(unshard_rows(self.in_proj(x)), 3, axis=-1)
         return (in_gate * values).astype(jnp.float32), out_gate
 
-    def _cell(self) -> SpanCell:
+    def _make_cell(self) -> SpanCell:
         return Partial(_convolve, self.conv)
 
-    def _output(self, y: jax.Array, gate: jax.Array) -> jax.Array:
+    def _project_out(self, y: jax.Array, gate: jax.Array) -> jax.Array:
         return self.o_proj(y * gate.astype(y.dtype))
 
 
