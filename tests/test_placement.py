@@ -43,4 +43,4 @@ def test_one_file_asks_jax_for_the_platform_and_one_has_open_loops():
         "placement.py"
     ]
     # A loop inside a GPU kernel runs on the card, and is bounded by the width of a block table.
-    assert sorted(files_with(r"lax\.(while|fori)_loop")) == ["loops.py", "triton_kernels.py"]
+    assert sorted(files_with(r"lax\.(while|fori)_loop")) == ["kernels.py", "loops.py"]

@@ -57,7 +57,7 @@ class Block(nnx.Module):
         if kv is None:
             cache, y = self.attention(cache, step, layer, y)
         else:
-            y = self.attention.attend_over(kv, y)
+            y = self._sharing_attention.attend_over(kv, y)
         x += _normalize(self.attention_post_norm, y)
 
         y = _normalize(self.mlp_norm, x)
@@ -72,7 +72,16 @@ class Block(nnx.Module):
         return cache, x if self.output_scale is None else x * self.output_scale[0]
 
     def project_kv(self, x: jax.Array) -> KeysAndValues:
-        return self.attention.project_kv(_normalize(self.attention_norm, x))
+        return self._sharing_attention.project_kv(_normalize(self.attention_norm, x))
+
+    @property
+    def _sharing_attention(self) -> Any:
+        if not all(hasattr(self.attention, name) for name in ("project_kv", "attend_over")):
+            raise TypeError(
+                "the token mixer of a block that shares K and V must have Attention's project_kv "
+                f"and attend_over, got {type(self.attention).__name__}"
+            )
+        return self.attention
 
 
 def build_stream_norm(config: DecoderConfig, rngs: nnx.Rngs) -> Any:

@@ -153,7 +153,7 @@ def test_adapters_serve_with_the_cache_where_a_projection_is_absorbed():
     assert_close(prefill_packed(model, new_cache(model), tokens), desired)
 
 
-def test_shared_keys_and_values_pass_through_a_users_wrapper():
+def test_a_wrapper_of_a_layer_that_shares_keys_and_values_must_hand_them_on():
     class Wrapper(nnx.Module):
         def __init__(self, inner):
             self.inner = inner
@@ -164,6 +164,10 @@ def test_shared_keys_and_values_pass_through_a_users_wrapper():
     model, (tokens, logits) = copy_of(fixture_model("gemma4")), expected("gemma4")
     for block in model.blocks:
         block.attention = Wrapper(block.attention)
+    with pytest.raises(TypeError, match="must have Attention's project_kv and attend_over, got Wr"):
+        model.forward(tokens)
+    Wrapper.project_kv = lambda self, x: self.inner.project_kv(x)
+    Wrapper.attend_over = lambda self, kv, x: self.inner.attend_over(kv, x)
     assert_close(model.forward(tokens), logits)
 
 
