@@ -12,16 +12,17 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkv import Cache, Step
 from jaxkv._xla.loops import iota
 from jaxkv._xla.masked import NONE
+from jaxkv._xla.shardings import shard_like
 from jaxkv.cache.step import is_sampled
 from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES, CacheConfig
 from jaxkv.models import rounding
 from jaxkv.models.architecture import architecture_text
-from jaxkv.models.block import Block, stream_norm
+from jaxkv.models.block import Block, build_stream_norm
 from jaxkv.models.config import DecoderConfig, block_layers
-from jaxkv.models.parts.embeddings import BlockInputs, look_up, table
+from jaxkv.models.parts.embeddings import BlockInputs, build_table, look_up
 from jaxkv.models.stack import call_jitted, own_input, run_blocks
-from jaxkv.nnx.linear import Linear, typed_sharding
+from jaxkv.nnx.linear import Linear
 
 
 class Decoder(nnx.Module):
@@ -49,7 +50,7 @@ class Decoder(nnx.Module):
         features, blocks = config.hidden_size, len(block_layers(config))
 
         def rows(count: int) -> Linear:
-            return table(count, features, dtype, rngs)
+            return build_table(count, features, dtype, rngs)
 
         def block_inputs(width: int) -> BlockInputs:
             sizes = config.vocab_size, features, blocks, width
@@ -58,7 +59,7 @@ class Decoder(nnx.Module):
         self.config = config
         self.embedding = rows(config.vocab_size)
         self.blocks = nnx.List([Block(config, index, dtype, rngs) for index in range(blocks)])
-        self.norm = stream_norm(config, rngs)
+        self.norm = build_stream_norm(config, rngs)
         self.head = None if config.tie_embeddings else rows(config.vocab_size)
         self.position_embedding = rows(config.max_positions) if config.learned_positions else None
         self.block_inputs = (
@@ -78,7 +79,7 @@ class Decoder(nnx.Module):
                 f"{summary(cache.config.layers)}. Make its config with model.cache_config(...)"
             )
         rounding.check_pool_once(self.config, self.blocks, cache.config.dtype)
-        return _paged(self, cache, step)
+        return _run_with_cache(self, cache, step)
 
     def forward(self, tokens: ArrayLike) -> jax.Array:
         """`float32[B, T, vocab]` logits for `tokens[B, T]`, with no cache. Differentiable.
@@ -93,7 +94,7 @@ class Decoder(nnx.Module):
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise TypeError(f"tokens must be integers, got {tokens.dtype}")
         self._check_positions("T", tokens.shape[1])
-        return _cache_free(self, tokens)
+        return _run_without_cache(self, tokens)
 
     def cache_config(
         self,
@@ -157,9 +158,7 @@ class Decoder(nnx.Module):
 
     def _logits(self, x: jax.Array) -> jax.Array:
         head = self.embedding if self.head is None else self.head
-        logits = head(self.norm(x))
-        if sharding := typed_sharding(logits, *jax.typeof(x).sharding.spec):
-            logits = jax.reshard(logits, sharding)  # Sampling needs the whole vocabulary.
+        logits = shard_like(head(self.norm(x)), x)  # Sampling needs the whole vocabulary.
         cap = self.config.logit_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
@@ -171,11 +170,11 @@ def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
 
 
 @jax.jit
-def _paged(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
+def _run_with_cache(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
     x, inputs = model._inputs(jnp.where(step.mask, step.tokens, 0), step.positions)
     cache, x = run_blocks(model.blocks, _layers(model), cache, step, x, inputs)
-    x, placement = step.last(x), cache.placement
-    if (is_needed := is_sampled(step)) is None or placement.platform != "cpu" or placement.mesh:
+    x, placement, is_needed = step.last(x), cache.placement, is_sampled(step)
+    if is_needed is None or not placement.tuning.branches_cheaply or placement.mesh:
         return cache, model._logits(x)
     # In the middle of a prompt, a large vocabulary would take a twentieth of a CPU's step.
     unread = jax.eval_shape(model._logits, x)
@@ -183,17 +182,18 @@ def _paged(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
 
 
 @jax.jit
-def _cache_free(model: Decoder, tokens: jax.Array) -> jax.Array:
+def _run_without_cache(model: Decoder, tokens: jax.Array) -> jax.Array:
     config, tokens = model.config, tokens.astype(jnp.int32)
     position, length = iota(tokens.shape[1])[None], tokens.shape[1]
     known = (tokens >= 0) & (tokens < config.vocab_size)
     # A NaN on the way would reach every weight's gradient, even under a loss that masks it.
     x, inputs = model._inputs(jnp.where(known, tokens, 0), position)
-    # The K and V that blocks share travel in the cache's place. `()` asks a block for its own.
-    shared: dict[int, Any] = dict.fromkeys(config.shared_layers, ())
+    shared: dict[int, Any] = {}  # By layer: the K and V that later blocks read.
     for index, (block, layer) in enumerate(zip(model.blocks, _layers(model), strict=True)):
-        kv = shared.get(layer)
-        shared[layer], x = call_jitted(block, kv, None, 0, x, **own_input(inputs, index))
+        if index in config.shared_layers:
+            shared[index] = block.project_kv(x)
+        kv = {"kv": shared[layer]} if layer in shared else {}
+        _, x = call_jitted(block, None, None, 0, x, **kv, **own_input(inputs, index))
 
     last_token = jnp.where(tokens != NONE, position, -1).max(axis=1, keepdims=True)
     is_mistake = ~known & (position <= last_token)

@@ -36,7 +36,7 @@ class TokenMixer(nnx.Module):
             raise TypeError(f"expected both a cache and a step, or neither, got no {missing}")
         self._check_spec(specs := cache.config.layers, layer)
         self._check_input(x, step.positions)
-        cache, y = self._paged(cache, step, layer, x)
+        cache, y = self._mix_with_cache(cache, step, layer, x)
         if isinstance(layer, jax.core.Tracer) and len(set(specs)) > 1:  # Too late to raise.
             y = jnp.where(jnp.array([spec == self.spec for spec in specs])[layer], y, jnp.nan)
         return cache, y.astype(x.dtype)
@@ -46,23 +46,19 @@ class TokenMixer(nnx.Module):
 
         `positions[..., T]` feed the rotary embedding alone. The default is 0 .. T-1.
         """
-        if x.ndim < 2:
-            raise ValueError(f"x must be [..., T, {self.features}], got {x.shape}")
-        positions = jnp.arange(x.shape[-2]) if positions is None else jnp.asarray(positions)
-        positions = jnp.broadcast_to(positions, x.shape[:-1])
-        self._check_input(x, positions)
+        positions = self._locate_tokens(x, positions)
         # A token that is not finite would reach the projections' gradients, whatever the loss. It
         # goes in as zeros, and the queries that see it get NaN afterwards.
         finite = is_finite(x)
-        y = self._cache_free(jnp.where(finite, x, 0), positions)
+        y = self._mix_without_cache(jnp.where(finite, x, 0), positions)
         return jnp.where(self._sees_only(finite), y, jnp.nan).astype(x.dtype)
 
-    def _paged(
+    def _mix_with_cache(
         self, cache: Cache, step: Step, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Cache, jax.Array]:
         raise NotImplementedError
 
-    def _cache_free(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         raise NotImplementedError
 
     def _sees_only(self, chosen: jax.Array) -> jax.Array:
@@ -70,6 +66,15 @@ class TokenMixer(nnx.Module):
         key = iota(chosen.shape[-2])[None]
         hidden = (key < self.spec.first_visible(key.T)) | (key > key.T)
         return (jnp.expand_dims(hidden, range(chosen.ndim - 2)) | chosen.mT).all(-1, keepdims=True)
+
+    def _locate_tokens(self, x: jax.Array, positions: ArrayLike | None) -> jax.Array:
+        """A position for each token of `x`."""
+        if x.ndim < 2:
+            raise ValueError(f"x must be [..., T, {self.features}], got {x.shape}")
+        positions = jnp.arange(x.shape[-2]) if positions is None else jnp.asarray(positions)
+        positions = jnp.broadcast_to(positions, x.shape[:-1])
+        self._check_input(x, positions)
+        return positions
 
     def _check_input(self, x: jax.Array, positions: jax.Array) -> None:
         if x.shape != (expected := (*positions.shape, self.features)):
