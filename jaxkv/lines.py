@@ -45,17 +45,31 @@ def read_lines(path_or_dash: Source) -> Iterator[tuple[int, str]]:
       ValueError: A line is not text, or has more than `MAX_LINE` characters.
       OSError: The file cannot be opened.
     """
+    for number, line in scan_lines(path_or_dash):
+        if isinstance(line, ValueError):
+            raise ValueError(f"{source_name(path_or_dash)}, line {number}: {line}")
+        yield number, line
+
+
+def scan_lines(path_or_dash: Source) -> Iterator[tuple[int, str | ValueError]]:
+    """As `read_lines`, but gives the error in place of a bad line, and goes on."""
     with _open_text(path_or_dash) as text:
         for number in itertools.count(1):
             try:
-                line = _checked(text.readline(MAX_LINE + 1))
+                line = rest = text.readline(MAX_LINE + 1)
+                while len(rest) > MAX_LINE and not rest.endswith("\n"):
+                    rest = text.readline(MAX_LINE + 1)
             except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
                 cause = error if isinstance(error, ValueError) else f"damaged gzip data ({error})"
                 raise ValueError(f"{source_name(path_or_dash)}, line {number}: {cause}") from None
             if not line:
                 return
-            # Any line may start with a mark, where files were joined.
-            line = line.removesuffix("\n").lstrip("\ufeff")
+            try:
+                # Any line may start with a mark, where files were joined.
+                line = _checked(line).removesuffix("\n").lstrip("\ufeff")
+            except ValueError as error:
+                yield number, error
+                continue
             if line and not line.isspace():
                 yield number, line
 
@@ -125,7 +139,7 @@ class _Peeked(io.RawIOBase):
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self.start = self._unread = stream.read(4)
+        self.start = self._unread = stream.readline(4)
 
     def readable(self) -> bool:
         return True

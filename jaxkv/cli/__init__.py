@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,9 +14,9 @@ import jax
 
 from jaxkv import CacheError
 from jaxkv.cli import chat, demo, doctor, generate, replay
+from jaxkv.cli.printing import complain
 
 _COMMANDS = (demo, generate, chat, replay, doctor)
-_USER_ERRORS = (ValueError, OSError, ImportError, CacheError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(subparsers)
     words = sys.argv[1:] if argv is None else list(argv)
     arguments = parser.parse_args(words or ["--help"])
+    if sys.stdout is None:  # Python would drop all that is printed.
+        complain("standard output is closed. To discard it, redirect it to /dev/null")
+        return 1
     if argv is None:
         _set_up_process(arguments.platform)
     try:
@@ -42,13 +46,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except _USER_ERRORS as error:
-        _say(_cause(error))
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        return 1
+    except (ValueError, ImportError, CacheError) as error:
+        complain(str(error))
         return 1
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        _say(f"out of memory: ask for a smaller model, pool or batch ({error!s:.200})")
+        complain(f"out of memory: ask for a smaller model, pool or batch ({error!s:.200})")
         return 1
 
 
@@ -57,20 +64,11 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename and error.strerror:
-        return f"{error.filename}: {error.strerror}"
-    return str(error)
-
-
-def _say(message: str) -> None:
-    print("jaxkv:", " ".join(message.splitlines()), file=sys.stderr)
-
-
 def _set_up_process(platform: str | None) -> None:
     if platform and not jax.config.values["jax_platforms"]:
         jax.config.update("jax_platforms", platform)
-    warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # Results and `--cache` are saved.
+    warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
     warnings.filterwarnings("always", ".*NaN", UserWarning)  # In a chat, for each reply.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -10,8 +10,6 @@ from jaxkv.cli import options, sampling
 from jaxkv.lines import read_lines
 from jaxkv.llm.results import PromptError
 
-Message = dict[str, str]
-
 
 def add_parser(subparsers: Any) -> None:
     summary = "talk to a model, and see the tokens that each turn reuses"
@@ -25,16 +23,15 @@ def run(arguments: argparse.Namespace) -> None:
     opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     with options.loaded(arguments) as llm:
         llm._tokenizer.require_template()
-        keywords = sampling.keywords(llm, arguments, [flags])
-        keywords["template_args"] = arguments.template_args
-        history: list[Message] = opening
+        keywords = sampling.to_keywords(flags, sampling.choose_base(llm, arguments))
+        history = opening
         for line in _typed() if is_live else (line.strip() for _, line in read_lines("-")):
             if line == "/new":
                 history = opening
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                stream = llm.stream(asked, **keywords)
+                stream = llm.stream(asked, template_args=arguments.template_args, **keywords)
             except ValueError as error:
                 cause = error.cause if isinstance(error, PromptError) else str(error)
                 if history is not opening:

@@ -1,17 +1,29 @@
 """`jaxkv generate`: continues or answers prompts."""
 
 import argparse
-import array
+import contextlib
+import itertools
+import os
 import sys
-import textwrap
-from typing import Any
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
-from jaxkv.cli import options, sampling, strict_json
-from jaxkv.lines import read_lines
-from jaxkv.llm.results import Completion, PromptError, Usage
-from jaxkv.request_files import FORMATS, Defaults, Request, read_requests
+from tqdm import tqdm
 
-_ECHOED_AS: dict[type, str] = {str: "prompt", list: "messages", array.array: "prompt_token_ids"}
+from jaxkv.cli import options, printing, sampling
+from jaxkv.cli.jobs import Job, read_jobs
+from jaxkv.cli.resuming import resume
+from jaxkv.cli.window import Window
+from jaxkv.llm.results import PromptError, Usage
+from jaxkv.request_files import FORMATS
+
+if TYPE_CHECKING:
+    from jaxkv.llm.llm import LLM
+
+_WINDOW = 1024  # Samples. It is enough to keep the batch full while a long one holds up the order.
 
 
 def add_parser(subparsers: Any) -> None:
@@ -28,124 +40,108 @@ def add_parser(subparsers: Any) -> None:
     add("--chat", action="store_true", help="send each text as a user's message")
     add("-n", type=options.positive, help="samples of each prompt")
     add("--json", action="store_true", help="print a line of JSON for each sample")
+    add("--output", type=Path, metavar="FILE", help="add those lines to FILE, but for any it has")
     add("--stats", action="store_true", help="print tokens, reuse and speed to standard error")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    flags, given = sampling.from_flags(arguments), _given(arguments)
-    defaults = Defaults(arguments.chat, arguments.system, arguments.template_args)
-    requests = [request.prepared(defaults) for request in given]
-    settings = [sampling.for_request(request, flags) for request in requests]
-    n = _common_n(requests, settings)
-    _refuse_unsupported(requests, arguments.keep_special_tokens)
-    prompts = [_plain(request.prompt) for request in requests]
-    args, salts = [r.template_args or None for r in requests], [r.salt for r in requests]
+def run(arguments: argparse.Namespace) -> int:
+    jobs, output = read_jobs(arguments), arguments.output and _check_output(arguments)
+    if output and output.exists():
+        jobs = resume(output, jobs)
+    # A mistake is found before the model is waited for. A pipe's second line may be long in coming.
+    may_stream = not (output or arguments.json) and all(map(os.path.isfile, arguments.file))
+    if not (first := list(itertools.islice(jobs, 2 if may_stream else 1))):
+        printing.complain(f"{output} already has every sample")
+        return 0
     with options.loaded(arguments) as llm:
-        keywords = sampling.keywords(llm, arguments, settings)
-        try:
-            if len(prompts) == n == 1 and not arguments.json:
-                for piece in llm.stream(
-                    prompts[0], template_args=args[0], salt=salts[0], **keywords
-                ):
-                    print(piece, end="", flush=True)
-                print()
-            else:
-                results = llm.generate(prompts, n=n, template_args=args, salt=salts, **keywords)
-                show, shown = (_print_json, given) if arguments.json else (_print_text, requests)
-                for index, (request, samples) in enumerate(zip(shown, results, strict=True)):
-                    show(index, request, samples)
-        except PromptError as error:
-            raise ValueError(f"{requests[error.index].where}: {error.cause}") from None
+        if may_stream and len(first) == first[0].n == 1:
+            usage, has_failed = _stream(llm, first[0], arguments), False
+        else:
+            with output.open("a") if output else contextlib.nullcontext(sys.stdout) as file:
+                usage, has_failed = _run_all(llm, itertools.chain(first, jobs), file, arguments)
         if arguments.stats:
-            print(_summary(llm.usage), file=sys.stderr)
+            print(_summarize(usage), file=sys.stderr)
+    return int(has_failed)
 
 
-def _given(arguments: argparse.Namespace) -> list[Request]:
-    if (uses := [*arguments.prompts, *arguments.file].count("-")) > 1:
-        raise ValueError(f"standard input can be read once, but - was given {uses} times")
-    given = [
-        _all_of_standard_input() if text == "-" else Request(text, f"prompt {number}")
-        for number, text in enumerate(arguments.prompts, 1)
-    ]
-    for path in arguments.file:
-        given += read_requests(path, arguments.format)
-    if not given:
-        raise ValueError("expected a PROMPT, - for standard input, or --file FILE; got none")
-    return given
+def _check_output(arguments: argparse.Namespace) -> Path:
+    path = arguments.output.expanduser()
+    if path == Path("-") or (path.exists() and not path.is_file()):
+        raise ValueError(f"--output must name a regular file, got {path}. --json prints the lines")
+    others = [*arguments.file, *filter(None, [arguments.cache])]
+    if any(os.path.realpath(os.path.expanduser(x)) == os.path.realpath(path) for x in others):
+        raise ValueError(f"--output must differ from --file and --cache, got {path} for both")
+    return options.writable("--output", path)
 
 
-def _all_of_standard_input() -> Request:
-    """Standard input as one prompt, without the blank lines at its ends."""
-    if not (lines := dict(read_lines("-"))):
-        raise ValueError("standard input must hold a prompt, got nothing")
-    text = "\n".join(lines.get(number, "") for number in range(min(lines), max(lines) + 1))
-    return Request(text, "standard input")
+def _stream(llm: "LLM", job: Job, arguments: argparse.Namespace) -> Usage:
+    keywords = sampling.to_keywords(job.settings, sampling.choose_base(llm, arguments))
+    keywords.pop("n", None)
+    if (pieces := _start(llm.stream, job, keywords)) is None:
+        raise ValueError(job.error)
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()
+    return llm.usage
 
 
-def _common_n(requests: list[Request], settings: list[sampling.Settings]) -> int:
-    """The number of samples of each prompt, which must be the same for all."""
-    first = settings[0].get("n", 1)
-    for request, own in zip(requests, settings, strict=True):
-        if own.get("n", 1) != first:
-            raise ValueError(
-                f'{request.where}: "n" must be {first}, as for the first request, '
-                f"got {own.get('n', 1)}. -n sets it for all"
-            )
-    return first
+def _run_all(
+    llm: "LLM", jobs: Iterable[Job], file: TextIO, arguments: argparse.Namespace
+) -> tuple[Usage, bool]:
+    """Returns what the run took, and whether any job could not run."""
+    base, is_only_job = sampling.choose_base(llm, arguments), threading.Event()
+    total, has_failed, start = Usage(), False, time.perf_counter()
+
+    def write(job: Job, request: Any) -> None:
+        nonlocal has_failed
+        samples = [] if request is None else request.result()
+        if arguments.json or arguments.output:
+            file.write(printing.format_records(job, samples))
+        elif job.index == 0 and len(samples) == 1 and is_only_job.wait(0.2):
+            file.write(f"{samples[0]}\n")
+        else:
+            file.write(printing.format_texts(job, samples))
+        file.flush()
+        bar.update(len(samples))
+        if job.error is None:
+            _add_usage(total, request.usage)
+        else:
+            has_failed = True
+            printing.complain(job.error)
+
+    size = max(_WINDOW, 4 * (arguments.max_seqs or 0))
+    with (
+        tqdm(desc="Generating", unit=" samples", leave=False, disable=file.isatty() or None) as bar,
+        Window(write, size, keeps_order=not arguments.output) as window,
+    ):
+        for job in jobs:
+            keywords = sampling.to_keywords(job.settings, base) | {"n": job.n}
+            window.add(job, _start(llm.submit, job, keywords))
+        if job.index == 0:
+            is_only_job.set()
+    total.seconds = time.perf_counter() - start - total.compile_seconds
+    return total, has_failed
 
 
-def _refuse_unsupported(requests: list[Request], keeps_special_tokens: bool) -> None:
-    for request in requests:
-        for name in request.unsupported:
-            remedy = "Remove it, to run without it"
-            if name == "skip_special_tokens":
-                if keeps_special_tokens:
-                    continue
-                remedy = "--keep-special-tokens does that for all lines"
-            raise ValueError(
-                f'{request.where}: "{name}" is not supported, and may change the output. {remedy}'
-            )
+def _start(call: Any, job: Job, keywords: dict[str, Any]) -> Any:
+    """What `call` gives for the job, or None if the job has an error, or gets one here."""
+    try:
+        return None if job.error else call(job.prompt, **keywords)
+    except ValueError as error:
+        job.error = f"{job.where}: {error.cause if isinstance(error, PromptError) else error}"
+        return None
 
 
-def _plain(prompt: Any) -> Any:
-    return prompt.tolist() if isinstance(prompt, array.array) else prompt
+def _add_usage(total: Usage, usage: Usage) -> None:
+    total.prompt_tokens += usage.prompt_tokens
+    total.cached_tokens += usage.cached_tokens
+    total.new_tokens += usage.new_tokens
+    total.peak_blocks = max(total.peak_blocks, usage.peak_blocks)
+    total.compile_seconds = max(total.compile_seconds, usage.compile_seconds)
+    total.first_token_seconds = total.first_token_seconds or usage.first_token_seconds
 
 
-def _title(prompt: Any) -> str:
-    if not isinstance(prompt, list):
-        return str(_plain(prompt))
-    content = prompt[-1].get("content") or ""
-    parts = content if isinstance(content, list) else [content]
-    return " ".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in parts)
-
-
-def _print_text(index: int, request: Request, samples: list[Completion]) -> None:
-    title = textwrap.shorten(_title(request.prompt), 70, placeholder=" ...")
-    name = index + 1 if request.custom_id is None else request.custom_id
-    for number, text in enumerate(samples, 1):
-        which = f" ({number} of {len(samples)})" if len(samples) > 1 else ""
-        gap = "\n" if index or number > 1 else ""
-        print(f"{gap}[{name}] {title}{which}\n{text}")
-
-
-def _print_json(index: int, request: Request, samples: list[Completion]) -> None:
-    for number, text in enumerate(samples):
-        record = {
-            "index": index,
-            "sample": number,
-            **({} if request.custom_id is None else {"custom_id": request.custom_id}),
-            _ECHOED_AS[type(request.prompt)]: _plain(request.prompt),
-            "text": text,
-            "finish": text.finish.name.lower(),
-            "prompt_tokens": text.prompt_tokens,
-            "cached_tokens": text.cached_tokens,
-            "tokens": text.tokens,
-            "logprobs": text.logprobs,
-        }
-        print(strict_json.dumps(record))
-
-
-def _summary(usage: Usage) -> str:
+def _summarize(usage: Usage) -> str:
     return (
         f"{usage.prompt_tokens:,} prompt tokens, {usage.cached_tokens:,} reused; "
         f"{usage.new_tokens:,} new in {usage.seconds:.2f} s, {usage.tokens_per_second:.1f} "

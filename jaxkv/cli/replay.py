@@ -12,28 +12,24 @@ from typing import Any
 from tqdm import tqdm
 
 from jaxkv import plots
-from jaxkv.cli import strict_json
 from jaxkv.cli.layers import layer_list
-from jaxkv.cli.options import add_template_args, positive, writable
+from jaxkv.cli.options import add_command, add_template_args, positive, writable
+from jaxkv.cli.printing import to_json
 from jaxkv.config import KV_DTYPES, CacheConfig, state_bytes
 from jaxkv.layers import FullAttention, LayerSpec, RecurrentState
 from jaxkv.lines import source_name
 from jaxkv.replay.engine import Outcome, replay
 from jaxkv.replay.stand_ins import unbounded_blocks
 from jaxkv.replay.trace import Trace, spooled
-from jaxkv.request_files import FORMATS, Defaults, FinalTurn, Request, read_requests
+from jaxkv.request_files import FORMATS, Defaults, RequestLine, read_requests
 
 _SWEEP_STEPS, _SWEEP_MAX_BLOCKS = 8, 2**22
 _DEFAULT_CHECKPOINTS = 128  # What a cache of 64 slots keeps by default.
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "replay",
-        help="show what pools of several sizes keep of a request trace",
-        description="Runs a trace's prompts through the cache, one at a time and without K and V, "
-        "and prints the hit rate and the evictions of each pool.",
-    )
+    summary = "show the hits and the evictions of pools of several sizes on a request trace"
+    parser = add_command(subparsers, "replay", summary, run)
     add = parser.add_argument
     add(
         "trace",
@@ -73,7 +69,7 @@ def add_parser(subparsers: Any) -> None:
     add_template_args(parser)
     add("--json", action="store_true", help="print one JSON object instead of a table")
     add("--plot", type=Path, metavar="FILE", help="draw hit rate against memory: .png, .svg, .pdf")
-    parser.set_defaults(run=run, platform="cpu")  # Such small loops gain nothing elsewhere.
+    parser.set_defaults(platform="cpu")  # Such small loops gain nothing elsewhere.
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -104,7 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
         del report["checkpoint_bytes"]
         for pool in report["pools"]:
             del pool["num_checkpoints"]
-    print(strict_json.dumps(report, indent=2) if arguments.json else _table(report))
+    print(to_json(report, indent=2) if arguments.json else _table(report))
     if plot:
         _plot(report).savefig(plot, dpi=150)
 
@@ -130,7 +126,9 @@ def _layers(model: str | None, revision: str | None) -> Sequence[LayerSpec]:
     return load_layers(model, revision)
 
 
-def _tokenized(requests: Iterable[Request], arguments: argparse.Namespace) -> Iterator[Request]:
+def _tokenized(
+    requests: Iterable[RequestLine], arguments: argparse.Namespace
+) -> Iterator[RequestLine]:
     """The requests with ids for their texts. The tokenizer is fetched only if there is one."""
 
     @functools.cache
@@ -140,25 +138,22 @@ def _tokenized(requests: Iterable[Request], arguments: argparse.Namespace) -> It
         return Tokenizer.load(arguments.model, arguments.revision)
 
     defaults = Defaults(arguments.chat, template_args=arguments.template_args)
-    for given in requests:
-        if not isinstance(given.prompt, str | list):
-            yield given
+    for line in requests:
+        if not isinstance(line.prompt, str | list):
+            yield line
             continue
-        if arguments.model is None:
-            raise ValueError(
-                f"{given.where}: the prompt is text ({reprlib.repr(given.prompt)}), which needs a "
-                "tokenizer. Pass --model, or give token ids"
-            )
-        if given.final_turn is FinalTurn.UNKNOWN:  # A log holds what a server was sent.
-            given = dataclasses.replace(given, final_turn=FinalTurn.HISTORY)
-        request = given.prepared(defaults)
         try:
-            ids = given.prompt and tokenizer().encode(request.prompt, request.template_args)
+            if arguments.model is None:
+                raise ValueError(
+                    f"the prompt is text ({reprlib.repr(line.prompt)}), which needs a tokenizer. "
+                    "Pass --model, or give token ids"
+                )
+            prompt, template_args = line.apply_defaults(defaults, is_trace=True)
+            if not (ids := line.prompt and tokenizer().encode(prompt, template_args)):
+                raise ValueError("the prompt must not be empty")
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{given.where}: the prompt cannot be tokenized: {error}") from error
-        if not ids:
-            raise ValueError(f"{given.where}: the prompt must not be empty")
-        yield dataclasses.replace(request, prompt=array.array("i", ids))
+            raise ValueError(f"{line.where}: {error}") from error
+        yield dataclasses.replace(line, prompt=array.array("i", ids))
 
 
 def _summary(

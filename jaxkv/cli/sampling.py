@@ -3,23 +3,35 @@
 import argparse
 import dataclasses
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxkv import Sampling
 from jaxkv.checks import MAX_SAMPLES, whole_number
 from jaxkv.cli.options import positive
-from jaxkv.request_files import Request
 from jaxkv.sampling.parameters import GREEDY, per_request
 
 if TYPE_CHECKING:
     from jaxkv.llm.llm import LLM
 
-Settings = dict[str, Any]  # Fields of `Sampling`, and "max_new_tokens", "n", "seed" and "stop".
+# Keywords of `LLM.submit`, but with the fields of `Sampling` in place of `sampling`.
+Keywords = dict[str, Any]
 
 _MAX_NEW_TOKENS = 256
-_FIELDS = [field.name for field in dataclasses.fields(Sampling)]
+_FIELDS = {field.name: field for field in dataclasses.fields(Sampling)}
 _IMPLY_SAMPLING = ("top_k", "top_p", "min_p", "seed")
+_HELP = {
+    "temperature": "default: 1 with --top-k, --top-p, --min-p or --seed, or else 0",
+    "top_k": "keep the N likeliest tokens",
+    "top_p": "keep the likeliest tokens that add up to X",
+    "min_p": "keep those X times as likely as the likeliest",
+    "repetition_penalty": "above 1, disfavours tokens seen",
+    "presence_penalty": "taken from the logits of tokens made",
+    "frequency_penalty": "the same, for each time they were",
+    "min_tokens": "pick no stop token before so many",
+}
+# Odd and far from any small number, so that the lines of seed 0 are not those of seed 1, shifted.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -30,90 +42,68 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="start from the settings in the model's generation_config.json",
     )
-    add("--temperature", type=float, metavar="T", help="default: 1 with one of the next four, or 0")
-    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
-    add("--min-p", type=float, metavar="P", help="keep those P times as likely as the likeliest")
-    add("--seed", type=int, help="make the samples repeatable")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1, disfavours tokens seen")
-    add("--presence-penalty", type=float, metavar="X", help="taken from the logits of tokens made")
-    add("--frequency-penalty", type=float, metavar="X", help="the same, for each time they were")
-    add("--min-tokens", type=int, metavar="N", help="pick no stop token before so many")
+    for name, field in _FIELDS.items():
+        kind, metavar = (int, "N") if isinstance(field.default, int) else (float, "X")
+        add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=_HELP.get(name))
+    add("--seed", type=int, metavar="N", help="make the samples repeatable")
     add("--stop", action="append", metavar="TEXT", help="end before TEXT; may be repeated")
     add("--keep-special-tokens", action="store_true", help="show them in the text")
 
 
-def from_flags(arguments: argparse.Namespace) -> Settings:
+def from_flags(arguments: argparse.Namespace) -> Keywords:
     """The settings that flags gave, checked before the model is waited for."""
     names = (*_FIELDS, "max_new_tokens", "n", "seed", "stop")
-    return _checked({k: v for k, v in vars(arguments).items() if k in names and v is not None})
+    flags = {name: v for name, v in vars(arguments).items() if name in names and v is not None}
+    _check(flags)
+    return flags | {"skip_special_tokens": not arguments.keep_special_tokens}
 
 
-def for_request(request: Request, flags: Settings) -> Settings:
+def for_line(own: Mapping[str, Any], flags: Keywords, index: int) -> Keywords:
     """A line's own settings, where no flag overrides them. Of two limits, the lower holds."""
-    own = dict(request.settings)
-    if not own:
-        return flags
+    own = dict(own)
     if own.get("top_k") == -1:  # As vLLM writes "all".
         own["top_k"] = 0
     if type(own.get("seed")) is int:  # OpenAI's may be negative.
         own["seed"] %= 2**64
-    try:
-        settings = _checked(own) | flags
-    except ValueError as error:
-        raise ValueError(f"{request.where}: {error}") from None
+    _check(own)
+    settings = own | flags
     if "max_new_tokens" in own:
         settings["max_new_tokens"] = min(own["max_new_tokens"], settings["max_new_tokens"])
+    if "seed" in flags:  # A line's numbers depend on its place, and not on what else is run.
+        settings["seed"] = (flags["seed"] + index * _SEED_STRIDE) % 2**64
     return settings
 
 
-def keywords(llm: "LLM", arguments: argparse.Namespace, each: Sequence[Settings]) -> dict[str, Any]:
-    """The keywords of `LLM.generate` or `stream`, for prompts that have `each` one's settings."""
-    base = llm.checkpoint_sampling if arguments.checkpoint_sampling else GREEDY
-    samplings = [_sampling(base, settings) for settings in each]
-    fields = {name: _one_or_each([getattr(s, name) for s in samplings]) for name in _FIELDS}
-    seeds = [settings.get("seed") for settings in each]
-    has_own_seeds = len(seeds) > 1 and any(seed != arguments.seed for seed in seeds)
-    return {
-        "max_new_tokens": _one_or_each([s.get("max_new_tokens", _MAX_NEW_TOKENS) for s in each]),
-        "sampling": Sampling(**fields),
-        "seed": seeds if has_own_seeds else seeds[0],
-        "stop": _one_or_each([settings.get("stop", []) for settings in each]) or None,
-        "skip_special_tokens": not arguments.keep_special_tokens,
-    }
+def choose_base(llm: "LLM", arguments: argparse.Namespace) -> Sampling:
+    """What holds where neither a flag nor a line says otherwise."""
+    return llm.checkpoint_sampling if arguments.checkpoint_sampling else GREEDY
 
 
-def _sampling(base: Sampling, settings: Settings) -> Sampling:
+def to_keywords(settings: Keywords, base: Sampling) -> Keywords:
+    """The keywords of `LLM.submit` or `stream`."""
+    keywords = {"max_new_tokens": _MAX_NEW_TOKENS} | settings
+    fields = {name: keywords.pop(name) for name in _FIELDS if name in settings}
     asks = settings.get("n", 1) > 1 or any(name in settings for name in _IMPLY_SAMPLING)
     if asks and not base.temperature:
-        base = base.replace(temperature=1.0)
-    return base.replace(**{name: settings[name] for name in _FIELDS if name in settings})
+        fields.setdefault("temperature", 1.0)
+    return keywords | {"sampling": base.replace(**fields)}
 
 
-def _one_or_each(values: list[Any]) -> Any:
-    return values[0] if all(value == values[0] for value in values) else values
-
-
-def _checked(settings: Mapping[str, Any]) -> Settings:
-    checked = dict(settings)
+def _check(settings: Keywords) -> None:
+    """Raises a `ValueError` for a bad value. `LLM` would take a list as one for each prompt."""
     try:
         for name, value in settings.items():
             if name == "stop":
-                checked[name] = _stop_strings(value)
-            elif name == "n":
-                whole_number(name, value, most=MAX_SAMPLES)
+                stops = value if isinstance(value, list) else [value]
+                if not all(stop and isinstance(stop, str) for stop in stops):
+                    got = reprlib.repr(value)
+                    raise ValueError(f"stop must be strings that are not empty, got {got}")
             elif name not in _FIELDS:
-                whole_number(name, value, least=0 if name == "seed" else 1)
+                most = MAX_SAMPLES if name == "n" else 2**64 - 1
+                whole_number(name, value, 0 if name == "seed" else 1, most)
             elif type(value) not in (int, float) or (type(value) is int and abs(value) >= 2**31):
                 raise ValueError(f"{name} must be a number below 2**31, got {reprlib.repr(value)}")
-        per_request(_sampling(GREEDY, checked), 1)
+        if fields := {name: settings[name] for name in _FIELDS if name in settings}:
+            per_request(Sampling(**fields), 1)
     except TypeError as error:
         raise ValueError(str(error)) from None
-    return checked
-
-
-def _stop_strings(value: Any) -> list[str]:
-    stops = [value] if isinstance(value, str) else value
-    if not isinstance(stops, list) or not all(stop and isinstance(stop, str) for stop in stops):
-        raise ValueError(f"stop must be strings that are not empty, got {reprlib.repr(value)}")
-    return stops

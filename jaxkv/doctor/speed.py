@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv._xla.loops import fori_loop
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.attention import Options, choose_backend
 from jaxkv.doctor.scene import Scene, narrow_dtype
 from jaxkv.layers import FullAttention
@@ -37,7 +38,7 @@ class Times(NamedTuple):
 
 
 def workloads(placement: Placement) -> list[Workload]:
-    if placement.platform == "cpu":
+    if _is_slow(placement):
         return [Workload(16, 2048), Workload(1, 1024, is_prefill=True)]
     return [Workload(64, 2048), Workload(1, 32_768), Workload(1, 2048, is_prefill=True)]
 
@@ -71,14 +72,19 @@ def times_of(workload: Workload) -> Times:
     def read(least: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return jnp.maximum(jnp.maximum(k, v), least).sum(dtype=jnp.float32).astype(dtype) * 1e-9
 
-    # A loop on the device leaves Python out of the time. A CPU's calls are too slow to need one.
-    seconds = functools.partial(_seconds, calls=1 if placement.platform == "cpu" else 20)
+    # A loop on the device leaves Python out of the time. Slow calls need none.
+    seconds = functools.partial(_seconds, calls=1 if _is_slow(placement) else 20)
     plan = jax.jit(Scene.plan, static_argnums=1)(scene, backend)
     rest = scene._replace(pages=None, q=None)  # type: ignore[arg-type]  # These two are donated.
     paged_time = seconds(paged, (scene.pages, scene.q), rest, plan)
     queries, k, v = (jnp.tile(x, (rows, 1, 1, 1)) for x in (q, *kv))
     read_time = seconds(read, jnp.zeros((), dtype), k, v)
     return Times(paged_time, seconds(dense, queries, k, v), read_time, k.nbytes + v.nbytes)
+
+
+def _is_slow(placement: Placement) -> bool:
+    """Whether one layer outlasts a return to Python by far."""
+    return tuning_for(placement.platform).runs_steps_in_phases
 
 
 def _seconds(work: Callable[..., Any], carry: Any, *arguments: Any, calls: int) -> float:

@@ -19,7 +19,7 @@ from jaxkv.config import CacheConfig, checkpoint_count
 from jaxkv.layers import LayerSpec
 from jaxkv.placement import Placement
 from jaxkv.replay.stand_ins import stand_in_config
-from jaxkv.replay.trace import BATCH_REQUESTS, BATCH_TOKENS, Prompts, Trace
+from jaxkv.replay.trace import BATCH_REQUESTS, BATCH_TOKENS, Trace, TraceBatch
 
 _CHUNK_BLOCKS = 512  # A prefill is trimmed after so many blocks, or sooner if the pool is small.
 _STEP_BLOCKS = 16  # The blocks of one step. Padding costs time, and most prompts are short.
@@ -86,8 +86,8 @@ def _largest_chunks(config: CacheConfig, lengths: np.ndarray, blocks: int) -> np
 
 
 def _padded(
-    prompts: Prompts, chunks: np.ndarray, config: CacheConfig
-) -> tuple[Prompts, np.ndarray]:
+    prompts: TraceBatch, chunks: np.ndarray, config: CacheConfig
+) -> tuple[TraceBatch, np.ndarray]:
     """The prompts that fit and their chunks, padded so that all batches share one program."""
 
     def pad(values: np.ndarray, size: int = BATCH_REQUESTS) -> np.ndarray:
@@ -97,11 +97,11 @@ def _padded(
     starts, lengths, salts = (
         pad(x[fits]) for x in (prompts.starts, prompts.lengths, prompts.salts)
     )
-    return Prompts(tokens, starts, lengths, salts), pad(chunks[fits])
+    return TraceBatch(tokens, starts, lengths, salts), pad(chunks[fits])
 
 
 @functools.partial(jax.jit, donate_argnames="state")
-def _serve_all(state: BlockState, prompts: Prompts, chunks: jax.Array) -> BlockState:
+def _serve_all(state: BlockState, prompts: TraceBatch, chunks: jax.Array) -> BlockState:
     """Admits, prefills and releases each prompt in turn, trimming after each of its chunks."""
     slot, longest = jnp.zeros(1, jnp.int32), state.config.max_seq_len
     step = min(_STEP_BLOCKS * state.config.block_size, longest)

@@ -4,7 +4,7 @@ import reprlib
 from typing import Any
 
 from jaxkv.request_files import batches, conversations, prompts
-from jaxkv.request_files.request import Fields, FinalTurn, Request, has_system
+from jaxkv.request_files.request import Fields, FinalTurn, RequestLine, has_system
 
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _SWITCHES = ("continue_final_message", "add_generation_prompt", "enable_thinking")
@@ -63,7 +63,7 @@ _NO_VARIABLES = {
 }
 
 
-def from_object(line: Fields, where: str, is_trace: bool) -> Request:
+def from_object(line: Fields, where: str, is_trace: bool) -> RequestLine:
     """The request on a line of a batch file, a data set or a server's log."""
     fields = batches.present(line)
     is_batch = isinstance(line.get("body"), dict) and fields.keys().isdisjoint(prompts.FIELDS)
@@ -90,7 +90,7 @@ def from_object(line: Fields, where: str, is_trace: bool) -> Request:
     settings, unsupported = _settings(fields, line if is_batch else fields)
     final_turn = FinalTurn.HISTORY if is_batch else _final_turn(fields, source)
     custom_id = line.get("custom_id")
-    return Request(prompt, where, args, final_turn, salt, custom_id, settings, unsupported)
+    return RequestLine(prompt, where, args, final_turn, salt, custom_id, settings, unsupported)
 
 
 def _final_turn(fields: Fields, source: str) -> FinalTurn:

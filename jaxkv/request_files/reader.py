@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxkv.lines import Source, parse_json, read_lines, source_name
+from jaxkv.lines import Source, parse_json, scan_lines, source_name
 from jaxkv.request_files import fields, ids, prompts
-from jaxkv.request_files.request import Request
+from jaxkv.request_files.request import BadLine, RequestLine
 
 FORMATS = ("auto", "text", "jsonl", "ids")
 
@@ -18,7 +18,7 @@ _SURELY_DATA = re.compile(r'\s*+(?:\{\s*+"\w++"\s*+:|\[?\d++(?:[\s,;]++\d++){2,}
 
 def read_requests(
     source: Source, format: str = "auto", *, is_trace: bool = False
-) -> Iterator[Request]:
+) -> Iterator[RequestLine]:
     """The request on each line of a file, or of standard input for "-".
 
     Args:
@@ -30,35 +30,41 @@ def read_requests(
     Raises:
       ValueError: A line is bad, which the message names, or there is none.
     """
-    requests = _requests(source, format, is_trace)
-    if (first := next(requests, None)) is None:
-        raise ValueError(f"{source_name(source)} must hold at least one prompt, got none")
-    yield first
-    yield from requests
+    for line in scan_requests(source, format, is_trace=is_trace):
+        if isinstance(line, BadLine):
+            raise ValueError(line.error)
+        yield line
 
 
-def _requests(source: Source, format: str, is_trace: bool) -> Iterator[Request]:
-    name = source_name(source)
+def scan_requests(
+    source: Source, format: str = "auto", *, is_trace: bool = False
+) -> Iterator[RequestLine | BadLine]:
+    """As `read_requests`, but raises only for a fault of the whole file."""
+    name, is_empty = source_name(source), True
     suffix, is_guess = Path(name.lower().removesuffix(".gz")).suffix, format == "auto"
-    for number, line in read_lines(source):
+    for number, line in scan_lines(source):
         where = f"{name}, line {number}"
+        if isinstance(line, ValueError):
+            is_empty = False
+            yield BadLine(f"{where}: {line}")
+            continue
         if format == "auto":
             format = _guess(name, suffix, line, is_trace)
         if format == "ids" and not line.strip(ids.PADDING):
             continue
-        if format == "text" and is_guess and _SURELY_DATA.match(line):
-            raise ValueError(
+        is_empty = False
+        if format != "text":
+            may_be_text = is_guess and suffix not in _JSON_SUFFIXES
+            yield _parse(line, where, format, is_trace, may_be_text)
+        elif is_guess and _SURELY_DATA.match(line):
+            yield BadLine(
                 f"{where}: expected text, to judge by the file's name and first line, got JSON or "
                 "token ids. Remove any heading, or say what the lines are with --format"
             )
-        try:
-            request = _request(line, where, format, is_trace)
-        except ValueError as error:
-            if is_guess and suffix not in _JSON_SUFFIXES and not _SURELY_DATA.match(line):
-                hint = "If the lines are plain text, pass --format text"
-                raise ValueError(f"{error}. {hint}") from None
-            raise
-        yield request
+        else:
+            yield RequestLine(line if is_trace else line.strip(), where)
+    if is_empty:
+        raise ValueError(f"{name} must hold at least one prompt, got none")
 
 
 def _guess(name: str, suffix: str, first_line: str, is_trace: bool) -> str:
@@ -78,16 +84,18 @@ def _guess(name: str, suffix: str, first_line: str, is_trace: bool) -> str:
     return "jsonl" if suffix in _JSON_SUFFIXES or _STARTS_OBJECT.match(first_line) else "text"
 
 
-def _request(line: str, where: str, format: str, is_trace: bool) -> Request:
-    if format == "text":
-        return Request(line if is_trace else line.strip(), where)
-    is_row = format == "ids" and not line.lstrip().startswith("[")
-    value = None if is_row else parse_json(line.strip(), where)
+def _parse(
+    line: str, where: str, format: str, is_trace: bool, may_be_text: bool
+) -> RequestLine | BadLine:
+    value = None
     try:
-        if isinstance(value, dict):
+        if format == "ids" and not line.lstrip().startswith("["):
+            return RequestLine(ids.from_row(line), where)
+        if isinstance(value := parse_json(line.strip(), where), dict):
             return fields.from_object(value, where, is_trace)
-        return Request(
-            ids.from_row(line) if is_row else prompts.from_value(value, "the line"), where
-        )
+        return RequestLine(prompts.from_value(value, "the line"), where)
     except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
+        message = f"{where}: {str(error).removeprefix(f'{where}: ')}"
+        if may_be_text and not _SURELY_DATA.match(line):
+            message += ". If the lines are plain text, pass --format text"
+        return BadLine(message, value.get("custom_id") if isinstance(value, dict) else None)

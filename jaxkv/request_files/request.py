@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 Fields = dict[str, Any]  # A JSON object.
 Messages = list[dict[str, Any]]  # The tokenizer checks their fields.
@@ -35,8 +35,15 @@ class Defaults(NamedTuple):
     template_args: Mapping[str, Any] | None = None
 
 
+class BadLine(NamedTuple):
+    """A line that cannot be run."""
+
+    error: str  # It starts with the file's name and the line's number.
+    custom_id: Any = None
+
+
 @dataclasses.dataclass(frozen=True)
-class Request:
+class RequestLine:
     """One line of a file.
 
     Attributes:
@@ -59,50 +66,52 @@ class Request:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     unsupported: tuple[str, ...] = ()
 
-    def prepared(self, defaults: Defaults) -> Self:
-        """The request with exactly the prompt and the template arguments to be tokenized."""
+    def apply_defaults(self, defaults: Defaults, is_trace: bool = False) -> tuple[Any, Fields]:
+        """Exactly the prompt and the template arguments to be tokenized.
+
+        A trace holds what a server was sent, so there an unknown final turn is history.
+        """
         prompt = self.prompt
         if isinstance(prompt, str) and defaults != Defaults():
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, str) and self.template_args:
             raise ValueError(
-                f'{self.where}: "{next(iter(self.template_args))}" is for the chat template, but '
-                "the prompt is plain text. Pass --chat to send it as a user's message"
+                f'"{next(iter(self.template_args))}" is for the chat template, but the prompt is '
+                "plain text. Pass --chat to send it as a user's message"
             )
         if not isinstance(prompt, list):
-            return self
+            return prompt, {}
         args = {**(defaults.template_args or {}), **self.template_args}
         says_how_to_end = args.get("continue_final_message") or "add_generation_prompt" in args
         if prompt[-1].get("role") == "assistant" and not says_how_to_end:
             if self.final_turn is FinalTurn.REPLY:
-                prompt = self._before_reply(prompt)
+                prompt = _drop_reply(prompt)
             elif self.final_turn is FinalTurn.PREFILL:
                 args.setdefault("continue_final_message", True)
-            elif self.final_turn is FinalTurn.UNKNOWN:
+            elif self.final_turn is FinalTurn.UNKNOWN and not is_trace:
                 raise ValueError(
-                    f"{self.where}: the messages end in the assistant's turn. To have it answered "
-                    "anew, remove it, as with `jq -c 'del(.messages[-1])'`. To go on from it, pass "
+                    "the messages end in the assistant's turn. To have it answered anew, remove "
+                    "it, as with `jq -c 'del(.messages[-1])'`. To go on from it, pass "
                     "--template-args '{\"continue_final_message\": true}', and for a new turn "
                     "after it, '{\"add_generation_prompt\": true}'"
                 )
         if defaults.system is not None and not has_system(prompt):
             prompt = [{"role": "system", "content": defaults.system}, *prompt]
-        return dataclasses.replace(self, prompt=prompt, template_args=args)
-
-    def _before_reply(self, messages: Messages) -> Messages:
-        asking = [
-            index for index, message in enumerate(messages) if message.get("role") != "assistant"
-        ]
-        if not asking:
-            raise ValueError(f"{self.where}: expected a turn before the assistant's, got none")
-        # The text names no line, so that Python shows it once.
-        warnings.warn(
-            "where a data set's conversation ends in the assistant's turn, that turn is taken as "
-            "the answer and left out",
-            stacklevel=3,
-        )
-        return messages[: asking[-1] + 1]
+        return prompt, args
 
 
 def has_system(messages: Messages) -> bool:
     return messages[0].get("role") in ("system", "developer")
+
+
+def _drop_reply(messages: Messages) -> Messages:
+    asking = [index for index, turn in enumerate(messages) if turn.get("role") != "assistant"]
+    if not asking:
+        raise ValueError("expected a turn before the assistant's, got none")
+    # The text names no line, so that Python shows it once.
+    warnings.warn(
+        "where a data set's conversation ends in the assistant's turn, that turn is taken as the "
+        "answer and left out",
+        stacklevel=3,
+    )
+    return messages[: asking[-1] + 1]

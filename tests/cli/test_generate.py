@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxkv import Sampling
-from jaxkv.cli import strict_json
+from jaxkv.cli.printing import to_json
 from tests.llm import tiny
 from tests.llm.tiny import user
 
@@ -102,8 +102,8 @@ def test_a_batch_line_is_sampled_as_it_asks(on_tiny, llm):
     data = jsonl(batch("hot", prompt="hi", temperature=9, max_tokens=99, n=2))
     got = records(on_tiny("generate", "--file", "-", "--json", "--temperature", 0, stdin=data))
     assert [r["tokens"] for r in got] == [greedy.tokens] * 2
-    code, _, err = on_tiny("generate", "hi", "--file", "-", stdin=data)
-    assert code == 1 and 'line 1: "n" must be 1' in err
+    got = records(on_tiny("generate", "hi", "--file", "-", "--json", stdin=data))
+    assert [(r["index"], r["sample"]) for r in got] == [(0, 0), (1, 0), (1, 1)]
 
 
 def test_only_lines_of_one_salt_share(on_tiny):
@@ -181,7 +181,7 @@ def test_json_is_valid_whatever_a_line_holds(on_tiny):
     data = jsonl({"custom_id": "\udc80😀", "messages": [user("hi") | {"weight": np.nan}]})
     (got,) = records(on_tiny("generate", "--file", "-", "--json", stdin=data))
     assert (got["custom_id"], got["messages"][0]["weight"]) == ("\ufffd😀", None)
-    assert strict_json.dumps({"\ud800": [-np.inf, 0.5]}) == '{"\\ufffd": [null, 0.5]}'
+    assert to_json({"\ud800": [-np.inf, 0.5]}) == '{"\\ufffd": [null, 0.5]}'
 
 
 def test_a_dash_is_all_of_standard_input(on_tiny):
@@ -189,34 +189,43 @@ def test_a_dash_is_all_of_standard_input(on_tiny):
     assert records(on_tiny("generate", "-", "--json", stdin=data))[0]["prompt"] == "one\n\n  two"
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ('{"prompt": "a"', "expected one JSON value"),
-        ('{"prompt": "a", "suffix": "b"}', '"suffix" changes the prompt'),
-        ('{"body": {"prompt": "a", "temperature": NaN}}', "temperature must be finite"),
-        ('{"body": {"prompt": "a", "top_p": [0.5]}}', "top_p must be a number"),
-        ('{"body": {"prompt": "a", "max_tokens": "9"}}', "max_new_tokens must be an integer"),
-        ('{"body": {"prompt": "a", "stop": [3]}}', "stop must be strings"),
-        ('{"messages": [{"role": "user"}]}', "a message must be like"),
-        ('{"body": {"prompt": "a", "logit_bias": {"7": 1}}}', '"logit_bias" is not supported'),
-        ('{"prompt": "a", "tool_choice": "required"}', '"tool_choice" is not supported'),
-        ('{"prompt": "a", "n": 1000000000}', "n must be at most 65,536"),
-        ('{"messages": ' + "[" * 10**5, "JSON must be nested at most 64 deep"),
-        (json.dumps({"messages": [SYSTEM], "tools": [{"name": "f"}]}), "the chat template has no"),
-        ('{"messages": []}', "a conversation must have at least one message"),
-        ('"\\ud800"', "character 1 is not valid Unicode"),
-        (json.dumps("a" * 2000), "it must be shorter than max_seq_len=1024, got 2002 tokens"),
-    ],
-    ids=lambda value: value[:30],
-)
-@pytest.mark.parametrize("before", ["", '{"prompt": "fine"}'])
-def test_a_bad_line_is_named(on_tiny, tmp_path, before, line, message):
-    path = tmp_path / "prompts.jsonl"
-    path.write_text(f"{before}\n\n{line}\n")
+BAD_LINES = [
+    ('{"prompt": "a"', "expected one JSON value"),
+    ('{"custom_id": "mine", "prompt": "a", "suffix": "b"}', '"suffix" changes the prompt'),
+    ('{"body": {"prompt": "a", "temperature": NaN}}', "temperature must be finite"),
+    ('{"body": {"prompt": "a", "top_p": [0.5]}}', "top_p must be a number"),
+    ('{"body": {"prompt": "a", "max_tokens": "9"}}', "max_new_tokens must be an integer"),
+    ('{"body": {"prompt": "a", "stop": [3]}}', "stop must be strings"),
+    ('{"messages": [{"role": "user"}]}', "a message must be like"),
+    ('{"body": {"prompt": "a", "logit_bias": {"7": 1}}}', '"logit_bias" is not supported'),
+    ('{"prompt": "a", "tool_choice": "required"}', '"tool_choice" is not supported'),
+    ('{"prompt": "a", "n": 1000000000}', "n must be at most 65,536"),
+    ('{"messages": ' + "[" * 10**5, "JSON must be nested at most 64 deep"),
+    (json.dumps({"messages": [SYSTEM], "tools": [{"name": "f"}]}), "the chat template has no"),
+    ('{"messages": []}', "a conversation must have at least one message"),
+    ('"\\ud800"', "character 1 is not valid Unicode"),
+    (json.dumps("a" * 2000), "it must be shorter than max_seq_len=1024, got 2002 tokens"),
+    ("caf\udce9", "column 4 is not UTF-8"),
+    ("a" * 400_001, "a line must have at most 200,000 characters"),
+]
+
+
+def test_a_bad_line_is_named_and_the_others_run(on_tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxkv.lines.MAX_LINE", 200_000)
+    path, (lines, messages) = tmp_path / "prompts.jsonl", zip(*BAD_LINES, strict=True)
+    path.write_text("\n".join(['"fine"', "", *lines, '"fine"']), errors="surrogateescape")
+    code, out, err = on_tiny("generate", "--file", path, "--json")
+    first, *bad, last = map(json.loads, out.splitlines())
+    assert code == 1 and first["tokens"] == last["tokens"] and last["index"] == len(lines) + 1
+    assert err.splitlines() == [f"jaxkv: {record['error']}" for record in bad]
+    for index, (record, message) in enumerate(zip(bad, messages, strict=True), 1):
+        assert (record["index"], record["finish"]) == (index, "error")
+        assert record["error"].startswith(f"{path}, line {index + 2}: {message}")
+    assert bad[1]["custom_id"] == "mine"
+
+    path.write_text(lines[0])
     code, out, err = on_tiny("generate", "--file", path)
-    assert (code, out, err.count("\n")) == (1, "", 1)
-    assert err.startswith(f"jaxkv: {path}, line 3: {message}")
+    assert (code, out, err.count("\n")) == (1, "", 1) and f"line 1: {messages[0]}" in err
 
 
 @pytest.mark.parametrize(
@@ -240,6 +249,11 @@ def test_a_bad_line_is_named(on_tiny, tmp_path, before, line, message):
         (["hi", "--memory", "lots"], "a size such as 512MiB"),
         (["hi", "--memory", "2"], "Give a unit"),
         (["hi", "--block-size", "4096"], "memory must hold a block of 2,097,152 bytes"),
+        (["hi", "--seed", 2**64], "seed must be at most"),
+        (["hi", "--output", "-"], "--output must name a regular file"),
+        (["hi", "--output", "missing/out"], "a folder that can be written"),
+        (["--file", "in", "--output", "./in"], "--output must differ from --file"),
+        (["hi", "--file", "missing.txt"], "missing.txt: No such file"),
         (["hi", "--cache", "missing/cache"], "a folder that can be written"),
     ],
 )

@@ -36,8 +36,10 @@ def prepare(request, read):
 
     def prepare(line, **flags):
         (given,) = read("", json.dumps(line), name="a.jsonl", is_trace=request.param)
-        prepared = given.prepared(Defaults(**flags))
-        return prepared.prompt, prepared.template_args
+        try:
+            return given.apply_defaults(Defaults(**flags))
+        except ValueError as error:
+            raise ValueError(f"{given.where}: {error}") from None
 
     return prepare
 

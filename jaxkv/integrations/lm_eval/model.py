@@ -14,6 +14,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models import utils as model_utils
 
 from jaxkv import LLM, Finish, Sampling
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.integrations.lm_eval.answers import Answers
 from jaxkv.llm.control_tokens import split_at_breaks
 from jaxkv.models import Decoder
@@ -75,7 +76,7 @@ class HarnessLM(TemplateLM):
             raise TypeError(f"{', '.join(options)} cannot be set on an LLM that has been made")
         if not isinstance(pretrained, LLM):
             # Each choice computes the last, part-filled block of its question again.
-            block_size = 4 if Placement.of().platform == "cpu" else 16
+            block_size = 4 if tuning_for(Placement.of().platform).pays_for_padding else 16
             defaults: dict[str, Any] = {"max_seq_len": max_length, "block_size": block_size}
             pretrained = LLM(pretrained, **defaults | options)
         self.llm, self.tokenizer = pretrained, pretrained.tokenizer

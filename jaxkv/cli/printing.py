@@ -1,0 +1,76 @@
+"""How the commands show results and mistakes."""
+
+import json
+import math
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from jaxkv.cli.jobs import Job
+from jaxkv.llm.results import Completion
+
+
+def complain(message: str) -> None:
+    """Prints one line to standard error, above any progress bar."""
+    tqdm.write(f"jaxkv: {' '.join(message.splitlines())}", sys.stderr)
+
+
+def format_texts(job: Job, samples: Sequence[Completion]) -> str:
+    """Each sample below a heading."""
+    title = textwrap.shorten(_find_title(job.prompt), 70, placeholder=" ...")
+    name, texts = job.echo.get("custom_id", job.index + 1), ""
+    for number, text in enumerate(samples, 1):
+        which = f" ({number} of {len(samples)})" if len(samples) > 1 else ""
+        gap = "\n" if job.index or number > 1 else ""
+        texts += f"{gap}[{name}] {title}{which}\n{text}\n"
+    return texts
+
+
+def format_records(job: Job, samples: Sequence[Completion]) -> str:
+    """A line of JSON for each sample that is not written yet, or one for the job's error."""
+    if job.error is not None:
+        return (
+            to_json({"index": job.index, **job.echo, "finish": "error", "error": job.error}) + "\n"
+        )
+    records = (
+        {
+            "index": job.index,
+            "sample": number,
+            **job.echo,
+            "text": text,
+            "finish": text.finish.name.lower(),
+            "prompt_tokens": text.prompt_tokens,
+            "cached_tokens": text.cached_tokens,
+            "tokens": text.tokens,
+            "logprobs": text.logprobs,
+        }
+        for number, text in enumerate(samples)
+        if number not in job.written
+    )
+    return "".join(to_json(record) + "\n" for record in records)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON that any parser takes: with null for NaN or infinity, and U+FFFD for a surrogate."""
+    return json.dumps(_make_valid(value), indent=indent, allow_nan=False)
+
+
+def _make_valid(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {_make_valid(name): _make_valid(item) for name, item in value.items()}
+    return list(map(_make_valid, value)) if isinstance(value, list) else value
+
+
+def _find_title(prompt: Any) -> str:
+    if not (isinstance(prompt, list) and isinstance(prompt[-1], dict)):
+        return str(prompt)
+    content = prompt[-1].get("content") or ""
+    parts = content if isinstance(content, list) else [content]
+    return " ".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in parts)
