@@ -57,6 +57,8 @@ def scan_lines(path_or_dash: Source) -> Iterator[tuple[int, str | ValueError]]:
         for number in itertools.count(1):
             try:
                 line = rest = text.readline(MAX_LINE + 1)
+                if number == 1 and "\0" in line:  # The whole file is no text.
+                    _checked(line)
                 while len(rest) > MAX_LINE and not rest.endswith("\n"):
                     rest = text.readline(MAX_LINE + 1)
             except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -139,7 +141,7 @@ class _Peeked(io.RawIOBase):
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self.start = self._unread = stream.readline(4)
+        self.start = self._unread = stream.read1(4)  # A pipe's first line may be shorter.
 
     def readable(self) -> bool:
         return True

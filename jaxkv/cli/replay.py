@@ -5,7 +5,7 @@ import array
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,14 +73,15 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    plot = arguments.plot and _checked_plot(arguments.plot)
+    plot = arguments.plot and _check_plot(arguments.plot)
     if arguments.layers and arguments.model:
         raise ValueError("--layers and --model both give the layers: pass one of them")
+    layers = arguments.layers or [FullAttention(1, 1)]
     if arguments.model:
-        from jaxkv.models.checkpoint import hub
+        from jaxkv.models.checkpoint import hub, loading
 
         arguments.revision = hub.pin(arguments.model, arguments.revision)
-    layers = arguments.layers or _layers(arguments.model, arguments.revision)
+        layers = loading.load_layers(arguments.model, arguments.revision)
     is_recurrent = any(isinstance(spec, RecurrentState) for spec in layers)
     if arguments.checkpoints and not is_recurrent:
         raise ValueError("--checkpoints needs a recurrent layer, as in --layers full,recurrent*3")
@@ -88,19 +89,14 @@ def run(arguments: argparse.Namespace) -> None:
     bar = functools.partial(tqdm, unit=" requests", leave=False, disable=None)
     with (
         bar(read_requests(arguments.trace, arguments.format, is_trace=True), "Reading") as requests,
-        spooled(_tokenized(requests, arguments), arguments.block_size) as trace,
+        spooled(_tokenize(requests, arguments), arguments.block_size) as trace,
     ):
         sizes = arguments.blocks or _sweep(unbounded_blocks(trace, layers))
         with bar(desc="Replaying", total=trace.requests * len(sizes) * len(counts)) as progress:
             outcomes = list(replay(trace, layers, sizes, counts, progress.update))
 
-    report = _summary(arguments, trace, layers)
-    report["pools"] = [{**outcome._asdict(), "gib": _gib(report, outcome)} for outcome in outcomes]
-    if not is_recurrent:
-        del report["checkpoint_bytes"]
-        for pool in report["pools"]:
-            del pool["num_checkpoints"]
-    print(to_json(report, indent=2) if arguments.json else _table(report))
+    report = _make_report(arguments, trace, layers, outcomes)
+    print(to_json(report, indent=2) if arguments.json else _format_table(report))
     if plot:
         _plot(report).savefig(plot, dpi=150)
 
@@ -118,17 +114,7 @@ def _sweep(enough: int) -> list[int]:
     return sorted({max(largest >> halvings, 1) for halvings in range(_SWEEP_STEPS)})
 
 
-def _layers(model: str | None, revision: str | None) -> Sequence[LayerSpec]:
-    if model is None:
-        return [FullAttention(1, 1)]
-    from jaxkv.models.checkpoint.loading import load_layers
-
-    return load_layers(model, revision)
-
-
-def _tokenized(
-    requests: Iterable[RequestLine], arguments: argparse.Namespace
-) -> Iterator[RequestLine]:
+def _tokenize(lines: Iterable[RequestLine], arguments: argparse.Namespace) -> Iterator[RequestLine]:
     """The requests with ids for their texts. The tokenizer is fetched only if there is one."""
 
     @functools.cache
@@ -138,7 +124,7 @@ def _tokenized(
         return Tokenizer.load(arguments.model, arguments.revision)
 
     defaults = Defaults(arguments.chat, template_args=arguments.template_args)
-    for line in requests:
+    for line in lines:
         if not isinstance(line.prompt, str | list):
             yield line
             continue
@@ -156,30 +142,32 @@ def _tokenized(
         yield dataclasses.replace(line, prompt=array.array("i", ids))
 
 
-def _summary(
-    arguments: argparse.Namespace, trace: Trace, layers: Sequence[LayerSpec]
+def _make_report(
+    arguments: argparse.Namespace, trace: Trace, layers: list[LayerSpec], outcomes: list[Outcome]
 ) -> dict[str, Any]:
-    one_block = CacheConfig(layers, 1, 1, 1, trace.block_size, arguments.kv_dtype)
+    """What `--json` prints. Sizes need a model, and checkpoints a recurrent layer."""
+    model = arguments.model
+    config = CacheConfig(layers, 1, 1, 1, trace.block_size, arguments.kv_dtype)
+    block, checkpoint, pools = config.block_bytes, state_bytes(config), []
+    for outcome in outcomes:
+        gib = (outcome.num_blocks * block + outcome.num_checkpoints * checkpoint) / 2**30
+        pools.append(outcome._asdict() | {"gib": model and gib})
+        if not checkpoint:
+            del pools[-1]["num_checkpoints"]
     return {
         "trace": source_name(arguments.trace),
         "requests": trace.requests,
         "prompt_tokens": trace.prompt_tokens,
         "block_size": trace.block_size,
-        "model": arguments.model,
-        "kv_dtype": arguments.model and arguments.kv_dtype,
-        "block_bytes": arguments.model and one_block.block_bytes,
-        "checkpoint_bytes": arguments.model and state_bytes(one_block),
+        "model": model,
+        "kv_dtype": model and arguments.kv_dtype,
+        "block_bytes": model and block,
+        **({"checkpoint_bytes": model and checkpoint} if checkpoint else {}),
+        "pools": pools,
     }
 
 
-def _gib(report: dict[str, Any], pool: Outcome) -> float | None:
-    if report["model"] is None:
-        return None
-    blocks = pool.num_blocks * report["block_bytes"]
-    return (blocks + pool.num_checkpoints * report["checkpoint_bytes"]) / 2**30
-
-
-def _table(report: dict[str, Any]) -> str:
+def _format_table(report: dict[str, Any]) -> str:
     columns = {
         "num_blocks": ("Blocks", ","),
         "num_checkpoints": ("Checkpoints", ","),
@@ -209,7 +197,7 @@ def _table(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _checked_plot(path: Path) -> Path:
+def _check_plot(path: Path) -> Path:
     kinds = plots.matplotlib_module("backend_bases").FigureCanvasBase.get_supported_filetypes()
     if path.suffix[1:].lower() not in kinds:
         raise ValueError(f"--plot must end in one of .{', .'.join(kinds)}, got {path}")

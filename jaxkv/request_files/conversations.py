@@ -17,7 +17,10 @@ _SHAREGPT_CALLS = ("function_call", "tool_call")
 
 def from_turns(turns: Any, name: str) -> Messages:
     """Messages from a list of them, or of ShareGPT's turns."""
-    return list(map(_message, objects(turns, name)))
+    return [
+        _from_sharegpt(turn) if "from" in turn and turn.get("role") is None else turn
+        for turn in objects(turns, name)
+    ]
 
 
 def from_responses(items: Any) -> Messages:
@@ -64,10 +67,6 @@ def objects(value: Any, name: str) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise ValueError(f"{name} must be a list of objects, got {reprlib.repr(value)}")
     return value
-
-
-def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    return _from_sharegpt(turn) if "from" in turn and turn.get("role") is None else turn
 
 
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:

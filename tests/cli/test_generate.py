@@ -249,6 +249,7 @@ def test_a_bad_line_is_named_and_the_others_run(on_tiny, tmp_path, monkeypatch):
         (["hi", "--memory", "lots"], "a size such as 512MiB"),
         (["hi", "--memory", "2"], "Give a unit"),
         (["hi", "--block-size", "4096"], "memory must hold a block of 2,097,152 bytes"),
+        (["--file", "/dev/zero", "--json"], "/dev/zero, line 1: "),
         (["hi", "--seed", 2**64], "seed must be at most"),
         (["hi", "--output", "-"], "--output must name a regular file"),
         (["hi", "--output", "missing/out"], "a folder that can be written"),
