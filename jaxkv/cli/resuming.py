@@ -75,7 +75,7 @@ def _read_results(path: Path) -> Iterator[tuple[bytes, int, dict[str, Any]]]:
                     continue
                 sample = whole_number("sample", record["sample"], 0, MAX_SAMPLES - 1)
             except (ValueError, TypeError, KeyError, RecursionError) as error:
-                if line.isspace() or (isinstance(error, json.JSONDecodeError) and _is_cut(line)):
+                if line.isspace() or _is_cut(line, error):
                     continue
                 raise ValueError(
                     f"{path}, line {number}: expected a record of `jaxkv generate`. {_REMEDY}"
@@ -83,8 +83,11 @@ def _read_results(path: Path) -> Iterator[tuple[bytes, int, dict[str, Any]]]:
             yield line, index * MAX_SAMPLES + sample, record
 
 
-def _is_cut(line: bytes) -> bool:
-    return _RECORD_START.startswith(line[: len(_RECORD_START)]) and not line.endswith(b"\n")
+def _is_cut(line: bytes, error: Exception) -> bool:
+    """Whether a line is the start of one record, as a kill or a full disk leaves it."""
+    is_unfinished = isinstance(error, json.JSONDecodeError) and error.msg != "Extra data"
+    starts_well = _RECORD_START.startswith(line[: len(_RECORD_START)])
+    return is_unfinished and starts_well and not line.endswith(b"\n")
 
 
 def _digest(record: dict[str, Any]) -> int:

@@ -73,6 +73,7 @@ RESULT = json.dumps({"index": 1, "sample": 0, "prompt": "b", "text": "c"}) + '\n
         (RESULT, ["a"], "a result for request 2, but the input has only 1"),
         (RESULT + "\n", ["a", "b"], "line 2: expected a record"),
         ('{"index": 0, "prompt": "a"}', ["a"], "line 1: expected a record"),
+        (RESULT.replace("\n", " "), ["a", "b"], "line 1: expected a record"),
         ("my notes", ["a"], "line 1: expected a record"),
     ],
 )
