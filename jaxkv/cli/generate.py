@@ -6,18 +6,19 @@ import itertools
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+import numpy as np
 from tqdm import tqdm
 
 from jaxkv.cli import options, printing, sampling
 from jaxkv.cli.jobs import Job, read_jobs
 from jaxkv.cli.resuming import resume
 from jaxkv.cli.window import Window
-from jaxkv.llm.results import PromptError, Usage
+from jaxkv.engine.handle import Usage
+from jaxkv.llm.results import PromptError
 from jaxkv.request_files import FORMATS
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ def _run_all(
 ) -> tuple[Usage, bool]:
     """Returns what the run took, and whether any job could not run."""
     base, is_only_job = sampling.choose_base(llm, arguments), threading.Event()
-    total, has_failed, start = Usage(), False, time.perf_counter()
+    total, has_failed, start = Usage(), False, _read_clock(llm)
 
     def write(job: Job, request: Any) -> None:
         nonlocal has_failed
@@ -119,7 +120,7 @@ def _run_all(
             window.add(job, _start(llm.submit, job, keywords))
         if job.index == 0:
             is_only_job.set()
-    total.seconds = time.perf_counter() - start - total.compile_seconds
+    total.seconds, total.compile_seconds = (_read_clock(llm) - start).tolist()
     return total, has_failed
 
 
@@ -132,12 +133,16 @@ def _start(call: Any, job: Job, keywords: dict[str, Any]) -> Any:
         return None
 
 
+def _read_clock(llm: "LLM") -> np.ndarray:
+    """The engine's seconds of work and of compiling. Those of requests overlap, and do not add."""
+    return np.array(llm._served.engine.call("clock", lambda worker: worker.runner._clock())[:2])
+
+
 def _add_usage(total: Usage, usage: Usage) -> None:
     total.prompt_tokens += usage.prompt_tokens
     total.cached_tokens += usage.cached_tokens
     total.new_tokens += usage.new_tokens
     total.peak_blocks = max(total.peak_blocks, usage.peak_blocks)
-    total.compile_seconds = max(total.compile_seconds, usage.compile_seconds)
     total.first_token_seconds = total.first_token_seconds or usage.first_token_seconds
 
 

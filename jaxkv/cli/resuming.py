@@ -96,6 +96,9 @@ def _digest(record: dict[str, Any]) -> int:
 
 def _keep_results_alone(path: Path) -> None:
     mode = path.stat().st_mode
-    with replacing(path) as file:
-        file.writelines(line.removesuffix(b"\n") + b"\n" for line, *_ in _read_results(path))
+    try:
+        with replacing(path) as file:
+            file.writelines(line.removesuffix(b"\n") + b"\n" for line, *_ in _read_results(path))
+    except OSError as error:  # Its own message speaks of a cache.
+        raise OSError(f"cannot rewrite {path}: {error.__cause__}") from None
     os.chmod(path, mode)

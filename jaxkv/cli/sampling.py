@@ -6,6 +6,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxkv import Sampling
 from jaxkv.checks import MAX_SAMPLES, whole_number
 from jaxkv.cli.options import positive
@@ -43,7 +45,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="start from the settings in the model's generation_config.json",
     )
     for name, field in _FIELDS.items():
-        kind, metavar = (int, "N") if isinstance(field.default, int) else (float, "X")
+        kind, metavar = (int, "N") if field.metadata["range"].dtype is np.int32 else (float, "X")
         add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=_HELP.get(name))
     add("--seed", type=int, metavar="N", help="make the samples repeatable")
     add("--stop", action="append", metavar="TEXT", help="end before TEXT; may be repeated")
