@@ -53,14 +53,14 @@ def test_a_typed_control_token_is_text(on_tiny):
 
 def test_a_terminal_outlives_ctrl_c_and_a_long_message(checkpoint, monkeypatch, capsys):
     def interrupted(*_, **__):
-        monkeypatch.setattr(LLM, "_pieces", pieces)
+        monkeypatch.setattr(LLM, "_read_stream", pieces)
         yield "par"
         raise KeyboardInterrupt
 
-    pieces, terminal = LLM._pieces, io.StringIO(f"hi\n{'a' * 2000}\nagain\n")
+    pieces, terminal = LLM._read_stream, io.StringIO(f"hi\n{'a' * 2000}\nagain\n")
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", terminal)
-    monkeypatch.setattr(LLM, "_pieces", interrupted)
+    monkeypatch.setattr(LLM, "_read_stream", interrupted)
     assert main(["chat", str(checkpoint), "--memory", tiny.MEMORY, "--max-new-tokens", "4"]) == 0
     out, err = capsys.readouterr()
     assert "par\n" in out and "not sent" in err
@@ -71,16 +71,20 @@ def test_a_terminal_outlives_ctrl_c_and_a_long_message(checkpoint, monkeypatch, 
 def test_a_reply_that_breaks_off_costs_the_cache_file_nothing(
     on_tiny, monkeypatch, tmp_path, failure, is_saved
 ):
-    """Ctrl-C strikes before the second reply's first step, or memory runs out after it."""
+    """Ctrl-C strikes as the second message is sent, or memory runs out in a step of its reply."""
 
-    def failing(runner):
-        (call,) = runner.calls
-        if len(call.prompts[0]) > 30 and (is_saved or call.computed_tokens):
+    def interrupted(llm, messages, **options):
+        if len(messages) > 1:
             raise failure
-        turn(runner)
+        return stream(llm, messages, **options)
 
-    turn, saved = Runner.turn, []
-    monkeypatch.setattr(Runner, "turn", failing)
+    def failing(runner, steps):
+        if any(len(h.prompts[0]) > 30 and h.usage.computed_tokens for h in runner.handles):
+            raise failure
+        turn(runner, steps)
+
+    stream, turn, saved = LLM.stream, Runner.turn, []
+    monkeypatch.setattr(*(LLM, "stream", interrupted) if is_saved else (Runner, "turn", failing))
     monkeypatch.setattr(LLM, "save_cache", lambda _, path: saved.append(path))
     code, _, _ = on_tiny("chat", "--cache", tmp_path / "cache", stdin=b"hi\nand then")
     assert (code, bool(saved)) == (130 if is_saved else 1, is_saved)
