@@ -5,6 +5,7 @@ import sys
 from benchmarks import (
     attention,
     bookkeeping,
+    engine,
     evaluation,
     files,
     generation,
@@ -34,6 +35,7 @@ PARTS = {
         generation,
         scheduler,
         files,
+        engine,
         evaluation,
         tunix_rollouts,
         replay,

@@ -36,7 +36,7 @@ class DeviceQueue:
     def __init__(
         self, model: FlatModel, replicas: Replicas, compiler: Compiler, token_budget: int | None
     ) -> None:
-        self.replicas, self.compiler, self._token_budget = replicas, compiler, token_budget
+        self.replicas, self.compiler, self.token_budget = replicas, compiler, token_budget
         self.model, self.weights = model, count_weights(model)
         self.tuning = tuning_for(replicas.placement.platform)
         self.sizes: Any = None
@@ -52,7 +52,7 @@ class DeviceQueue:
     def use_cache(self, cache: Cache, rows: int) -> None:
         """Gives each replica this cache, of whose slots it may use so many, and no queue."""
         self.drop_cache()
-        budget = self._token_budget or usual_token_budget(cache.placement.platform, rows)
+        budget = self.token_budget or usual_token_budget(cache.placement.platform, rows)
         rows, tokens = min(rows, budget), usual_token_capacity(cache.config, 2 * rows)
         sizes = Sizes(cache.config, max(4 * rows, 256), tokens, rows, budget, scores=True)
         if sizes != self.sizes:
@@ -136,11 +136,13 @@ class DeviceQueue:
         self._has_decoded |= kind == StepKind.DECODE
 
         most = np.where(joins, shape.tokens or self.sizes.token_budget, 0).astype(np.int32)
-        step = self._run(programs.open_step, self.replicas.to_each(most))  # type: ignore[arg-type]
+        step = self._run(programs.open_step, self.replicas.to_each(most))
         output = self._run(programs.forward, self.model, step, shape=shape, scores=scores)
         self._run(programs.close_step, step)
-        ready = process and self.replicas.from_each(self._run(programs.ready_ids))
-        processed = process and process(ready, output.logits)
+        processed = None
+        if process is not None:
+            ready = self.replicas.from_each(self._run(programs.ready_ids))
+            processed = process(ready, output.logits)
         self._run(programs.record, output, processed, variant=(scores, process is not None))
         return self._run(programs.report, width=self.sizes.token_budget if scores else 1), True
 

@@ -28,7 +28,7 @@ _KEPT_PROCESSORS = 8  # A compiled kernel takes some of the 65,530 mappings that
 
 
 class CallProcessor:
-    """The processor of one handle. Each sample's state stays on the device until the sample ends."""
+    """The processor of one handle. Each sample's state stays on the device while it runs."""
 
     def __init__(self, handle: Handle, compiler: Compiler, sizes: Sizes, replicas: int) -> None:
         assert handle.processor is not None
@@ -47,7 +47,9 @@ class CallProcessor:
     ) -> tuple[np.ndarray, jax.Array]:
         """The `rows` of the samples, padded, and what the processor makes of their logits."""
         padded = self._pad(samples)
-        tokens = np.zeros((self._rows, self._longest), np.int32)  # Untouched zeros cost nothing.
+        tokens: Any = np.zeros(
+            (self._rows, self._longest), np.int32
+        )  # Untouched zeros cost nothing.
         for row, sample in zip(tokens, padded, strict=True):
             row[: len(sample.tokens)] = sample.tokens
         numbers = np.array([(s.request, s.index, len(s.tokens)) for s in padded], np.int32).T
@@ -85,7 +87,7 @@ class CallProcessor:
                 functools.partial(program), out_shardings=self._compiler.home
             )
         with self._compiler.waiting() if is_new else contextlib.nullcontext():
-            # A failure must show here, before its result has gone into a program that has the cache.
+            # A failure must show here, before its result goes into a program that has the cache.
             return jax.block_until_ready(self._programs[program](self._processor, *arguments))
 
 
@@ -94,12 +96,12 @@ def _programs_for(*_: Any) -> dict[Any, Any]:
     return {}
 
 
-def _init(processor: Processor, requests: jax.Array) -> list[Any]:
-    return _unstack(jax.vmap(processor.init)(requests), len(requests))  # type: ignore[arg-type]
+def _init(processor: Any, requests: jax.Array) -> list[Any]:
+    return _unstack(jax.vmap(processor.init)(requests), len(requests))
 
 
-def _update(processor: Processor, states: list[Any], tokens: jax.Array) -> list[Any]:
-    return _unstack(jax.vmap(processor.update)(_stack(states), tokens), len(tokens))  # type: ignore[arg-type]
+def _update(processor: Any, states: list[Any], tokens: jax.Array) -> list[Any]:
+    return _unstack(jax.vmap(processor.update)(_stack(states), tokens), len(tokens))
 
 
 def _apply(

@@ -50,7 +50,7 @@ def init(
         twice the rows if that is more.
       **options: `sampling`, `stop_tokens`, `logprobs`, `top_logprobs` or `processor`, as later
         given to `submit`. They set no defaults. The first `submit` that uses a penalty or such an
-        option adds arrays to the queue, which the carry of a loop must have from the start.
+        option changes the queue's structure, which the carry of a loop must have from the start.
     """
     if not isinstance(config, CacheConfig):
         raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
@@ -93,6 +93,7 @@ def submit(
     logprobs: str = "model",
     top_logprobs: int = 0,
     processor: Any = None,
+    priority: Any = 0,
 ) -> tuple[Queue, jax.Array]:
     """Adds requests, which start in a later `advance` and give what `generate` would give.
 
@@ -127,6 +128,7 @@ def submit(
         key=key,
         stop_tokens=stop_tokens,
         salt=salt,
+        priority=priority,
         logprobs=logprobs,
         top_logprobs=top_logprobs,
     )
@@ -211,7 +213,7 @@ def _submit(
         queue, may_join = _with_rules(queue, rules)
         mask &= may_join
     queue, ids = arrivals.append(queue, new, prompts.ravel(), mask)
-    return queue, ids.reshape(shape)
+    return when(arrivals.is_unsorted(queue), arrivals.sort_entries, queue), ids.reshape(shape)
 
 
 def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
