@@ -6,16 +6,16 @@ import itertools
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-import numpy as np
 from tqdm import tqdm
 
 from jaxkv.cli import options, printing, sampling
-from jaxkv.cli.jobs import Job, read_jobs
 from jaxkv.cli.resuming import resume
+from jaxkv.cli.tasks import Task, read_tasks
 from jaxkv.cli.window import Window
 from jaxkv.engine.handle import Usage
 from jaxkv.llm.results import PromptError
@@ -46,12 +46,12 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    jobs, output = read_jobs(arguments), arguments.output and _check_output(arguments)
+    tasks, output = read_tasks(arguments), arguments.output and _check_output(arguments)
     if output and output.exists():
-        jobs = resume(output, jobs)
+        tasks = resume(output, tasks)
     # A mistake is found before the model is waited for. A pipe's second line may be long in coming.
     may_stream = not (output or arguments.json) and all(map(os.path.isfile, arguments.file))
-    if not (first := list(itertools.islice(jobs, 2 if may_stream else 1))):
+    if not (first := list(itertools.islice(tasks, 2 if may_stream else 1))):
         printing.complain(f"{output} already has every sample")
         return 0
     with options.loaded(arguments) as llm:
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
             usage, has_failed = _stream(llm, first[0], arguments), False
         else:
             with output.open("a") if output else contextlib.nullcontext(sys.stdout) as file:
-                usage, has_failed = _run_all(llm, itertools.chain(first, jobs), file, arguments)
+                usage, has_failed = _run_all(llm, itertools.chain(first, tasks), file, arguments)
         if arguments.stats:
             print(_summarize(usage), file=sys.stderr)
     return int(has_failed)
@@ -75,11 +75,11 @@ def _check_output(arguments: argparse.Namespace) -> Path:
     return options.writable("--output", path)
 
 
-def _stream(llm: "LLM", job: Job, arguments: argparse.Namespace) -> Usage:
-    keywords = sampling.to_keywords(job.settings, sampling.choose_base(llm, arguments))
+def _stream(llm: "LLM", task: Task, arguments: argparse.Namespace) -> Usage:
+    keywords = sampling.to_keywords(task.settings, sampling.choose_base(llm, arguments))
     keywords.pop("n", None)
-    if (pieces := _start(llm.stream, job, keywords)) is None:
-        raise ValueError(job.error)
+    if (pieces := _start(llm.stream, task, keywords)) is None:
+        raise ValueError(task.error)
     for piece in pieces:
         print(piece, end="", flush=True)
     print()
@@ -87,55 +87,52 @@ def _stream(llm: "LLM", job: Job, arguments: argparse.Namespace) -> Usage:
 
 
 def _run_all(
-    llm: "LLM", jobs: Iterable[Job], file: TextIO, arguments: argparse.Namespace
+    llm: "LLM", tasks: Iterable[Task], file: TextIO, arguments: argparse.Namespace
 ) -> tuple[Usage, bool]:
-    """Returns what the run took, and whether any job could not run."""
-    base, is_only_job = sampling.choose_base(llm, arguments), threading.Event()
-    total, has_failed, start = Usage(), False, _read_clock(llm)
+    """Returns what the run took, and whether any task could not run."""
+    base, is_only_task = sampling.choose_base(llm, arguments), threading.Event()
+    total, has_failed, start = Usage(), False, time.perf_counter()
 
-    def write(job: Job, request: Any) -> None:
+    def write(task: Task, request: Any) -> None:
         nonlocal has_failed
         samples = [] if request is None else request.result()
         if arguments.json or arguments.output:
-            file.write(printing.format_records(job, samples))
-        elif job.index == 0 and len(samples) == 1 and is_only_job.wait(0.2):
+            file.write(printing.format_records(task, samples))
+        elif task.index == 0 and len(samples) == 1 and is_only_task.wait(0.2):
             file.write(f"{samples[0]}\n")
         else:
-            file.write(printing.format_texts(job, samples))
+            file.write(printing.format_texts(task, samples))
         file.flush()
         bar.update(len(samples))
-        if job.error is None:
+        if task.error is None:
             _add_usage(total, request.usage)
         else:
             has_failed = True
-            printing.complain(job.error)
+            printing.complain(task.error)
 
     size = max(_WINDOW, 4 * (arguments.max_seqs or 0))
     with (
         tqdm(desc="Generating", unit=" samples", leave=False, disable=file.isatty() or None) as bar,
         Window(write, size, keeps_order=not arguments.output) as window,
     ):
-        for job in jobs:
-            keywords = sampling.to_keywords(job.settings, base) | {"n": job.n}
-            window.add(job, _start(llm.submit, job, keywords))
-        if job.index == 0:
-            is_only_job.set()
-    total.seconds, total.compile_seconds = (_read_clock(llm) - start).tolist()
+        for task in tasks:
+            keywords = sampling.to_keywords(task.settings, base) | {"n": task.n}
+            window.add(task, _start(llm.submit, task, keywords))
+        if task.index == 0:
+            is_only_task.set()
+    # The seconds of requests overlap, and so do not add up.
+    total.compile_seconds = llm._served.engine.worker.compiler.seconds
+    total.seconds = time.perf_counter() - start - total.compile_seconds
     return total, has_failed
 
 
-def _start(call: Any, job: Job, keywords: dict[str, Any]) -> Any:
-    """What `call` gives for the job, or None if the job has an error, or gets one here."""
+def _start(call: Any, task: Task, keywords: dict[str, Any]) -> Any:
+    """What `call` gives for the task, or None if the task has an error, or gets one here."""
     try:
-        return None if job.error else call(job.prompt, **keywords)
+        return None if task.error else call(task.prompt, **keywords)
     except ValueError as error:
-        job.error = f"{job.where}: {error.cause if isinstance(error, PromptError) else error}"
+        task.error = f"{task.where}: {error.cause if isinstance(error, PromptError) else error}"
         return None
-
-
-def _read_clock(llm: "LLM") -> np.ndarray:
-    """The engine's seconds of work and of compiling. Those of requests overlap, and do not add."""
-    return np.array(llm._served.engine.call("clock", lambda worker: worker.runner._clock())[:2])
 
 
 def _add_usage(total: Usage, usage: Usage) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxkv.cli.jobs import Job
+from jaxkv.cli.tasks import Task
 from jaxkv.llm.results import Completion
 
 
@@ -18,28 +18,29 @@ def complain(message: str) -> None:
     tqdm.write(f"jaxkv: {' '.join(message.splitlines())}", sys.stderr)
 
 
-def format_texts(job: Job, samples: Sequence[Completion]) -> str:
+def format_texts(task: Task, samples: Sequence[Completion]) -> str:
     """Each sample below a heading."""
-    title = textwrap.shorten(_find_title(job.prompt), 70, placeholder=" ...")
-    name, texts = job.echo.get("custom_id", job.index + 1), ""
+    title = textwrap.shorten(_find_title(task.prompt), 70, placeholder=" ...")
+    name, texts = task.echo.get("custom_id", task.index + 1), ""
     for number, text in enumerate(samples, 1):
         which = f" ({number} of {len(samples)})" if len(samples) > 1 else ""
-        gap = "\n" if job.index or number > 1 else ""
+        gap = "\n" if task.index or number > 1 else ""
         texts += f"{gap}[{name}] {title}{which}\n{text}\n"
     return texts
 
 
-def format_records(job: Job, samples: Sequence[Completion]) -> str:
-    """A line of JSON for each sample that is not written yet, or one for the job's error."""
-    if job.error is not None:
+def format_records(task: Task, samples: Sequence[Completion]) -> str:
+    """A line of JSON for each sample that is not written yet, or one for the task's error."""
+    if task.error is not None:
         return (
-            to_json({"index": job.index, **job.echo, "finish": "error", "error": job.error}) + "\n"
+            to_json({"index": task.index, **task.echo, "finish": "error", "error": task.error})
+            + "\n"
         )
     records = (
         {
-            "index": job.index,
+            "index": task.index,
             "sample": number,
-            **job.echo,
+            **task.echo,
             "text": text,
             "finish": text.finish.name.lower(),
             "prompt_tokens": text.prompt_tokens,
@@ -48,7 +49,7 @@ def format_records(job: Job, samples: Sequence[Completion]) -> str:
             "logprobs": text.logprobs,
         }
         for number, text in enumerate(samples)
-        if number not in job.written
+        if number not in task.written
     )
     return "".join(to_json(record) + "\n" for record in records)
 

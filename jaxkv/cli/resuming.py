@@ -12,44 +12,44 @@ from typing import Any
 import numpy as np
 
 from jaxkv.checks import MAX_SAMPLES, whole_number
-from jaxkv.cli.jobs import PROMPT_FIELDS, Job
 from jaxkv.cli.printing import to_json
+from jaxkv.cli.tasks import PROMPT_FIELDS, Task
 from jaxkv.saving.files import replacing
 
 _RECORD_START = b'{"index": '
 _REMEDY = "It is left as it is: name another --output, or delete it"
 
 
-def resume(path: Path, jobs: Iterator[Job]) -> Iterator[Job]:
-    """The jobs that the file lacks a sample of. Its error records and a cut last line are dropped.
+def resume(path: Path, tasks: Iterator[Task]) -> Iterator[Task]:
+    """The tasks that the file lacks a sample of. Its error records and a cut last line are dropped.
 
-    The file is changed, and a job given, only once all its results are seen to be of this input.
+    The file is changed, and a task given, only once all its results are seen to be of this input.
     """
     places, digests, is_clean = _index_results(path)
     last = int(places[-1]) // MAX_SAMPLES if len(places) else -1
-    with tempfile.TemporaryFile() as spool:  # With a higher -n, every job has to wait here.
+    with tempfile.TemporaryFile() as spool:  # With a higher -n, every task has to wait here.
         waiting = 0
         for index in range(last + 1):
-            if (job := next(jobs, None)) is None:
+            if (task := next(tasks, None)) is None:
                 raise ValueError(
                     f"{path} has a result for request {last + 1:,}, but the input has only "
                     f"{index:,}. {_REMEDY}"
                 )
             own = slice(*places.searchsorted([index * MAX_SAMPLES, (index + 1) * MAX_SAMPLES]))
-            if (digests[own] != _digest(job.echo)).any():
+            if (digests[own] != _digest(task.echo)).any():
                 raise ValueError(
                     f"{path} is the output of another input: its request {index + 1:,} has another "
                     f"prompt or custom_id. {_REMEDY}"
                 )
-            job.written = set((places[own] % MAX_SAMPLES).tolist())
-            if not job.written.issuperset(range(job.n)):
-                pickle.dump(job, spool)
+            task.written = set((places[own] % MAX_SAMPLES).tolist())
+            if not task.written.issuperset(range(task.n)):
+                pickle.dump(task, spool)
                 waiting += 1
         if not is_clean:
             _keep_results_alone(path)
         spool.seek(0)
         yield from (pickle.load(spool) for _ in range(waiting))
-    yield from jobs
+    yield from tasks
 
 
 def _index_results(path: Path) -> tuple[np.ndarray, np.ndarray, bool]:

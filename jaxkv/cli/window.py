@@ -1,4 +1,4 @@
-"""Keeps a bounded number of jobs under way, and writes their results on a thread of its own.
+"""Keeps a bounded number of tasks under way, and writes their results on a thread of its own.
 
 The caller's thread reads and submits. So results appear while it waits for a slow pipe, and a
 signal, which only that thread gets, never cuts a record short.
@@ -10,21 +10,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from jaxkv.cli.jobs import Job
+from jaxkv.cli.tasks import Task
 
 
 class Window:
-    """The jobs that are submitted and not yet written. Leaving its context waits for them.
+    """The tasks that are submitted and not yet written. Leaving its context waits for them.
 
     Args:
-      write: Gets each job that has ended, and its request, which is None if it could not run.
-      size: The most samples that it holds, but for those of the last two jobs.
-      keeps_order: Whether a job waits for those before it. Their indices must then count from 0.
+      write: Gets each task that has ended, and its request, which is None if it could not run.
+      size: The most samples that it holds, but for those of the last two tasks.
+      keeps_order: Whether a task waits for those before it. Their indices must then count from 0.
     """
 
-    def __init__(self, write: Callable[[Job, Any], None], size: int, keeps_order: bool) -> None:
+    def __init__(self, write: Callable[[Task, Any], None], size: int, keeps_order: bool) -> None:
         self._write, self._size, self._keeps_order = write, size, keeps_order
-        self._jobs: dict[int, tuple[Job, Any]] = {}
+        self._tasks: dict[int, tuple[Task, Any]] = {}
         self._samples = 0
         self._ended: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # Indices, for the writer.
         self._freed: queue.SimpleQueue[int] = queue.SimpleQueue()  # Counts of samples, from it.
@@ -42,19 +42,19 @@ class Window:
         finally:
             self._ended.put(None)
             self._thread.shutdown()
-            for _job, request in self._jobs.values():
+            for _task, request in self._tasks.values():
                 if request is not None:
                     request.cancel()
 
-    def add(self, job: Job, request: Any) -> None:
+    def add(self, task: Task, request: Any) -> None:
         """Returns once there is room for another."""
-        self._jobs[job.index] = job, request
-        self._samples += job.n
+        self._tasks[task.index] = task, request
+        self._samples += task.n
         if request is None:
-            self._ended.put(job.index)
+            self._ended.put(task.index)
         else:
-            request._notify_when_done(functools.partial(self._ended.put, job.index))
-        self._wait_for(max(self._size, job.n))
+            request._notify_when_done(functools.partial(self._ended.put, task.index))
+        self._wait_for(max(self._size, task.n))
 
     def _wait_for(self, most: int) -> None:
         while self._samples > most and not self._writer.done():
@@ -75,6 +75,6 @@ class Window:
             self._write_one(index)
 
     def _write_one(self, index: int) -> None:
-        job, request = self._jobs.pop(index)
-        self._write(job, request)
-        self._freed.put(job.n)
+        task, request = self._tasks.pop(index)
+        self._write(task, request)
+        self._freed.put(task.n)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxkv.cli.jobs import Job
+from jaxkv.cli.tasks import Task
 from jaxkv.cli.window import Window
 from tests.cli.test_generate import jsonl
 from tests.llm import tiny
@@ -88,12 +88,12 @@ def request_of(callbacks, cancelled):
 
 
 @pytest.mark.parametrize(("keeps_order", "expected"), [(True, [0, 1, 3]), (False, [3, 1, 0])])
-def test_an_interrupt_loses_no_job_that_has_ended(keeps_order, expected):
+def test_an_interrupt_loses_no_task_that_has_ended(keeps_order, expected):
     written, callbacks, cancelled = [], [], []
-    window = Window(lambda job, _: written.append(job.index), 4, keeps_order)
+    window = Window(lambda task, _: written.append(task.index), 4, keeps_order)
     with pytest.raises(KeyboardInterrupt), window:
         for index in range(4):
-            window.add(Job(index, {}), request_of(callbacks, cancelled))
+            window.add(Task(index, {}), request_of(callbacks, cancelled))
         for index in (3, 1, 0):
             callbacks[index]()
         raise KeyboardInterrupt
@@ -112,7 +112,7 @@ def test_the_input_is_read_no_further_than_the_window_and_a_failed_write_ends_it
             added.append(index)
             if index == 4:
                 is_full.set()
-            window.add(Job(index, {}), None)
+            window.add(Task(index, {}), None)
     assert added == [0, 1, 2, 3, 4]
 
 

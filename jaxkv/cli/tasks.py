@@ -1,4 +1,4 @@
-"""What `jaxkv generate` is asked to do: a job for each prompt, and for each line of its files."""
+"""What `jaxkv generate` is asked to do: a task for each prompt, and for each line of its files."""
 
 import argparse
 import array
@@ -15,7 +15,7 @@ PROMPT_FIELDS: dict[type, str] = {str: "prompt", list: "messages", array.array: 
 
 
 @dataclasses.dataclass
-class Job:
+class Task:
     """A prompt and how to sample it, or else the reason why it cannot run."""
 
     index: int
@@ -31,14 +31,14 @@ class Job:
         return self.settings.get("n", 1)
 
 
-def read_jobs(arguments: argparse.Namespace) -> Iterator[Job]:
-    """Reads each line only when its job is asked for."""
+def read_tasks(arguments: argparse.Namespace) -> Iterator[Task]:
+    """Reads each line only when its task is asked for."""
     flags = sampling.from_flags(arguments)
     defaults = Defaults(arguments.chat, arguments.system, arguments.template_args)
     for index, line in enumerate(_read_all(arguments)):
         echo = {} if line.custom_id is None else {"custom_id": line.custom_id}
         if isinstance(line, BadLine):
-            yield Job(index, echo, line.error)
+            yield Task(index, echo, line.error)
             continue
         echo[PROMPT_FIELDS[type(line.prompt)]] = _to_list(line.prompt)
         try:
@@ -46,10 +46,10 @@ def read_jobs(arguments: argparse.Namespace) -> Iterator[Job]:
             settings = sampling.for_line(line.settings, flags, index)
             _refuse_unsupported(line, arguments.keep_special_tokens)
         except ValueError as error:
-            yield Job(index, echo, f"{line.where}: {error}")
+            yield Task(index, echo, f"{line.where}: {error}")
         else:
             settings |= {"template_args": template_args or None, "salt": line.salt}
-            yield Job(index, echo, None, line.where, _to_list(prompt), settings)
+            yield Task(index, echo, None, line.where, _to_list(prompt), settings)
 
 
 def _read_all(arguments: argparse.Namespace) -> Iterator[RequestLine | BadLine]:
