@@ -36,14 +36,28 @@ def read_lines(path_or_dash: Source) -> Iterator[tuple[int, str]]:
       ValueError: A line is not text, or has more than `MAX_LINE` characters.
       OSError: The file cannot be opened.
     """
+    for number, line in scan_lines(path_or_dash):
+        if isinstance(line, ValueError):
+            raise ValueError(f"{source_name(path_or_dash)}, line {number}: {line}")
+        yield number, line
+
+
+def scan_lines(path_or_dash: Source) -> Iterator[tuple[int, str | ValueError]]:
+    """As `read_lines`, but gives the error in place of a bad line, and goes on."""
     number = 1
     try:
         with _open_text(path_or_dash) as text:
-            while line := _checked(text.readline(MAX_LINE + 1)):
-                # Any line may start with a byte order mark, where files were joined.
-                line = line.removesuffix("\n").lstrip("\ufeff")
-                if line and not line.isspace():
-                    yield number, line
+            while line := text.readline(MAX_LINE + 1):
+                try:
+                    # Any line may start with a byte order mark, where files were joined.
+                    if (clean := _checked(line).removesuffix("\n").lstrip("\ufeff")).strip():
+                        yield number, clean
+                except ValueError as error:
+                    if number == 1 and "\0" in line:  # The whole file is no text.
+                        raise
+                    yield number, error
+                while len(line) > MAX_LINE and not line.endswith("\n"):
+                    line = text.readline(MAX_LINE + 1)
                 number += 1
     except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         cause = error if isinstance(error, ValueError) else f"damaged gzip data ({error})"
@@ -111,7 +125,7 @@ class _Peeked(io.RawIOBase):
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self.start = self._unread = stream.read(4)
+        self.start = self._unread = stream.read1(4)  # A pipe's first line may be shorter.
 
     def readable(self) -> bool:
         return True

@@ -5,35 +5,31 @@ import array
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from jaxkv import plots
-from jaxkv.cli import strict_json
 from jaxkv.cli.layers import layer_list
-from jaxkv.cli.options import add_template_args, positive, writable
+from jaxkv.cli.options import add_command, add_template_args, positive, writable
+from jaxkv.cli.printing import to_json
 from jaxkv.config import KV_DTYPES, CacheConfig, state_bytes
 from jaxkv.layers import FullAttention, LayerSpec, RecurrentState
 from jaxkv.lines import source_name
 from jaxkv.replay.engine import Outcome, replay
 from jaxkv.replay.stand_ins import unbounded_blocks
 from jaxkv.replay.trace import Trace, spooled
-from jaxkv.request_files import FORMATS, Defaults, FinalTurn, Request, read_requests
+from jaxkv.request_files import FORMATS, Defaults, RequestLine, read_requests
 
 _SWEEP_STEPS, _SWEEP_MAX_BLOCKS = 8, 2**22
 _DEFAULT_CHECKPOINTS = 128  # What a cache of 64 slots keeps by default.
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "replay",
-        help="show what pools of several sizes keep of a request trace",
-        description="Runs a trace's prompts through the cache, one at a time and without K and V, "
-        "and prints the hit rate and the evictions of each pool.",
-    )
+    summary = "show the hits and the evictions of pools of several sizes on a request trace"
+    parser = add_command(subparsers, "replay", summary, run)
     add = parser.add_argument
     add(
         "trace",
@@ -73,18 +69,19 @@ def add_parser(subparsers: Any) -> None:
     add_template_args(parser)
     add("--json", action="store_true", help="print one JSON object instead of a table")
     add("--plot", type=Path, metavar="FILE", help="draw hit rate against memory: .png, .svg, .pdf")
-    parser.set_defaults(run=run, platform="cpu")  # Such small loops gain nothing elsewhere.
+    parser.set_defaults(platform="cpu")  # Such small loops gain nothing elsewhere.
 
 
 def run(arguments: argparse.Namespace) -> None:
-    plot = arguments.plot and _checked_plot(arguments.plot)
+    plot = arguments.plot and _check_plot(arguments.plot)
     if arguments.layers and arguments.model:
         raise ValueError("--layers and --model both give the layers: pass one of them")
+    layers = arguments.layers or [FullAttention(1, 1)]
     if arguments.model:
-        from jaxkv.models.checkpoint import hub
+        from jaxkv.models.checkpoint import hub, loading
 
         arguments.revision = hub.pin(arguments.model, arguments.revision)
-    layers = arguments.layers or _layers(arguments.model, arguments.revision)
+        layers = loading.load_layers(arguments.model, arguments.revision)
     is_recurrent = any(isinstance(spec, RecurrentState) for spec in layers)
     if arguments.checkpoints and not is_recurrent:
         raise ValueError("--checkpoints needs a recurrent layer, as in --layers full,recurrent*3")
@@ -92,19 +89,14 @@ def run(arguments: argparse.Namespace) -> None:
     bar = functools.partial(tqdm, unit=" requests", leave=False, disable=None)
     with (
         bar(read_requests(arguments.trace, arguments.format, is_trace=True), "Reading") as requests,
-        spooled(_tokenized(requests, arguments), arguments.block_size) as trace,
+        spooled(_tokenize(requests, arguments), arguments.block_size) as trace,
     ):
         sizes = arguments.blocks or _sweep(unbounded_blocks(trace, layers))
         with bar(desc="Replaying", total=trace.requests * len(sizes) * len(counts)) as progress:
             outcomes = list(replay(trace, layers, sizes, counts, progress.update))
 
-    report = _summary(arguments, trace, layers)
-    report["pools"] = [{**outcome._asdict(), "gib": _gib(report, outcome)} for outcome in outcomes]
-    if not is_recurrent:
-        del report["checkpoint_bytes"]
-        for pool in report["pools"]:
-            del pool["num_checkpoints"]
-    print(strict_json.dumps(report, indent=2) if arguments.json else _table(report))
+    report = _make_report(arguments, trace, layers, outcomes)
+    print(to_json(report, indent=2) if arguments.json else _format_table(report))
     if plot:
         _plot(report).savefig(plot, dpi=150)
 
@@ -122,15 +114,7 @@ def _sweep(enough: int) -> list[int]:
     return sorted({max(largest >> halvings, 1) for halvings in range(_SWEEP_STEPS)})
 
 
-def _layers(model: str | None, revision: str | None) -> Sequence[LayerSpec]:
-    if model is None:
-        return [FullAttention(1, 1)]
-    from jaxkv.models.checkpoint.loading import load_layers
-
-    return load_layers(model, revision)
-
-
-def _tokenized(requests: Iterable[Request], arguments: argparse.Namespace) -> Iterator[Request]:
+def _tokenize(lines: Iterable[RequestLine], arguments: argparse.Namespace) -> Iterator[RequestLine]:
     """The requests with ids for their texts. The tokenizer is fetched only if there is one."""
 
     @functools.cache
@@ -140,51 +124,50 @@ def _tokenized(requests: Iterable[Request], arguments: argparse.Namespace) -> It
         return Tokenizer.load(arguments.model, arguments.revision)
 
     defaults = Defaults(arguments.chat, template_args=arguments.template_args)
-    for given in requests:
-        if not isinstance(given.prompt, str | list):
-            yield given
+    for line in lines:
+        if not isinstance(line.prompt, str | list):
+            yield line
             continue
-        if arguments.model is None:
-            raise ValueError(
-                f"{given.where}: the prompt is text ({reprlib.repr(given.prompt)}), which needs a "
-                "tokenizer. Pass --model, or give token ids"
-            )
-        if given.final_turn is FinalTurn.UNKNOWN:  # A log holds what a server was sent.
-            given = dataclasses.replace(given, final_turn=FinalTurn.HISTORY)
-        request = given.prepared(defaults)
         try:
-            ids = given.prompt and tokenizer().encode(request.prompt, request.template_args)
+            if arguments.model is None:
+                raise ValueError(
+                    f"the prompt is text ({reprlib.repr(line.prompt)}), which needs a tokenizer. "
+                    "Pass --model, or give token ids"
+                )
+            prompt, template_args = line.apply_defaults(defaults, is_trace=True)
+            if not (ids := line.prompt and tokenizer().encode(prompt, template_args)):
+                raise ValueError("the prompt must not be empty")
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{given.where}: the prompt cannot be tokenized: {error}") from error
-        if not ids:
-            raise ValueError(f"{given.where}: the prompt must not be empty")
-        yield dataclasses.replace(request, prompt=array.array("i", ids))
+            raise ValueError(f"{line.where}: {error}") from error
+        yield dataclasses.replace(line, prompt=array.array("i", ids))
 
 
-def _summary(
-    arguments: argparse.Namespace, trace: Trace, layers: Sequence[LayerSpec]
+def _make_report(
+    arguments: argparse.Namespace, trace: Trace, layers: list[LayerSpec], outcomes: list[Outcome]
 ) -> dict[str, Any]:
-    one_block = CacheConfig(layers, 1, 1, 1, trace.block_size, arguments.kv_dtype)
+    """What `--json` prints. Sizes need a model, and checkpoints a recurrent layer."""
+    model = arguments.model
+    config = CacheConfig(layers, 1, 1, 1, trace.block_size, arguments.kv_dtype)
+    block, checkpoint, pools = config.block_bytes, state_bytes(config), []
+    for outcome in outcomes:
+        gib = (outcome.num_blocks * block + outcome.num_checkpoints * checkpoint) / 2**30
+        pools.append(outcome._asdict() | {"gib": model and gib})
+        if not checkpoint:
+            del pools[-1]["num_checkpoints"]
     return {
         "trace": source_name(arguments.trace),
         "requests": trace.requests,
         "prompt_tokens": trace.prompt_tokens,
         "block_size": trace.block_size,
-        "model": arguments.model,
-        "kv_dtype": arguments.model and arguments.kv_dtype,
-        "block_bytes": arguments.model and one_block.block_bytes,
-        "checkpoint_bytes": arguments.model and state_bytes(one_block),
+        "model": model,
+        "kv_dtype": model and arguments.kv_dtype,
+        "block_bytes": model and block,
+        **({"checkpoint_bytes": model and checkpoint} if checkpoint else {}),
+        "pools": pools,
     }
 
 
-def _gib(report: dict[str, Any], pool: Outcome) -> float | None:
-    if report["model"] is None:
-        return None
-    blocks = pool.num_blocks * report["block_bytes"]
-    return (blocks + pool.num_checkpoints * report["checkpoint_bytes"]) / 2**30
-
-
-def _table(report: dict[str, Any]) -> str:
+def _format_table(report: dict[str, Any]) -> str:
     columns = {
         "num_blocks": ("Blocks", ","),
         "num_checkpoints": ("Checkpoints", ","),
@@ -214,7 +197,7 @@ def _table(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _checked_plot(path: Path) -> Path:
+def _check_plot(path: Path) -> Path:
     kinds = plots.matplotlib_module("backend_bases").FigureCanvasBase.get_supported_filetypes()
     if path.suffix[1:].lower() not in kinds:
         raise ValueError(f"--plot must end in one of .{', .'.join(kinds)}, got {path}")
