@@ -112,9 +112,14 @@ class Placement:
         return tuning_for(self.platform)
 
     @property
+    def is_host(self) -> bool:
+        """Whether the devices are the machine's own cores, and their memory its RAM."""
+        return self.platform == "cpu"
+
+    @property
     def multiplies_bfloat16(self) -> bool:
         """Whether the hardware has fast products of bfloat16. NVIDIA's has from Ampere on."""
-        return self.platform != "cpu" and (self.chip.capability or (8, 0)) >= (8, 0)
+        return not self.is_host and (self.chip.capability or (8, 0)) >= (8, 0)
 
     @property
     def shards(self) -> int:
@@ -134,7 +139,7 @@ class Placement:
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, axis: int | None = None) -> jax.Array:
         """Zeros that are split at `axis`, and never whole on one device."""
         if self.mesh is None:
-            is_slow_to_fill = self.platform == "cpu" and math.prod(shape) > 2**24
+            is_slow_to_fill = self.is_host and math.prod(shape) > 2**24
             return (fill_zeros_in_background if is_slow_to_fill else jnp.zeros)(shape, dtype)
         return self.create(jnp.zeros, (shape, dtype), axis=axis)
 

@@ -15,14 +15,14 @@ class Tuning:
     """
 
     # Generation.
-    max_seqs: int  # The samples that an `LLM` runs at once.
-    token_budget: int  # About the fewest tokens at which a prefill is bound by arithmetic.
+    max_seqs: int = 64  # The samples that an `LLM` runs at once.
+    token_budget: int = 1024  # About the fewest tokens at which a prefill is bound by arithmetic.
     # Whether a padded token costs as much as a real one, so that more shapes of step pay off.
-    pays_for_padding: bool
+    pays_for_padding: bool = False
     # Whether a step outlasts a return to Python by far. Its phases are then programs of their own,
     # which compile side by side.
-    runs_steps_in_phases: bool
-    compiles_kernels_slowly: bool  # Whether the bookkeeping is better left unoptimised.
+    runs_steps_in_phases: bool = False
+    compiles_kernels_slowly: bool = False  # Whether the bookkeeping is better left unoptimised.
 
     # Loops and branches. A CPU pays for every masked-out item, an accelerator for every pass.
     loops_freely: bool = False  # Whether a loop of unknown count runs with no wait for the host.
@@ -83,13 +83,7 @@ _CPU = Tuning(
     long_rows_per_pass=1,
     span_tokens=64,
 )
-_GPU = Tuning(
-    max_seqs=64,
-    token_budget=1024,
-    pays_for_padding=False,
-    runs_steps_in_phases=False,
-    compiles_kernels_slowly=False,
-)
+_GPU = Tuning()
 _TPU = dataclasses.replace(
     _GPU, loops_freely=True, needs_full_lanes=True, most_pass_features=2**22, most_pass_scores=2**21
 )

@@ -50,7 +50,7 @@ def dense_implementation(placement: Placement) -> Literal["cudnn", "xla"]:
 
 def times_of(workload: Workload) -> Times:
     placement, (rows, length, is_prefill) = Placement.of(), workload
-    dtype = jnp.float32 if placement.platform == "cpu" else narrow_dtype(placement)
+    dtype = jnp.float32 if placement.is_host else narrow_dtype(placement)
     rng, new = np.random.default_rng(0), length if is_prefill else 1
     q = rng.standard_normal((new, _HEADS, _SPEC.head_dim), np.float32).astype(dtype)
     kv = rng.standard_normal((2, length, *_SPEC.page_shape[:2]), np.float32).astype(dtype)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv._xla.tuning import tuning_for
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import check_samples, whole_number, whole_number_or_none
 from jaxkv.engine import eager
@@ -149,5 +148,5 @@ def _generate(
 
 def _gains_by_long_steps(model: Model, cache: Cache, prompt_width: int) -> bool:
     is_large = shapes.count_weights(model) >= shapes.LARGE_MODEL
-    has_shorter_steps = tuning_for(cache.placement.platform).pays_for_padding
+    has_shorter_steps = cache.placement.tuning.pays_for_padding
     return is_large and has_shorter_steps and prompt_width >= shapes.LONG_STEP

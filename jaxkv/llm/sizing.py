@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxkv._xla.tuning import tuning_for
 from jaxkv.config import (
     CacheConfig,
     block_bytes,
@@ -48,7 +47,7 @@ def default_dtype(architecture: DecoderConfig, placement: Placement) -> DTypeLik
     if placement.multiplies_bfloat16:
         return jnp.bfloat16
     # Where each branch ends in a norm, as in Gemma and OLMo, nothing bounds it for float16.
-    return jnp.float32 if placement.platform == "cpu" or architecture.post_norms else jnp.float16
+    return jnp.float32 if placement.is_host or architecture.post_norms else jnp.float16
 
 
 def pool_config(
@@ -66,7 +65,7 @@ def pool_config(
     """A replica's largest pool within the budget. Any one sequence of its `max_seq_len` fits."""
     limit = model.config.max_positions if isinstance(model, Decoder) else _DEFAULT_MAX_SEQ_LEN
     longest = limit if max_seq_len is None else max_seq_len
-    slots = tuning_for(placement.platform).max_seqs if max_seqs is None else max_seqs
+    slots = placement.tuning.max_seqs if max_seqs is None else max_seqs
     minimal = CacheConfig(layers, 1, slots, longest, block_size, dtype, num_checkpoints)
     free, per_block = _free_memory(placement, replicas), block_bytes(minimal, placement.platform)
     budget = (
@@ -121,7 +120,7 @@ def _default_budget(model: Any, config: CacheConfig, placement: Placement, free:
             stacklevel=5,
         )
         return budget
-    if placement.platform == "cpu":
+    if placement.is_host:
         leaves = jax.tree.leaves(model)
         weight_bytes = sum(x.size * x.dtype.itemsize for x in leaves if hasattr(x, "dtype"))
         return min(max(2**30, weight_bytes // 2) + _states_bytes(config, placement), free // 2)
@@ -158,7 +157,7 @@ def _states_bytes(config: CacheConfig, placement: Placement) -> int:
 
 def _free_memory(placement: Placement, replicas: int) -> int | None:
     """What a replica's devices have left, if they say; on a CPU, its share of the RAM."""
-    if placement.platform != "cpu":
+    if not placement.is_host:
         free = free_bytes(device_of(placement.mesh))
         return None if free is None else free * placement.shards
     try:
