@@ -24,7 +24,8 @@ import qwix  # noqa: E402
 from tunix.rl import common  # noqa: E402
 from tunix.rl.rollout.vanilla_rollout import VanillaRollout  # noqa: E402
 
-from jaxkv.integrations.tunix import Rollout, replicas  # noqa: E402
+from jaxkv.engine.runner import Runner  # noqa: E402
+from jaxkv.integrations.tunix import Rollout  # noqa: E402
 from tests.compiling import compiles_nothing  # noqa: E402
 from tests.examples.pages import run_as_a_reader  # noqa: E402
 from tests.integrations.tunix_actors import (  # noqa: E402
@@ -106,6 +107,11 @@ def rollout_of(actor, mesh=None, config=CONFIG, **options):
 
 def generate(rollout, prompts=PROMPTS, **changes):
     return rollout.generate(prompts, dataclasses.replace(CONFIG, **changes))
+
+
+def model_and_caches(rollout):
+    model, engine = rollout._loaded
+    return model, engine.call("look", lambda worker: worker.runner.device.cache)
 
 
 def padded(rows):
@@ -272,7 +278,7 @@ def test_nan_is_an_error_and_other_weights_mend_it(cluster):
 
 
 def test_a_failure_on_the_device_reaches_the_caller_and_the_next_call_works(cluster):
-    failing = mock.patch.object(replicas, "_turn", side_effect=MemoryError("out of memory"))
+    failing = mock.patch.object(Runner, "turn", side_effect=MemoryError("out of memory"))
     with failing, pytest.raises(MemoryError, match="out of memory"):
         generate(cluster.rollout, PROMPTS * 4)  # More than the queues hold.
     assert_sampled_from(cluster.actor_trainer.model, generate(cluster.rollout))
@@ -280,9 +286,7 @@ def test_a_failure_on_the_device_reaches_the_caller_and_the_next_call_works(clus
 
 def test_the_pool_and_the_weights_are_freed_for_training(cluster):
     def held():
-        batcher = cluster.rollout._batcher
-        batcher._worker.submit(lambda: None).result()  # The worker has then let go.
-        return list(map(weakref.ref, jax.tree.leaves((batcher.model, batcher._replicas._cache))))
+        return list(map(weakref.ref, jax.tree.leaves(model_and_caches(cluster.rollout))))
 
     cluster.generate(PROMPTS)
     arrays = held()
@@ -309,9 +313,9 @@ def test_the_weights_that_were_given_are_sampled_from(cluster, offloads):
 
 def test_weights_and_pool_are_split_over_the_mesh(cluster):
     cluster.generate(PROMPTS)
-    batcher = cluster.rollout._batcher
-    weight = batcher.model.blocks[0].attention.k_proj.weight[...]
-    pool = max(jax.tree.leaves(batcher._replicas._cache), key=lambda x: x.nbytes)
+    model, caches = model_and_caches(cluster.rollout)
+    weight = model.blocks[0].attention.k_proj.weight[...]
+    pool = max(jax.tree.leaves(caches), key=lambda x: x.nbytes)
     assert weight.addressable_data(0).size * 2 == weight.size
     assert pool.addressable_data(0).size * 4 == pool.size
 
@@ -399,7 +403,7 @@ def test_a_small_pool_grows_with_the_calls_up_to_its_memory():
     rollout = rollout_of(actor, memory="32KiB")
     generate(rollout, [SHORT])
     assert_sampled_from(actor, generate(rollout, kv_cache_size=100))
-    config = rollout._batcher._replicas.layout.config
+    config = model_and_caches(rollout)[1].config
     assert (config.max_seqs, config.max_seq_len, config.pool_bytes) == (8, 100, 32 * 1024)
 
 

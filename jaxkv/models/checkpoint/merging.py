@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 
 from jaxkv.models.checkpoint.hub import CheckpointError
 from jaxkv.nnx.linear import Linear
+from jaxkv.placement import lies_on_host
 
 Attributes = tuple[str, ...]  # The way from the model to one of its parts.
 
@@ -150,8 +151,7 @@ def _on_host(weight: Any) -> np.ndarray:
     if not array.is_fully_addressable:
         return multihost_utils.process_allgather(array.copy(), tiled=True)
     # JAX keeps the host's copy for as long as the array lives. One CPU device needs no copy.
-    device, *others = array.devices()
-    return np.asarray(array.copy() if others or device.platform != "cpu" else array)
+    return np.asarray(array if lies_on_host(array) else array.copy())
 
 
 def _with_shape(attributes: Attributes, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
