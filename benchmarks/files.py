@@ -19,7 +19,7 @@ from jaxkv.cli import random_model
 LINES = (10_000, 100_000)
 WARM_UP_LINES = 2_000
 WORDS = [f"w{number}" for number in range(100)]
-PROMPT_TOKENS, NEW_TOKENS = 6, 2
+PROMPT_TOKENS, NEW_TOKENS = 4, 1
 # A process inherits the peak memory of its parent, so a small one stands between.
 PRINT_PEAK = """
 import resource, subprocess, sys

@@ -32,10 +32,8 @@ def format_texts(task: Task, samples: Sequence[Completion]) -> str:
 def format_records(task: Task, samples: Sequence[Completion]) -> str:
     """A line of JSON for each sample that is not written yet, or one for the task's error."""
     if task.error is not None:
-        return (
-            to_json({"index": task.index, **task.echo, "finish": "error", "error": task.error})
-            + "\n"
-        )
+        record = {"index": task.index, **task.echo, "finish": "error", "error": task.error}
+        return to_json(record) + "\n"
     records = (
         {
             "index": task.index,
