@@ -1,21 +1,59 @@
-"""The sizes and habits that suit each platform. Other files read them here, by name."""
+"""The sizes and habits that suit each platform. Other files read them here, by name.
+
+Only the CPU's figures come from measurements. The others are reasoned.
+"""
 
 import dataclasses
+from typing import NamedTuple
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """What is fastest on one platform. None of it changes a result by more than rounding."""
+    """What is fastest on one platform. None of it changes a result by more than rounding.
+
+    The defaults are a GPU's.
+    """
 
     # Generation.
-    max_seqs: int  # The samples that an `LLM` runs at once.
-    token_budget: int  # About the fewest tokens at which a prefill is bound by arithmetic.
+    max_seqs: int = 64  # The samples that an `LLM` runs at once.
+    token_budget: int = 1024  # About the fewest tokens at which a prefill is bound by arithmetic.
     # Whether a padded token costs as much as a real one, so that more shapes of step pay off.
-    pays_for_padding: bool
+    pays_for_padding: bool = False
     # Whether a step outlasts a return to Python by far. Its phases are then programs of their own,
     # which compile side by side.
-    runs_steps_in_phases: bool
-    compiles_kernels_slowly: bool  # Whether the bookkeeping is better left unoptimised.
+    runs_steps_in_phases: bool = False
+    compiles_kernels_slowly: bool = False  # Whether the bookkeeping is better left unoptimised.
+
+    # Loops and branches. A CPU pays for every masked-out item, an accelerator for every pass.
+    loops_freely: bool = False  # Whether a loop of unknown count runs with no wait for the host.
+    branches_cheaply: bool = False  # Whether a branch costs nothing beside the work it skips.
+    items_per_pass: int = 2048  # Of the bookkeeping.
+    copies_per_pass: int = 8  # Of blocks or states. A scatter of only one may copy the pool.
+
+    # What the compiler does.
+    drops_barriers: bool = False  # Whether it may ignore `optimization_barrier`.
+    repeats_fused_work: bool = False  # Whether each user of a cheap result computes it anew.
+    reduces_slowly: bool = False  # Whether a sum of integers is neither vectorised nor split.
+    repacks_operands: bool = False  # Whether a product copies operands into its own order.
+    needs_full_lanes: bool = False  # Whether a scatter copies a pool unless rows fill 128 lanes.
+
+    # The portable attention. `attention/plan/tiling.py` explains tiles, KV chunks and passes.
+    tile_queries: int = 256
+    decode_keys: int = 256  # In a KV chunk. More waste work, and fewer make small products.
+    short_prefill_keys: int = 512  # For a tile of up to 64 queries.
+    prefill_keys: int = 512
+    shared_tile_queries: tuple[int, int] = (32, 128)  # The two sizes of a tile that rows share.
+    shared_keys: int = 512
+    least_pass_keys: int = 1024  # So that the fixed cost of a pass is worth paying.
+    # A CPU's pass stays in its caches, and a TPU's in its vector memory. A GPU's is large, so that
+    # a few cover the longest step.
+    most_pass_features: int = 2**26  # Numbers of K and V.
+    most_pass_scores: int = 2**25
+
+    # Recurrent layers.
+    caches_one_state: bool = False  # Whether one row of one layer at a time is fastest.
+    long_rows_per_pass: int = 8  # The rows of many tokens that a packed step runs side by side.
+    span_tokens: int = 128  # That a cell takes at once.
 
 
 _CPU = Tuning(
@@ -24,17 +62,76 @@ _CPU = Tuning(
     pays_for_padding=True,
     runs_steps_in_phases=True,
     compiles_kernels_slowly=True,
+    loops_freely=True,
+    branches_cheaply=True,
+    items_per_pass=128,
+    copies_per_pass=2,
+    drops_barriers=True,
+    repeats_fused_work=True,
+    reduces_slowly=True,
+    repacks_operands=True,
+    tile_queries=128,
+    decode_keys=64,
+    short_prefill_keys=128,
+    prefill_keys=256,
+    shared_tile_queries=(8, 32),
+    shared_keys=256,
+    least_pass_keys=128,
+    most_pass_features=2**20,
+    most_pass_scores=2**18,
+    caches_one_state=True,
+    long_rows_per_pass=1,
+    span_tokens=64,
 )
-_GPU = Tuning(
-    max_seqs=64,
-    token_budget=1024,
-    pays_for_padding=False,
-    runs_steps_in_phases=False,
-    compiles_kernels_slowly=False,
+_GPU = Tuning()
+_TPU = dataclasses.replace(
+    _GPU, loops_freely=True, needs_full_lanes=True, most_pass_features=2**22, most_pass_scores=2**21
 )
-_TPU = _GPU
 
 
 def tuning_for(platform: str) -> Tuning:
     """A platform that is not known is taken for a GPU."""
     return {"cpu": _CPU, "tpu": _TPU}.get(platform, _GPU)
+
+
+# The rest are the sizes of paths that only one platform takes.
+
+# A CPU's bookkeeping. With larger ones, XLA would split the kernel, or launch each turn by itself.
+HASH_CHUNK = 64  # Blocks that are hashed at once.
+WIDEST_SLICE = 64  # Of a row that a loop of slices reads.
+
+# A CPU's attention.
+UNROLLED_QUERIES = 4  # The most of one KV head. With more, a matrix product repays its copy.
+ACCUMULATORS = 4  # Sums that run side by side, since each addition waits for the one before.
+
+# A CPU's checksum of the weights.
+PANELS = 128  # An array is cut up if it has more than this part of all the numbers.
+SMALLEST_PANEL = 2**18  # Numbers. So many are summed in under a millisecond, however badly.
+STREAMS = 8  # The panels that are read at once. More would evict each other from the cache.
+NUMPY_RUN = 2**15  # Numbers. So many stay in a core's cache through all steps of the hash.
+
+# Products with weights.
+FEW_ROWS = 128  # Up to here a CPU's is bound by reading the weight, not by arithmetic.
+WIDE_WEIGHT = 1024  # One with fewer inputs is so quickly read that half as many rows are few.
+CPU_EXPERT_ROWS, GPU_EXPERT_ROWS = 128, 256  # The most rows of one expert in a tile.
+
+# A GPU's attention kernel. `attention/gpu/blocking.py` derives its blocks from these.
+KERNEL_TILE_QUERIES = 128
+KERNEL_CHUNK_KEYS = 128  # A tile is split into pieces only between KV chunks of this size.
+KERNEL_BLOCK_BYTES = 2**15  # Of the K and V that one turn reads, and of the queries.
+KERNEL_MERGED_NUMBERS = 2**12  # That one turn of a merge reads.
+
+
+class TpuKernelSizes(NamedTuple):
+    """What a TPU's attention kernel may hold in the chip's vector memory."""
+
+    vmem_bytes: int
+    keys: int  # Fetched at a time, unless one block is longer.
+    query_rows: int  # Queries times query heads, in a block of queries.
+    most_block_size: int
+
+    @classmethod
+    def of(cls, device_kind: str) -> "TpuKernelSizes":
+        if device_kind.startswith("TPU v4"):  # It has 16 MiB, and later chips at least 64.
+            return cls(2**24, keys=256, query_rows=512, most_block_size=256)
+        return cls(2**26, keys=512, query_rows=1024, most_block_size=2048)

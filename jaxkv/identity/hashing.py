@@ -25,7 +25,7 @@ from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
 from jaxkv.identity.checksum import checksum_in_program, checksum_on_host
 from jaxkv.identity.flat import FlatModel, Model, Skeleton
-from jaxkv.placement import Placement
+from jaxkv.placement import REFERENCE_PLACEMENT, Placement
 
 COMPILES_ANEW = (
     "the model is not a pytree of arrays and settings, so it compiles anew. Use "
@@ -79,7 +79,7 @@ def _trace(model: FlatModel, shapes: FlatModel, cache: Cache) -> tuple[bytes, li
     # One and the same cache stands in for the caller's, so that its sizes and devices do not count.
     # A model that is written for those very sizes or that mesh cannot be traced there.
     with contextlib.suppress(Exception), _no_mesh(), jax.default_matmul_precision(None):
-        probe = _probe(dataclasses.replace(cache.config, **sizes))  # type: ignore[arg-type]
+        probe = _make_probe(dataclasses.replace(cache.config, **sizes))  # type: ignore[arg-type]
         return _describe(jax.make_jaxpr(_call)(shapes, *probe))
     return _describe(jax.make_jaxpr(_call)(model, *jax.eval_shape(_open_steps, cache)))
 
@@ -89,9 +89,9 @@ def _no_mesh() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.lru_cache(maxsize=64)
-def _probe(config: CacheConfig) -> tuple[Cache, list[Step]]:
+def _make_probe(config: CacheConfig) -> tuple[Cache, list[Step]]:
     """The shapes of a cache and its steps for the portable path, as a CPU takes it."""
-    return jax.eval_shape(_open_steps, abstract_cache(config, Placement("cpu")))
+    return jax.eval_shape(_open_steps, abstract_cache(config, REFERENCE_PLACEMENT))
 
 
 def _open_steps(cache: Cache) -> tuple[Cache, list[Step]]:

@@ -1,7 +1,6 @@
 """One block of a decoder: a token mixer and a feed-forward, each between norms."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,14 +9,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxkv import Step
-from jaxkv.layers import MultiHeadLayer, RecurrentState
+from jaxkv.layers import FullAttention, MultiHeadLayer, RecurrentState
 from jaxkv.models.config import DecoderConfig, block_layers, has_experts, rope_of
-from jaxkv.models.parts.attention import AttentionConfig, VariantAttention
 from jaxkv.models.parts.embeddings import BlockInputGate
 from jaxkv.models.parts.experts import MixtureOfExperts
 from jaxkv.models.parts.mlp import MLP
 from jaxkv.models.parts.norms import NORMS
-from jaxkv.nnx.attention import Attention
+from jaxkv.nnx.attention import Attention, KeysAndValues
 from jaxkv.nnx.latent import LatentAttention
 
 
@@ -26,14 +24,14 @@ class Block(nnx.Module):
 
     def __init__(self, config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         def norm(is_used: bool) -> Any:
-            return stream_norm(config, rngs) if is_used else None
+            return build_stream_norm(config, rngs) if is_used else None
 
         def input_gate(width: int) -> BlockInputGate:
             options: Any = {"activation": config.activation, "norm_eps": config.norm_eps}
             return BlockInputGate(config.hidden_size, width, **options, dtype=dtype, rngs=rngs)
 
-        self.attention = _token_mixer(config, index, dtype, rngs)
-        self.mlp = _feed_forward(config, index, dtype, rngs)
+        self.attention = _build_token_mixer(config, index, dtype, rngs)
+        self.mlp = _build_feed_forward(config, index, dtype, rngs)
         self.attention_norm = norm(config.pre_norms)
         self.mlp_norm = norm(config.pre_norms)
         self.attention_post_norm = norm(config.post_norms)
@@ -49,28 +47,48 @@ class Block(nnx.Module):
         x: jax.Array,
         *,
         block_input: jax.Array | None = None,
+        kv: KeysAndValues | None = None,
     ) -> tuple[Any, jax.Array]:
-        """Takes its token mixer's arguments, and its part of what `BlockInputs` makes."""
-        cache, y = self.attention(cache, step, layer, _normed(self.attention_norm, x))
-        x += _normed(self.attention_post_norm, y)
+        """Takes its token mixer's arguments, and its part of what `BlockInputs` makes.
 
-        y = _normed(self.mlp_norm, x)
+        With no cache, blocks that share K and V are given them in `kv`.
+        """
+        y = _normalize(self.attention_norm, x)
+        if kv is None:
+            cache, y = self.attention(cache, step, layer, y)
+        else:
+            y = self._sharing_attention.attend_over(kv, y)
+        x += _normalize(self.attention_post_norm, y)
+
+        y = _normalize(self.mlp_norm, x)
         if step is not None and isinstance(self.mlp, MixtureOfExperts):
             y = self.mlp(y, step.mask)
         else:
             y = self.mlp(y)
-        x += _normed(self.mlp_post_norm, y)
+        x += _normalize(self.mlp_post_norm, y)
 
         if self.input_gate is not None and block_input is not None:
             x += self.input_gate(x, block_input)
         return cache, x if self.output_scale is None else x * self.output_scale[0]
 
+    def project_kv(self, x: jax.Array) -> KeysAndValues:
+        return self._sharing_attention.project_kv(_normalize(self.attention_norm, x))
 
-def stream_norm(config: DecoderConfig, rngs: nnx.Rngs) -> Any:
+    @property
+    def _sharing_attention(self) -> Any:
+        if not all(hasattr(self.attention, name) for name in ("project_kv", "attend_over")):
+            raise TypeError(
+                "the token mixer of a block that shares K and V must have Attention's project_kv "
+                f"and attend_over, got {type(self.attention).__name__}"
+            )
+        return self.attention
+
+
+def build_stream_norm(config: DecoderConfig, rngs: nnx.Rngs) -> Any:
     return NORMS[config.norm](config.hidden_size, epsilon=config.norm_eps, rngs=rngs)
 
 
-def _token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
+def _build_token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
     spec: Any = config.layers[block_layers(config)[index]]
     if isinstance(spec, RecurrentState):
         assert config.recurrent is not None
@@ -88,12 +106,11 @@ def _token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.
     if not isinstance(spec, MultiHeadLayer):
         assert config.latent is not None
         return LatentAttention(**options, **dataclasses.asdict(config.latent))
-    kind: Any = Attention
-    if config.shared_layers or config.attention != AttentionConfig():
-        shares = index >= len(config.layers)
-        kind = functools.partial(VariantAttention, config.attention, shares=shares)
-    return kind(
+    options |= dataclasses.asdict(config.attention)
+    options["k_as_v"] &= isinstance(spec, FullAttention)
+    return Attention(
         **options,
+        shares_kv=index >= len(config.layers),
         qk_norm=config.qk_norm,
         norm_eps=config.norm_eps,
         soft_cap=config.attention_soft_cap,
@@ -102,7 +119,7 @@ def _token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.
     )
 
 
-def _feed_forward(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
+def _build_feed_forward(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
     options: Any = {"activation": config.activation, "dtype": dtype, "rngs": rngs}
     if config.experts is not None and has_experts(config, index):
         return config.experts.build(config.hidden_size, **options)
@@ -110,5 +127,5 @@ def _feed_forward(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx
     return MLP(config.hidden_size, width, gated=config.gated_mlp, bias=config.mlp_bias, **options)
 
 
-def _normed(norm: Any, x: jax.Array) -> jax.Array:
+def _normalize(norm: Any, x: jax.Array) -> jax.Array:
     return x if norm is None else norm(x)

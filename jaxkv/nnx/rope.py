@@ -12,7 +12,7 @@ from jaxkv.checks import positive_number
 _BLENDS = "llama3", "yarn", "yarn_untruncated"
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True)
 class Rope:
     """Rotary embeddings that pair feature i with feature i + head_dim / 2, as transformers does.
 
@@ -56,15 +56,6 @@ class Rope:
         if self.blend != "llama3" and (self.ramp is None or self.theta <= 1):
             raise ValueError(f"YaRN needs a ramp and a theta above 1, got {self}")
 
-    def __repr__(self) -> str:
-        """It leaves out the keywords that are not used."""
-        shown = (
-            f"{field.name}={getattr(self, field.name)!r}"
-            for field in dataclasses.fields(self)
-            if not field.kw_only or getattr(self, field.name) != field.default
-        )
-        return f"{type(self).__qualname__}({', '.join(shown)})"
-
     def __call__(self, x: jax.Array, positions: ArrayLike) -> jax.Array:
         """Rotates `x[..., heads, head_dim]` to `positions[...]`, in float32. Keeps the dtype."""
         positions = jnp.asarray(positions, jnp.float32)
@@ -88,12 +79,12 @@ class Rope:
 
     def _frequencies(self, width: int) -> np.ndarray:
         frequencies = self.theta ** -(np.arange(0, width, 2) / width)
-        stretched = self._stretched(frequencies)
+        stretched = self._find_stretch(frequencies)
         frequencies *= 1 - stretched + stretched / self.factor
         frequencies[int(self.pair_fraction * width // 2) :] = 0
         return frequencies.astype(np.float32)
 
-    def _stretched(self, frequencies: np.ndarray) -> np.ndarray:
+    def _find_stretch(self, frequencies: np.ndarray) -> np.ndarray:
         """For each pair: 0 where it is left alone, and 1 where it is stretched in full."""
         if self.ramp is None:
             return np.ones_like(frequencies)

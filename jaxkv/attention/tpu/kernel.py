@@ -9,13 +9,11 @@ from jax.typing import DTypeLike
 
 from jaxkv._xla.loops import fori_loop, iota, running_total, sum_i32
 from jaxkv._xla.masked import gather_clipped
-from jaxkv.attention.options import Options
+from jaxkv._xla.tuning import TpuKernelSizes
+from jaxkv.attention.options import AttentionCall
 from jaxkv.attention.plan.tiling import max_pages_seen
 from jaxkv.attention.storage.layouts import Interleaved
-from jaxkv.attention.storage.pages import Pages
-from jaxkv.attention.storage.view import LayerView
 from jaxkv.layers.lanes import LANES
-from jaxkv.placement import Chip
 
 TABLE_ENTRIES = 3 * 2**16  # The kernel keeps its table in 1 MiB of scalar memory.
 _MOST_PAGES = 32  # That the kernel fetches at a time. It unrolls a copy for each.
@@ -33,29 +31,12 @@ class Packing(NamedTuple):
     from_packed: jax.Array  # int32[N] The packed place of each of the step's tokens.
 
 
-class Budget(NamedTuple):
-    """What the kernel may hold in a chip's vector memory."""
-
-    vmem_bytes: int
-    keys: int  # Fetched at a time, unless one block is longer.
-    query_rows: int  # Queries times query heads, in a block of queries.
-    most_block_size: int
-
-    @classmethod
-    def of(cls, chip: Chip) -> "Budget":
-        if chip.kind.startswith("TPU v4"):  # It has 16 MiB, and later chips at least 64.
-            return cls(2**24, keys=256, query_rows=512, most_block_size=256)
-        return cls(2**26, keys=512, query_rows=1024, most_block_size=2048)
-
-
-def run_kernel(
-    pages: Pages, view: LayerView, plan: Packing, q: jax.Array, width: int, options: Options
-) -> jax.Array:
-    """Attention of `q[N, heads, D]`, of which no row has more than `width` tokens.
+def run_kernel(call: AttentionCall, plan: Packing) -> jax.Array:
+    """The call's output, `[N, heads, D]`.
 
     Tokens of no row give any value, and a NaN may reach queries of its row that do not see it.
     """
-    layout = pages.layout
+    pages, view, q, layout = call.pages, call.view, call.q, call.pages.layout
     assert isinstance(layout, Interleaved)
     # As on the portable path, operands that are all bfloat16 gain nothing from more precision.
     is_narrow = q.dtype == jnp.bfloat16 and pages.values.dtype == jnp.bfloat16
@@ -67,16 +48,16 @@ def run_kernel(
     queries = by_row.reshape(len(q), layout.slabs, -1, layout.lanes.width)
 
     def for_spec(spec: Any) -> jax.Array:
-        seen = max_pages_seen(pages.config, [spec], width)
+        seen = max_pages_seen(pages.config, [spec], call.batch.width)
         rows = min(_rows_per_call(seen), len(plan.seqs))
-        call = functools.partial(_call, pages, view, spec, queries, width, options, is_precise)
+        run = functools.partial(_run_rows, call, spec, queries, is_precise)
         if rows == len(plan.seqs):
-            return call(plan)
+            return run(plan)
 
         def next_rows(nth: jax.Array, out: jax.Array) -> jax.Array:
             # The tokens of later rows get any value here, and their own in a later call.
             part = _part_of(plan, nth * rows, rows)
-            return jnp.where((part.from_packed >= 0)[:, None, None, None], call(part), out)
+            return jnp.where((part.from_packed >= 0)[:, None, None, None], run(part), out)
 
         calls, most = -(-plan.num_rows // rows), -(-len(plan.seqs) // rows)
         return fori_loop(calls, next_rows, jnp.zeros_like(queries), max_steps=most)
@@ -117,18 +98,12 @@ def _part_of(plan: Packing, first: jax.Array, rows: int) -> Packing:
     )
 
 
-def _call(
-    pages: Pages,
-    view: LayerView,
-    spec: Any,
-    queries: jax.Array,
-    width: int,
-    options: Options,
-    is_precise: bool,
-    plan: Packing,
+def _run_rows(
+    call: AttentionCall, spec: Any, queries: jax.Array, is_precise: bool, plan: Packing
 ) -> jax.Array:
     """The kernel, once for each slab of `queries[N, slabs, heads, lanes]`, on rows that fit."""
-    config, budget = pages.config, Budget.of(pages.placement.chip)
+    pages, view, width, options = call.pages, call.view, call.batch.width, call.options
+    config, budget = pages.config, TpuKernelSizes.of(pages.placement.chip.kind)
     size, seen = config.block_size, max_pages_seen(config, [spec], width)
     lengths, has_window = plan.starts + plan.counts, spec.first_visible(config.max_seq_len) > 0
     if has_window:  # The kernel reads every page up to the length, so start where the window does.

@@ -15,14 +15,11 @@ from jax import lax
 
 from jaxkv._xla.loops import fori_loop, iota, locate, running_total, sum_i32
 from jaxkv._xla.masked import gather_clipped
-from jaxkv.nnx.linear import OneOf, with_weight
+from jaxkv._xla.products import OneOf, with_weight
+from jaxkv._xla.tuning import CPU_EXPERT_ROWS, GPU_EXPERT_ROWS
 
 Stacks = tuple[jax.Array, ...]  # Each is `[experts, outputs, inputs]`.
 _OUTPUTS, _INPUTS = 1, 2  # The axes of a stack.
-
-# Up to about this many rows, a GPU's product is bound by reading the weight.
-_GPU_TILE = 256
-_MAX_CPU_TILE = 128
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -70,7 +67,7 @@ class _Tiles(NamedTuple):
     end: jax.Array  # int32[tiles] Where the rows of the tile's expert end.
 
 
-def _tiles(sizes: jax.Array, num_rows: int, tile_rows: int) -> _Tiles:
+def _cut_tiles(sizes: jax.Array, num_rows: int, tile_rows: int) -> _Tiles:
     active = min(len(sizes), num_rows)
     counts, ends = (sizes + tile_rows - 1) // tile_rows, running_total(sizes)
     expert, nth = locate(counts, iota(active + (num_rows - active) // tile_rows))
@@ -81,7 +78,7 @@ def _tiles(sizes: jax.Array, num_rows: int, tile_rows: int) -> _Tiles:
 def _cpu_tile_rows(num_rows: int, experts: int, max_rows: int) -> int:
     """Enough rows for most experts under even routing, as a second tile reads the weight again."""
     mean = num_rows / experts
-    return min(math.ceil(mean + 2 * math.sqrt(mean)), max_rows, _MAX_CPU_TILE)
+    return min(math.ceil(mean + 2 * math.sqrt(mean)), max_rows, CPU_EXPERT_ROWS)
 
 
 @functools.partial(jax.jit, static_argnames=("axis", "max_rows"))
@@ -97,27 +94,29 @@ def _contract(
     """Contracts each row with that axis of its expert's weight."""
     static: dict[str, Any] = {"axis": axis, "max_rows": max_rows}
     if index is not None:  # Only a CPU picks its weights by a traced index.
-        y = _in_turn(rows, OneOf(index, stacks), sizes, **static)
+        y = _multiply_in_turn(rows, OneOf(index, stacks), sizes, **static)
     else:
         y = lax.platform_dependent(
             *(rows, stacks[0], sizes),
-            cpu=functools.partial(_in_turn, **static),
-            tpu=functools.partial(_ragged, axis=axis),
-            default=functools.partial(_at_once, **static),
+            cpu=functools.partial(_multiply_in_turn, **static),
+            tpu=functools.partial(_multiply_ragged, axis=axis),
+            default=functools.partial(_multiply_at_once, **static),
         )
     return jnp.where(iota(len(rows))[:, None] < sum_i32(sizes), y, 0)
 
 
-def _ragged(rows: jax.Array, stack: jax.Array, sizes: jax.Array, *, axis: int) -> jax.Array:
+def _multiply_ragged(
+    rows: jax.Array, stack: jax.Array, sizes: jax.Array, *, axis: int
+) -> jax.Array:
     axes = lax.RaggedDotDimensionNumbers((((1,), (axis,)), ((), ())), [0], [0])
     return lax.ragged_dot_general(rows, stack, sizes, axes, preferred_element_type=jnp.float32)
 
 
-def _in_turn(
+def _multiply_in_turn(
     rows: jax.Array, stack: jax.Array | OneOf, sizes: jax.Array, *, axis: int, max_rows: int
 ) -> jax.Array:
     """A loop over the tiles that have rows. What one writes past its end, the next overwrites."""
-    tiles = _tiles(sizes, len(rows), _cpu_tile_rows(len(rows), len(sizes), max_rows))
+    tiles = _cut_tiles(sizes, len(rows), _cpu_tile_rows(len(rows), len(sizes), max_rows))
     padded = jnp.pad(rows, ((0, tiles.tile_rows), (0, 0)))
     shape = (stack.weights[0] if isinstance(stack, OneOf) else stack).shape
 
@@ -143,7 +142,7 @@ def _weight_of(stack: jax.Array | OneOf, expert: jax.Array) -> jax.Array:
     return lax.cond(expert < len(stack), lambda: stack[expert], lambda: jnp.zeros_like(stack[0]))
 
 
-def _at_once(
+def _multiply_at_once(
     rows: jax.Array, stack: jax.Array, sizes: jax.Array, *, axis: int, max_rows: int
 ) -> jax.Array:
     """Batched products of all tiles, with no loop for the host to wait on."""
@@ -153,7 +152,7 @@ def _at_once(
         vectors = jnp.expand_dims(rows, _OUTPUTS + _INPUTS - axis).astype(jnp.float32)
         return (weights * vectors).sum(axis)
 
-    tile_rows, starts = min(max_rows, _GPU_TILE), running_total(sizes) - sizes
+    tile_rows, starts = min(max_rows, GPU_EXPERT_ROWS), running_total(sizes) - sizes
 
     def products(weights: jax.Array, starts: jax.Array, tile: jax.Array) -> jax.Array:
         tiles = gather_clipped(rows, starts[:, None] + iota(tile_rows)[None])
@@ -186,7 +185,7 @@ def _outer_products(
         return lax.ragged_dot_general(left, right, sizes, axes, preferred_element_type=jnp.float32)
 
     def in_turn(left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
-        tiles = _tiles(sizes, len(left), _cpu_tile_rows(len(left), len(sizes), max_rows))
+        tiles = _cut_tiles(sizes, len(left), _cpu_tile_rows(len(left), len(sizes), max_rows))
 
         def one_tile(nth: jax.Array, total: jax.Array) -> jax.Array:
             row, expert = tiles.start[nth] + iota(tiles.tile_rows), tiles.expert[nth]
