@@ -53,14 +53,14 @@ def test_a_typed_control_token_is_text(on_tiny):
 
 def test_a_terminal_outlives_ctrl_c_and_a_long_message(checkpoint, monkeypatch, capsys):
     def interrupted(*_, **__):
-        monkeypatch.setattr(LLM, "_pieces", pieces)
+        monkeypatch.setattr(LLM, "_read_stream", pieces)
         yield "par"
         raise KeyboardInterrupt
 
-    pieces, terminal = LLM._pieces, io.StringIO(f"hi\n{'a' * 2000}\nagain\n")
+    pieces, terminal = LLM._read_stream, io.StringIO(f"hi\n{'a' * 2000}\nagain\n")
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", terminal)
-    monkeypatch.setattr(LLM, "_pieces", interrupted)
+    monkeypatch.setattr(LLM, "_read_stream", interrupted)
     assert main(["chat", str(checkpoint), "--memory", tiny.MEMORY, "--max-new-tokens", "4"]) == 0
     out, err = capsys.readouterr()
     assert "par\n" in out and "not sent" in err
