@@ -32,12 +32,13 @@ class Runner:
     Attributes:
       handles: Those that are not over, each with the reading of `_clock` that its usage is up to.
       has_computed: Whether the present cache has had tokens through the model.
+      idle_seconds: The time that its thread has spent waiting for work, which no usage counts.
     """
 
     def __init__(self, device: DeviceQueue) -> None:
         self.device, self.lanes = device, [Lane() for _ in range(device.replicas.count)]
         self.handles: dict[Handle, tuple[float, float, int]] = {}
-        self.has_computed = False
+        self.has_computed, self.idle_seconds = False, 0.0
         self._processors: dict[Handle, CallProcessor] = {}
         self._streams: dict[Handle, list[Job]] = {}  # Each with its jobs, while it is paused.
         self._unrouted: list[Handle] = []
@@ -46,8 +47,6 @@ class Runner:
         self._stages, self._has_dead_jobs = USUAL_STAGES, False
         self._rows, self._known_rows, self._is_bulk = 0, set[int](), False
         self._serials, self._turns, self._steps = itertools.count(), 0, 0
-        self._idle_seconds = 0.0
-        self._idle_since: float | None = time.perf_counter()
 
     @property
     def has_work(self) -> bool:
@@ -64,7 +63,7 @@ class Runner:
 
     def add(self, handle: Handle) -> None:
         if not self.handles:  # Each spell of work pays only for what its own requests use.
-            self._stages, self._rows, self._is_bulk = USUAL_STAGES, 0, False
+            self._stages, self._rows = USUAL_STAGES, self._rows if self._is_bulk else 0
         handle.serial, self.handles[handle] = next(self._serials), self._clock()
         self._stages |= handle.settings.stages
         self._unrouted.append(handle)
@@ -78,8 +77,6 @@ class Runner:
             self._has_dead_jobs |= handle.unfinished > 0
             for records in self.handles, self._processors, self._streams:
                 records.pop(handle, None)
-            if not self.handles:
-                self.rest()
         handle.end(error)
 
     def use_cache(self, cache: Cache | None, rows: int = 0) -> None:
@@ -98,7 +95,6 @@ class Runner:
 
         While those run, it hands out what the turn before gave.
         """
-        self.resume()
         self._arrange_jobs()
         device, rows = self.device, self._choose_rows()
         self._fit_queue()
@@ -133,15 +129,6 @@ class Runner:
                 self._read(lane, report.entries[replica], report.newest, replica, changed)
             for handle, samples in changed.items():
                 self._publish(handle, samples, int(report.totals[:, 1].sum()))
-
-    def rest(self) -> None:
-        """Says that no turn follows for now, so that the time until the next is not counted."""
-        self._idle_since = self._idle_since or time.perf_counter()
-
-    def resume(self) -> None:
-        if self._idle_since is not None:
-            self._idle_seconds += time.perf_counter() - self._idle_since
-            self._idle_since = None
 
     def settle(self) -> None:
         """Releases the sequences of the samples that have ended or were cancelled."""
@@ -207,6 +194,7 @@ class Runner:
     def _choose_rows(self) -> int:
         """Programs are compiled for 1, 4, 16, ... rows. A dwindling batch compiles none of them."""
         load = max(lane.load for lane in self.lanes)
+        # This lasts, since a small model may run dry at any point of a long stream of calls.
         self._is_bulk |= load > _MANY_SAMPLES and self.device.weights < shapes.LARGE_MODEL
         needed = min(power_of_four(load), self.device.sizes.rows)
         if needed > self._rows:
@@ -333,12 +321,12 @@ class Runner:
 
     def _clock(self) -> tuple[float, float, int]:
         """The seconds of work and of compiling so far, and the steps."""
-        now, compiling = self._idle_since or time.perf_counter(), self.device.compiler.seconds
-        return now - self._idle_seconds - compiling, compiling, self._steps
+        compiling = self.device.compiler.seconds
+        return time.perf_counter() - self.idle_seconds - compiling, compiling, self._steps
 
     def _count_time(self, handle: Handle) -> None:
         usage, before, now = handle.usage, self.handles[handle], self._clock()
-        usage.seconds += max(now[0] - before[0], 0)
+        usage.seconds += now[0] - before[0]
         usage.compile_seconds += now[1] - before[1]
         usage.steps += now[2] - before[2]
         self.handles[handle] = now

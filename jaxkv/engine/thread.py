@@ -11,6 +11,7 @@ import dataclasses
 import os
 import queue
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -266,22 +267,20 @@ class Worker:
             for handle in () if was_stalled else list(runner.handles):
                 handle.notify()
             return
-        runner.resume()
         with contextlib.suppress(Exception), self._settings.applied(), self.guarded():
             # Making the cache takes long enough for a burst of calls to arrive, so it is a turn.
             runner.turn(steps) if self.has_cache else self._ensure_cache()
 
     def _receive(self, waits: bool) -> None:
         """Moves orders from the inbox to `_pending`."""
-        if waits:
-            self.runner.rest()
-        lingers = _MOST_LINGERS * waits
+        lingers, start = _MOST_LINGERS * waits, time.perf_counter()
         with contextlib.suppress(queue.Empty):
             order = self._inbox.get(waits, _LINGER if self._pending else None)
             while True:
                 self._pending += filter(None, [order])
                 is_burst = lingers > 0 and order is not None and order.verb == "add"
                 order, lingers = self._inbox.get(is_burst, _LINGER), lingers - 1
+        self.runner.idle_seconds += waits * (time.perf_counter() - start)
 
     def _agree(self, steps: int) -> tuple[list[_Order], int]:
         """The pending orders that all processes have, and the first process's number of steps."""
