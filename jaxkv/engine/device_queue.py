@@ -26,20 +26,34 @@ STEPS_AT_ONCE = 16  # In the program that has the whole loop.
 # Given the id in each row that gets a token, or NONE, and the logits: those that it is drawn from.
 Process = Callable[[np.ndarray, jax.Array], jax.Array]
 
+# The queues that have had siblings. Forks take a second to compile, so others do without them.
+_forking: set[tuple[Sizes, Replicas]] = set()
+
 
 class DeviceQueue:
     """Owns the cache that it is given. Each method runs the same programs on every replica.
 
     An argument that differs between the replicas is a list. Only `step` waits for the device.
+
+    Args:
+      warm_up: A large model whose first step was a short one decodes so many steps in that shape,
+        which is nearly as quick. Its text then flows while the decode step compiles.
     """
 
     def __init__(
-        self, model: FlatModel, replicas: Replicas, compiler: Compiler, token_budget: int | None
+        self,
+        model: FlatModel,
+        replicas: Replicas,
+        compiler: Compiler,
+        token_budget: int | None,
+        warm_up: int = 0,
     ) -> None:
         self.replicas, self.compiler, self.token_budget = replicas, compiler, token_budget
         self.model, self.weights = model, count_weights(model)
         self.tuning = tuning_for(replicas.placement.platform)
         self.sizes: Any = None
+        self._first_shape: Shape | None = None
+        self._decodes, self._warm_up = 0, warm_up
         self.drop_cache()
 
     def drop_cache(self) -> None:
@@ -47,7 +61,7 @@ class DeviceQueue:
         self.stages: Stages | None = None  # None until there is a queue.
         self._queue = self._sampler = None
         self._prepared: set[Any] = set()
-        self._has_decoded, self._is_settled = False, True
+        self._is_settled = True
 
     def use_cache(self, cache: Cache, rows: int) -> None:
         """Gives each replica this cache, of whose slots it may use so many, and no queue."""
@@ -97,43 +111,44 @@ class DeviceQueue:
     def settle(self) -> None:
         """Releases the sequences of the entries that have ended or were removed."""
         if not self._is_settled:
-            self._run(programs.start)
+            self._run(programs.start, forks=self._forks)
 
     def run_loop(self, rows: int, steps: int) -> Report:
         """Runs up to so many steps in one program. No entry may score, or have a processor."""
         self._run(programs.run_loop, self.model, self._to_all(steps), rows=rows)
         return self._run(programs.report, width=STEPS_AT_ONCE)
 
-    def prepare(self, rows: int) -> None:
-        """Starts to compile what `step` needs for a first token and a second, the slowest first."""
-        if (rows, self.stages) in self._prepared:
-            return
-        self._prepared.add((rows, self.stages))
-        shapes = self._shapes(rows)
-        step, output = self._prepare_forward(self._prefill_shape(shapes, 0, is_warm=False))
-        self._prepare(programs.record, output, None, variant=(False, False))
-        self._prepare(programs.start)
-        self._prepare(programs.close_step, step)
-        self._prepare(programs.report, width=1)
+    def expect_siblings(self) -> None:
+        _forking.add((self.sizes, self.replicas))
+
+    def prepare(self, rows: int, tokens: int) -> None:
+        """Starts to compile what `step` needs to prefill so many tokens, the slowest first."""
+        if (rows, self.stages) not in self._prepared:
+            self._prepared.add((rows, self.stages))
+            shape = self._choose_shape(self._shapes(rows), StepKind.PREFILL, tokens)
+            step, output = self._prepare_forward(shape)
+            self._prepare(programs.start, forks=self._forks)
+            self._prepare(programs.record, output, None, variant=(False, False))
+            self._prepare(programs.close_step, step)
+            self._prepare(programs.report, width=1)
 
     def step(self, rows: int, process: Process | None, turn: int) -> tuple[Report, bool]:
         """Starts all that can start, and runs a step in its phases. Says if there was one."""
-        kinds, tokens, progress = self.replicas.from_each(self._run(programs.start)).T
+        kinds, tokens = self.replicas.from_each(self._run(programs.start, forks=self._forks)).T
         if not tokens.any():
             return self._run(programs.report, width=1), False
         # All replicas run one shape. Those whose steps it cannot serve wait for the next turn.
         joins, is_alone = tokens > 0, kinds == StepKind.SCORE_ALONE
         if is_alone.any() and (joins & ~is_alone).any():
             joins &= is_alone == turn % 2
-        kind, shapes = kinds[joins].max(), self._shapes(rows)
-        shape, scores = shapes.by_kind[kind], bool(kind >= StepKind.SCORE_LAST)
-        if kind == StepKind.PREFILL:
-            shape = self._prefill_shape(shapes, tokens.max(), is_warm=progress.any())
-        if shapes.shorter and self._has_decoded and not scores and shapes not in self._prepared:
-            self._prepared.add(shapes)
-            for each in shape, *shapes.generating:  # They compile while this one decodes.
-                self._prepare_forward(each)
-        self._has_decoded |= kind == StepKind.DECODE
+        kind, shapes = int(kinds[joins].max()), self._shapes(rows)
+        shape, scores = self._choose_shape(shapes, kind, tokens.max()), kind >= StepKind.SCORE_LAST
+        if shapes.shorter and self._decodes and not scores:
+            # The others compile while this one decodes. Each takes a while to trace.
+            for other in [each for each in shapes.generating if each not in self._prepared][:1]:
+                self._prepare_forward(other)
+        self._first_shape = self._first_shape or (None if scores else shape)
+        self._decodes += kind == StepKind.DECODE
 
         most = np.where(joins, shape.tokens or self.sizes.token_budget, 0).astype(np.int32)
         step = self._run(programs.open_step, self.replicas.to_each(most))
@@ -149,17 +164,30 @@ class DeviceQueue:
     def _shapes(self, rows: int) -> StepShapes:
         return StepShapes.of(self.sizes, rows, self.weights, self.replicas.placement.platform)
 
-    def _prefill_shape(self, shapes: StepShapes, tokens: int, is_warm: bool) -> Shape:
-        """The quickest for so many tokens, but a first token waits for one shape alone to compile.
+    def _choose_shape(self, shapes: StepShapes, kind: int, tokens: int) -> Shape:
+        """The quickest for so many tokens, but the first tokens wait for one shape alone.
 
-        With recurrent layers every prompt ends in a short step, after its checkpoint. The choice
-        never depends on which program is ready, as a shape shows in the logits' last bits.
+        The choice never depends on which program is ready, as a shape shows in the logits' last
+        bits.
         """
-        may_shorten = is_warm or self._has_decoded or self.cache.states is not None
-        suitable = (each.shape for each in shapes.shorter if may_shorten and tokens <= each.serves)
-        return next(suitable, shapes.by_kind[StepKind.PREFILL])
+        if not shapes.shorter or kind >= StepKind.SCORE_LAST:
+            return shapes.by_kind[kind]
+        suitable = (each.shape for each in shapes.shorter if tokens <= each.serves)
+        prefill = next(suitable, shapes.by_kind[StepKind.PREFILL])
+        first = self._first_shape or prefill
+        if kind == StepKind.DECODE:
+            is_warming_up = self._decodes < self._warm_up and first == shapes.shorter[0].shape
+            return first if is_warming_up else shapes.by_kind[kind]
+        # With recurrent layers every prompt ends in a short step, after its checkpoint.
+        is_cold = not self._decodes and self.cache.states is None
+        return first if is_cold and first == shapes.by_kind[StepKind.PREFILL] else prefill
+
+    @property
+    def _forks(self) -> bool:
+        return (self.sizes, self.replicas) in _forking
 
     def _prepare_forward(self, shape: Shape) -> tuple[Any, Any]:
+        self._prepared.add(shape)
         step = self._prepare(programs.open_step, self._to_all(0))
         return step, self._prepare(programs.forward, self.model, step, shape=shape, scores=False)
 

@@ -65,11 +65,10 @@ def remove(_: None, queue: Queue, __: None, ids: jax.Array) -> Outputs:
     return None, handover.free_entries(queue, ids), None, None
 
 
-def start(cache: Cache, queue: Queue, _: None) -> Outputs:
-    """Also gives the next step's kind and tokens, and whether any entry has a token or a hit."""
-    cache, queue = starts.start_entries(cache, queue)
-    progress = (queue.table.generated + queue.table.cached).max()
-    return cache, queue, None, jnp.stack([queue.kind, sum_i32(queue.rows.count), progress])
+def start(cache: Cache, queue: Queue, _: None, *, forks: bool) -> Outputs:
+    """Also gives the next step's kind and tokens."""
+    cache, queue = starts.start_entries(cache, queue, forks)
+    return cache, queue, None, jnp.stack([queue.kind, sum_i32(queue.rows.count)])
 
 
 def open_step(cache: Cache, queue: Queue, _: None, most_tokens: jax.Array) -> Outputs:

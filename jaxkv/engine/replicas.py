@@ -47,7 +47,9 @@ class Replicas:
                 f"data_axis must be among the mesh's axes other than head_axis, {others}, "
                 f"got {data_axis!r}"
             )
-        return cls(placement, tuple(name for name in others if data_axis is None or name in axes))
+        made = cls(placement, tuple(name for name in others if data_axis is None or name in axes))
+        # An axis of one device splits nothing, and must not be named where all axes are mapped.
+        return cls(Placement.of(mesh), made.axes) if made._has_single_devices else made
 
     @functools.cached_property
     def count(self) -> int:
@@ -57,6 +59,14 @@ class Replicas:
     def _mesh(self) -> Any:
         return self.placement.mesh
 
+    @property
+    def _has_single_devices(self) -> bool:
+        return self.count > 1 and self.count == self._mesh.size
+
+    @property
+    def _mapped_axes(self) -> tuple[str, ...]:
+        return self._mesh.axis_names if self._has_single_devices else self.axes
+
     def sharding(self, *spec: Any) -> NamedSharding:
         """Of an array for each replica, which is split as `spec` says."""
         return NamedSharding(self._mesh, jax.P(*[self.axes] * (self.count > 1), *spec))
@@ -64,7 +74,9 @@ class Replicas:
     def whole_on_each(self, sharding: Any) -> NamedSharding:
         """A weight's sharding, without its splits over the replicas."""
         parts = ((part,) if isinstance(part, str) else part or () for part in sharding.spec)
-        kept = [tuple(axis for axis in part if axis not in self.axes) or None for part in parts]
+        kept = [
+            tuple(axis for axis in part if axis not in self._mapped_axes) or None for part in parts
+        ]
         return sharding if self.count == 1 else sharding.update(spec=jax.P(*kept))
 
     def to_each(self, trees: Any) -> Any:
@@ -106,7 +118,7 @@ class Replicas:
         shardings = tuple(self.sharding(*leaf.sharding.spec) for leaf in leaves)
         # A replica of one device is not split at all, and takes the quicker paths of such a cache.
         alone = dataclasses.replace(self.placement, mesh=None, head_axis=None)
-        placement = alone if self.count == self._mesh.size else self.placement
+        placement = alone if self._has_single_devices else self.placement
         return _as_cache(_copier(self, shardings)(*leaves), cache, placement)
 
     def take(self, caches: Cache, replica: int) -> Cache:
@@ -118,11 +130,8 @@ class Replicas:
         return _as_cache(_taker(self, shardings)(is_chosen, *leaves), caches, self.placement)
 
     def _map(self, work: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
-        manual = self._mesh.axis_names if self.count == self._mesh.size else self.axes
-        specs = {"in_specs": in_specs, "out_specs": out_specs}
-        return jax.shard_map(
-            work, mesh=self._mesh, axis_names=set(manual), check_vma=False, **specs
-        )
+        options = {"mesh": self._mesh, "axis_names": set(self._mapped_axes), "check_vma": False}
+        return jax.shard_map(work, in_specs=in_specs, out_specs=out_specs, **options)
 
 
 @functools.lru_cache(maxsize=64)

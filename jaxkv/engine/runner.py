@@ -99,8 +99,8 @@ class Runner:
         device, rows = self.device, self._choose_rows()
         self._fit_queue()
         in_phases = device.tuning.runs_steps_in_phases and not self._is_bulk
-        if in_phases and any(not handle.scores for handle in itertools.islice(self.handles, 1)):
-            device.prepare(rows)
+        if in_phases and (backlog := self.lanes[0].backlog) and not backlog[0].handle.scores:
+            device.prepare(rows, backlog[0].handle.usage.prompt_tokens)
         self._take_in()
         handles = {job.handle for lane in self.lanes for job in lane.live.values()}
         has_stops = any(handle.ends_after for handle in handles)
@@ -169,6 +169,8 @@ class Runner:
         if handle.processor is not None:
             compiler = self.device.compiler
             self._processors[handle] = CallProcessor(handle, compiler, sizes, len(self.lanes))
+        if len(handle.samples) > len(handle.prompts):
+            self.device.expect_siblings()
         lengths, limits = requests.length.tolist(), requests.limit.tolist()
         priorities = requests.priority.tolist()
         for request in handle.order:

@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 _LINGER = 0.001  # Seconds. An idle engine waits so long for the rest of a burst of calls.
 _MOST_LINGERS = 64
+_WARM_UP = 32  # Steps. A CPU takes about as long for them as to compile the decode step.
 _FREEING = 10  # Seconds that dropping an engine waits for its pool to be freed.
 
 _running: weakref.WeakSet["Worker"] = weakref.WeakSet()
@@ -119,7 +120,7 @@ class Worker:
     ) -> None:
         self.config, self.replicas, self._identifies = config, replicas, identifies
         self.compiler = Compiler(replicas, model)
-        self.runner = Runner(DeviceQueue(model, replicas, self.compiler, token_budget))
+        self.runner = Runner(DeviceQueue(model, replicas, self.compiler, token_budget, _WARM_UP))
         self.compiler.before_waiting = self.runner.hand_out  # No token waits for the compiler.
         self.is_closed = self.is_stalled = False
         self._mesh = replicas.placement.mesh

@@ -94,7 +94,8 @@ def test_a_large_models_steps_are_as_small_as_their_tokens_and_rows(monkeypatch)
     # With no checkpoint to stop at, a first token waits for one shape alone.
     layers[0] = toy.FULL
     config = jaxkv.CacheConfig(layers, 100, 5, 128, block_size=4)
-    assert call(jaxkv.init(config), prompts[:1], [11])[1] == [(1, 128), (1, 1)]
+    assert call(jaxkv.init(config), prompts[:1], [11])[1] == [(1, 16), (1, 1)]
+    assert call(jaxkv.init(config), prompts[:2], [80, 60])[1][:2] == [(4, 128)] * 2
 
 
 def noting_widths(params, widths):

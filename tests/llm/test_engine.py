@@ -289,7 +289,7 @@ def test_each_output_equals_its_run_alone_whatever_comes_and_goes(
 
 @pytest.mark.parametrize(
     ("shape", "kind"),
-    [((2, 2), jax.sharding.AxisType.Explicit), slow((4,), jax.sharding.AxisType.Auto)],
+    [((2, 2), jax.sharding.AxisType.Explicit), slow((4, 1), jax.sharding.AxisType.Explicit)],
     ids=str,
 )
 def test_replicas_share_out_the_memory_and_the_work(llm, checkpoint, shape, kind, tmp_path):

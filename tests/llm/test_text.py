@@ -12,7 +12,9 @@ import tokenizers
 import jaxkv
 from jaxkv import Finish, Sampling
 from jaxkv._xla.tuning import tuning_for
-from jaxkv.engine import device_queue
+from jaxkv.engine import device_queue, programs
+from jaxkv.engine.compiler import Compiler
+from jaxkv.scheduler import shapes
 from tests.llm import tiny
 from tests.llm.tiny import ids, user
 
@@ -99,6 +101,23 @@ def test_steps_in_bulk_run_little_past_a_stop_string(checkpoint, monkeypatch):
     assert text == whole[: whole.index(whole[2:4])] and len(text.tokens) < 12
     assert text.tokens == whole.tokens[: len(text.tokens)]
     assert llm.usage.computed_tokens <= text.prompt_tokens + len(text.tokens) - 1 + 3
+
+
+@pytest.mark.slow
+def test_a_large_model_decodes_in_its_first_shape_while_the_others_compile(
+    llm, checkpoint, monkeypatch
+):
+    expected, packed, run = llm.generate("hi", 40, stop_tokens=()), [], Compiler.run
+
+    def spy(compiler, program, *arguments, **static):
+        packed.extend([static["shape"].packed] if program is programs.forward else [])
+        return run(compiler, program, *arguments, **static)
+
+    monkeypatch.setattr(Compiler, "run", spy)
+    monkeypatch.setattr(shapes, "LARGE_MODEL", 0)
+    large = jaxkv.LLM(checkpoint, memory=tiny.MEMORY)
+    assert large.generate("hi", 40, stop_tokens=()).tokens == expected.tokens
+    assert packed == [True] * 33 + [False] * 7
 
 
 def test_scores_equal_a_forward_pass_and_share_their_context(llm, checkpoint):
