@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv._xla.loops import fori_loop
-from jaxkv._xla.tuning import tuning_for
 from jaxkv.attention import AttentionOptions, choose_backend
 from jaxkv.doctor.scene import Scene, narrow_dtype
 from jaxkv.layers import FullAttention
@@ -38,7 +37,7 @@ class Times(NamedTuple):
 
 
 def workloads(placement: Placement) -> list[Workload]:
-    if _is_slow(placement):
+    if placement.is_host:
         return [Workload(16, 2048), Workload(1, 1024, is_prefill=True)]
     return [Workload(64, 2048), Workload(1, 32_768), Workload(1, 2048, is_prefill=True)]
 
@@ -73,18 +72,13 @@ def times_of(workload: Workload) -> Times:
         return jnp.maximum(jnp.maximum(k, v), least).sum(dtype=jnp.float32).astype(dtype) * 1e-9
 
     # A loop on the device leaves Python out of the time. Slow calls need none.
-    seconds = functools.partial(_seconds, calls=1 if _is_slow(placement) else 20)
+    seconds = functools.partial(_seconds, calls=1 if placement.is_host else 20)
     plan = jax.jit(Scene.plan, static_argnums=1)(scene, backend)
     rest = scene._replace(pages=None, q=None)  # type: ignore[arg-type]  # These two are donated.
     paged_time = seconds(paged, (scene.pages, scene.q), rest, plan)
     queries, k, v = (jnp.tile(x, (rows, 1, 1, 1)) for x in (q, *kv))
     read_time = seconds(read, jnp.zeros((), dtype), k, v)
     return Times(paged_time, seconds(dense, queries, k, v), read_time, k.nbytes + v.nbytes)
-
-
-def _is_slow(placement: Placement) -> bool:
-    """Whether one layer outlasts a return to Python by far."""
-    return tuning_for(placement.platform).runs_steps_in_phases
 
 
 def _seconds(work: Callable[..., Any], carry: Any, *arguments: Any, calls: int) -> float:

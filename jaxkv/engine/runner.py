@@ -57,9 +57,7 @@ class Runner:
     @property
     def is_streaming(self) -> bool:
         """Whether somebody waits for each token of a sample that runs."""
-        return any(
-            job.handle.is_streamed for lane in self.lanes for job in lane.live.values()
-        ) or bool(self._streams)
+        return bool(self._streams) or any(handle.is_streamed for handle in self._live_handles())
 
     def add(self, handle: Handle) -> None:
         if not self.handles:  # Each spell of work pays only for what its own requests use.
@@ -102,7 +100,7 @@ class Runner:
         if in_phases and (backlog := self.lanes[0].backlog) and not backlog[0].handle.scores:
             device.prepare(rows, backlog[0].handle.usage.prompt_tokens)
         self._take_in()
-        handles = {job.handle for lane in self.lanes for job in lane.live.values()}
+        handles = self._live_handles()
         has_stops = any(handle.ends_after for handle in handles)
         has_processors = any(handle.processor for handle in handles)
         most_steps = min(most_steps, _STEPS_TO_A_STOP_STRING) if has_stops else most_steps
@@ -143,6 +141,9 @@ class Runner:
         for lane in self.lanes:
             lane.add(lane.withdraw(list(lane.live)))
         self.settle()
+
+    def _live_handles(self) -> set[Handle]:
+        return {job.handle for lane in self.lanes for job in lane.live.values()}
 
     def _arrange_jobs(self) -> None:
         self._drop_dead_jobs()
@@ -220,7 +221,7 @@ class Runner:
     def _take_in(self) -> None:
         device, lanes, sizes = self.device, self.lanes, self.device.sizes
         assert device.stages is not None
-        if any([lane.make_room(sizes) for lane in lanes]):  # noqa: C419  # Each one must try.
+        if sum(lane.make_room(sizes) for lane in lanes):
             self._remove_gone(compacts=True)
         while any(lane.has_room(sizes) for lane in lanes):
             device.append([lane.next_chunk(sizes, device.stages) for lane in lanes])

@@ -45,7 +45,8 @@ class Request(Generic[Result]):
     @property
     def done(self) -> bool:
         """Whether it has ended or was cancelled, so that `result` would not wait for the model."""
-        self._follow_donation()
+        with contextlib.suppress(ValueError):  # The new weights may be yet to be assigned.
+            self._follow_donation()
         return self._handle.is_over or not self._cancel.alive
 
     @property

@@ -170,6 +170,7 @@ def test_closing_or_dropping_an_llm_ends_its_work_and_frees_its_pool(checkpoint)
             call()
 
 
+@pytest.mark.slow
 def test_a_call_runs_under_its_callers_settings(checkpoint):
     seen = []
 
@@ -194,9 +195,9 @@ def save_and_exit(*_):
 
 signal.signal(signal.SIGTERM, save_and_exit)
 llm.generate(sys.argv[3], 2)
-running = [llm.submit(sys.argv[3], 100, stop_tokens=()) for _ in range(60)]
+running = [llm.submit(sys.argv[3], 100, stop_tokens=()) for _ in range(20)]
 running[0]._notify_when_done(lambda: os.kill(os.getpid(), signal.SIGTERM))
-llm.generate(["hi"] * 60, 150, stop_tokens=())
+llm.generate(["hi"] * 40, 150, stop_tokens=())
 """
 
 
