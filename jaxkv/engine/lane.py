@@ -175,12 +175,12 @@ class Lane:
             self._entries, self._tokens = self._entries + 1, self._tokens + job.room
             jobs.append(job)
 
-        starts, resumed, done, indices, siblings = columns
+        starts, resumed, known, indices, siblings = columns
         rows = _gather_rows(jobs, stages)
         return rows.replace(
             start=starts,
             length=rows.length + resumed,
-            limit=rows.limit - done,
+            limit=rows.limit - known,
             transient=np.where(resumed > 0, 0, rows.transient),
             resumed=resumed,
             sample=indices,
