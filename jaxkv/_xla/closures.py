@@ -4,6 +4,7 @@ As a static argument, a function would be compiled anew for each lambda, and wou
 that it saw first. So it is traced at every call, which is cheap, and known by what it computes.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,6 +53,10 @@ class _Computation:
     def __init__(self, jaxpr: Jaxpr, results: Any) -> None:
         self.jaxpr, self.results = jaxpr, results
         self._key = str(jaxpr), results, *_hidden_parts(jaxpr)
+
+    def __repr__(self) -> str:
+        """Its text without addresses, which is the same in every process."""
+        return re.sub("0x[0-9a-f]+", "", str(self.jaxpr))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Computation) and self._key == other._key

@@ -14,6 +14,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from jaxkv.cache.arguments import is_key
+from jaxkv.sampling.settings import on_host
+
 _PROPOSED = 64  # Calls at a time.
 
 
@@ -21,6 +24,7 @@ def name_call(*parts: Any) -> int:
     """A number above 0 that equal calls have in every process."""
     digest = hashlib.blake2b(digest_size=8)
     for part in jax.tree.leaves(parts):
+        part = on_host(jax.random.key_data(part) if is_key(part) else part)
         digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
     return int.from_bytes(digest.digest()) | 1
 

@@ -26,9 +26,6 @@ STEPS_AT_ONCE = 16  # In the program that has the whole loop.
 # Given the id in each row that gets a token, or NONE, and the logits: those that it is drawn from.
 Process = Callable[[np.ndarray, jax.Array], jax.Array]
 
-# The queues that have had siblings. Forks take a second to compile, so others do without them.
-_forking: set[tuple[Sizes, Replicas]] = set()
-
 
 class DeviceQueue:
     """Owns the cache that it is given. Each method runs the same programs on every replica.
@@ -52,6 +49,8 @@ class DeviceQueue:
         self.model, self.weights = model, count_weights(model)
         self.tuning = tuning_for(replicas.placement.platform)
         self.sizes: Any = None
+        self.forks = False  # Whether siblings may come. Their code takes a second to compile.
+        self._serves_alone = False
         self._first_shape: Shape | None = None
         self._decodes, self._warm_up = 0, warm_up
         self.drop_cache()
@@ -111,15 +110,12 @@ class DeviceQueue:
     def settle(self) -> None:
         """Releases the sequences of the entries that have ended or were removed."""
         if not self._is_settled:
-            self._run(programs.start, forks=self._forks)
+            self._run(programs.start, forks=self.forks)
 
     def run_loop(self, rows: int, steps: int) -> Report:
         """Runs up to so many steps in one program. No entry may score, or have a processor."""
         self._run(programs.run_loop, self.model, self._to_all(steps), rows=rows)
         return self._run(programs.report, width=STEPS_AT_ONCE)
-
-    def expect_siblings(self) -> None:
-        _forking.add((self.sizes, self.replicas))
 
     def prepare(self, rows: int, tokens: int) -> None:
         """Starts to compile what `step` needs to prefill so many tokens, the slowest first."""
@@ -127,20 +123,21 @@ class DeviceQueue:
             self._prepared.add((rows, self.stages))
             shape = self._choose_shape(self._shapes(rows), StepKind.PREFILL, tokens)
             step, output = self._prepare_forward(shape)
-            self._prepare(programs.start, forks=self._forks)
+            self._prepare(programs.start, forks=self.forks)
             self._prepare(programs.record, output, None, variant=(False, False))
             self._prepare(programs.close_step, step)
             self._prepare(programs.report, width=1)
 
-    def step(self, rows: int, process: Process | None, turn: int) -> tuple[Report, bool]:
+    def step(self, rows: int, process: Process | None) -> tuple[Report, bool]:
         """Starts all that can start, and runs a step in its phases. Says if there was one."""
-        kinds, tokens = self.replicas.from_each(self._run(programs.start, forks=self._forks)).T
+        kinds, tokens = self.replicas.from_each(self._run(programs.start, forks=self.forks)).T
         if not tokens.any():
             return self._run(programs.report, width=1), False
         # All replicas run one shape. Those whose steps it cannot serve wait for the next turn.
         joins, is_alone = tokens > 0, kinds == StepKind.SCORE_ALONE
         if is_alone.any() and (joins & ~is_alone).any():
-            joins &= is_alone == turn % 2
+            self._serves_alone = not self._serves_alone
+            joins &= is_alone == self._serves_alone
         kind, shapes = int(kinds[joins].max()), self._shapes(rows)
         shape, scores = self._choose_shape(shapes, kind, tokens.max()), kind >= StepKind.SCORE_LAST
         if shapes.shorter and self._decodes and not scores:
@@ -167,8 +164,9 @@ class DeviceQueue:
     def _choose_shape(self, shapes: StepShapes, kind: int, tokens: int) -> Shape:
         """The quickest for so many tokens, but the first tokens wait for one shape alone.
 
-        The choice never depends on which program is ready, as a shape shows in the logits' last
-        bits.
+        A first prompt of 9 tokens takes the shape of 16, and so does its warm-up. One of 300 takes
+        that of 128 three times, though its last 44 tokens would later take three steps of 16. The
+        choice never depends on which program is ready, as a shape shows in the logits' last bits.
         """
         if not shapes.shorter or kind >= StepKind.SCORE_LAST:
             return shapes.by_kind[kind]
@@ -181,10 +179,6 @@ class DeviceQueue:
         # With recurrent layers every prompt ends in a short step, after its checkpoint.
         is_cold = not self._decodes and self.cache.states is None
         return first if is_cold and first == shapes.by_kind[StepKind.PREFILL] else prefill
-
-    @property
-    def _forks(self) -> bool:
-        return (self.sizes, self.replicas) in _forking
 
     def _prepare_forward(self, shape: Shape) -> tuple[Any, Any]:
         self._prepared.add(shape)

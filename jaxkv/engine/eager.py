@@ -62,6 +62,7 @@ def run_handle(
     runner = Runner(DeviceQueue(model, replicas, compiler, token_budget))
     rows = min(cache.config.max_seqs, max(power_of_four(len(handle.samples)), _USUAL_ROWS))
     runner.use_cache(copy_arrays(cache), rows)
+    runner.device.forks = True  # Each call has a new runner, and all are to share their programs.
     runner.add(handle)
     while not handle.is_over:
         runner.turn()

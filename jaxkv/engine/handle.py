@@ -76,6 +76,7 @@ class Handle:
       processor: A `snapshot` of the one that all its samples go through.
       ends_after: Is shown each sample that has new tokens. If the sample is to end, as at a stop
         string, it returns how many tokens that keeps, and otherwise None.
+      stop_strings: Those that `ends_after` looks for, by which processes tell calls apart.
       unseeded: The requests whose keys the engine is to draw.
 
     Attributes:
@@ -96,11 +97,13 @@ class Handle:
         order: Sequence[int] | None = None,
         processor: Processor | None = None,
         ends_after: Callable[[HostSample], int | None] | None = None,
+        stop_strings: Sequence[Sequence[str]] = (),
         unseeded: Sequence[int] = (),
     ) -> None:
         assert requests.settings is not None
         self.prompts, self.requests, self.settings = prompts, requests, requests.settings
         self.processor, self.ends_after, self.unseeded = processor, ends_after, unseeded
+        self.stop_strings = stop_strings
         self.order = range(len(prompts)) if order is None else order
         counts = [n] * len(prompts) if isinstance(n, int) else n
         self.siblings = [[HostSample(r, i) for i in range(n)] for r, n in enumerate(counts)]

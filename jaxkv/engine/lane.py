@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import heapq
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,7 +15,7 @@ from jaxkv.engine.handle import Handle, HostSample
 from jaxkv.sampling.settings import Stages
 from jaxkv.scheduler.queue import Sizes
 from jaxkv.scheduler.requests import Requests, blank_requests
-from jaxkv.scheduler.table import NEVER
+from jaxkv.scheduler.table import NEVER, RUNNING, WAITING
 
 _SAMPLES_PER_CHUNK, _TOKENS_PER_CHUNK = 64, 4096
 
@@ -31,7 +32,7 @@ class Job:
     sample: HostSample
     priority: int
     arrival: int
-    room: int  # The most tokens that it takes in a queue, as its prompt or as its output.
+    size: int  # The most tokens that it takes in a queue, as its prompt or as its output.
     # The rest is of its present stay in a queue, as last reported.
     generated: int = 0
     computed: int = 0
@@ -50,6 +51,7 @@ class Lane:
       live: Those in the queue, by id.
       gone: The ids of entries that have no job any more. The queue has yet to remove them.
       is_queue_unsorted: Whether a job has entered that outranks one before it. Compacting sorts.
+      seats: How many jobs run, if others have been waiting for them to end. Otherwise None.
       must_remove: Whether it would otherwise go on running one that is gone.
     """
 
@@ -64,7 +66,7 @@ class Lane:
         return len(self.backlog) + len(self.live)
 
     @property
-    def is_worn(self) -> bool:
+    def is_low_on_ids(self) -> bool:
         """Whether the queue has given out so many ids that a new one is due."""
         return self._next_id > NEVER // 2
 
@@ -76,7 +78,8 @@ class Lane:
         self.must_remove, self._next_id = False, 0
         self.seen: np.ndarray | None = None  # The entries of the last report.
         self._last: list[HostSample] | None = None  # The siblings of the last to have entered.
-        self._siblings = 0
+        self._siblings, self._was_held_up = 0, False
+        self.seats: int | None = None
         self._entries = self._tokens = 0
         self._last_priority, self.is_queue_unsorted = -math.inf, False
 
@@ -85,7 +88,7 @@ class Lane:
         gone, self.gone, self.must_remove = self.gone, [], False
         if compacts:
             self._entries = len(self.live)
-            self._tokens = sum(job.room for job in self.live.values())
+            self._tokens = sum(job.size for job in self.live.values())
             self._last_priority = max((j.priority for j in self.live.values()), default=-math.inf)
             self.is_queue_unsorted = False
         return gone
@@ -114,19 +117,28 @@ class Lane:
             (taken if is_chosen(job) else self.backlog).append(job)
         return taken
 
-    def take_last(self, count: int) -> list[Job]:
-        """Up to so many jobs that do not run, from the last-ranked on."""
-        self._sort()
-        taken = [self.backlog.pop() for _ in range(min(count, len(self.backlog)))]
-        waiting = [id for id, job in self.live.items() if not job.is_running]
-        waiting.sort(key=lambda id: self.live[id].rank, reverse=True)
-        return (taken + self.withdraw(waiting[: count - len(taken)]))[::-1]
+    def count_seats(self, status: np.ndarray, generated: np.ndarray) -> None:
+        """Notes from a report's columns whether the pool keeps jobs from running.
+
+        A job also waits for a prefix that another is computing, and for one step after that.
+        """
+        runs = status == RUNNING
+        is_held_up = (status == WAITING).any() and generated[runs].all()
+        self.seats = int(runs.sum()) if is_held_up and self._was_held_up else None
+        self._was_held_up = is_held_up
+
+    def take_waiting(self, count: int) -> list[Job]:
+        """Up to so many jobs that do not run: the most urgent, and among equals the latest."""
+        waiting = [*self.backlog, *(job for job in self.live.values() if not job.is_running)]
+        chosen = set(heapq.nsmallest(count, waiting, key=lambda j: (j.priority, -j.arrival)))
+        self.seats = None
+        return self.take_out(chosen.__contains__)
 
     def has_room(self, sizes: Sizes) -> bool:
         """Whether there is a job in the backlog, and the first of them can enter."""
         self._sort()
         fits = self._entries < sizes.capacity and self._next_id < NEVER - 1
-        return bool(self.backlog) and fits and self._tokens + self.backlog[0].room <= sizes.tokens
+        return bool(self.backlog) and fits and self._tokens + self.backlog[0].size <= sizes.tokens
 
     def make_room(self, sizes: Sizes) -> bool:
         """Says if the queue should be compacted, for the first job of the backlog to enter.
@@ -172,7 +184,7 @@ class Lane:
             self._next_id += 1
             self.is_queue_unsorted |= job.priority < self._last_priority
             self._last_priority = max(self._last_priority, job.priority)
-            self._entries, self._tokens = self._entries + 1, self._tokens + job.room
+            self._entries, self._tokens = self._entries + 1, self._tokens + job.size
             jobs.append(job)
 
         starts, resumed, known, indices, siblings = columns

@@ -32,11 +32,8 @@ class CallProcessor:
 
     def __init__(self, handle: Handle, compiler: Compiler, sizes: Sizes, replicas: int) -> None:
         assert handle.processor is not None
-        self._processor, self._bans, self._compiler = (
-            handle.processor,
-            handle.settings.bans,
-            compiler,
-        )
+        self._processor, self._bans = handle.processor, handle.settings.bans
+        self._compiler = compiler
         self._rows = min(power_of_four(len(handle.samples)), sizes.rows * replicas)
         self._longest = sizes.config.max_seq_len
         self._programs = _programs_for(structure(self._processor), self._rows, compiler.home)

@@ -39,7 +39,7 @@ class Replicas:
         """By default, every axis but `head_axis` is one of replicas."""
         axes = (data_axis,) if isinstance(data_axis, str) else tuple(data_axis or ())
         names = getattr(mesh, "axis_names", ())
-        is_all_data = head_axis not in names and set(axes) == set(names)
+        is_all_data = head_axis not in names and set(names) == set(axes or ["data"])
         placement = Placement.of(mesh, None if is_all_data else head_axis)
         others = tuple(name for name in names if name != head_axis)
         if not set(axes) <= set(others):

@@ -36,17 +36,17 @@ class Router:
         return best
 
     def rebalance(self, lanes: Sequence[Lane], rows: int) -> None:
-        """Gives a replica with vacant rows half of what the busiest has more, if that must wait.
+        """Moves jobs that must wait at one replica to another that could run them now.
 
-        It gets the last-ranked jobs, among which those with one prefix are side by side.
+        It evens their loads out, so that a long run of jobs with one prefix moves together.
         """
         for _ in lanes:
-            loads = [lane.load for lane in lanes]
-            least, most = loads.index(min(loads)), loads.index(max(loads))
-            count = min(loads[most] - rows, (loads[most] - loads[least]) // 2)
-            if loads[least] >= rows or count <= 0:
+            excess = [lane.load - (lane.seats or rows) for lane in lanes]
+            least, most = excess.index(min(excess)), excess.index(max(excess))
+            count = min(excess[most], (lanes[most].load - lanes[least].load) // 2)
+            if excess[least] >= 0 or count <= 0:
                 return
-            jobs = lanes[most].take_last(count)
+            jobs = lanes[most].take_waiting(count)
             lanes[least].add(jobs)
             for handle, request in dict.fromkeys((job.handle, job.sample.request) for job in jobs):
                 salt = handle.requests.salt[request]

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -29,6 +30,9 @@ _MANY_SAMPLES = 64  # More repay the time that a small model's whole loop takes 
 class Runner:
     """Runs any number of handles in one batch. It belongs to one thread.
 
+    Before any wait for the compiler, the engine has it `hand_out` what is ready. So handles may end
+    and lanes change during any call of the device.
+
     Attributes:
       handles: Those that are not over, each with the reading of `_clock` that its usage is up to.
       has_computed: Whether the present cache has had tokens through the model.
@@ -46,7 +50,7 @@ class Runner:
         self._reports: collections.deque[Report] = collections.deque()  # Yet to be handed out.
         self._stages, self._has_dead_jobs = USUAL_STAGES, False
         self._rows, self._known_rows, self._is_bulk = 0, set[int](), False
-        self._serials, self._turns, self._steps = itertools.count(), 0, 0
+        self._serials, self._steps = itertools.count(), 0
 
     @property
     def has_work(self) -> bool:
@@ -57,10 +61,11 @@ class Runner:
     @property
     def is_streaming(self) -> bool:
         """Whether somebody waits for each token of a sample that runs."""
-        return bool(self._streams) or any(handle.is_streamed for handle in self._live_handles())
+        is_read = any(not handle.is_ahead_of_its_reader for handle in self._streams)
+        return is_read or any(h.is_streamed and h.read is None for h in self._live_handles())
 
     def add(self, handle: Handle) -> None:
-        if not self.handles:  # Each spell of work pays only for what its own requests use.
+        if not self.handles:  # Once it has been idle, it pays no more for what earlier calls used.
             self._stages, self._rows = USUAL_STAGES, self._rows if self._is_bulk else 0
         handle.serial, self.handles[handle] = next(self._serials), self._clock()
         self._stages |= handle.settings.stages
@@ -96,26 +101,21 @@ class Runner:
         self._arrange_jobs()
         device, rows = self.device, self._choose_rows()
         self._fit_queue()
-        in_phases = device.tuning.runs_steps_in_phases and not self._is_bulk
-        if in_phases and (backlog := self.lanes[0].backlog) and not backlog[0].handle.scores:
-            device.prepare(rows, backlog[0].handle.usage.prompt_tokens)
+        first = self.lanes[0].backlog[0].handle if self.lanes[0].backlog else None
+        if first is not None and not first.scores and not self._suits_loop(STEPS_AT_ONCE, ()):
+            device.prepare(rows, first.usage.prompt_tokens)
         self._take_in()
         handles = self._live_handles()
         has_stops = any(handle.ends_after for handle in handles)
-        has_processors = any(handle.processor for handle in handles)
+        process = self._process if any(handle.processor for handle in handles) else None
         most_steps = min(most_steps, _STEPS_TO_A_STOP_STRING) if has_stops else most_steps
-        in_phases |= has_processors or any(handle.scores for handle in handles)
-        in_phases |= device.tuning.runs_steps_in_phases and most_steps < STEPS_AT_ONCE
-        self._turns += 1
-        if in_phases:
-            report, goes_on = device.step(
-                rows, self._process if has_processors else None, self._turns
-            )
-        else:
+        if self._suits_loop(most_steps, handles):
             report, goes_on = device.run_loop(rows, most_steps), True
+        else:
+            report, goes_on = device.step(rows, process)
         self._reports.append(report)
         # The next step cannot be set going if it depends on what the host makes of this one.
-        self.hand_out(keep=int(goes_on and not has_stops and not has_processors))
+        self.hand_out(keep=int(goes_on and not has_stops and not process))
 
     def hand_out(self, keep: int = 0) -> None:
         """Waits for the reports of all turns but the last `keep`, and updates the handles."""
@@ -131,7 +131,7 @@ class Runner:
     def settle(self) -> None:
         """Releases the sequences of the samples that have ended or were cancelled."""
         self.hand_out()
-        self._drop_dead_jobs()
+        self.drop_dead_jobs()
         self._remove_gone()
         self.device.settle()
 
@@ -142,11 +142,18 @@ class Runner:
             lane.add(lane.withdraw(list(lane.live)))
         self.settle()
 
+    def _suits_loop(self, steps: int, handles: Iterable[Handle]) -> bool:
+        """Whether to run the whole loop as one program, or else one step as a program a phase."""
+        if any(handle.scores or handle.processor for handle in handles):
+            return False
+        is_worth_compiling = self._is_bulk and steps == STEPS_AT_ONCE
+        return is_worth_compiling or not self.device.tuning.runs_steps_in_phases
+
     def _live_handles(self) -> set[Handle]:
         return {job.handle for lane in self.lanes for job in lane.live.values()}
 
     def _arrange_jobs(self) -> None:
-        self._drop_dead_jobs()
+        self.drop_dead_jobs()
         for handle in self._unrouted:
             self._route(handle)
         self._unrouted.clear()
@@ -164,21 +171,18 @@ class Runner:
             self._router.rebalance(self.lanes, self.device.sizes.rows)
 
     def _route(self, handle: Handle) -> None:
-        if handle.is_over:
-            return
         sizes, requests = self.device.sizes, handle.requests
         if handle.processor is not None:
             compiler = self.device.compiler
             self._processors[handle] = CallProcessor(handle, compiler, sizes, len(self.lanes))
-        if len(handle.samples) > len(handle.prompts):
-            self.device.expect_siblings()
+        self.device.forks |= len(handle.samples) > len(handle.prompts)
         lengths, limits = requests.length.tolist(), requests.limit.tolist()
         priorities = requests.priority.tolist()
         for request in handle.order:
-            room = lengths[request] + (0 if handle.scores else limits[request])
-            room = min(room, sizes.config.max_seq_len + handle.scores, sizes.tokens)
+            size = lengths[request] + (0 if handle.scores else limits[request])
+            size = min(size, sizes.config.max_seq_len + handle.scores, sizes.tokens)
             self.lanes[self._choose_lane(handle, request)].add(
-                Job(handle, sample, priorities[request], next(self._serials), room)
+                Job(handle, sample, priorities[request], next(self._serials), size)
                 for sample in handle.siblings[request]
             )
 
@@ -188,14 +192,19 @@ class Runner:
         loads = [lane.load for lane in self.lanes]
         return self._router.choose(handle.prompts[request], handle.requests.salt[request], loads)
 
-    def _drop_dead_jobs(self) -> None:
+    def drop_dead_jobs(self) -> None:
+        """Lets go of the handles that were cancelled or have failed."""
+        self._unrouted = [handle for handle in self._unrouted if not handle.is_over]
         if self._has_dead_jobs:
             for lane in self.lanes:
                 lane.take_out(lambda job: job.handle.is_over)
             self._has_dead_jobs = False
 
     def _choose_rows(self) -> int:
-        """Programs are compiled for 1, 4, 16, ... rows. A dwindling batch compiles none of them."""
+        """Programs are compiled for 1, 4, 16, ... rows.
+
+        A batch of 16 that dwindles to 3 goes on in the program for 4 only if that has been used.
+        """
         load = max(lane.load for lane in self.lanes)
         # This lasts, since a small model may run dry at any point of a long stream of calls.
         self._is_bulk |= load > _MANY_SAMPLES and self.device.weights < shapes.LARGE_MODEL
@@ -212,7 +221,7 @@ class Runner:
             assert device.stages is not None
             if (stages := device.stages | stages) != device.stages:
                 device.extend(stages)
-        elif stages != device.stages or any(lane.is_worn for lane in self.lanes):
+        elif stages != device.stages or any(lane.is_low_on_ids for lane in self.lanes):
             self.settle()
             for lane in self.lanes:
                 lane.forget_queue()
@@ -258,6 +267,7 @@ class Runner:
     ) -> None:
         """Updates the samples of the entries that differ from those of the last report."""
         differs = True if lane.seen is None else (entries != lane.seen).any(axis=1)
+        lane.count_seats(entries[:, 1], entries[:, 2])
         places, lane.seen = np.flatnonzero(differs & (entries[:, 1] >= WAITING)), entries
         windows: Any = [x if x is None else x[replica, places].tolist() for x in newest]
         for nth, row in enumerate(entries[places].tolist()):

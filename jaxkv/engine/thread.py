@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxkv._xla.compiling import ThreadSettings
@@ -48,7 +49,7 @@ class EngineClosedError(RuntimeError):
 
 
 @dataclasses.dataclass(eq=False)
-class _Order:
+class _Command:
     """Something for the thread to do between two turns."""
 
     verb: str
@@ -87,16 +88,19 @@ class Engine:
             worker.add(handle)
 
         handle.owner = handle.owner or self
-        self.worker.send(_Order("add", work, handle, self.worker.callers_settings()))
+        self.worker.send(_Command("add", work, handle, self.worker.callers_settings()))
 
     def call(self, verb: str, work: Callable[["Worker"], T]) -> T:
         """Has the thread do `work` between two turns. An interrupt of the wait does not stop it."""
         reply: Any = queue.SimpleQueue()
-        self.worker.send(_Order(verb, work, None, self.worker.callers_settings(), reply))
+        self.worker.send(_Command(verb, work, None, self.worker.callers_settings(), reply))
         result, error = reply.get()
-        if error is not None:
+        if error is None:
+            return result
+        try:
             raise error
-        return result
+        finally:
+            del error  # Its traceback holds this frame, and the cycle would keep the pool.
 
     def close(self) -> None:
         """Ends all handles where they stand, and frees the pool."""
@@ -107,7 +111,7 @@ class Worker:
     """What the engine's thread owns. Others may call only `send`, `cancel`, `wake` and `close`.
 
     Attributes:
-      is_stalled: Whether handles wait because the weights were donated, as to a training step.
+      stalled_at: Since when handles have waited because the weights were donated, or None.
     """
 
     def __init__(
@@ -121,15 +125,17 @@ class Worker:
         self.config, self.replicas, self._identifies = config, replicas, identifies
         self.compiler = Compiler(replicas, model)
         self.runner = Runner(DeviceQueue(model, replicas, self.compiler, token_budget, _WARM_UP))
-        self.compiler.before_waiting = self.runner.hand_out  # No token waits for the compiler.
-        self.is_closed = self.is_stalled = False
+        self.is_closed = False
+        self.stalled_at: float | None = None
         self._mesh = replicas.placement.mesh
         self.identity: Any = None  # Of the model. It is found when first needed.
         self._has_peers = self._mesh is not None and self._mesh.is_multi_process
+        # No token waits for the compiler. But processes would then see it at different times.
+        self.compiler.before_waiting = None if self._has_peers else self.runner.hand_out
         self._random = np.random.default_rng(draw_secret(8, self._mesh))
         self._settings = ThreadSettings.now(self._mesh)
-        self._inbox: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
-        self._pending: list[_Order] = []
+        self._inbox: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        self._pending: list[_Command] = []
         # It is a daemon so that it keeps no program from ending. `_close_all` then stops it.
         self._thread = threading.Thread(target=self._serve, name="jaxkv-engine", daemon=True)
         self._process = os.getpid()
@@ -141,26 +147,26 @@ class Worker:
         now = ThreadSettings.now(self._mesh)
         return now._replace(values=(self._settings.values[0], *now.values[1:]))
 
-    def send(self, order: _Order) -> None:
+    def send(self, command: _Command) -> None:
         if os.getpid() != self._process:
             raise RuntimeError("an LLM cannot be used after a fork: start processes with 'spawn'")
         if self.is_closed:
             raise EngineClosedError
-        self._inbox.put(order)
-        if self.is_closed:  # The thread may have ended just before the order came.
-            self._refuse_orders()
+        self._inbox.put(command)
+        if self.is_closed:  # The thread may have ended just before the command came.
+            self._refuse_commands()
 
     def cancel(self, handle: Handle) -> None:
         """Takes effect before the next turn."""
         if not handle.is_over:
-            self._inbox.put(_Order("cancel", lambda worker: worker.runner.end(handle), handle))
+            self._inbox.put(_Command("cancel", lambda worker: worker.runner.end(handle), handle))
 
     def wake(self) -> None:
         """Says that the reader of a stream has caught up."""
         self._inbox.put(None)
 
     def close(self, timeout: float | None = None) -> None:
-        self._inbox.put(_Order("close", lambda worker: setattr(worker, "is_closed", True)))
+        self._inbox.put(_Command("close", lambda worker: setattr(worker, "is_closed", True)))
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)
 
@@ -191,7 +197,7 @@ class Worker:
         """If its identity is new, the samples under way compute their tokens anew."""
         is_new = not np.array_equal(identity, self.identity)
         self.runner.device.use_model(model)
-        self.identity, self.is_stalled = identity, False
+        self.identity, self.stalled_at = identity, None
         if is_new and self.has_cache:
             with self.guarded():
                 self.runner.vacate()
@@ -249,85 +255,94 @@ class Worker:
             self.runner.end(handle, failure)
         while self._pending:
             self._inbox.put(self._pending.pop())
-        self._refuse_orders()
+        self._refuse_commands()
 
     def _serve_once(self) -> None:
         runner = self.runner
-        self._receive(waits=self.is_stalled or not runner.has_work)
+        runner.drop_dead_jobs()
+        self._receive(waits=self.stalled_at is not None or not runner.has_work)
         steps = 1 if runner.is_streaming else STEPS_AT_ONCE
         if self._has_peers:
-            orders, steps = self._agree(steps)
+            commands, steps = self._agree(steps)
         else:
-            orders, self._pending = self._pending, []
-        for order in orders:
-            self._obey(order)
+            commands, self._pending = self._pending, []
+        for command in commands:
+            self._obey(command)
         if self.is_closed or not runner.has_work:
             return
         if self._is_donated:
-            was_stalled, self.is_stalled = self.is_stalled, True
-            for handle in () if was_stalled else list(runner.handles):
-                handle.notify()
+            if self.stalled_at is None:
+                self.stalled_at = time.monotonic()
+                for handle in list(runner.handles):
+                    handle.notify()
             return
         with contextlib.suppress(Exception), self._settings.applied(), self.guarded():
             # Making the cache takes long enough for a burst of calls to arrive, so it is a turn.
             runner.turn(steps) if self.has_cache else self._ensure_cache()
 
     def _receive(self, waits: bool) -> None:
-        """Moves orders from the inbox to `_pending`."""
+        """Moves commands from the inbox to `_pending`."""
         lingers, start = _MOST_LINGERS * waits, time.perf_counter()
         with contextlib.suppress(queue.Empty):
-            order = self._inbox.get(waits, _LINGER if self._pending else None)
+            command = self._inbox.get(waits, _LINGER if self._pending else None)
             while True:
-                self._pending += filter(None, [order])
-                is_burst = lingers > 0 and order is not None and order.verb == "add"
-                order, lingers = self._inbox.get(is_burst, _LINGER), lingers - 1
+                self._pending += filter(None, [command])
+                is_burst = lingers > 0 and command is not None and command.verb == "add"
+                command, lingers = self._inbox.get(is_burst, _LINGER), lingers - 1
         self.runner.idle_seconds += waits * (time.perf_counter() - start)
 
-    def _agree(self, steps: int) -> tuple[list[_Order], int]:
-        """The pending orders that all processes have, and the first process's number of steps."""
+    def _agree(self, steps: int) -> tuple[list[_Command], int]:
+        """The pending commands that all processes have, and the first process's number of steps."""
         assert self._mesh is not None
-        pending = self._pending = [o for o in self._pending if not (o.handle and o.handle.is_over)]
-        if not self.runner.has_work and all(order.verb == "close" for order in pending):
+        pending = self._pending = [c for c in self._pending if not (c.handle and c.handle.is_over)]
+        if not self.runner.has_work and all(command.verb == "close" for command in pending):
             return pending, steps  # The others are idle too, and would never answer.
-        ripe = [o for o in pending if o.verb != "cancel" or o.handle.serial is not None]  # type: ignore[union-attr]
-        for order in ripe:
-            order.name = order.name or _name_order(order)
-        places, steps = agree(self._mesh, [order.name for order in ripe], steps)
-        orders = [ripe[place] for place in places]
-        self._pending = [order for order in pending if order not in orders]
-        return orders, steps
+        ready = [c for c in pending if c.verb != "cancel" or c.handle.serial is not None]  # type: ignore[union-attr]
+        for command in ready:
+            command.name = command.name or _name_command(command)
+        places, steps = agree(self._mesh, [command.name for command in ready], steps)
+        commands = [ready[place] for place in places]
+        self._pending = [command for command in pending if command not in commands]
+        return commands, steps
 
-    def _obey(self, order: _Order) -> None:
-        if order.settings is not None and order.settings != self._settings:
-            self._settings = order.settings
+    def _obey(self, command: _Command) -> None:
+        if command.settings is not None and command.settings != self._settings:
+            self._settings = command.settings
             self.runner.device.forget_programs()
         try:
             if self.is_closed:
                 raise EngineClosedError
             with self._settings.applied():
-                _answer(order, order.work(self), None)
+                _answer(command, command.work(self), None)
         except Exception as error:
-            _answer(order, None, error)
+            _answer(command, None, error)
 
-    def _refuse_orders(self) -> None:
+    def _refuse_commands(self) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
-                if (order := self._inbox.get_nowait()) is not None:
-                    _answer(order, None, EngineClosedError())
+                if (command := self._inbox.get_nowait()) is not None:
+                    _answer(command, None, EngineClosedError())
 
 
-def _answer(order: _Order, result: Any, error: BaseException | None) -> None:
-    if order.reply is not None:
-        order.reply.put((result, error))
-    elif error is not None and order.verb == "add":
-        order.handle.end(error)  # type: ignore[union-attr]
+def _answer(command: _Command, result: Any, error: BaseException | None) -> None:
+    if command.reply is not None:
+        command.reply.put((result, error))
+    elif error is not None and command.verb == "add":
+        command.handle.end(error)  # type: ignore[union-attr]
 
 
-def _name_order(order: _Order) -> int:
-    if (handle := order.handle) is None or order.verb == "cancel":
-        return name_call(order.verb, handle and handle.serial)
-    has_code = handle.processor is not None, handle.ends_after is not None
-    return name_call(list(handle.prompts), handle.requests, len(handle.samples), has_code)
+def _name_command(command: _Command) -> int:
+    if (handle := command.handle) is None or command.verb == "cancel":
+        return name_call(command.verb, handle and handle.serial)
+    sizes = len(handle.samples), handle.settings.stages.top_logprobs
+    return name_call(
+        list(handle.prompts),
+        handle.requests,
+        sizes,
+        handle.stop_strings,
+        handle.processor,
+        jax.tree.structure(handle.processor),
+    )
 
 
 @atexit.register

@@ -48,11 +48,8 @@ class HandleMaker:
         processor: Any = None,
         **others: Any,
     ) -> tuple[Handle, Texts]:
-        longest, vocab, count = (
-            self._served.config.max_seq_len,
-            self._served.vocab_size,
-            len(prompts),
-        )
+        longest, vocab = self._served.config.max_seq_len, self._served.vocab_size
+        count = len(prompts)
         template_args = options.template_args_of(template_args, count)
         ids = self._encoder.prompts(prompts, template_args)
         stops = options.stop_strings_of(stop, count)
@@ -94,6 +91,7 @@ class HandleMaker:
             order=self._order(ids, requests),
             processor=processor and snapshot(processor, vocab, longest),
             ends_after=texts.find_stop if any(stops) else None,
+            stop_strings=stops,
             unseeded=unseeded,
         ), texts
 

@@ -241,13 +241,10 @@ class LLM:
             self.usage = Usage()
             return []
         handle, texts = self._handles.to_generate(listed, max_new_tokens, n, **options)
-        self.usage, completions = (
-            handle.usage,
-            functools.partial(texts.completions, handle, n is not None),
-        )
-        results = Request(self._served, handle, completions, None, self._progress)._run(
-            "Generating"
-        )
+        self.usage = handle.usage
+        completions = functools.partial(texts.completions, handle, n is not None)
+        request = Request(self._served, handle, completions, None, self._progress)
+        results = request._run("Generating")
         return results[0] if isinstance(prompts, str) else results
 
     # fmt: off
@@ -337,10 +334,8 @@ class LLM:
             self.usage = Usage()
             return []
         handle = self._handles.to_score(listed, salt, template_args, priority=priority)
-        self.usage, scores = (
-            handle.usage,
-            functools.partial(likelihoods, handle, self._served.weights.dtype),
-        )
+        self.usage = handle.usage
+        scores = functools.partial(likelihoods, handle, self._served.weights.dtype)
         return Request(self._served, handle, scores, None, self._progress)._run("Scoring")
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:

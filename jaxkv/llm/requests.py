@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
@@ -16,7 +17,8 @@ from jaxkv.llm.texts import Pieces
 
 Result = TypeVar("Result")
 
-_REDRAW = 0.1  # Seconds.
+_POLL = 0.1  # Seconds between two looks at the compiler and at donated weights.
+_PATIENCE = 10  # Seconds that donated weights may go unreplaced before a wait raises.
 
 
 class Request(Generic[Result]):
@@ -45,7 +47,7 @@ class Request(Generic[Result]):
     @property
     def done(self) -> bool:
         """Whether it has ended or was cancelled, so that `result` would not wait for the model."""
-        with contextlib.suppress(ValueError):  # The new weights may be yet to be assigned.
+        with contextlib.suppress(ValueError):  # Only a wait gives up.
             self._follow_donation()
         return self._handle.is_over or not self._cancel.alive
 
@@ -95,6 +97,9 @@ class Request(Generic[Result]):
             self._wait()
         finally:
             self.cancel()
+            handle.error = (
+                None  # Its traceback holds the handle, and the cycle would keep the pool.
+            )
         if handle.unfinished:
             raise EngineClosedError
         return self._result()
@@ -129,8 +134,7 @@ class Request(Generic[Result]):
         try:
             while not (handle.is_over or is_enough()):
                 self._follow_donation()
-                timeout = _REDRAW if self._shows_progress else None
-                handle.wait(lambda: is_enough() or self._is_stalled(), timeout)
+                handle.wait(is_enough, _POLL)
                 if bar is None and self._shows_progress and worker.compiler.is_waiting:
                     bar = _progress_bar(True, bar_format="Compiling ...")
         finally:
@@ -146,7 +150,7 @@ class Request(Generic[Result]):
         try:
             while not (handle.is_over or is_enough()):
                 self._follow_donation()
-                await news.wait()
+                await (news.wait() if self._worker.stalled_at is None else asyncio.sleep(_POLL))
                 news.clear()
         except asyncio.CancelledError:
             self.cancel()
@@ -156,14 +160,17 @@ class Request(Generic[Result]):
         if handle.error is not None:
             raise handle.error
 
-    def _is_stalled(self) -> bool:
-        return self._worker.is_stalled and self._cancel.alive
-
     def _follow_donation(self) -> None:
-        """If a training step has consumed the engine's weights, the model has the new ones."""
-        if self._is_stalled() and (served := self._handle.owner) is not None:
+        """If a training step has consumed the engine's weights, the model soon has the new ones."""
+        since, served = self._worker.stalled_at, self._handle.owner
+        if since is None or served is None or not self._cancel.alive:
+            return
+        try:
             served.follow_model()
             served.weights.check_alive()
+        except ValueError:
+            if time.monotonic() - since > _PATIENCE:
+                raise
 
 
 def _set_soon(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:

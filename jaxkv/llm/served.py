@@ -58,10 +58,8 @@ class ServedModel:
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         def restore(worker: Worker) -> None:
-            fingerprint, where = (
-                self.weights.fingerprint(read_fingerprint(path)),
-                self._replicas.placement,
-            )
+            fingerprint = self.weights.fingerprint(like=read_fingerprint(path))
+            where = self._replicas.placement
             cache = jaxkv.restore(
                 path,
                 self.config,

@@ -1,6 +1,7 @@
 """What requests, signals and callers' habits do to each other: nothing."""
 
 import asyncio
+import dataclasses
 import gc
 import itertools
 import signal
@@ -10,6 +11,7 @@ import threading
 import time
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,8 @@ import pytest
 import jaxkv
 from jaxkv import Finish, Sampling
 from jaxkv.engine import device_queue, processors
+from jaxkv.engine.thread import _Command, _name_command
+from jaxkv.llm.texts import Texts
 from tests.generation import toy
 from tests.llm.engines import after_turns, assert_holds_nothing, caches_of, held
 from tests.marks import exhaustive, slow
@@ -153,6 +157,13 @@ def test_closing_or_dropping_an_llm_ends_its_work_and_frees_its_pool(checkpoint)
         dropped = make_llm(checkpoint)
         ended = dropped.submit("hi", 2)
         ended.result()
+        with (
+            pytest.raises(ZeroDivisionError),
+            mock.patch.object(Texts, "find_stop", lambda *_: 1 / 0),
+        ):
+            dropped.generate("hi", 5, stop="x")
+        with pytest.raises(FileNotFoundError):
+            dropped.restore_cache(checkpoint / "missing")
         pool = pool_of(dropped)
         del dropped
         assert pool() is None and ended.result().tokens
@@ -311,10 +322,40 @@ def test_replicas_share_out_the_memory_and_the_work(llm, checkpoint, shape, kind
         atol=1e-3,
     )
 
+    # These share a prefix and fit in one replica's slots, but not in its pool.
+    before = [int(jaxkv.stats(cache).prompt_tokens) for cache in caches_of(split)]
     split.save_cache(tmp_path / "cache")
+    split.generate([LONG + letter for letter in "abcd"], 100, **ENDLESS)
+    after = [int(jaxkv.stats(cache).prompt_tokens) for cache in caches_of(split)]
+    assert np.count_nonzero(np.subtract(after, before)) > 1
+
     roomy = make_llm(checkpoint, memory=2**19)
     roomy.restore_cache(tmp_path / "cache")
     assert [text.cached_tokens for text in roomy.generate(prompts[::8], 1)] == [32] * 4
+
+
+@pytest.mark.exhaustive
+def test_siblings_go_on_in_a_pool_of_another_size(llm, monkeypatch):
+    expected, worker = llm.generate("hi", 6, n=9), llm._served.engine.worker
+    larger = dataclasses.replace(worker.config, num_blocks=worker.config.num_blocks + 8)
+    after_turns(
+        monkeypatch, 2, lambda: worker.send(_Command("grow", lambda w: w.resize(larger, 128)))
+    )
+    assert llm.generate("hi", 6, n=9) == expected and llm.cache.config == larger
+
+
+def test_processes_tell_calls_apart_by_all_that_they_ask(llm):
+    def name(**options):
+        handle, _ = llm._handles.to_generate(["hi"], 4, None, **options)
+        return _name_command(_Command("add", print, handle))
+
+    def calls():
+        banning = [{"processor": lambda x, _, n=n: x.at[0].add(n)} for n in (1.0, 2.0)]
+        tables = [{"processor": jax.tree_util.Partial(toy.ban, jnp.int32(n))} for n in (1, 2)]
+        return [{}, {"stop": "x"}, {"stop": "y"}, {"top_logprobs": 1}, *banning, *tables]
+
+    first, second = ([name(**options) for options in calls()] for _ in range(2))
+    assert first == second and len(set(first)) == len(first)
 
 
 def test_a_data_axis_must_be_the_meshs(checkpoint):
@@ -322,3 +363,5 @@ def test_a_data_axis_must_be_the_meshs(checkpoint):
     for axis in "model", "rows":
         with pytest.raises(ValueError, match=rf"data_axis must be .*\('data',\), got '{axis}'"):
             jaxkv.LLM(checkpoint, mesh=mesh, data_axis=axis)
+    line = jax.sharding.Mesh(jax.devices("cpu"), ("data",))
+    assert jaxkv.LLM(checkpoint, mesh=line)._served.engine.worker.replicas.count == 4

@@ -1,5 +1,7 @@
 """`LLM` on a model of the user's own, and with new weights."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from flax import nnx
 
 import jaxkv
 from jaxkv import Sampling, models
+from jaxkv.llm import requests
 from tests.compiling import compiles_nothing
 from tests.generation import toy
 from tests.llm import tiny
@@ -169,9 +172,12 @@ def test_weights_that_were_donated_are_named_and_requests_outlive_that(llm, monk
     # A donation does this to every weight. Here it strikes in the middle of a turn.
     after_turns(monkeypatch, 3, llm._served.weights.flat.weights[0].delete)
     request = llm.submit("f" * 9, 8)
+    monkeypatch.setattr(requests, "_PATIENCE", 0)
     with pytest.raises(ValueError, match=r"write llm\.model ="):
         request.result()
-    llm.model = trained
+    assert not request.done
+    monkeypatch.undo()
+    threading.Timer(0.2, setattr, (llm, "model", trained)).start()  # As a trainer's thread does.
     assert request.result().tokens == expected.tokens
 
 
