@@ -335,14 +335,8 @@ def _name_command(command: _Command) -> int:
     if (handle := command.handle) is None or command.verb == "cancel":
         return name_call(command.verb, handle and handle.serial)
     sizes = len(handle.samples), handle.settings.stages.top_logprobs
-    return name_call(
-        list(handle.prompts),
-        handle.requests,
-        sizes,
-        handle.stop_strings,
-        handle.processor,
-        jax.tree.structure(handle.processor),
-    )
+    code = handle.stop_strings, handle.processor, jax.tree.structure(handle.processor)
+    return name_call(list(handle.prompts), handle.requests, sizes, code)
 
 
 @atexit.register

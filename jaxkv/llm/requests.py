@@ -97,9 +97,8 @@ class Request(Generic[Result]):
             self._wait()
         finally:
             self.cancel()
-            handle.error = (
-                None  # Its traceback holds the handle, and the cycle would keep the pool.
-            )
+            # The error's traceback holds the handle, and that cycle would keep the pool.
+            handle.error = None
         if handle.unfinished:
             raise EngineClosedError
         return self._result()
