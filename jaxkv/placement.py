@@ -1,11 +1,12 @@
 """Where a cache lives. The platform is decided here, once, and everything else reads it."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -58,6 +59,40 @@ def draw_secret(words: int, mesh: Mesh | None) -> np.ndarray:
     if mesh is None and jax.sharding.get_abstract_mesh().size == jax.device_count():
         mesh = Mesh(jax.devices(), "devices")  # In a `shard_map`, all must compile one program.
     return from_first_process(np.frombuffer(secrets.token_bytes(4 * words), np.uint32), mesh)
+
+
+_THREAD_LOCAL: tuple[Any, ...] = (
+    jax.default_matmul_precision,
+    jax.enable_x64,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+)
+
+
+class ThreadSettings(NamedTuple):
+    """What a `with` block may have told JAX. Another thread that works for it must say so too."""
+
+    device: Any
+    mesh: Mesh | None
+    values: tuple[Any, ...]
+
+    @classmethod
+    def now(cls, mesh: Mesh | None) -> Self:
+        """`jax.set_mesh` counts only if it named this mesh, as no program could run on another."""
+        is_set = mesh is not None and jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
+        values = tuple(setting.value for setting in _THREAD_LOCAL)
+        return cls(jax.default_device.value, mesh if is_set else None, values)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        pairs = zip((jax.default_device, *_THREAD_LOCAL), (self.device, *self.values), strict=True)
+        with contextlib.ExitStack() as stack:
+            for setting, value in pairs:
+                if setting.value != value:
+                    stack.enter_context(setting(value))
+            if self.mesh is not None:
+                stack.enter_context(jax.set_mesh(self.mesh))
+            yield
 
 
 def is_tpu_machine() -> bool:

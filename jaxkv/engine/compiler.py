@@ -11,10 +11,11 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
-from jaxkv._xla.compiling import ThreadSettings, compiler_options
+from jaxkv._xla.compiling import compiler_options
 from jaxkv.config import state_bytes
 from jaxkv.engine import programs
 from jaxkv.engine.replicas import Replicas
+from jaxkv.placement import ThreadSettings
 
 Program = Callable[..., programs.Outputs]
 

@@ -108,11 +108,8 @@ class Lane:
 
     def take_out(self, is_chosen: Callable[[Job], bool]) -> list[Job]:
         """Those jobs, from the queue and from the backlog."""
-        taken, waiting = (
-            self.withdraw(i for i, j in self.live.items() if is_chosen(j)),
-            self.backlog,
-        )
-        self.backlog = collections.deque()
+        taken = self.withdraw(id for id, job in self.live.items() if is_chosen(job))
+        waiting, self.backlog = self.backlog, collections.deque()
         for job in waiting:
             (taken if is_chosen(job) else self.backlog).append(job)
         return taken
@@ -171,10 +168,7 @@ class Lane:
                 if end + len(prompt) + len(output) > len(tokens):
                     break
                 start, end = end, end + len(prompt) + len(output)
-                tokens[start : start + len(prompt)], tokens[end - len(output) : end] = (
-                    prompt,
-                    output,
-                )
+                tokens[start:end] = np.concatenate([prompt, output])
             self._siblings = self._siblings + 1 if is_sibling else 0
             self._last = None if output else job.handle.siblings[sample.request]
             done = len(sample.tokens)

@@ -20,7 +20,6 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxkv._xla.compiling import ThreadSettings
 from jaxkv.cache.state import Cache, init
 from jaxkv.config import CacheConfig
 from jaxkv.engine.agreement import agree, name_call
@@ -31,7 +30,7 @@ from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.runner import Runner
 from jaxkv.identity.flat import FlatModel
 from jaxkv.identity.hashing import identify
-from jaxkv.placement import draw_secret
+from jaxkv.placement import ThreadSettings, draw_secret
 
 T = TypeVar("T")
 
@@ -144,8 +143,7 @@ class Worker:
 
     def callers_settings(self) -> ThreadSettings:
         """A call runs under its caller's settings, but on the engine's own device."""
-        now = ThreadSettings.now(self._mesh)
-        return now._replace(values=(self._settings.values[0], *now.values[1:]))
+        return ThreadSettings.now(self._mesh)._replace(device=self._settings.device)
 
     def send(self, command: _Command) -> None:
         if os.getpid() != self._process:

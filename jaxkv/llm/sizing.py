@@ -68,10 +68,9 @@ def pool_config(
     slots = placement.tuning.max_seqs if max_seqs is None else max_seqs
     minimal = CacheConfig(layers, 1, slots, longest, block_size, dtype, num_checkpoints)
     free, per_block = _free_memory(placement, replicas), block_bytes(minimal, placement.platform)
-    budget = (
-        _default_budget(model, minimal, placement, free) if memory is None else memory / replicas
-    )
-    given = f"{int(budget):,}" + f" for each of {replicas} replicas" * (replicas > 1)
+    own = None if memory is None else memory / replicas
+    budget = _default_budget(model, minimal, placement, free) if own is None else own
+    given = f"{budget:,.0f}" + (f" for each of {replicas} replicas" if replicas > 1 else "")
     if budget < per_block:
         raise ValueError(
             f"memory must hold a block of {per_block:,} bytes, got {given}. Give a unit, as in 2GiB"

@@ -58,10 +58,8 @@ def sort_entries(queue: Queue) -> Queue:
     queue = queue.rewind(True, entry=0).then(Action.DECIDE)
     table, rows = queue.table, queue.rows
     order = jnp.lexsort((table.request.priority, table.status == FREE)).astype(jnp.int32)
-    table, new_places = (
-        take_rows(table, order),
-        jnp.zeros_like(order).at[order].set(iota(len(order))),
-    )
+    new_places = jnp.zeros_like(order).at[order].set(iota(len(order)))
+    table = take_rows(table, order)
     is_kept = table.status != FREE
     table = table.replace(id=jnp.where(is_kept, table.id, NEVER)).with_request(
         length=jnp.where(is_kept, table.request.length, 0),

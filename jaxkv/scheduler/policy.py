@@ -81,11 +81,8 @@ def _can_all_grow(cache: Cache, queue: Queue, reused: jax.Array) -> jax.Array:
     """Whether the pool can feed the running rows and the candidate, which reuses so many tokens."""
     rows = queue.rows
     entries, is_real = jnp.append(rows.entry, queue.cursor), jnp.append(rows.running, True)
-    lengths = (
-        jnp.append(rows.computed, reused),
-        queue.num_tokens(entries),
-        queue.final_length(entries),
-    )
+    computed = jnp.append(rows.computed, reused)
+    lengths = computed, queue.num_tokens(entries), queue.final_length(entries)
     return capacity.can_grow(cache, *(jnp.where(is_real, each, 0) for each in lengths))
 
 
@@ -164,17 +161,15 @@ def _common_prefixes(queue: Queue, mask: jax.Array) -> jax.Array:
 
     It compares only as far as some row agrees.
     """
-    table, own, theirs = queue.table, queue.cursor, queue.rows.entry
-    same_salt = (
-        gather_clipped(table.request.salt, theirs) == gather_clipped(table.request.salt, own)[None]
-    ).all(1)
-    most = jnp.minimum(gather_clipped(table.request.length, theirs), fork_point(queue))
+    asked, own, theirs = queue.table.request, queue.cursor, queue.rows.entry
+    same_salt = (gather_clipped(asked.salt, theirs) == gather_clipped(asked.salt, own)[None]).all(1)
+    most = jnp.minimum(gather_clipped(asked.length, theirs), fork_point(queue))
 
     def compare(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start, common = state
         positions = start + iota(_CHUNK)[None]
-        ours = gather_clipped(queue.prompts, gather_clipped(table.request.start, own) + positions)
-        starts = gather_clipped(table.request.start, theirs)[:, None]
+        ours = gather_clipped(queue.prompts, gather_clipped(asked.start, own) + positions)
+        starts = gather_clipped(asked.start, theirs)[:, None]
         differs = gather_clipped(queue.prompts, starts + positions) != ours
         return start + _CHUNK, jnp.minimum(common, jnp.where(differs, positions, NEVER).min(axis=1))
 

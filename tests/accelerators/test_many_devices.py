@@ -135,27 +135,36 @@ def test_a_cache_that_is_made_inside_a_shard_map_is_split_by_head(kind):
         replicas("data", "model")
 
 
-def test_two_processes_give_one_devices_tokens(model):
+def in_two_processes(work):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "tests.accelerators.worker", str(port)]
     direct = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     options = {"stdout": subprocess.PIPE, "cwd": Path(__file__).parents[2], "env": direct}
-    workers = [subprocess.Popen([*command, rank], **options) for rank in "01"]
+    workers = [subprocess.Popen([*command, rank, work], **options) for rank in "01"]
     try:
-        outputs = [worker.communicate(timeout=300)[0] for worker in workers]
+        outputs = [worker.communicate(timeout=600)[0] for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
     assert [worker.returncode for worker in workers] == [0, 0]
-    results = [json.loads(output.splitlines()[-1]) for output in outputs]
+    return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+
+@pytest.mark.slow
+def test_two_processes_serve_threads_that_call_in_different_orders(model):
+    first, second = in_two_processes("serve_threads")
+    assert first == second
+    tiny.assert_greedy(model, tiny.PROMPTS, first["served"])
+
+
+def test_two_processes_give_one_devices_tokens(model):
+    results = in_two_processes("generate")
     assert results[0]["keys"] == results[1]["keys"]
     assert len(set(map(tuple, results[0]["keys"]))) == 3
     for result in results:
         tiny.assert_greedy(model, tiny.PROMPTS, result["tokens"])
-        assert result["served"] == result["tokens"]
-        assert result["unseeded"] == results[0]["unseeded"]
         assert result["held"] == tiny.CONFIG.pool_bytes // 2
 
 

@@ -1,4 +1,4 @@
-"""One of two processes that generate together: `python -m tests.accelerators.worker PORT RANK`."""
+"""One of two processes that generate together: `python -m tests.accelerators.worker PORT RANK WORK`."""
 
 import functools
 import json
@@ -13,7 +13,7 @@ from jaxlib import _jax
 import jaxkv
 
 
-def main(port, rank):
+def main(port, rank, work):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     # Gloo would otherwise listen on whatever address the host's name has.
@@ -30,6 +30,10 @@ def main(port, rank):
     )
     from tests.accelerators import tiny  # Only now may a backend start.
 
+    print(json.dumps(globals()[work](tiny, int(rank))))
+
+
+def generate(tiny, _):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("model",))
     cache, out = tiny.generate(
         tiny.sharded(tiny.decoder(), mesh), jaxkv.init(tiny.CONFIG, mesh=mesh)
@@ -43,8 +47,7 @@ def main(port, rank):
     traced = jax.jit(lambda: key_of(mesh=mesh))()
     mapped = jax.jit(jax.shard_map(key_of, mesh=mesh, in_specs=(), out_specs=jax.P()))()
     keys = [key.addressable_data(0).tolist() for key in (cache.block_state.key, traced, mapped)]
-    served = serve_threads(tiny, int(rank))
-    print(json.dumps({"tokens": out.tokens.tolist(), "held": held, "keys": keys, **served}))
+    return {"tokens": out.tokens.tolist(), "held": held, "keys": keys}
 
 
 def serve_threads(tiny, rank):
