@@ -1,4 +1,4 @@
-"""One of two processes that generate together: `python -m tests.accelerators.worker PORT RANK WORK`."""
+"""One of two processes: `python -m tests.accelerators.worker PORT RANK WORK`."""
 
 import functools
 import json
