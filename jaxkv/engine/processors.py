@@ -44,9 +44,8 @@ class CallProcessor:
     ) -> tuple[np.ndarray, jax.Array]:
         """The `rows` of the samples, padded, and what the processor makes of their logits."""
         padded = self._pad(samples)
-        tokens: Any = np.zeros(
-            (self._rows, self._longest), np.int32
-        )  # Untouched zeros cost nothing.
+        # The system gives no memory to zeros that are never touched.
+        tokens: Any = np.zeros((self._rows, self._longest), np.int32)
         for row, sample in zip(tokens, padded, strict=True):
             row[: len(sample.tokens)] = sample.tokens
         numbers = np.array([(s.request, s.index, len(s.tokens)) for s in padded], np.int32).T

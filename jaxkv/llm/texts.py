@@ -79,10 +79,8 @@ class Pieces:
     def take(self) -> Iterator[str]:
         """A piece for each new token that has any text, and at the end what was held back."""
         handle, text, (sample,) = self._handle, self._text, self._handle.samples
-        if is_over := handle.is_over:
-            _warn_of_errors(
-                handle, self._dtype
-            )  # First, as the reader may leave at the last piece.
+        if is_over := handle.is_over:  # It warns first, as the reader may leave at the last piece.
+            _warn_of_errors(handle, self._dtype)
         tokens = _text_tokens(handle, sample) if is_over else sample.tokens
         for token in tokens[text.count : None if is_over else handle.shown]:
             piece = text.add(token)
