@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from tests.compiling import CHEAP_OPTIONS, OLD_EMITTERS, compile_cheaply
-from tests.marks import share_of
+from tests.marks import REPEATED_SHARES, share_of
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -22,14 +22,23 @@ if jax.default_backend() != "cpu":  # An accelerator would round the operands of
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="compile all programs as users do")
     parser.addoption("--commit", help="a hash, which picks some of the exhaustive cases to run too")
+    parser.addoption("--repeat", help="a hash, which picks the only files whose plain tests run")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if commit := config.getoption("repeat"):
+        files = share_of(sorted({item.path for item in items}), commit, REPEATED_SHARES)
+        config.hook.pytest_deselected(items=[item for item in items if not _runs(item, files)])
+        items[:] = [item for item in items if _runs(item, files)]
     if commit := config.getoption("commit"):
         cases = [item for item in items if item.get_closest_marker("exhaustive")]
         for item in share_of(cases, commit):
             item.own_markers = [mark for mark in item.own_markers if mark.name != "exhaustive"]
+
+
+def _runs(item, files):
+    return item.path in files or any(map(item.get_closest_marker, ["slow", "exhaustive"]))
 
 
 def pytest_configure(config):

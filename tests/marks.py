@@ -3,6 +3,7 @@
 import pytest
 
 SHARES = 12  # CI runs one of so many shares of the exhaustive cases.
+REPEATED_SHARES = 3  # On the newest JAX, it repeats the plain tests of one of so many files.
 
 
 def slow(*values):
@@ -20,6 +21,6 @@ def exhaustive(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
-def share_of(cases, commit):
-    """Those of the exhaustive cases whose turn it is at the commit with this hash."""
-    return cases[int(commit, 16) % SHARES :: SHARES]
+def share_of(cases, commit, shares=SHARES):
+    """Those of the cases whose turn it is at the commit with this hash."""
+    return cases[int(commit, 16) % shares :: shares]
