@@ -102,11 +102,13 @@ class Replicas:
         @functools.wraps(program)
         def on_all(*arguments: Any, **static: Any) -> Any:
             def on_one(*parts: Any) -> Any:
-                own = (x if isinstance(x, FlatModel) else _unstack(x) for x in parts)
-                return _stack(program(*own, **static))
+                own = (x if isinstance(x, FlatModel) else _unstack(_with_empties(x)) for x in parts)
+                return _without_empties(_stack(program(*own, **static)))
 
             specs = [jax.P() if isinstance(x, FlatModel) else jax.P(self.axes) for x in arguments]
-            return self._map(on_one, tuple(specs), jax.P(self.axes))(*arguments)
+            parts = (x if isinstance(x, FlatModel) else _without_empties(x) for x in arguments)
+            results = self._map(on_one, tuple(specs), jax.P(self.axes))(*parts)
+            return _with_empties(results, self.count)
 
         return on_all
 
@@ -155,6 +157,26 @@ def _taker(replicas: Replicas, shardings: tuple[NamedSharding, ...]) -> Any:
 
 def _as_cache(leaves: Sequence[jax.Array], like: Cache, placement: Placement) -> Cache:
     return jax.tree.unflatten(jax.tree.structure(abstract_cache(like.config, placement)), leaves)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Empty:
+    """Stands in for an array of size 0. JAX 0.11.2 crashes on one that crosses a `shard_map`."""
+
+    shape: tuple[int, ...]  # Without the first axis.
+    dtype: np.dtype
+
+
+def _without_empties(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if x.size else _Empty(x.shape[1:], x.dtype), tree)
+
+
+def _with_empties(tree: Any, replicas: int = 1) -> Any:
+    def restore(x: Any) -> Any:
+        return jnp.zeros((replicas, *x.shape), x.dtype) if isinstance(x, _Empty) else x
+
+    return jax.tree.map(restore, tree, is_leaf=lambda x: isinstance(x, _Empty))
 
 
 def _stack(tree: Any) -> Any:
