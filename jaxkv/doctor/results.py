@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 import jaxkv
 from jaxkv.attention import AttentionOptions, choose_backend
 from jaxkv.attention.backends import Backend
-from jaxkv.attention.storage.codec import decode, encode
+from jaxkv.attention.storage.codec import as_stored
 from jaxkv.doctor.scene import Scene, narrow_dtype
 from jaxkv.layers import PagedLayer
 from jaxkv.placement import Placement, device_of, free_bytes
@@ -117,7 +117,7 @@ def _result(backend: Backend, scene: Scene, options: AttentionOptions) -> jax.Ar
 def _as_stored(spec: PagedLayer, dtype: DTypeLike, kv: jax.Array) -> tuple[jax.Array, jax.Array]:
     """K and V after the pool's rounding, which is not what is being checked."""
     parts = (part.astype(jnp.float32) for part in spec.to_page(kv[0], kv[1]))
-    return spec.from_page(*map(decode, encode(next(parts), next(parts), dtype)))
+    return spec.from_page(*as_stored(next(parts), next(parts), dtype))
 
 
 def _dense(spec: PagedLayer, options: AttentionOptions, *qkv: np.ndarray) -> np.ndarray:

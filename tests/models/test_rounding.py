@@ -53,7 +53,7 @@ def test_the_estimate_and_the_manual_follow_the_error_of_attention(dtype, least)
     def error(attention):
         q, k, v = attention._heads(x, np.arange(len(x)))
         exact = causal_attention(q, k, v)
-        rounded = causal_attention(q, codec.decode(codec.encode(k, v, dtype)[0]), v)
+        rounded = causal_attention(q, codec.as_stored(k, v, dtype)[0], v)
         return jnp.linalg.norm(rounded - exact) / jnp.linalg.norm(exact)
 
     sizes, percents = row_of_the_manual("Largest bias"), row_of_the_manual(dtype.__name__)

@@ -51,6 +51,13 @@ def decode(heads: Encoded) -> jax.Array:
     return values if heads.scales is None else values * heads.scales
 
 
+def as_stored(k: jax.Array, v: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    """Two float32 `[N, H, D]` after the rounding of a pool in `dtype`."""
+    # Without the barrier, a GPU's compiler drops a conversion to float8 and back.
+    keys, values = jax.lax.optimization_barrier(encode(k, v, dtype))
+    return decode(keys), decode(values)
+
+
 def decode_both(k: Encoded, v: Encoded) -> tuple[jax.Array, jax.Array]:
     """Both parts in float32, with NaN in both where the token was not finite."""
     keys, values = decode(k), decode(v)
