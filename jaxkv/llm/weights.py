@@ -46,10 +46,11 @@ class Weights:
         self._given = list(map(weakref.ref, flat.weights))
         self.model, self.layers = model, _layers_of(model, layers)
         self.is_reshaped = previous is not None and structure(previous.flat) != structure(flat)
+        before = [] if previous is None else previous.flat.weights
         if previous is not None and not self.is_reshaped:
-            shardings = [weight.sharding for weight in previous.flat.weights]
+            shardings = [weight.sharding for weight in before]
         else:
-            shardings = _shardings(model, flat.weights, replicas)
+            shardings = _shardings(model, flat.weights, before, replicas)
         self.flat: FlatModel = flat.replace(weights=jax.device_put(flat.weights, shardings))
 
     @functools.cached_property
@@ -107,14 +108,18 @@ def _layers_of(model: Any, layers: Sequence[LayerSpec] | None) -> Sequence[Layer
     return layers
 
 
-def _shardings(model: Any, weights: list[jax.Array], replicas: Replicas) -> list[Any]:
+def _shardings(
+    model: Any, weights: list[jax.Array], before: list[jax.Array], replicas: Replicas
+) -> list[Any]:
     """Where each weight goes. All are committed, as a change in that would compile anew."""
     placement = replicas.placement
     if (whole := placement.sharding()) is None:
         if any(len(weight.sharding.device_set) > 1 for weight in weights):
             raise ValueError("the weights lie on several devices: give LLM their mesh, as mesh=")
-        committed = (device for w in weights if w.committed for device in w.sharding.device_set)
-        return [next(committed, device_of(None))] * len(weights)
+        # The cache lies with the first weights, and is laid out for the default device's platform.
+        default = device_of(None)
+        homes = (home for w in before or weights if w.committed for home in w.sharding.device_set)
+        return [next((h for h in homes if h.platform == default.platform), default)] * len(weights)
     defaults: Any = [whole] * len(weights)
     if isinstance(model, Decoder):
         defaults = jax.tree.leaves(weight_shardings(model, whole.mesh, placement.head_axis))  # type: ignore[arg-type]

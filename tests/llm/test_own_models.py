@@ -107,6 +107,20 @@ def test_new_weights_miss_the_old_prefixes_and_compile_nothing(llm, retrained, p
     assert (text.tokens, text.cached_tokens) == (expected, 0) and llm.model is model
 
 
+def test_weights_of_another_dtype_join_the_cache_from_wherever_they_lie(llm):
+    (home,), elsewhere = llm.cache.pages.values.devices(), jax.devices("cpu")[1]
+    llm.model = jax.device_put(jax.tree.map(lambda w: w.astype(jnp.float16), llm.model), elsewhere)
+    assert all(weight.devices() == {home} for weight in llm._served.weights.flat.weights)
+
+
+def test_weights_on_the_host_run_on_the_default_platform(checkpoint):
+    model = jax.device_put(models.load(checkpoint), jax.devices("cpu")[1])
+    (home,) = jaxkv.LLM(
+        model, tokenizer=checkpoint, memory=tiny.MEMORY
+    ).cache.pages.values.devices()
+    assert home == (jax.devices()[1] if jax.default_backend() == "cpu" else jax.devices()[0])
+
+
 def test_a_sample_under_way_goes_on_with_the_new_weights_alone(llm, retrained):
     stream = llm.stream(LONG, 50, stop_tokens=())
     next(stream)
