@@ -4,8 +4,10 @@ import gc
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 
 from tests.compiling import CHEAP_OPTIONS, OLD_EMITTERS, compile_cheaply
@@ -62,6 +64,13 @@ def pytest_configure(config):
 
 def pytest_report_header():
     return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def float32_checkpoints():
+    """An accelerator would load bfloat16, but the expected values are those of float32."""
+    with mock.patch("jaxkv.llm.loading.default_dtype", return_value=np.float32):
+        yield
 
 
 @pytest.fixture(autouse=True)

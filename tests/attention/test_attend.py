@@ -146,7 +146,7 @@ def test_x64_changes_nothing(session):
         ({"scale": np.nan}, ValueError, "scale must be finite, got nan"),
         ({"scale": "1"}, TypeError, "scale must be a number, got '1'"),
         ({"backend": "cudnn"}, ValueError, "auto, portable, pallas, got 'cudnn'"),
-        ({"backend": "pallas"}, ValueError, "pallas backend cannot serve this cache: it "),
+        ({"backend": "pallas", "score_mod": lambda s, *_: s}, ValueError, "pallas backend cannot"),
         ({"step": None}, TypeError, "Step that allocate returned, got NoneType"),
         ({"cache": (None, None)}, TypeError, "must be a Cache, got tuple"),
     ],

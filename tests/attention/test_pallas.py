@@ -66,7 +66,8 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(pltpu, "store", store)
     copy = upstream.kernel.MultiPageAsyncCopyDescriptor
     monkeypatch.setattr(copy, "wait", lambda self, wait=copy.wait: Loaded(wait(self)[...]))
-    with pltpu.force_tpu_interpret_mode():
+    # Its callbacks share state, and only a CPU runs them in order.
+    with pltpu.force_tpu_interpret_mode(), jax.default_device(jax.devices("cpu")[0]):
         yield
 
 

@@ -13,6 +13,7 @@ from jaxkv.attention.plan.sharing import find_sharing
 from jaxkv.attention.portable.backend import Portable
 from jaxkv.config import groups_of
 from tests.attention.oracle import Bare, Session, assert_close, dense
+from tests.platforms import pretend_to_be_on
 
 ROWS, PREFIX = 36, 256
 LAYERS = [FullAttention(2, 8), SlidingWindow(2, 8, 264)]
@@ -131,7 +132,8 @@ def test_merged_results_weigh_by_their_keys_however_large_their_scores():
     assert out[:, 0].tolist() == [0.25, 0.75, 0, 1]
 
 
-def test_a_mask_of_minus_1e9_weighs_a_shared_prefix_by_its_keys():
+def test_a_mask_of_minus_1e9_weighs_a_shared_prefix_by_its_keys(monkeypatch):
+    pretend_to_be_on("cpu", monkeypatch)
     config = CacheConfig(LAYERS[:1], ROWS * 18, ROWS, 320)
     seqs, tokens = np.arange(ROWS), np.zeros((ROWS, PREFIX + 3), np.int32)
     cache = jaxkv.admit(jaxkv.init(config), seqs, tokens, [1] * ROWS)[0]
@@ -145,8 +147,9 @@ def test_a_mask_of_minus_1e9_weighs_a_shared_prefix_by_its_keys():
     np.testing.assert_allclose(y, 4 / (PREFIX + 4), rtol=1e-4)
 
 
-def test_a_step_never_shows_a_row_the_blocks_of_another():
+def test_a_step_never_shows_a_row_the_blocks_of_another(monkeypatch):
     """Whatever has become of the tables since `allocate` looked for shared blocks in them."""
+    pretend_to_be_on("cpu", monkeypatch)
     config, seqs = CacheConfig(LAYERS[:1], 250, 5, 784), np.arange(5)
     session = Session(config)
     session.open([770] * 5, (5, 770))

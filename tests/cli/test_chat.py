@@ -73,14 +73,14 @@ def test_a_reply_that_breaks_off_costs_the_cache_file_nothing(
 ):
     """Ctrl-C strikes before the second reply's first step, or memory runs out after it."""
 
-    def failing(runner, steps):
+    def failing(runner, _):
         (handle,) = runner.handles
         if len(handle.prompts[0]) > 30 and is_saved:
             runner.end(handle, failure)
         elif len(handle.prompts[0]) > 30 and handle.usage.computed_tokens:
             raise failure
         else:
-            turn(runner, steps)
+            turn(runner, 1)
 
     turn, saved = Runner.turn, []
     monkeypatch.setattr(Runner, "turn", failing)

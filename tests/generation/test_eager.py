@@ -129,6 +129,7 @@ def test_a_compiled_loop_fits_a_large_models_steps_to_their_tokens(monkeypatch):
 
 
 def test_advance_splits_a_step_only_if_its_caller_does_not_count_them(monkeypatch):
+    pretend_to_be_on("cpu", monkeypatch)
     monkeypatch.setattr(shapes, "LARGE_MODEL", 0)
     cache, widths = jaxkv.init(jaxkv.CacheConfig([toy.FULL], 20, 1, 128)), []
     model, prompts = noting_widths(toy.weights(0, 1), widths), random_prompts(1, 40)[0]

@@ -96,5 +96,6 @@ def test_a_long_text_never_has_all_its_logits_at_once():
     def call(cache):
         return jaxkv.score(toy.model(params), cache, np.ones((4, 4096), int), [4096] * 4, 0)
 
+    budget = cache.placement.tuning.token_budget
     shapes = re.findall(r"\[([\d,]+),777\]", str(jax.make_jaxpr(call)(cache)))
-    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) == 128
+    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) == budget

@@ -27,13 +27,13 @@ def held(llm):
 
 
 def after_turns(monkeypatch, turns, action):
-    """Has the engine's thread call `action` once, when so many more turns have been taken."""
+    """Has the engine's thread call `action` once, after so many more turns of one step each."""
     turn, counter = Runner.turn, iter(range(turns, -1, -1))
 
-    def counted(*arguments):
-        if next(counter, None) == 0:
+    def counted(runner, steps):
+        if (left := next(counter, None)) == 0:
             action()
-        turn(*arguments)
+        turn(runner, 1 if left else steps)
 
     monkeypatch.setattr(Runner, "turn", counted)
 

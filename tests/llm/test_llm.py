@@ -371,7 +371,8 @@ def test_too_few_kv_heads_are_refused_at_once_unless_nothing_is_split(checkpoint
 def test_a_mesh_gives_the_same_tokens_and_takes_a_saved_cache(llm, checkpoint, tmp_path):
     expected = llm.generate(LONG, 8)
     llm.save_cache(tmp_path / "cache")
-    sharded = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, mesh=jax.make_mesh((2,), ("model",)))
+    mesh = jax.make_mesh((2,), ("model",), devices=jax.devices("cpu"))
+    sharded = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, mesh=mesh)
     sharded.restore_cache(tmp_path / "cache")
     text = sharded.generate(LONG, 8)
     assert text.tokens == expected.tokens and text.cached_tokens == 48

@@ -232,7 +232,7 @@ def test_the_chunked_rule_survives_repeated_keys_and_strong_decay():
 def test_projections_may_be_split_over_a_mesh(kind, axis_type):
     if jax.device_count() < 4:
         pytest.skip("needs four devices")
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices()[:4])
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
     split = {"qkv_proj": 0, "gate_proj": 0, "in_proj": 0, "o_proj": 1}
 
     def place(path, weight):

@@ -29,7 +29,8 @@ from tests.models.checkpoints import (
 from tests.models.test_published import MODELS, unquantised
 
 torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+# The fixtures' version. 5.17, for one, ignores gpt-oss's `swiglu_limit`.
+transformers = pytest.importorskip("transformers", minversion="5.27")
 
 pytestmark = pytest.mark.filterwarnings("ignore:loading the text model")
 

@@ -127,7 +127,7 @@ def test_replicas_are_saved_together(cache, tmp_path):
 
 
 def test_a_mesh(path, tmp_path):
-    restored = jaxkv.restore(path, mesh=jax.make_mesh((2,), ("model",)))
+    restored = jaxkv.restore(path, mesh=jax.make_mesh((2,), ("model",), devices=jax.devices("cpu")))
     assert saved_bytes(restored, tmp_path) == path.read_bytes()
 
 

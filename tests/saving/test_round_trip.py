@@ -175,7 +175,7 @@ def test_a_full_bucket_costs_only_a_miss(cache, path, tmp_path):
 
 @pytest.mark.parametrize("kind", [slow(AxisType.Auto), AxisType.Explicit])
 def test_another_mesh(cache, path, tmp_path, kind):
-    mesh = jax.make_mesh((2, 2), ("data", "heads"), axis_types=(kind, kind))
+    mesh = jax.make_mesh((2, 2), ("data", "heads"), (kind, kind), devices=jax.devices("cpu"))
     restored = jaxkv.restore(path, mesh=mesh, head_axis="heads")
     fresh = jaxkv.init(CONFIG, mesh=mesh, head_axis="heads")
     for got, wanted in zip(jax.tree.leaves(restored), jax.tree.leaves(fresh), strict=True):
