@@ -1,9 +1,10 @@
 """The sizes and habits that suit each platform. Other files read them here, by name.
 
-Only the CPU's figures come from measurements. The others are reasoned.
+The CPU's figures and the kernel's sizes on an H100 come from measurements. The others are reasoned.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 
@@ -23,6 +24,12 @@ class Tuning:
     # which compile side by side.
     runs_steps_in_phases: bool = False
     compiles_kernels_slowly: bool = False  # Whether the bookkeeping is better left unoptimised.
+
+    # Speculation.
+    draft_tokens: int = 256  # The most in a step that checks guesses.
+    break_even_tokens: int = 1024  # A step of so many tokens takes twice as long as a step of none.
+    # From so many weights on, `LLM` speculates by default: guessing in vain then costs under 3%.
+    speculating_weights: float = math.inf
 
     # Loops and branches. A CPU pays for every masked-out item, an accelerator for every pass.
     loops_freely: bool = False  # Whether a loop of unknown count runs with no wait for the host.
@@ -62,6 +69,9 @@ _CPU = Tuning(
     pays_for_padding=True,
     runs_steps_in_phases=True,
     compiles_kernels_slowly=True,
+    draft_tokens=16,
+    break_even_tokens=22,
+    speculating_weights=2**28,
     loops_freely=True,
     branches_cheaply=True,
     items_per_pass=128,
@@ -118,8 +128,22 @@ CPU_EXPERT_ROWS, GPU_EXPERT_ROWS = 128, 256  # The most rows of one expert in a 
 # A GPU's attention kernel. `attention/gpu/blocking.py` derives its blocks from these.
 KERNEL_TILE_QUERIES = 128
 KERNEL_CHUNK_KEYS = 128  # A tile is split into pieces only between KV chunks of this size.
-KERNEL_BLOCK_BYTES = 2**15  # Of the K and V that one turn reads, and of the queries.
 KERNEL_MERGED_NUMBERS = 2**12  # That one turn of a merge reads.
+
+
+class GpuKernelSizes(NamedTuple):
+    """What a GPU's attention kernel may hold in a multiprocessor's shared memory."""
+
+    block_bytes: int  # Of the queries, and of the K and V that one turn of a prefill reads.
+    decode_bytes: int  # Of the K and V that one turn reads for few queries.
+    keys: tuple[int, int]  # The fewest and the most in one turn.
+    stages: tuple[int, int]  # Of the pipeline, with turns of up to `decode_bytes` and with more.
+
+    @classmethod
+    def of(cls, capability: tuple[int, ...], itemsize: int) -> "GpuKernelSizes":
+        if capability == (9, 0) and itemsize == 2:  # Measured on an H100, which has 227 KiB.
+            return cls(2**16, 2**15, keys=(32, 128), stages=(5, 3))
+        return cls(2**15, 2**15, keys=(16, 64), stages=(3, 2))  # An L4 has 99 KiB.
 
 
 class TpuKernelSizes(NamedTuple):

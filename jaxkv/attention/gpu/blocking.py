@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkv._xla.tuning import KERNEL_BLOCK_BYTES, KERNEL_MERGED_NUMBERS
+from jaxkv._xla.tuning import KERNEL_MERGED_NUMBERS, GpuKernelSizes
 from jaxkv.attention.plan.schedule import ChunkSchedule
 from jaxkv.attention.plan.tiling import max_pages_seen, sum_shrink
 from jaxkv.attention.storage.pages import Pages, shard_shape
@@ -30,6 +30,11 @@ class Blocking(NamedTuple):
     merged_rows: int  # In a program that merges.
     merged_pieces: int  # In one turn of its loop.
 
+    @property
+    def skips_masks(self) -> bool:
+        """Whether masking costs enough to repay a second loop, for the keys that need none."""
+        return self.block_m >= 64
+
     @classmethod
     def of(
         cls, pages: Pages, spec: PagedLayer, schedule: ChunkSchedule, heads: int, q: DTypeLike
@@ -37,23 +42,31 @@ class Blocking(NamedTuple):
         """For `heads` query heads of dtype `q` on this device."""
         shape, chip = shard_shape(spec, pages.placement), pages.placement.chip
         dtype, group = _operand_dtype(q, pages.config.dtype), heads // shape.heads
-        key_bytes, value_bytes = (
-            round_to_block(dim) * jnp.dtype(dtype).itemsize for dim in shape[1:]
-        )
+        itemsize = jnp.dtype(dtype).itemsize
+        key_bytes, value_bytes = (round_to_block(dim) * itemsize for dim in shape[1:])
         block_q, pages_per_chunk = schedule.tiling
         rows = block_q * group
-        fitting = KERNEL_BLOCK_BYTES // max(key_bytes, value_bytes)
-        block_m = min(round_to_block(rows), max(fitting, 16), 128)
-        block_k = min(max(fitting // 2, 16), 64)
+        sizes, value_dim = (
+            GpuKernelSizes.of(chip.capability, itemsize),
+            round_to_block(shape.value_dim),
+        )
+        widest, (fewest_keys, most_keys) = max(key_bytes, value_bytes), sizes.keys
+        if not spec.takes_values and key_bytes == value_bytes:  # A latent's query has both parts.
+            widest *= 2
+        block_m = min(
+            round_to_block(rows), max(sizes.block_bytes // widest, 16), max(value_dim, 64), 128
+        )
+        turn_bytes = sizes.decode_bytes if block_m < 64 else sizes.block_bytes
+        block_k = min(max(turn_bytes // (2 * widest), fewest_keys), most_keys)
 
         # Few rows are bound by memory, and want many small programs to even out the load. With
         # many, a split costs a large write and read, so it is only done to fill the card.
-        programs = chip.multiprocessors * (8 if block_m == 16 else 2)
+        programs = chip.multiprocessors * (4 if block_m == 16 else 2)
         extra_pieces = math.ceil(programs / (shape.heads * math.ceil(rows / block_m)))
         # A piece has at least one KV chunk, so short rows need few pieces and little room for them.
         seen = max_pages_seen(pages.config, groups_of(pages.config).specs, block_q)
         most_chunks = schedule.ends.shape[1] * math.ceil(seen / pages_per_chunk)
-        merged = KERNEL_MERGED_NUMBERS // round_to_block(shape.value_dim)
+        merged = KERNEL_MERGED_NUMBERS // value_dim
         merged_rows = 1 if block_q == 1 else min(block_m, merged)
         return cls(
             dtype=dtype,
@@ -61,8 +74,9 @@ class Blocking(NamedTuple):
             group=group,
             block_m=block_m,
             block_k=block_k,
-            warps=8 if block_m * round_to_block(shape.value_dim) >= 2**14 else 4,
-            stages=3 if block_k * (key_bytes + value_bytes) <= KERNEL_BLOCK_BYTES else 2,
+            # Four warps multiply 64 rows, and their registers hold 2**14 sums.
+            warps=8 if block_m > 64 or block_m * value_dim > 2**14 else 4,
+            stages=sizes.stages[block_k * (key_bytes + value_bytes) > sizes.decode_bytes],
             extra_pieces=min(extra_pieces, 2 * chip.multiprocessors, most_chunks),
             merged_rows=merged_rows,
             merged_pieces=min(merged // merged_rows, 32),

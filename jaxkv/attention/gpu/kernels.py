@@ -154,17 +154,19 @@ def _attend_piece(
         low = jnp.maximum(piece.low, view.first_visible(piece.start + first_query))
         high = jnp.minimum(piece.high, piece.start + jnp.minimum(last_query + 1, piece.queries))
 
-        def absorb(turn: jax.Array, softmax: _Softmax) -> _Softmax:
+        def absorb(masks: bool, turn: jax.Array, softmax: _Softmax) -> _Softmax:
             key = low + turn * block_k + iota(block_k)
+            stored = jnp.minimum(key, high - 1) if masks else key
             (k, k_scales), (v, v_scales) = _read_tokens(
-                pages, view, piece.seq, jnp.minimum(key, high - 1), kv_head, blocking.dtype
+                pages, view, piece.seq, stored, kv_head, blocking.dtype
             )
             products = _apply_scales(_dot(q_for_keys, k.T), k_scales)
             if q_for_values is not None:
                 products += _apply_scales(_dot(q_for_values, v.T), v_scales)
-            key = key[None, :]
-            visible = (first_visible <= key) & (key <= jnp.minimum(position, high - 1))
-            scores = jnp.where(visible, options.scale_and_cap(products), -jnp.inf)
+            key, scores = key[None, :], options.scale_and_cap(products)
+            if masks:
+                visible = (first_visible <= key) & (key <= jnp.minimum(position, high - 1))
+                scores = jnp.where(visible, scores, -jnp.inf)
 
             row_max = jnp.maximum(softmax.row_max, scores.max(axis=1))
             weights, correction = _exp(scores - row_max[:, None]), _exp(softmax.row_max - row_max)
@@ -175,8 +177,14 @@ def _attend_piece(
                 correction[:, None] * softmax.acc + _dot(shares, v),
             )
 
+        clear, softmax = jnp.int32(0), _no_keys(block_m, result)
+        if blocking.skips_masks:  # The first turns have only keys that every query sees.
+            end = jnp.minimum(high, piece.start + first_query + 1)
+            end = jnp.where(view.first_visible(piece.start + last_query) <= low, end, low)
+            clear = lax.div(jnp.maximum(end - low, 0), jnp.int32(block_k))
+            softmax = lax.fori_loop(jnp.int32(0), clear, functools.partial(absorb, False), softmax)
         turns = _ceil_div(jnp.maximum(high - low, 0), block_k)
-        softmax = lax.fori_loop(jnp.int32(0), turns, absorb, _no_keys(block_m, result))
+        softmax = lax.fori_loop(clear, turns, functools.partial(absorb, True), softmax)
 
         @pl.when(piece.pieces == 1)
         def _() -> None:
