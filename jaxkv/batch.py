@@ -17,7 +17,7 @@ class Batch(struct.PyTreeNode):
     rows: jax.Array  # int32[N] The token's row, always in range.
     positions: jax.Array  # int32[N] 0 where the token is not accepted.
     mask: jax.Array  # bool[N] Whether the token is accepted.
-    width: int = struct.field(pytree_node=False)  # T: no row has more tokens.
+    width: int = struct.field(pytree_node=False)  # No row has more tokens. It is T, or less.
     packed: bool = struct.field(pytree_node=False)  # If not, row b starts at b * width.
 
     @property

@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.extend.core import Jaxpr, Literal, find_top_trace
 from jax.tree_util import Partial
+
+from jaxkv._xla.loops import varying
 
 
 def is_tracing() -> bool:
@@ -24,14 +27,21 @@ def is_tracing() -> bool:
 
 def as_pytree(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """`function` as a callable pytree, for arguments that are shaped like `examples`."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # In a `shard_map`, a program is typed by the axes that its arguments vary over, and the
+        # examples do not tell those.
+        return Partial(lambda *arguments: function(*arguments))
+    return as_closure(function, *examples)
+
+
+def as_closure(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    """`as_pytree`, which may outlive its trace. In a `shard_map`, its results vary."""
 
     def fresh(*arguments: Any) -> Any:  # A new function, so that JAX reuses no earlier trace.
         return function(*arguments)
 
     if jax.sharding.get_abstract_mesh().manual_axes:
-        # In a `shard_map`, a program is typed by the axes that its arguments vary over, and the
-        # examples do not tell those.
-        return Partial(fresh)
+        examples = varying(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), examples))
     traced, shapes = jax.make_jaxpr(fresh, return_shape=True)(*examples)
     return _Closure(list(traced.consts), _Computation(traced.jaxpr, jax.tree.structure(shapes)))
 
@@ -43,7 +53,8 @@ class _Closure(struct.PyTreeNode):
     program: "_Computation" = struct.field(pytree_node=False)
 
     def __call__(self, *arguments: Any) -> Any:
-        leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(arguments))
+        inputs = varying(jax.tree.leaves(arguments))
+        leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *inputs)
         return jax.tree.unflatten(self.program.results, leaves)
 
 

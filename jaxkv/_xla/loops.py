@@ -25,6 +25,7 @@ Carry = TypeVar("Carry")
 # While they are not enough, it goes on to `_GROWTH` times as many.
 UNGUARDED_PASSES, _GROWTH = 8, 4
 
+_MOST_UNROLLED = 16  # Iterations. A GPU waits for the host at a branch that holds any loop.
 _MAX_COUNT = 2**31 - 1 - 2048  # Leaves room in an int32 counter for the last pass's items.
 
 
@@ -80,6 +81,36 @@ def fori_loop(
     )[1]
 
 
+def short_loop(
+    steps: jax.Array | int,
+    body: Callable[[jax.Array, Carry], Carry],
+    carry: Carry,
+    most: int,
+    platform: str,
+) -> Carry:
+    """`fori_loop` of a `body` that does no harm past `steps`. A GPU unrolls a short one."""
+    if loops_freely(platform) or most > _MOST_UNROLLED:
+        return fori_loop(steps, body, carry, max_steps=most)
+    for done in range(most):
+        carry = body(jnp.int32(done), carry)
+    return carry
+
+
+def repeat_while(
+    goes_on: Callable[[Carry], jax.Array],
+    body: Callable[[Carry], Carry],
+    carry: Carry,
+    most: int,
+    platform: str,
+) -> Carry:
+    """`while_loop` of a few iterations. A GPU launches all of them, each behind a branch."""
+    if loops_freely(platform):
+        return while_loop(goes_on, body, carry, max_steps=most)
+    return fori_loop(
+        most, lambda _, c: branch(goes_on(c), body, c, platform), carry, max_steps=most
+    )
+
+
 def when(condition: jax.Array, update: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """`update(carry)` if `condition` holds. Unlike `lax.cond`, this never copies the carry."""
     return _loop(
@@ -101,9 +132,14 @@ def branch(
 def one_of(
     index: jax.Array, updates: Sequence[Callable[[Carry], Carry]], carry: Carry, platform: str
 ) -> Carry:
-    """`updates[index](carry)`, which never copies the carry. A GPU asks the host at most once."""
-    if not loops_freely(platform):  # With one more branch that does nothing, JAX 0.10 would copy.
-        return _switch(index, updates, carry)
+    """`updates[index](carry)`, which never copies the carry."""
+    if not loops_freely(platform):
+        if len(updates) <= 2 or jax.__version_info__ >= (0, 11):
+            return _switch(index, updates, carry)
+        # JAX 0.10 copies the carry into each of three branches, also if they are nested.
+        carry = branch(index < 2, functools.partial(_switch, index, updates[:2]), carry, platform)
+        rest = functools.partial(one_of, index - 2, updates[2:], platform=platform)
+        return branch(index >= 2, rest, carry, platform)
     for nth, update in enumerate(updates):
         carry = when(index == nth, update, carry)
     return carry

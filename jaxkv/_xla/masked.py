@@ -86,6 +86,14 @@ def after_reading(values: jax.Array, mask: jax.Array) -> jax.Array:
     return mask & (values | 1 != 0)
 
 
+def first_bit(tree: Any) -> jax.Array:
+    """An `int32[]` that depends on every leaf that holds numbers, for `after_reading`."""
+    leaves = (x for x in jax.tree.leaves(tree) if not jnp.issubdtype(x.dtype, jax.dtypes.extended))
+    return sum(
+        (x.ravel()[0].astype(bool).astype(jnp.int32) for x in leaves if x.size), jnp.int32(0)
+    )
+
+
 def wait_for(pools: Tree, result: jax.Array, platform: str) -> tuple[Tree, jax.Array]:
     """`pools` and `result` unchanged, but later writes to the pools now wait for `result`.
 

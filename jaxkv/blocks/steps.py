@@ -15,6 +15,7 @@ from jaxkv.blocks.checkpoints import AT_JUNCTION, AT_LATEST, AT_PROMPT_END, Chec
 from jaxkv.blocks.endings import trim_live
 from jaxkv.blocks.gaps import find_gap_ends, mark_gaps
 from jaxkv.blocks.prefixes import publish
+from jaxkv.blocks.ranges import Ranges, free_ranges
 from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
 from jaxkv.config import CacheConfig
 from jaxkv.status import Status
@@ -94,19 +95,37 @@ def allocate(
 
 
 @functools.partial(jax.jit, static_argnames="trim")
-def commit(state: BlockState, step: Allocation, trim: bool) -> tuple[BlockState, Copies | None]:
-    """Closes a step. Returns the state, and the live states to copy into checkpoints."""
+def commit(
+    state: BlockState, step: Allocation, trim: bool, kept: jax.Array | None = None
+) -> tuple[BlockState, Copies | None]:
+    """Closes a step. Returns the state, and the live states to copy into checkpoints.
+
+    With `kept[B]`, each row keeps only so many tokens. A row with NONE stays open.
+    """
     batch, size = step.batch, state.config.block_size
     counts = step.open_counts(state)
-    ends, is_open = batch.starts + counts, counts > 0
-    is_token = batch.mask & gather_clipped(is_open, batch.rows)
+    is_open = counts > 0
+    if kept is not None:
+        is_open &= kept != NONE
+        counts = jnp.where(is_open, kept, 0)
+        state = _free_refused(state, batch, counts, is_open)
+    ends = batch.starts + counts
+    is_token = batch.mask & (batch.positions < gather_clipped(ends, batch.rows))
     state = mark_gaps(state, batch.replace(counts=counts, mask=is_token))
     state = state.with_seqs(batch.seqs, is_open, length=ends, pending=0)
     most, usual = block_bounds(batch, size)
     low = batch.starts // size
     state = publish(state, batch.seqs, low, ends // size - low, most, usual)
-    state, saves = _checkpoint(state, batch.seqs, is_open & (ends % size == 0), ends // size)
-    return trim_live(state, batch.seqs, is_open, usual * state.groups) if trim else state, saves
+    has_grown = counts > 0
+    state, saves = _checkpoint(state, batch.seqs, has_grown & (ends % size == 0), ends // size)
+    return trim_live(state, batch.seqs, has_grown, usual * state.groups) if trim else state, saves
+
+
+def _free_refused(state: BlockState, batch: Batch, kept: jax.Array, mask: jax.Array) -> BlockState:
+    """Gives back the blocks that hold only refused tokens. They were never findable."""
+    low, high = (state.blocks_for(batch.starts + n)[:, None] for n in (kept, batch.counts))
+    refused = Ranges(jnp.broadcast_to(low, (len(low), state.groups)), high, mask)
+    return free_ranges(state, batch.seqs, refused, usual=max(len(low) // 4, 1) * state.groups)
 
 
 def next_checkpoint_length(state: BlockState) -> jax.Array:

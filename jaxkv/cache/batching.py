@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     packed: bool  # If not, no row may have more than one token.
     num_logits: int = 1
     tokens: int | None = None  # If given, a packed step has at most so many, and is cut to that.
+    is_tentative: bool = False  # If so, any token may be refused, and each one has logits.
 
 
 def admit_one(
@@ -105,7 +106,8 @@ def reshaped(cache: Cache, step: Step, shape: Shape) -> tuple[Step, jax.Array]:
             rows=batch.rows[:width],
             positions=batch.positions[:width],
             mask=batch.mask[:width],
-            width=width,
+            width=shape.num_logits if shape.is_tentative else width,
         )
     plans = make_plans(cache.config, cache.placement, cache.block_state.seqs.tables, batch)
-    return make_step(seqs, tokens, allocation.replace(batch=batch), plans, shape.num_logits), places
+    allocation, tentative = allocation.replace(batch=batch), shape.num_logits * shape.is_tentative
+    return make_step(seqs, tokens, allocation, plans, shape.num_logits, tentative), places

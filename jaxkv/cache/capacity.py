@@ -8,6 +8,7 @@ from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.blocks.digest import scramble
 from jaxkv.blocks.steps import next_checkpoint_length
 from jaxkv.cache.state import Cache
+from jaxkv.cache.step import Step, allocation_of
 from jaxkv.config import CacheConfig
 
 
@@ -54,6 +55,13 @@ def grant(cache: Cache, slots: jax.Array, wanted: jax.Array, is_ahead: jax.Array
     return jnp.minimum(wanted, in_last_block + size * granted)
 
 
+def can_take(cache: Cache, slots: jax.Array, counts: jax.Array) -> jax.Array:
+    """Whether one `allocate` can take so many tokens of each row."""
+    state, lengths = cache.block_state, lengths_of(cache, slots)
+    blocks = state.blocks_for(lengths + counts) - state.blocks_for(lengths)
+    return sum_i32(blocks) <= state.pool.idle // state.groups
+
+
 def serve_in_turn(wanted: jax.Array, supply: jax.Array | int, is_ahead: jax.Array) -> jax.Array:
     """What each row gets of `supply`, once the rows ahead of it have had all that they want."""
     return jnp.clip(supply - sum_i32(jnp.where(is_ahead, wanted[None], 0), axis=1), 0, wanted)
@@ -62,6 +70,14 @@ def serve_in_turn(wanted: jax.Array, supply: jax.Array | int, is_ahead: jax.Arra
 def next_checkpoint(cache: Cache, slots: jax.Array) -> jax.Array:
     """The length at which each sequence should next end a step, to leave a checkpoint there."""
     return gather_clipped(next_checkpoint_length(cache.block_state), slots)
+
+
+def until_checkpoint(cache: Cache, lengths: jax.Array) -> jax.Array:
+    """The most tokens that a step can add to `lengths`, and pass no place for a checkpoint."""
+    config = cache.config
+    if cache.block_state.checkpoints is None:
+        return config.max_seq_len - lengths
+    return config.block_size - lengths % config.block_size
 
 
 def empty_slots(cache: Cache) -> jax.Array:
@@ -73,6 +89,11 @@ def lengths_of(cache: Cache, slots: jax.Array) -> jax.Array:
     """The committed tokens in each slot. An empty slot, or NONE, has 0."""
     lengths = jnp.maximum(gather_clipped(cache.block_state.seqs.length, slots), 0)
     return jnp.where(slots == NONE, 0, lengths)
+
+
+def lengths_after(cache: Cache, step: Step) -> jax.Array:
+    """The tokens that each row's sequence would have, were the whole step committed."""
+    return lengths_of(cache, step.seqs) + allocation_of(step).open_counts(cache.block_state)
 
 
 def is_stale(cache: Cache, slots: jax.Array, salts: jax.Array) -> jax.Array:

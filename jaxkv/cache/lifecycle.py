@@ -4,17 +4,21 @@
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.attention import copy_blocks, make_plans
 from jaxkv.blocks import endings, forks, prefixes, rollbacks, steps
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.cache.arguments import checked_salt, int_array
 from jaxkv.cache.state import Cache, block_state_of
-from jaxkv.cache.step import Step, allocation_of, make_step
+from jaxkv.cache.step import Step, allocation_of, make_step, tentative_of
+from jaxkv.cache.taping import is_taped, replay_tapes, with_tapes
 from jaxkv.checks import whole_number
 from jaxkv.placement import Placement
 from jaxkv.recurrent import copy_states
@@ -76,7 +80,14 @@ def admit(
 
 
 def allocate(
-    cache: Cache, seqs: Ints, tokens: Ints, counts: Ints, *, num_logits: int = 1
+    cache: Cache,
+    seqs: Ints,
+    tokens: Ints,
+    counts: Ints,
+    *,
+    num_logits: int = 1,
+    tentative: int = 0,
+    model: Callable[[Cache, Step], Any] | None = None,
 ) -> tuple[Cache, Step]:
     """Makes room for each row's next tokens, evicting idle blocks as needed, and opens a step.
 
@@ -89,18 +100,24 @@ def allocate(
       tokens: Padded `int32[B, T]`, or packed `int32[T]` with the rows back to back.
       counts: `int32[B]` tokens in each row. A row of 0 opens no step.
       num_logits: How many of each row's last tokens `step.last` picks.
+      tentative: How many of each row's last tokens `commit` may refuse. Static. With recurrent
+        layers, commit one such step before you allocate the next.
+      model: `model(cache, step)`, which is traced and not run. A tentative step needs it if a
+        model of your own calls `recur` inside a loop or a branch.
     """
     seqs = int_array("seqs", seqs, ("B",))
     tokens = int_array("tokens", tokens, (len(seqs), "T"), ("T",))
     counts = int_array("counts", counts, seqs.shape)
     num_logits = whole_number("num_logits", num_logits)
+    tentative = whole_number("tentative", tentative, least=0)
     state, step = _allocate(
-        block_state_of(cache), seqs, tokens, counts, num_logits, cache.placement
+        block_state_of(cache), seqs, tokens, counts, num_logits, tentative, cache.placement
     )
-    return cache.replace(block_state=state), step
+    cache = cache.replace(block_state=state, tapes=() if tentative else cache.tapes)
+    return cache if model is None else with_tapes(model, cache, step), step
 
 
-def commit(cache: Cache, step: Step, *, trim: bool = True) -> Cache:
+def commit(cache: Cache, step: Step, *, accepted: Ints | None = None, trim: bool = True) -> Cache:
     """Ends a step.
 
     Lengths advance, full blocks become findable, and a block whose duplicate is cached is merged
@@ -111,12 +128,34 @@ def commit(cache: Cache, step: Step, *, trim: bool = True) -> Cache:
     Args:
       cache: The cache.
       step: From `allocate`.
+      accepted: `int32[B]`: each row keeps only so many of the step's tokens, and the cache is as
+        if it had been fed those alone. To refuse more than the step's `tentative` is an error.
+        Under `jit` it leaves the row's step open, so that its next `allocate` is refused.
       trim: Whether layers free the blocks that they no longer see. Pass False before a `rollback`.
     """
     if not isinstance(trim, bool | np.bool_):
         raise TypeError(f"trim must be a Python bool, got {type(trim).__name__}")
-    state, saves = steps.commit(block_state_of(cache), allocation_of(step), bool(trim))
-    return with_copies(cache, state, states=saves)
+    state, allocation = block_state_of(cache), allocation_of(step)
+    if accepted is None and not tentative_of(step):
+        state, saves = steps.commit(state, allocation, bool(trim))
+        return with_copies(cache, state, states=saves)
+    kept = _count_kept(
+        cache.replace(pages=None, states=None), step, _checked_accepted(step, accepted)
+    )
+    if not isinstance(kept, jax.core.Tracer) and (allocation.open_counts(state) * kept < 0).any():
+        raise ValueError(
+            "the inputs of this step's tentative tokens are lost: run each recurrent layer once, "
+            "and let no other tentative step be allocated or committed before this one is"
+        )
+    committed = commit_some(cache, step, kept, bool(trim))
+    return committed if tentative_of(step) else committed.replace(tapes=cache.tapes)
+
+
+def commit_some(cache: Cache, step: Step, kept: jax.Array, trim: bool = True) -> Cache:
+    """`commit` of `kept[B]` tokens, which the caller has checked. A row with NONE stays open."""
+    state, saves = steps.commit(cache.block_state, allocation_of(step), trim, kept)
+    # A checkpoint is of the state after the replay.
+    return with_copies(replay_tapes(cache, step, kept), state, states=saves)
 
 
 def trim(cache: Cache, seqs: Ints) -> Cache:
@@ -179,18 +218,40 @@ def invalidate(cache: Cache) -> Cache:
     return cache.replace(block_state=state)
 
 
-@functools.partial(jax.jit, static_argnames=("num_logits", "placement"))
+@functools.partial(jax.jit, static_argnames=("num_logits", "tentative", "placement"))
 def _allocate(
     state: BlockState,
     seqs: jax.Array,
     tokens: jax.Array,
     counts: jax.Array,
     num_logits: int,
+    tentative: int,
     placement: Placement,
 ) -> tuple[BlockState, Step]:
     state, allocation = steps.allocate(state, seqs, tokens, counts)
     plans = make_plans(state.config, placement, state.seqs.tables, allocation.batch)
-    return state, make_step(seqs, tokens, allocation, plans, num_logits)
+    return state, make_step(seqs, tokens, allocation, plans, num_logits, tentative)
+
+
+def _checked_accepted(step: Step, accepted: Ints | None) -> jax.Array:
+    if accepted is None:
+        return step.counts
+    accepted = int_array("accepted", accepted, step.counts.shape)
+    if not isinstance(step.counts, jax.core.Tracer) and not isinstance(accepted, jax.core.Tracer):
+        least = np.maximum(np.asarray(step.counts) - tentative_of(step), 0)
+        for row in np.flatnonzero((np.asarray(accepted) < least) & (np.asarray(step.counts) > 0)):
+            raise ValueError(
+                f"accepted[{row}] must be at least {least[row]}, got {accepted[row]}: the step was "
+                f"allocated with tentative={tentative_of(step)}"
+            )
+    return accepted
+
+
+@jax.jit
+def _count_kept(cache: Cache, step: Step, accepted: jax.Array) -> jax.Array:
+    """`int32[B]`: the tokens that each row keeps, or NONE if it cannot be cut there."""
+    can_cut = accepted >= jnp.maximum(step.counts - tentative_of(step), 0)
+    return jnp.where(can_cut & is_taped(cache, step), jnp.minimum(accepted, step.counts), NONE)
 
 
 def with_copies(

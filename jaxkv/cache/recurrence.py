@@ -7,25 +7,30 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxkv._xla.closures import as_pytree
-from jaxkv._xla.masked import NONE, gather_clipped, select_rows
+from jaxkv._xla.closures import as_closure, as_pytree
+from jaxkv._xla.masked import NONE, after_reading, first_bit, gather_clipped, select_rows
 from jaxkv.batch import Batch
 from jaxkv.blocks.gaps import has_written, stamp_layer
 from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import checked_layer
 from jaxkv.cache.state import Cache, checked_cache, with_written
-from jaxkv.cache.step import Step, allocation_of, open_batch
+from jaxkv.cache.step import Step, allocation_of, open_batch, tentative_of
+from jaxkv.cache.taping import with_track
 from jaxkv.config import recurrent_layers
 from jaxkv.layers import RecurrentState
 from jaxkv.placement import replicated
 from jaxkv.recurrent import (
     Cell,
+    Runs,
+    Scan,
     SpanCell,
     StatePool,
+    Tape,
+    Track,
     checked_cell,
     checked_state,
-    scan_rows,
     scan_spans,
+    scan_tokens,
 )
 from jaxkv.status import Status
 
@@ -52,17 +57,17 @@ def recur(
     call = _RecurrentCall.of(cache, step, layer)
     cell, x = checked_cell(cell, call.spec), _flatten_tokens(step, x)
     x_t = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), x)
-    pool, written, y = _recur(call, as_pytree(cell, call.spec.state, x_t), x)
-    return with_written(cache, written, states=pool), y
+    # A cell on tape is called again by `commit`, after any loop that it was made in has ended.
+    convert = as_closure if tentative_of(step) else as_pytree
+    return _run(cache, layer, call, convert(cell, call.spec.state, x_t), x)
 
 
 def recur_in_spans(
     cache: Cache, step: Step, layer: int | jax.Array, cell: SpanCell, x: Any
 ) -> tuple[Cache, Any]:
     """`recur` for the package's own cells, which are pytrees and take many tokens at once."""
-    call = _RecurrentCall.of(cache, step, layer)
-    pool, written, y = _recur_in_spans(call, cell, _flatten_tokens(step, x))
-    return with_written(cache, written, states=pool), y
+    call = _RecurrentCall.of(cache, step, layer).replace(scan=scan_spans)
+    return _run(cache, layer, call, cell, _flatten_tokens(step, x))
 
 
 def read_state(cache: Cache, step: Step, layer: int | jax.Array) -> Any:
@@ -71,7 +76,7 @@ def read_state(cache: Cache, step: Step, layer: int | jax.Array) -> Any:
     Read it before `write_state`, which replaces it. A new sequence and a padding row give zeros.
     In arrays of floats, NaN stands for a refused row and for a state that was already replaced.
     """
-    return _read_state(_RecurrentCall.of(cache, step, layer))[0]
+    return _read_state(_RecurrentCall.of(cache, step, layer))
 
 
 def write_state(cache: Cache, step: Step, layer: int | jax.Array, state: Any) -> Cache:
@@ -81,6 +86,11 @@ def write_state(cache: Cache, step: Step, layer: int | jax.Array, state: Any) ->
       state: As `read_state` gives it. It is rounded to the dtypes of the layer's spec.
     """
     call = _RecurrentCall.of(cache, step, layer)
+    if tentative_of(step):
+        raise TypeError(
+            "write_state cannot serve a step with tentative tokens, as in speculation: its state "
+            "could not be cut back to those that are accepted. Use recur"
+        )
     pool, written = _write_state(call, checked_state("state", state, call.spec, len(step.status)))
     return with_written(cache, written, states=pool)
 
@@ -93,6 +103,7 @@ class _RecurrentCall(struct.PyTreeNode):
     step: Step
     layer: jax.Array
     spec: RecurrentState = struct.field(pytree_node=False)
+    scan: Scan = struct.field(pytree_node=False, default=scan_tokens)
 
     @classmethod
     def of(cls, cache: Cache, step: Step, layer: Any) -> Self:
@@ -123,11 +134,16 @@ class _RecurrentCall(struct.PyTreeNode):
         is_accepted = (allocation.status == int(Status.OK)) & allocation.is_current(self.state)
         return ~is_padding & (is_replaced | ~is_accepted | ~self.pool.has(self.spec, self.layer))
 
-    def store(self, batch: Batch, states: Any, mask: jax.Array) -> tuple[StatePool, jax.Array]:
-        """The pool with `states` in the open rows under the mask, and the new `state.written`."""
-        mask = mask & (batch.counts > 0)
-        written = stamp_layer(self.state, self.layer, batch.seqs, mask)
-        return self.pool.write(self.spec, self.layer, batch.seqs, mask, states), written
+
+def _run(cache: Cache, layer: Any, call: _RecurrentCall, cell: Any, x: Any) -> tuple[Cache, Any]:
+    pool, written, y, track = _recur(call, cell, x)
+    cache = with_written(cache, written, states=pool)
+    if track is not None:
+        is_traced = isinstance(layer, jax.core.Tracer)
+        layers = (*recurrent_layers(cache.config), NONE) if is_traced else (int(layer),)
+        outline = Tape.outline(track, layers, call.spec, call.scan)
+        cache = with_track(cache, outline, call.layer, track)
+    return cache, y
 
 
 def _jit_without_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,38 +161,44 @@ def _jit_without_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_jit_without_gradient
-def _recur(call: _RecurrentCall, cell: Cell, x: Any) -> tuple[StatePool, jax.Array, Any]:
+def _recur(call: _RecurrentCall, cell: Any, x: Any) -> tuple[StatePool, jax.Array, Any, Any]:
+    """The pool, the new `state.written`, the outputs, and a `Track` of any tentative tokens."""
     batch, refused = open_batch(call.state, call.step)
-    before, is_lost = _read_state(call)
-    after, y = scan_rows(cell, batch, before, x, call.pool.placement.platform)
-    y = _shape_outputs(call.step, batch, y, refused, is_lost)
-    return *call.store(batch, after, ~is_lost), y
+    is_lost, tentative = call.find_lost_rows(), tentative_of(call.step)
+    # Unless a layer's read waits for its input, XLA makes room for the states of all at once.
+    is_run = after_reading(first_bit(x), ~is_lost)
+    runs = Runs.of(batch).replace(counts=jnp.where(is_run, batch.counts, 0))
+    written = stamp_layer(call.state, call.layer, runs.seqs, runs.counts > 0)
 
+    def scan(pool: StatePool, runs: Runs, stores: bool = True) -> tuple[StatePool, Any]:
+        return call.scan(cell, call.spec, pool, call.layer, runs, x, stores)
 
-@_jit_without_gradient
-def _recur_in_spans(
-    call: _RecurrentCall, cell: SpanCell, x: Any
-) -> tuple[StatePool, jax.Array, Any]:
-    batch, refused = open_batch(call.state, call.step)
-    is_lost = call.find_lost_rows()
-    counts = jnp.where(is_lost, 0, batch.counts)
-    pool, y = scan_spans(cell, call.spec, call.pool, call.layer, batch.replace(counts=counts), x)
-    written = stamp_layer(call.state, call.layer, batch.seqs, counts > 0)
-    return pool, written, _shape_outputs(call.step, batch, y, refused, is_lost)
+    pool, y, track = call.pool, None, None
+    firm, unsure = runs.split(tentative) if tentative else (runs, None)
+    if tentative < runs.width:
+        pool, y = scan(pool, firm)
+    if unsure is not None:
+        starts, stamps = batch.starts + firm.counts, allocation_of(call.step).stamp[:, 0]
+        pool, later = scan(pool, unsure, stores=False)
+        is_firm = batch.positions < gather_clipped(starts, batch.rows)
+        y = select_rows(is_firm, y, later) if tentative < runs.width else later
+        track = Track.of(cell, x, unsure, starts, stamps)
+    return pool, written, _shape_outputs(call.step, batch, y, refused, is_lost), track
 
 
 @jax.jit
-def _read_state(call: _RecurrentCall) -> tuple[Any, jax.Array]:
-    """The states before the step, and `bool[B]`: the rows that got NaN in place of theirs."""
+def _read_state(call: _RecurrentCall) -> Any:
     is_lost, seqs = call.find_lost_rows(), allocation_of(call.step).batch.seqs
     states = call.pool.read(call.spec, call.layer, seqs, mask=call.step.seqs != NONE)
-    return select_rows(is_lost, _nan_like(states), states), is_lost
+    return select_rows(is_lost, _nan_like(states), states)
 
 
 @_jit_without_gradient
 def _write_state(call: _RecurrentCall, states: Any) -> tuple[StatePool, jax.Array]:
     batch, _ = open_batch(call.state, call.step)
-    return call.store(batch, states, call.pool.has(call.spec, call.layer))
+    mask = call.pool.has(call.spec, call.layer) & (batch.counts > 0)
+    written = stamp_layer(call.state, call.layer, batch.seqs, mask)
+    return call.pool.write(call.spec, call.layer, batch.seqs, mask, states), written
 
 
 def _shape_outputs(step: Step, batch: Batch, y: Any, refused: jax.Array, is_lost: jax.Array) -> Any:

@@ -12,7 +12,7 @@ from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import checked_key
 from jaxkv.config import CacheConfig, block_bytes, checkpoint_count, state_bytes
 from jaxkv.placement import Placement, draw_secret
-from jaxkv.recurrent import StatePool
+from jaxkv.recurrent import StatePool, Survey, Tape
 
 
 class Cache(struct.PyTreeNode, repr=False):
@@ -25,6 +25,7 @@ class Cache(struct.PyTreeNode, repr=False):
     pages: Pages | None  # None if every layer is recurrent.
     states: StatePool | None  # None if none is.
     placement: Placement = struct.field(pytree_node=False)
+    tapes: tuple[Tape, ...] | Survey = ()  # Only while a step with tentative tokens is open.
 
     @property
     def config(self) -> CacheConfig:

@@ -32,6 +32,7 @@ class Step(struct.PyTreeNode):
     _allocation: Allocation = struct.field(repr=False)
     _plans: Plans = struct.field(repr=False)
     _num_logits: int = struct.field(pytree_node=False, repr=False)
+    _tentative: int = struct.field(default=0, pytree_node=False, repr=False)
     _is_sampled: jax.Array | None = struct.field(default=None, repr=False)
 
     @property
@@ -70,17 +71,32 @@ class Step(struct.PyTreeNode):
 
 
 def make_step(
-    seqs: jax.Array, tokens: jax.Array, allocation: Allocation, plans: Plans, num_logits: int
+    seqs: jax.Array,
+    tokens: jax.Array,
+    allocation: Allocation,
+    plans: Plans,
+    num_logits: int,
+    tentative: int = 0,
 ) -> Step:
     batch = allocation.batch
     positions, mask = (x.reshape(tokens.shape) for x in (batch.positions, batch.mask))
-    return Step(tokens, positions, mask, seqs, allocation, plans, num_logits)
+    return Step(tokens, positions, mask, seqs, allocation, plans, num_logits, tentative)
 
 
 def allocation_of(step: Step) -> Allocation:
     if not isinstance(step, Step):
         raise TypeError(f"step must be the Step that allocate returned, got {type(step).__name__}")
     return step._allocation
+
+
+def tentative_of(step: Step) -> int:
+    """How many of each row's last tokens `commit` may refuse."""
+    return step._tentative
+
+
+def repeats_tokens(step: Step) -> bool:
+    """Whether `step.last` gives more features than the step has tokens."""
+    return len(step.seqs) * step._num_logits > step.tokens.size
 
 
 def sampled_if(step: Step, condition: jax.Array) -> Step:

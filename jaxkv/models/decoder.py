@@ -13,7 +13,8 @@ from jaxkv import Cache, Step
 from jaxkv._xla.loops import iota
 from jaxkv._xla.masked import NONE
 from jaxkv._xla.shardings import shard_like
-from jaxkv.cache.step import is_sampled
+from jaxkv.cache.step import is_sampled, repeats_tokens
+from jaxkv.cache.taping import with_tapes
 from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES, CacheConfig
 from jaxkv.models import rounding
@@ -172,7 +173,10 @@ def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
 @jax.jit
 def _run_with_cache(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
     x, inputs = model._inputs(jnp.where(step.mask, step.tokens, 0), step.positions)
-    cache, x = run_blocks(model.blocks, _layers(model), cache, step, x, inputs)
+    run = functools.partial(run_blocks, model.blocks, _layers(model), x=x, block_inputs=inputs)
+    cache, x = run(with_tapes(run, cache, step), step)
+    if repeats_tokens(step):
+        return cache, step.last(model._logits(x))
     x, placement, is_needed = step.last(x), cache.placement, is_sampled(step)
     if is_needed is None or not placement.tuning.branches_cheaply or placement.mesh:
         return cache, model._logits(x)

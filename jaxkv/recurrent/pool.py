@@ -9,7 +9,14 @@ from flax import struct
 
 from jaxkv._xla.fusion import run_unfused
 from jaxkv._xla.loops import for_pairs, fori_loop, iota, sum_i32
-from jaxkv._xla.masked import after_reading, at, at_least_two, gather_clipped, select_rows
+from jaxkv._xla.masked import (
+    after_reading,
+    at,
+    at_least_two,
+    first_bit,
+    gather_clipped,
+    select_rows,
+)
 from jaxkv.config import CacheConfig, checkpoint_count, recurrent_layers
 from jaxkv.layers import RecurrentState
 from jaxkv.placement import Placement
@@ -65,7 +72,8 @@ class StatePool(struct.PyTreeNode):
 
         # If the gather were fused into its users, some would read the pool after the step's write,
         # and XLA would copy the pool for them.
-        start = index, [jnp.zeros((len(rows), *x.shape[1:]), x.dtype) for x in arrays]
+        zero = ~after_reading(first_bit(mask), jnp.bool_(True))  # A constant would be made early.
+        start = index, [jnp.full((len(rows), *x.shape[1:]), zero, x.dtype) for x in arrays]
         _, stored = run_unfused(gather, start, mask, self.placement.platform)
         states = [
             bits.view(leaf.dtype).reshape(-1, *leaf.shape)
@@ -81,8 +89,7 @@ class StatePool(struct.PyTreeNode):
         leaves = jax.tree.leaves(state)
         # XLA copies the pool for a write that does not depend on the read. A new state need
         # not: a leaf may hold just the last token. So each write is made to depend on all leaves.
-        for leaf in leaves:
-            mask = after_reading(leaf.ravel()[0].astype(bool).astype(jnp.int32), mask)
+        mask = after_reading(first_bit(leaves), mask)
         mask, (index, leaves) = at_least_two(mask, (index, leaves))
 
         def put(arrays: list[jax.Array], index: Any, mask: Any, leaves: Any) -> list[jax.Array]:

@@ -5,24 +5,39 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv._xla.loops import fori_loop, iota, sum_i32
+from jaxkv._xla.loops import fori_loop, iota, short_loop, sum_i32
 from jaxkv._xla.masked import gather_clipped, put_rows, select_rows, take_rows
 from jaxkv._xla.tuning import tuning_for
-from jaxkv.batch import Batch
+from jaxkv.layers import RecurrentState
 from jaxkv.recurrent.cell import Cell
+from jaxkv.recurrent.pool import StatePool
+from jaxkv.recurrent.runs import Runs
 
 
-def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> tuple[Any, Any]:
-    """The states after each row's tokens, and each token's output, which is 0 for padding.
+def scan_tokens(
+    cell: Cell,
+    spec: RecurrentState,
+    pool: StatePool,
+    layer: jax.Array,
+    runs: Runs,
+    x: Any,
+    stores: bool = True,
+) -> tuple[StatePool, Any]:
+    """The pool after each run, and each token's output, which is 0 outside the runs.
 
     Args:
-      states: A pytree of `[B, ...]`: those before the step.
       x: A pytree of `[N, ...]`: each token's input.
+      stores: If false, the pool keeps the states from before the runs.
     """
-    _, outputs = jax.eval_shape(jax.vmap(cell), states, take_rows(x, batch.offsets))
-    y = jax.tree.map(
-        lambda leaf: jnp.zeros((len(batch.rows), *leaf.shape[1:]), leaf.dtype), outputs
-    )
+    has_tokens = runs.counts > 0
+    states = pool.read(spec, layer, runs.seqs, has_tokens)
+    states, y = _scan(cell, runs, states, x, pool.placement.platform)
+    return pool.write(spec, layer, runs.seqs, has_tokens, states) if stores else pool, y
+
+
+def _scan(cell: Cell, runs: Runs, states: Any, x: Any, platform: str) -> tuple[Any, Any]:
+    _, outputs = jax.eval_shape(jax.vmap(cell), states, take_rows(x, runs.offsets))
+    y = jax.tree.map(lambda leaf: jnp.zeros((runs.tokens, *leaf.shape[1:]), leaf.dtype), outputs)
 
     def advance(nth: jax.Array, offsets: jax.Array, counts: jax.Array, carry: Any) -> Any:
         """Feeds some rows their `nth` token, if they have one."""
@@ -36,26 +51,26 @@ def scan_rows(cell: Cell, batch: Batch, states: Any, x: Any, platform: str) -> t
         def body(done: jax.Array, carry: Any) -> Any:
             return advance(first + done, offsets, counts, carry)
 
-        return fori_loop(counts.max() - first, body, carry, max_steps=batch.width)
+        return short_loop(counts.max() - first, body, carry, runs.width - first, platform)
 
-    rows = len(batch.counts)
-    if batch.width == 1:
-        return advance(jnp.int32(0), batch.offsets, batch.counts, (states, y))
+    rows = len(runs.counts)
+    if runs.width == 1:
+        return advance(jnp.int32(0), runs.offsets, runs.counts, (states, y))
     per_pass = tuning_for(platform).long_rows_per_pass
-    if not batch.packed or rows <= per_pass:
-        return run(0, batch.offsets, batch.counts, (states, y))
+    if not runs.is_mixed or rows <= per_pass:
+        return run(0, runs.offsets, runs.counts, (states, y))
 
     # A packed step is often many rows of one token beside a long one. All take their first token
     # together. The rest then go a few at a time, longest first, so that like lengths meet.
-    carry = advance(jnp.int32(0), batch.offsets, batch.counts, (states, y))
-    longest_first = jnp.argsort(-batch.counts).astype(jnp.int32)
+    carry = advance(jnp.int32(0), runs.offsets, runs.counts, (states, y))
+    longest_first = jnp.argsort(-runs.counts).astype(jnp.int32)
 
     def run_some(done: jax.Array, carry: Any) -> Any:
         (states, y), place = carry, done * per_pass + iota(per_pass)
         row, is_real = gather_clipped(longest_first, place), place < rows
-        offsets, counts = take_rows((batch.offsets, batch.counts), row)
+        offsets, counts = take_rows((runs.offsets, runs.counts), row)
         some, y = run(1, offsets, jnp.where(is_real, counts, 0), (take_rows(states, row), y))
         return put_rows(states, row, is_real, some), y
 
-    rounds = -(-sum_i32(batch.counts > 1) // per_pass)
+    rounds = -(-sum_i32(runs.counts > 1) // per_pass)
     return fori_loop(rounds, run_some, carry, max_steps=-(-rows // per_pass))

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxkv._xla.loops import fori_loop, in_passes, iota, sum_i32
 from jaxkv._xla.masked import gather_clipped, put_rows, select_rows, take_rows
 from jaxkv._xla.tuning import tuning_for
-from jaxkv.batch import Batch
 from jaxkv.layers import RecurrentState
 from jaxkv.recurrent.pool import StatePool
+from jaxkv.recurrent.runs import Runs
 
 # `cell(state, x, count) -> (state, y)` for a span of one sequence, where x and y are pytrees of
 # `[T, ...]`. The new state is that after the first `count` tokens. The rest of x is zeros.
@@ -20,34 +20,36 @@ SpanCell = Callable[[Any, Any, jax.Array], tuple[Any, Any]]
 
 
 def scan_spans(
-    cell: SpanCell, spec: RecurrentState, pool: StatePool, layer: jax.Array, batch: Batch, x: Any
+    cell: SpanCell,
+    spec: RecurrentState,
+    pool: StatePool,
+    layer: jax.Array,
+    runs: Runs,
+    x: Any,
+    stores: bool = True,
 ) -> tuple[StatePool, Any]:
-    """The pool after each row's tokens, and each token's output, which is 0 for padding.
-
-    Args:
-      cell: A callable pytree.
-      x: A pytree of `[N, ...]`: each token's input.
-    """
+    """`scan_tokens` for a cell of spans, which is a callable pytree."""
     outputs = jax.eval_shape(lambda x: cell(spec.zeros(), take_rows(x, iota(1)), iota(1)[0])[1], x)
-    y = jax.tree.map(lambda a: jnp.zeros((len(batch.rows), *a.shape[1:]), a.dtype), outputs)
+    y = jax.tree.map(lambda a: jnp.zeros((runs.tokens, *a.shape[1:]), a.dtype), outputs)
     if pool.placement.tuning.caches_one_state:
         # Left to itself, the compiler would split the pool as the model's heads are, and copy it.
         run = pool.placement.on_each_shard(
-            functools.partial(_run_row_by_row, spec), (None,) * 6, None
+            functools.partial(_run_row_by_row, spec, stores), (None,) * 6, None
         )
-        return run(cell, pool, layer, batch, x, y)
-    has_tokens = batch.counts > 0
-    states = pool.read(spec, layer, batch.seqs, has_tokens)
-    states, y = _run_side_by_side(cell, batch, x, (states, y), pool.placement.platform)
-    return pool.write(spec, layer, batch.seqs, has_tokens, states), y
+        return run(cell, pool, layer, runs, x, y)
+    has_tokens = runs.counts > 0
+    states = pool.read(spec, layer, runs.seqs, has_tokens)
+    states, y = _run_side_by_side(cell, runs, x, (states, y), pool.placement.platform)
+    return pool.write(spec, layer, runs.seqs, has_tokens, states) if stores else pool, y
 
 
 def _run_row_by_row(
     spec: RecurrentState,
+    stores: bool,
     cell: SpanCell,
     pool: StatePool,
     layer: jax.Array,
-    batch: Batch,
+    runs: Runs,
     x: Any,
     y: Any,
 ) -> tuple[StatePool, Any]:
@@ -61,7 +63,7 @@ def _run_row_by_row(
 
         def one_row(done: jax.Array, carry: Any) -> Any:
             (pool, y), row = carry, gather_clipped(chosen_first, done)
-            seq, offset, count = take_rows((batch.seqs, batch.offsets, batch.counts), row)
+            seq, offset, count = take_rows((runs.seqs, runs.offsets, runs.counts), row)
 
             def one_span(nth: jax.Array, carry: Any) -> Any:
                 (state, y), computed = carry, nth * span
@@ -70,19 +72,19 @@ def _run_row_by_row(
                 )
                 return state, put_rows(y, tokens, is_real, outputs)
 
-            start, most = (pool.read_row(spec, layer, seq), y), -(-batch.width // span)
+            start, most = (pool.read_row(spec, layer, seq), y), -(-runs.width // span)
             state, y = fori_loop(-(-count // span), one_span, start, max_steps=most)
-            return pool.write_row(spec, layer, seq, state), y
+            return pool.write_row(spec, layer, seq, state) if stores else pool, y
 
         return fori_loop(sum_i32(chosen), one_row, carry, max_steps=len(chosen))
 
-    carry, span = (pool, y), min(batch.width, pool.placement.tuning.span_tokens)
-    if batch.is_mixed:
-        return run(batch.counts > 1, span, run(batch.counts == 1, 1, carry))
-    return run(batch.counts > 0, span, carry)
+    carry, span = (pool, y), min(runs.width, pool.placement.tuning.span_tokens)
+    if runs.is_mixed:
+        return run(runs.counts > 1, span, run(runs.counts == 1, 1, carry))
+    return run(runs.counts > 0, span, carry)
 
 
-def _run_side_by_side(cell: SpanCell, batch: Batch, x: Any, carry: Any, platform: str) -> Any:
+def _run_side_by_side(cell: SpanCell, runs: Runs, x: Any, carry: Any, platform: str) -> Any:
     """Runs many rows at once, as an accelerator pays for each pass and little for padding."""
 
     def advance(span: int, offsets: jax.Array, counts: jax.Array, carry: Any) -> Any:
@@ -91,29 +93,29 @@ def _run_side_by_side(cell: SpanCell, batch: Batch, x: Any, carry: Any, platform
         new, outputs, tokens, is_real = feed(old, offsets, counts)
         return select_rows(counts > 0, new, old), put_rows(y, tokens, is_real, outputs)
 
-    if not batch.is_mixed:
-        return advance(batch.width, batch.offsets, batch.counts, carry)
+    if not runs.is_mixed:
+        return advance(runs.width, runs.offsets, runs.counts, carry)
 
     # Rows of one token go together. Each later pass feeds a span to the few rows that have the
     # most tokens left. No other order takes fewer passes.
-    is_single = batch.counts == 1
-    carry = advance(1, batch.offsets, is_single.astype(jnp.int32), carry)
-    span = min(batch.width, tuning_for(platform).span_tokens)
-    per_pass = min(len(batch.counts), tuning_for(platform).long_rows_per_pass)
+    is_single = runs.counts == 1
+    carry = advance(1, runs.offsets, is_single.astype(jnp.int32), carry)
+    span = min(runs.width, tuning_for(platform).span_tokens)
+    per_pass = min(len(runs.counts), tuning_for(platform).long_rows_per_pass)
 
     def one_pass(_start: jax.Array, _size: int, carry: Any) -> Any:
         left, (states, y) = carry
         counts, rows = jax.lax.top_k(left, per_pass)
-        offsets = gather_clipped(batch.offsets + batch.counts, rows) - counts
+        offsets = gather_clipped(runs.offsets + runs.counts, rows) - counts
         some, y = advance(span, offsets, counts, (take_rows(states, rows), y))
         left = put_rows(left, rows, True, jnp.maximum(counts - span, 0))
         return left, (put_rows(states, rows, counts > 0, some), y)
 
-    left = jnp.where(is_single, 0, batch.counts)
+    left = jnp.where(is_single, 0, runs.counts)
     spans = -(-left // span)
     passes = jnp.maximum(spans.max(), -(-sum_i32(spans) // per_pass))
-    most_spans = len(batch.rows) // span + min(len(batch.counts), len(batch.rows) // 2)
-    most = max(-(-batch.width // span), -(-most_spans // per_pass))
+    most_spans = runs.tokens // span + min(len(runs.counts), runs.tokens // 2)
+    most = max(-(-runs.width // span), -(-most_spans // per_pass))
     return in_passes(passes, one_pass, (left, carry), sizes=[1], most=most, platform=platform)[1]
 
 

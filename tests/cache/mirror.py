@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
+from jaxkv.cache.step import tentative_of
 from jaxkv.config import groups_of
 from tests.cache.reference import HOLDS, Reference
 
@@ -44,7 +45,9 @@ def checksum(*history):
 def _write_all(cache, step, keys):
     for layer, (spec, k) in enumerate(zip(cache.config.layers, keys, strict=True)):
         heads = k[..., None, None]
-        if spec == _STATE:
+        if spec == _STATE and tentative_of(step):
+            cache, _ = jaxkv.recur(cache, step, layer, lambda _, k: ({"h": k}, k), k)
+        elif spec == _STATE:
             cache = jaxkv.write_state(cache, step, layer, {"h": step.last(k)[:, 0]})
         elif spec == _LATENT:
             cache = jaxkv.write(cache, step, layer, jnp.concatenate([-heads, heads], axis=-1))
@@ -93,11 +96,12 @@ class Mirror:
         self.compare()
         return cached
 
-    def allocate(self, slots, new_tokens, counts=None):
+    def allocate(self, slots, new_tokens, counts=None, tentative=0):
         """Opens and writes a step, and returns what `commit` needs."""
         slots, (tokens, usual) = rows(slots), padded(new_tokens)
-        self.cache, step = jaxkv.allocate(self.cache, slots, tokens, counts or usual)
-        assert step.status.tolist() == self.reference.allocate(slots, tokens, counts or usual, step)
+        counts = counts or usual
+        self.cache, step = jaxkv.allocate(self.cache, slots, tokens, counts, tentative=tentative)
+        assert step.status.tolist() == self.reference.allocate(slots, tokens, counts, step)
         keys = np.full((len(self.group_of), ROWS, WIDTH), np.nan, np.float32)
         positions = np.zeros((ROWS, WIDTH), int)
         for row, slot in enumerate(slots):
@@ -113,9 +117,9 @@ class Mirror:
         self.compare()
         return slots, step
 
-    def commit(self, slots, step, trim=True):
-        self.cache = jaxkv.commit(self.cache, step, trim=trim)
-        self.reference.commit(slots, step, trim)
+    def commit(self, slots, step, trim=True, accepted=None):
+        self.cache = jaxkv.commit(self.cache, step, accepted=accepted, trim=trim)
+        self.reference.commit(slots, step, trim, accepted)
         self.compare()
 
     def overwrite(self, step):
@@ -145,9 +149,9 @@ class Mirror:
         return statuses
 
     def compare(self):
-        jaxkv.check(self.cache)
-        ref, config = self.reference, self.cache.config
-        stats, lengths, free, order, layers, checkpoints = jax.device_get(_observe(self.cache))
+        cache, ref, config = self.cache.replace(tapes=()), self.reference, self.cache.config
+        jaxkv.check(cache)
+        stats, lengths, free, order, layers, checkpoints = jax.device_get(_observe(cache))
         cached = ref.pool.spare + ref.pool.cached
         assert (stats.cached_blocks, stats.blank_blocks) == (len(cached), ref.pool.blank)
         assert stats.used_blocks == config.num_blocks - ref.pool.idle

@@ -208,9 +208,13 @@ class Reference:
             seq.pending, seq.step = tokens[row][: counts[row]], step
         return statuses
 
-    def commit(self, slots, step, trim):
+    def commit(self, slots, step, trim, accepted=None):
         seqs = {s: self.seqs[s] for s in slots if s in self.seqs}
         seqs = {s: seq for s, seq in seqs.items() if seq.step is step and seq.pending}
+        for slot, seq in seqs.items() if accepted else ():
+            del seq.pending[accepted[slots.index(slot)] :]
+            self.drop_from(seq, -(-len(seq.tokens + seq.pending) // self.size))
+        seqs = {s: seq for s, seq in seqs.items() if seq.pending}
         for seq in seqs.values():
             low = len(seq.tokens) // self.size
             seq.tokens, seq.pending = seq.tokens + seq.pending, []

@@ -66,6 +66,16 @@ class Lives(RuleBasedStateMachine):
             self.mirror.commit(*step, trim)
 
     @rule(rng=seeds)
+    def guess(self, rng):
+        """Refuses up to the last four tokens of each row, and then commits once more."""
+        counts = rng.choice([0, 1, 2, 3, 4, 6], ROWS)
+        slots = self.slots(rng, live=True)
+        step = self.mirror.allocate(slots, self.prompts(rng), counts.tolist(), tentative=4)
+        for _ in range(2):
+            accepted = np.maximum(counts - rng.integers(-1, 5, ROWS), 0)
+            self.mirror.commit(*step, accepted=accepted.tolist())
+
+    @rule(rng=seeds)
     def use_an_old_step(self, rng):
         if self.steps:
             slots, step = self.steps[rng.integers(len(self.steps))]

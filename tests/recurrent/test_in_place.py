@@ -41,3 +41,27 @@ def test_a_whole_life_copies_no_pool_of_states(rows, shape):
     assert compiled.memory_analysis().alias_size_in_bytes >= config.pool_bytes
     assert not re.findall(r"\[(?:20000,|9996).* (?:copy|convert|transpose)\(", compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < config.pool_bytes / 100
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
+def test_tentative_tokens_take_no_state_each():
+    state, rows, width = ShapeDtypeStruct((256, 256), jnp.float32), 2, 16
+    config = CacheConfig([RecurrentState(state)] * 8, 1, rows, 64, num_checkpoints=100)
+
+    def cell(state, x):
+        return 0.9 * state + jnp.outer(x, x), x @ state
+
+    def feed(cache, seqs, tokens, x, tentative):
+        cache, step = jaxkv.allocate(cache, seqs, tokens, seqs, tentative=tentative)
+        for layer in range(len(config.layers)):
+            cache, x = jaxkv.recur(cache, step, layer, cell, x)
+        return jaxkv.commit(cache, step, accepted=x[:, 0].argmax(axis=1) if tentative else None)
+
+    cache, ints = jax.eval_shape(lambda: jaxkv.init(config)), np.zeros((rows, width), np.int32)
+    arguments = cache, ints[:, 0], ints, np.zeros((rows, width, 256), np.float32)
+    plain, guessing = (
+        jax.jit(feed, donate_argnums=0, static_argnums=4).lower(*arguments, tentative).compile()
+        for tentative in (0, width - 1)
+    )
+    extra = np.subtract(*(each.memory_analysis().temp_size_in_bytes for each in (guessing, plain)))
+    assert extra < 0.5 * rows * len(config.layers) * state.size * 4
