@@ -15,6 +15,7 @@ from jaxkv.config import CacheConfig, groups_of, table_width
 from jaxkv.layers import PagedLayer, PageShape
 
 LEAST_ROWS = 4  # Fewer read a prefix sooner one by one than in a shared tile.
+_SMALL_TILE = 8  # With fewer queries, attention is bound by reading K and V.
 _MOST_CHUNKS = 512  # In a pass, which compares each of its chunks with each other.
 
 
@@ -29,12 +30,11 @@ def choose_tilings(config: CacheConfig, tuning: Tuning, batch: Batch) -> list[Ti
     """The loops of a step. Where there are two, the first takes the rows of one token."""
 
     def tiling(block_q: int) -> Tiling:
-        if block_q > 64:
-            keys = tuning.prefill_keys
-        elif block_q > 8:
-            keys = tuning.short_prefill_keys
+        is_alone = max_tiles(batch, block_q) == 1
+        if block_q < _SMALL_TILE:
+            keys = tuning.least_pass_keys if is_alone else tuning.decode_keys
         else:
-            keys = tuning.least_pass_keys if max_tiles(batch, block_q) == 1 else tuning.decode_keys
+            keys = tuning.prefill_keys if block_q > 64 or is_alone else tuning.short_prefill_keys
         seen = max_pages_seen(config, groups_of(config).specs, block_q)
         return Tiling(block_q, min(max(keys // config.block_size, 1), seen))
 
@@ -43,6 +43,8 @@ def choose_tilings(config: CacheConfig, tuning: Tuning, batch: Batch) -> list[Ti
         return [tiling(-(-batch.width // -(-batch.width // tuning.tile_queries)))]
     # Packed rows are of any length, so their tiles are smaller.
     block_q = tuning.tile_queries // (4 if batch.width <= 256 else 2)
+    if batch.width < len(batch.rows):  # Rows with guesses, of which few have twice their share.
+        block_q = max(2 * len(batch.rows) // len(batch.counts), _SMALL_TILE)
     return [tiling(1), tiling(min(batch.width, block_q))]
 
 
@@ -110,7 +112,7 @@ def max_tiles(batch: Batch, block_q: int) -> int:
     if block_q == 1 or block_q >= batch.width:
         return rows
     if batch.packed:
-        return (batch.width + rows * (block_q - 1)) // block_q
+        return (len(batch.rows) + rows * (block_q - 1)) // block_q
     return rows * -(-batch.width // block_q)
 
 

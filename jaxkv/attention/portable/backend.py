@@ -145,6 +145,8 @@ def _run(layer: _Layer, schedule: ChunkSchedule, result: _Output) -> _Output:
     platform = pages.placement.platform
     if schedule.shared_tokens is not None:
         tiles = shared_chunks_per_pass(layer.batch, tiling)
+    elif layer.batch.packed:  # Tiles are seldom less than half full on average.
+        tiles = min(tiles, max(2 * len(layer.q) // tiling.block_q, 1))
     sizes = chunks_per_pass(
         pages.placement.tuning,
         tiling,
