@@ -32,6 +32,8 @@ from jaxkv.cache.recurrence import read_state, recur, write_state
 from jaxkv.cache.state import Cache, init
 from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
+from jaxkv.drafting.drafter import Drafter
+from jaxkv.drafting.suffix import SuffixDrafter
 from jaxkv.generation.generate import generate
 from jaxkv.generation.score import score
 from jaxkv.layers import (
@@ -65,6 +67,7 @@ __all__ = [
     "CacheError",
     "ChunkedAttention",
     "Completion",
+    "Drafter",
     "Finish",
     "FullAttention",
     "Generation",
@@ -78,6 +81,7 @@ __all__ = [
     "SlidingWindow",
     "Status",
     "Step",
+    "SuffixDrafter",
     "Usage",
     "admit",
     "allocate",

@@ -26,7 +26,7 @@ LAYERS = [
     "config",
     "attention blocks recurrent",
     "cache",
-    "identity sampling saving plots",
+    "drafting identity sampling saving plots",
     "scheduler",
     "engine",
     "generation",

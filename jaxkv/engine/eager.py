@@ -51,15 +51,16 @@ def run_handle(
     handle: Handle,
     result: Callable[[], Any],
     token_budget: int | None,
-) -> tuple[Cache, Any]:
+    drafter: Any = None,
+) -> tuple[Cache, Any, Any]:
     """Runs it on a copy of the cache, so that an interrupt loses nothing.
 
-    Returns that copy, and `result()` on the device.
+    Returns that copy, `result()` on the device, and the drafter as it then is.
     """
     cache = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), cache)
     replicas = Replicas(cache.placement)
     compiler = Compiler(replicas, (cache, model))
-    runner = Runner(DeviceQueue(model, replicas, compiler, token_budget))
+    runner = Runner(DeviceQueue(model, replicas, compiler, token_budget, drafter))
     rows = min(cache.config.max_seqs, max(power_of_four(len(handle.samples)), _USUAL_ROWS))
     runner.use_cache(copy_arrays(cache), rows)
     runner.device.forks = True  # Each call has a new runner, and all are to share their programs.
@@ -69,7 +70,7 @@ def run_handle(
     if handle.error is not None:
         raise handle.error
     runner.settle()
-    return runner.device.cache, jax.device_put(result(), compiler.home)
+    return runner.device.cache, jax.device_put(result(), compiler.home), runner.device.drafter
 
 
 def gather_samples(handle: Handle, width: int) -> Samples:
@@ -90,9 +91,11 @@ def gather_samples(handle: Handle, width: int) -> Samples:
             return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(values[0]))
         return np.stack(values).reshape(*shape, *np.shape(values[0]))
 
-    numbers = [(len(s.tokens), s.finish, s.cached, s.computed) for s in samples]
-    columns: Any = np.array(numbers, np.int32).T.reshape(4, *shape)
-    lengths, finish, cached, computed = columns
+    numbers = [
+        (len(s.tokens), s.finish, s.cached, s.computed, s.drafted, s.accepted) for s in samples
+    ]
+    columns: Any = np.array(numbers, np.int32).T.reshape(-1, *shape)
+    lengths, finish, cached, computed, drafted, accepted = columns
     return Samples(
         tokens=per_token("tokens", NONE, np.int32),
         logprobs=per_token("logprobs", 0, np.float32),
@@ -100,6 +103,8 @@ def gather_samples(handle: Handle, width: int) -> Samples:
         finish=finish,
         cached=cached,
         computed=computed,
+        drafted=drafted,
+        accepted=accepted,
         top_tokens=per_token("top_tokens", NONE, np.int32, k) if k else None,
         top_logprobs=per_token("top_logprobs", 0, np.float32, k) if k else None,
         processor_state=jax.tree.map(per_sample, *(s.processor_state for s in samples)),

@@ -28,6 +28,8 @@ class Usage:
       first_token_seconds: Until any sample had a token.
       seconds: Spent on generating.
       steps: The calls of the model. Replicas take theirs side by side, which counts once.
+      drafted_tokens: The guesses that the model checked. `computed_tokens` has them too.
+      accepted_tokens: Those that were kept.
     """
 
     prompt_tokens: int = 0
@@ -39,6 +41,8 @@ class Usage:
     first_token_seconds: float = 0.0
     seconds: float = 0.0
     steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     @property
     def tokens_per_second(self) -> float:
@@ -55,6 +59,8 @@ class HostSample:
     finish: Finish = Finish.RUNNING
     cached: int = 0
     computed: int = 0
+    drafted: int = 0
+    accepted: int = 0
     tokens: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_tokens: list[list[int]] = dataclasses.field(default_factory=list)

@@ -36,6 +36,8 @@ class Job:
     # The rest is of its present stay in a queue, as last reported.
     generated: int = 0
     computed: int = 0
+    drafted: int = 0
+    accepted: int = 0
     is_running: bool = False
 
     @property
@@ -173,7 +175,8 @@ class Lane:
             self._last = None if output else job.handle.siblings[sample.request]
             done = len(sample.tokens)
             columns[:, len(jobs)] = start, len(output), done, sample.index, self._siblings
-            job.generated, job.computed, job.is_running = 0, 0, False
+            job.generated = job.computed = job.drafted = job.accepted = 0
+            job.is_running = False
             self.live[self._next_id] = self.backlog.popleft()
             self._next_id += 1
             self.is_queue_unsorted |= job.priority < self._last_priority

@@ -2,6 +2,7 @@
 
 Each takes a cache and a split queue, and returns them with one result. It gets None for any of
 the three that it does not need, so that a new option of the sampler compiles only the sampler.
+`close_and_propose` has the drafter in the sampler's place.
 """
 
 from typing import Any, NamedTuple
@@ -17,10 +18,20 @@ from jaxkv.cache.state import Cache, with_model
 from jaxkv.cache.step import Step
 from jaxkv.identity.flat import Model
 from jaxkv.sampling.settings import Stages
-from jaxkv.scheduler import arrivals, handover, loop, planning, recording, starts, steps
+from jaxkv.scheduler import (
+    arrivals,
+    handover,
+    loop,
+    planning,
+    recording,
+    speculation,
+    starts,
+    steps,
+)
 from jaxkv.scheduler.queue import Queue, SamplerState, Sizes
 from jaxkv.scheduler.reading import read_entries
 from jaxkv.scheduler.requests import Requests
+from jaxkv.scheduler.shapes import Room
 from jaxkv.scheduler.table import FREE, Table
 
 Outputs = tuple[Any, Any, Any, Any]
@@ -30,7 +41,7 @@ class Report(NamedTuple):
     """All that the host needs to know after some steps. Few arrays are quick to read."""
 
     totals: Any  # int32[2] The steps and the most blocks in use, since the last report.
-    entries: Any  # int32[E, 6] The id, status, generated, cached, computed and is_greedy of each.
+    entries: Any  # int32[E, 8] The id and status of each, its five counts, and `is_greedy`.
     newest: tuple[Any, ...]  # Each entry's last tokens, logprobs, top tokens and top logprobs.
 
 
@@ -66,26 +77,24 @@ def remove(_: None, queue: Queue, __: None, ids: jax.Array) -> Outputs:
 
 
 def start(cache: Cache, queue: Queue, _: None, *, forks: bool) -> Outputs:
-    """Also gives the next step's kind and tokens."""
+    """Also gives the next step's kind, its own tokens and its guesses."""
     cache, queue = starts.start_entries(cache, queue, forks)
-    return cache, queue, None, jnp.stack([queue.kind, sum_i32(queue.rows.count)])
+    counts = map(sum_i32, (queue.rows.count, queue.guesses_fed))
+    return cache, queue, None, jnp.stack([queue.kind, *counts])
 
 
-def open_step(cache: Cache, queue: Queue, _: None, most_tokens: jax.Array) -> Outputs:
-    queue = planning.shorten(queue, most_tokens)
+def open_step(cache: Cache, queue: Queue, _: None, limits: jax.Array) -> Outputs:
+    """`limits` has the most tokens, and whether to keep the guesses."""
+    queue = planning.keep_guesses(planning.shorten(queue, limits[0]), limits[1] > 0)
     cache, step = steps.open_step(cache, queue)
-    return cache, queue, None, step
+    return cache, speculation.note_next_rows(queue), None, step
 
 
 def forward(
     cache: Cache, queue: Queue, _: None, model: Model, step: Step, *, shape: Shape, scores: bool
 ) -> Outputs:
     cache, output = steps.forward(model, cache, queue, step, shape, scores)
-    return cache, queue, None, output
-
-
-def close_step(cache: Cache, queue: Queue, _: None, step: Step) -> Outputs:
-    return *steps.close_step(cache, queue, step), None, None
+    return cache, steps.count_step(cache, queue, step), None, output
 
 
 def ready_ids(_: None, queue: Queue, __: None) -> Outputs:
@@ -93,10 +102,30 @@ def ready_ids(_: None, queue: Queue, __: None) -> Outputs:
     return None, queue, None, jnp.where(recording.ready_rows(queue), ids, NONE)
 
 
+def next_logits(_: None, queue: Queue, __: None, output: steps.Output) -> Outputs:
+    assert output.logits is not None
+    rows = iota(len(queue.rows))
+    return None, queue, None, recording.next_logits(queue, output.logits, output.guess_logits, rows)
+
+
 def record(
     cache: Cache, queue: Queue, sampler: SamplerState, output: steps.Output, processed: Any
 ) -> Outputs:
     return cache, *steps.record(cache, queue.join(sampler), output, processed).split(), None
+
+
+def close_step(cache: Cache, queue: Queue, _: None, step: Step) -> Outputs:
+    return steps.close_step(cache, queue, step), queue, None, None
+
+
+def close_and_propose(
+    cache: Cache, queue: Queue, drafter: Any, step: Step, tapes: Any, room: jax.Array, *, vocab: int
+) -> Outputs:
+    """One program, as a launch costs more than the drafter. `room` has the fields of a `Room`."""
+    cache = steps.close_step(cache, queue, step, tapes)
+    limits = Room(room[0].astype(jnp.int32), room[1].astype(jnp.int32), room[2])
+    queue = speculation.propose(cache, queue.replace(drafter=drafter), limits, vocab)
+    return cache, queue.replace(drafter=None), queue.drafter, None
 
 
 def run_loop(
@@ -112,18 +141,23 @@ def report(cache: Cache, queue: Queue, sampler: SamplerState, *, width: int) -> 
     table, zero = queue.table, jnp.int32(0)
     everything = iota(len(table)), jnp.ones(len(table), bool)
     out = read_entries(queue.join(sampler), *everything, table.generated - width, width)
-    columns = table.id, table.status, table.generated, table.cached, table.computed
+    counts = table.generated, table.cached, table.computed, table.drafted, table.accepted
     peak = jnp.maximum(queue.peak_blocks, cache.config.num_blocks - room(cache))
     result = Report(
         totals=jnp.stack([queue.steps, peak]),
-        entries=jnp.stack([*columns, table.is_greedy.astype(jnp.int32)], axis=1),
+        entries=jnp.stack(
+            [table.id, table.status, *counts, table.is_greedy.astype(jnp.int32)], axis=1
+        ),
         newest=(out.tokens, out.logprobs, out.top_tokens, out.top_logprobs),
     )
     return cache, queue.replace(steps=zero, peak_blocks=zero), sampler, result
 
 
 READ_BY_THE_HOST = start, ready_ids, report
-COMPUTE_HEAVY = forward, record, run_loop  # All others only move integers about, or copy a block.
+# All others only move integers about, or copy a block.
+COMPUTE_HEAVY = forward, next_logits, record, close_and_propose, run_loop
 COPYING_STATES = start, close_step
-WITHOUT_CACHE = extend, append, compact, remove, ready_ids
-WITHOUT_SAMPLER = remove, start, open_step, forward, close_step, ready_ids
+# Others get the queue's guesses only in a step that checks some, as each array slows a launch.
+WITH_GUESSES = start, open_step, next_logits, close_and_propose, run_loop
+WITHOUT_CACHE = extend, append, compact, remove, ready_ids, next_logits
+WITHOUT_SAMPLER = remove, start, open_step, forward, close_step, ready_ids, next_logits

@@ -90,6 +90,12 @@ class Replicas:
 
         return jax.tree.map(place, *trees)
 
+    def replicate(self, tree: Any, home: Any) -> Any:
+        """A whole copy of a pytree for each replica. If there is only one, it lies at `home`."""
+        if self.count == 1:
+            return jax.device_put(tree, home, may_alias=False)
+        return self.to_each([jax.device_get(tree)] * self.count)
+
     def from_each(self, tree: Any) -> Any:
         """A program's result in NumPy, with a first axis of replicas."""
         return jax.tree.map(lambda x: np.asarray(x)[None if self.count == 1 else ...], tree)

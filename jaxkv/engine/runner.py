@@ -110,10 +110,12 @@ class Runner:
         process = self._process if any(handle.processor for handle in handles) else None
         most_steps = min(most_steps, _STEPS_TO_A_STOP_STRING) if has_stops else most_steps
         if self._suits_loop(most_steps, handles):
-            report, goes_on = device.run_loop(rows, most_steps), True
+            goes_on = True
+            self._reports.append(device.run_loop(rows, most_steps))
         else:
-            report, goes_on = device.step(rows, process)
-        self._reports.append(report)
+            goes_on = device.step(rows, self._reports.append, process)
+            # A first token is handed out at once.
+            goes_on &= all(handle.usage.new_tokens for handle in handles)
         # The next step cannot be set going if it depends on what the host makes of this one.
         self.hand_out(keep=int(goes_on and not has_stops and not process))
 
@@ -146,7 +148,7 @@ class Runner:
         """Whether to run the whole loop as one program, or else one step as a program a phase."""
         if any(handle.scores or handle.processor for handle in handles):
             return False
-        is_worth_compiling = self._is_bulk and steps == STEPS_AT_ONCE
+        is_worth_compiling = self._is_bulk and steps == STEPS_AT_ONCE and self.device.checks_guesses
         return is_worth_compiling or not self.device.tuning.runs_steps_in_phases
 
     def _live_handles(self) -> set[Handle]:
@@ -247,6 +249,7 @@ class Runner:
 
     def _process(self, ids: np.ndarray, logits: jax.Array) -> jax.Array:
         """The logits after each handle's processor. `ids` has those of the rows that are ready."""
+        self.hand_out()  # A step that checks guesses may have given tokens already.
         ready: dict[Handle, dict[int, HostSample]] = collections.defaultdict(dict)
         for row, id in enumerate(ids.ravel().tolist()):
             job = self.lanes[row // ids.shape[1]].live.get(id)
@@ -271,7 +274,7 @@ class Runner:
         places, lane.seen = np.flatnonzero(differs & (entries[:, 1] >= WAITING)), entries
         windows: Any = [x if x is None else x[replica, places].tolist() for x in newest]
         for nth, row in enumerate(entries[places].tolist()):
-            id, status, generated, cached, computed, is_greedy = row
+            id, status, generated, cached, computed, drafted, accepted, is_greedy = row
             if (job := lane.live.get(id)) is None or job.handle.is_over:
                 continue
             sample, usage, new = job.sample, job.handle.usage, generated - job.generated
@@ -287,6 +290,11 @@ class Runner:
                 usage.cached_tokens += cached if sample.index == 0 else 0
             sample.computed += computed - job.computed
             usage.computed_tokens += computed - job.computed
+            sample.drafted += drafted - job.drafted
+            usage.drafted_tokens += drafted - job.drafted
+            sample.accepted += accepted - job.accepted
+            usage.accepted_tokens += accepted - job.accepted
+            job.drafted, job.accepted = drafted, accepted
             usage.new_tokens += new
             sample.is_greedy &= bool(is_greedy)
             job.generated, job.computed, job.is_running = generated, computed, status == RUNNING

@@ -65,6 +65,7 @@ class Engine:
     Args:
       config: Of each replica's cache, which is made when it is first needed.
       identifies: Whether to hash the model. If not, no other model or file may meet its caches.
+      drafter: A checked one, or None.
     """
 
     def __init__(
@@ -74,8 +75,10 @@ class Engine:
         replicas: Replicas,
         token_budget: int | None = None,
         identifies: bool = True,
+        drafter: Any = None,
     ) -> None:
-        self.worker = Worker(model, config, replicas, token_budget, identifies)
+        self.worker = Worker(model, config, replicas, token_budget, identifies, drafter)
+        self.speculates = drafter is not None
         weakref.finalize(self, self.worker.close, _FREEING).atexit = False
 
     def add(self, handle: Handle, before: Callable[["Worker"], Any] | None = None) -> None:
@@ -120,10 +123,12 @@ class Worker:
         replicas: Replicas,
         token_budget: int | None,
         identifies: bool,
+        drafter: Any,
     ) -> None:
         self.config, self.replicas, self._identifies = config, replicas, identifies
         self.compiler = Compiler(replicas, model)
-        self.runner = Runner(DeviceQueue(model, replicas, self.compiler, token_budget, _WARM_UP))
+        device = DeviceQueue(model, replicas, self.compiler, token_budget, drafter, _WARM_UP)
+        self.runner = Runner(device)
         self.is_closed = False
         self.stalled_at: float | None = None
         self._mesh = replicas.placement.mesh
@@ -214,6 +219,13 @@ class Worker:
         is_in_use = self.runner.handles and not vacates and self.replicas.count == 1
         return copy_arrays(cache) if is_in_use else cache
 
+    def read_drafter(self) -> Any:
+        """A copy of the replicas' drafters, which another engine's `use_drafter` can take."""
+        return copy_arrays(self.runner.device.drafter)
+
+    def use_drafter(self, drafter: Any) -> None:
+        self.runner.device.drafter, self.runner.device.is_drafting = drafter, True
+
     @contextlib.contextmanager
     def guarded(self) -> Any:
         """For programs that consume the cache. Should one fail, the next call makes a new cache."""
@@ -221,6 +233,7 @@ class Worker:
             yield
         except Exception as error:
             self.runner.use_cache(None)
+            self.runner.device.drafter = None
             traceback.clear_frames(error.__traceback__)  # They hold the pool.
             if not self._is_donated:
                 for handle in list(self.runner.handles):
@@ -248,7 +261,8 @@ class Worker:
             failure = error
         self.is_closed, self.compiler.before_waiting = True, None
         self.runner.use_cache(None)
-        self.runner.device.model = None  # type: ignore[assignment]
+        device: Any = self.runner.device
+        device.model = device.drafter = device.first_drafter = None
         for handle in list(self.runner.handles):
             self.runner.end(handle, failure)
         while self._pending:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import check_samples, whole_number, whole_number_or_none
+from jaxkv.drafting.drafter import Drafter, checked_drafter
 from jaxkv.engine import eager
 from jaxkv.engine.handle import Handle
 from jaxkv.identity.flat import Model
@@ -45,6 +46,7 @@ def generate(
     top_logprobs: int = 0,
     processor: Any = None,
     priority: Any = 0,
+    speculate: Drafter | None = None,
     same_weights: bool = False,
 ) -> tuple[Cache, Generation]:
     """Generates for any number of prompts, with continuous batching.
@@ -81,6 +83,9 @@ def generate(
       processor: A `Processor`, or a bare `(logits, sample) -> logits`.
       priority: One integer or `int32[R]`. A lower one starts sooner and is preempted later.
         Equal ones go by `order`.
+      speculate: A drafter such as `SuffixDrafter()`, whose guesses let a step give several tokens.
+        The samples are those of a run without it. The model must return `num_logits` logits for
+        each row, as it does if it computes them from `step.last`.
       same_weights: True is your word that the model is that of the cache's last call. It saves
         the check, which under `jit` reads every weight once. Static.
 
@@ -107,10 +112,10 @@ def generate(
         top_logprobs=top_logprobs,
     )
     check_samples(len(prompts), n)
-    processor = checked_processor(processor)
+    processor, drafter = checked_processor(processor), checked_drafter(speculate)
     flat, cache = bind(model, cache, same_weights)
 
-    if eager.can_run_on_host(cache, flat, (prompts, requests)):
+    if eager.can_run_on_host(cache, flat, (prompts, requests, drafter)):
         config, rows = cache.config, eager.rows_of(prompts, lengths)
         if processor is not None:
             processor = snapshot(processor, eager.vocab_of(flat, cache), config.max_seq_len)
@@ -118,12 +123,15 @@ def generate(
         handle = Handle(rows, requests, n, order=starts, processor=processor)
 
         def result() -> Generation:
-            return as_generation(eager.gather_samples(handle, width))
+            return as_generation(
+                eager.gather_samples(handle, width), np.int32(handle.usage.steps), None
+            )
 
-        return eager.run_handle(flat, cache, handle, result, token_budget)
+        cache, out, drafter = eager.run_handle(flat, cache, handle, result, token_budget, drafter)
+        return cache, out._replace(drafter=drafter)
     samples = requests.to_samples(n, prompts.shape[1], processor)
     rules = processor and Rules.of(processor).forget_traces()
-    return _generate(flat, cache, prompts, samples, rules, width, order, token_budget)
+    return _generate(flat, cache, prompts, samples, rules, drafter, width, order, token_budget)
 
 
 @functools.partial(jax.jit, static_argnames=("width", "order", "token_budget"))
@@ -133,6 +141,7 @@ def _generate(
     prompts: jax.Array,
     samples: Requests,
     rules: Rules | None,
+    drafter: Drafter | None,
     width: int,
     order: str,
     token_budget: int | None,
@@ -140,10 +149,13 @@ def _generate(
     count, size = len(prompts), len(samples)
     if token_budget is None and _gains_by_long_steps(model, cache, prompts.shape[1]):
         token_budget = max(shapes.LONG_STEP, 2 * min(size, cache.config.max_seqs))
-    queue, entries = fill_queue(cache, prompts, samples, width, order, token_budget)
+    queue, entries = fill_queue(
+        cache, prompts, samples, width, order, token_budget, drafter=drafter
+    )
     cache, queue = run(model, cache, queue.replace(rules=rules), forks=size > count)
     out = read_entries(queue, entries, jnp.ones(size, bool), jnp.zeros_like(entries), width)
-    return cache, as_generation(jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), out))
+    out = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), out)
+    return cache, as_generation(out, queue.steps, queue.drafter)
 
 
 def _gains_by_long_steps(model: Model, cache: Cache, prompt_width: int) -> bool:

@@ -69,7 +69,7 @@ def score(
         order = ragged_order("prefix", rows, requests.salt, cache.config.block_size)
         handle = Handle(rows, requests, order=order)
         result = functools.partial(_gather_scores, handle, tokens.shape[1])
-        return eager.run_handle(flat, cache, handle, result, token_budget)
+        return eager.run_handle(flat, cache, handle, result, token_budget)[:2]
     return _score(flat, cache, tokens, requests.to_samples(1, tokens.shape[1]), token_budget)
 
 

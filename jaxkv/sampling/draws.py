@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv._xla.loops import branch, fori_loop, iota, loops_freely, sum_i32, varying
+from jaxkv._xla.loops import branch, iota, loops_freely, short_loop, sum_i32, varying
 from jaxkv.sampling.parameters import Sampling
 
 _BITS = 30  # The float32 values from 0 to 1 differ in their lowest 30 bits.
@@ -78,11 +78,11 @@ def temper(logits: jax.Array, sampling: Sampling) -> jax.Array:
 def _keys(bits: jax.Array, path: jax.Array, platform: str) -> jax.Array:
     """`[B]`: each row's key, with the numbers of its `path[B, 3]` folded in."""
 
-    def fold(nth: jax.Array | int, keys: jax.Array) -> jax.Array:
+    def fold(nth: jax.Array, keys: jax.Array) -> jax.Array:
         return jax.vmap(jax.random.fold_in)(keys, path[:, nth])
 
     keys = jax.random.wrap_key_data(bits, impl="threefry2x32")
-    return _static_loop(path.shape[1], fold, keys, platform)
+    return short_loop(path.shape[1], fold, keys, path.shape[1], platform)
 
 
 def _draw(key: jax.Array, weights: jax.Array) -> jax.Array:
@@ -124,25 +124,14 @@ def _highest_cut(
     """
     per_pass = 1 if loops_freely(platform) else 3
 
-    def try_bits(done: jax.Array | int, bits: jax.Array) -> jax.Array:
+    def try_bits(done: jax.Array, bits: jax.Array) -> jax.Array:
         shift = _BITS - per_pass * (done + 1)
         cuts = bits[:, None] | (iota(2**per_pass - 1)[None] + 1) << shift
         passed = sum_i32(keeps_enough(cuts.view(jnp.float32)), axis=1)
         return bits | jnp.where(wanted, passed, 0) << shift
 
     def search(bits: jax.Array) -> jax.Array:
-        return _static_loop(_BITS // per_pass, try_bits, bits, platform)
+        return short_loop(_BITS // per_pass, try_bits, bits, _BITS // per_pass, platform)
 
     bits = branch(wanted.any(), search, jnp.zeros_like(wanted, jnp.int32), platform)
     return jnp.minimum(bits.view(jnp.float32), 1)
-
-
-def _static_loop(
-    count: int, body: Callable[..., jax.Array], carry: jax.Array, platform: str
-) -> jax.Array:
-    """A loop, unrolled for a GPU, which waits for the host at a branch that holds any loop."""
-    if loops_freely(platform):
-        return fori_loop(count, body, carry, max_steps=count)
-    for done in range(count):
-        carry = body(done, carry)
-    return carry

@@ -12,6 +12,7 @@ from jaxkv.cache.arguments import int_array
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number
 from jaxkv.config import CacheConfig
+from jaxkv.drafting.drafter import Drafter, checked_drafter
 from jaxkv.identity.flat import Model
 from jaxkv.identity.hashing import bind
 from jaxkv.placement import Placement
@@ -36,6 +37,7 @@ def init(
     max_seqs: int | None = None,
     token_capacity: int | None = None,
     token_budget: int | None = None,
+    speculate: Drafter | None = None,
     **options: Any,
 ) -> Queue:
     """An empty queue, for caches with this config.
@@ -48,6 +50,7 @@ def init(
         `max_new_tokens`. By default `capacity * max_seq_len`, up to 4,194,304.
       token_budget: The most tokens in one step. By default 128 on a CPU and 1,024 elsewhere, or
         twice the rows if that is more.
+      speculate: A drafter, as for `generate`. It lives on in the queue, as `queue.drafter`.
       **options: `sampling`, `stop_tokens`, `logprobs`, `top_logprobs` or `processor`, as later
         given to `submit`. They set no defaults. The first `submit` that uses a penalty or such an
         option changes the queue's structure, which the carry of a loop must have from the start.
@@ -66,7 +69,9 @@ def init(
     if token_budget is None:
         token_budget = usual_token_budget(Placement.of().platform, rows)
     token_budget = whole_number("token_budget", token_budget)
-    sizes = Sizes(config, capacity, token_capacity, min(rows, token_budget), token_budget)
+    drafter, rows = checked_drafter(speculate), min(rows, token_budget)
+    guesses = 0 if drafter is None else drafter.max_tokens
+    sizes = Sizes(config, capacity, token_capacity, rows, token_budget, guesses=guesses)
 
     # A made-up request with these options shows what the queue needs. A field of `sampling` that
     # is set counts even if it is neutral, as it may be traced later.
@@ -75,7 +80,9 @@ def init(
     ones = np.ones(np.shape(options.get("stop_tokens", ()))[:-1] or 1, np.int32)
     like = checked_requests(ones, ones, **options).to_samples(1, 1, processor).settings
     queue = _empty(sizes, USUAL_STAGES | asked, like)
-    return queue.replace(rules=jax.tree.map(jnp.array, processor and Rules.of(processor)))
+    # They are copied, so that the queue can be donated.
+    rules, drafter = jax.tree.map(jnp.array, (processor and Rules.of(processor), drafter))
+    return queue.replace(rules=rules, drafter=drafter)
 
 
 @explains_slips

@@ -1,7 +1,6 @@
 """Decisions, starts and steps, joined in one compiled loop."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,20 @@ from jaxkv._xla.loops import one_of, sum_i32, while_loop
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
 from jaxkv.identity.flat import Model
-from jaxkv.scheduler.planning import shorten
+from jaxkv.scheduler.planning import fits_room, keep_guesses, shorten
 from jaxkv.scheduler.queue import Action, Queue
 from jaxkv.scheduler.shapes import StepKind, StepShapes, count_weights
+from jaxkv.scheduler.speculation import note_next_rows, propose
 from jaxkv.scheduler.starts import start_entries
-from jaxkv.scheduler.steps import close_step, forward, open_step, plan_next, record
+from jaxkv.scheduler.steps import (
+    Output,
+    close_step,
+    count_step,
+    forward,
+    open_step,
+    plan_next,
+    record,
+)
 from jaxkv.scheduler.table import NEVER
 
 State = tuple[Cache, Queue]
@@ -50,7 +58,7 @@ def run(
     # Each iteration but the last runs a step, which feeds the first-ranked entry a token or more.
     most = len(queue.table) * cache.config.max_seq_len + 1
     queue = queue.then(Action.DECIDE).replace(steps=jnp.int32(0))
-    return while_loop(goes_on, iteration, (cache, queue), max_steps=most)
+    return while_loop(goes_on, iteration, (cache.replace(tapes=()), queue), max_steps=most)
 
 
 def run_steps(
@@ -70,25 +78,36 @@ def run_steps(
             index = places[bare.kind - int(StepKind.SCORE_LAST)]
         else:
             bare, index = _fit_step(bare, shapes, may_split=steps == NEVER)
+            bare = note_next_rows(bare)
         cache, step = open_step(state[0], bare)
 
-        def run_model(shape: Shape, cache: Cache) -> tuple[Cache, Any]:
+        def run_model(shape: Shape, cache: Cache) -> tuple[Cache, Output]:
             cache, output = forward(model, cache, bare, step, shape, scores)
             return cache, output._replace(logits=None) if scores else output
 
-        def in_shape(shape: Shape, carry: tuple[Cache, Any]) -> tuple[Cache, Any]:
+        def in_shape(shape: Shape, carry: tuple[Cache, Output]) -> tuple[Cache, Output]:
             cache, output = run_model(shape, carry[0])
             # XLA would give each shape's logits a layout of their own, unless they are flat.
-            return cache, jax.tree.map(jnp.ravel, output)
+            output = jax.tree.map(jnp.ravel, output)
+            if not shape.is_tentative:
+                output = carry[1]._replace(logits=output.logits, scores=output.scores)
+            return cache, output
 
         runs = [functools.partial(in_shape, shape) for shape in every_shape]
-        _, like = jax.eval_shape(functools.partial(run_model, every_shape[0]), cache)
+        # The last shape is that for guesses, if there is one. It gives the most.
+        _, like = jax.eval_shape(functools.partial(run_model, every_shape[-1]), cache)
         output = jax.tree.map(lambda leaf: jnp.zeros(leaf.size, leaf.dtype), like)
+        if like.guess_logits is not None:  # Only a step that has written them reads them.
+            output = output._replace(
+                guess_logits=jax.lax.empty((like.guess_logits.size,), jnp.float32)
+            )
         cache, output = one_of(index, runs, (cache, output), cache.placement.platform)
         output = jax.tree.map(lambda flat, leaf: flat.reshape(leaf.shape), output, like)
-        cache, closed = close_step(cache, bare, step)
-        queue = record(cache, closed.join(sampler), output)
-        return cache, plan_next(cache, queue, closed.has_preempted)
+        queue = record(cache, count_step(cache, bare, step).join(sampler), output)
+        cache = close_step(cache, queue, step, output.tapes)
+        if output.logits is not None:
+            queue = propose(cache, queue, shapes.room, output.logits.shape[1])
+        return cache, plan_next(cache, queue, bare.has_preempted)
 
     most = len(queue.table) * cache.config.max_seq_len
     return while_loop(goes_on, iteration, (cache, queue), max_steps=most)
@@ -102,9 +121,14 @@ def _fit_step(
     A caller that counts steps expects each to do all that was planned. So without `may_split`,
     a shorter shape is taken only if it holds the whole step.
     """
-    if not shapes.shorter:
-        return queue, queue.kind
     index, most = queue.kind, jnp.int32(queue.sizes.token_budget)
+    if shapes.draft is not None:
+        guesses = sum_i32(queue.guesses_fed)
+        drafts = (guesses > 0) & fits_room(shapes.room, sum_i32(queue.rows.count), guesses)
+        queue = keep_guesses(queue, drafts)
+        index = jnp.where(drafts, shapes.generating.index(shapes.draft), index)
+    if not shapes.shorter:
+        return queue, index
     for shorter in reversed(shapes.shorter):
         serves = jnp.where(may_split, shorter.serves, shorter.tokens)
         suits = (queue.kind == int(StepKind.PREFILL)) & (sum_i32(queue.rows.count) <= serves)

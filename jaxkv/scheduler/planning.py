@@ -1,13 +1,16 @@
 """Sharing the next step's tokens among the running rows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jaxkv._xla.loops import sum_i32
-from jaxkv.cache.capacity import grant, next_checkpoint, serve_in_turn
+from jaxkv._xla.masked import gather_clipped
+from jaxkv.cache.capacity import can_take, grant, next_checkpoint, serve_in_turn
 from jaxkv.cache.state import Cache
 from jaxkv.scheduler.queue import Queue, Rows
-from jaxkv.scheduler.shapes import StepKind
+from jaxkv.scheduler.shapes import Room, StepKind
 from jaxkv.scheduler.table import NEVER
 
 
@@ -31,7 +34,21 @@ def plan(cache: Cache, queue: Queue) -> tuple[Queue, jax.Array]:
         scoring = jnp.where(needs_many.any(), many, int(StepKind.SCORE_LAST))
         kind = jnp.where((is_scored & (counts > 0)).any(), scoring, kind)
     starved = (wanted > 0) & (counts == 0)
-    return queue.replace(rows=rows.replace(count=counts), kind=kind.astype(jnp.int32)), starved
+    queue = queue.replace(rows=rows.replace(count=counts), kind=kind.astype(jnp.int32))
+    return _add_guesses(cache, queue), starved
+
+
+def keep_guesses(queue: Queue, condition: jax.Array) -> Queue:
+    """Takes the guesses out of the planned step, unless `condition` holds."""
+    if (guesses := queue.guesses) is None:
+        return queue
+    fed = jnp.where(condition & (queue.rows.count > 0), guesses.fed, 0)
+    return queue.replace(guesses=guesses.replace(fed=fed))
+
+
+def fits_room(room: Room, rows: Any, guesses: Any) -> Any:
+    """Whether a decode step of so many rows and guesses can be run as one that checks guesses."""
+    return (rows <= room.rows) & (rows + guesses <= room.tokens)
 
 
 def shorten(queue: Queue, tokens: jax.Array | int) -> Queue:
@@ -43,6 +60,22 @@ def shorten(queue: Queue, tokens: jax.Array | int) -> Queue:
 def needs_preemption(queue: Queue, starved: jax.Array) -> jax.Array:
     """Whether the last-ranked row must give way. If it alone is starved, it waits instead."""
     return (starved & (queue.rows.entry < queue.rows.entry.max())).any()
+
+
+def _add_guesses(cache: Cache, queue: Queue) -> Queue:
+    """Adds the chosen guesses to a decode step, unless the pool is too full for them all."""
+    if (guesses := queue.guesses) is None:
+        return queue
+    rows, length = queue.rows, queue.num_tokens(queue.rows.entry)
+    is_current = (guesses.id == gather_clipped(queue.table.id, rows.entry)) & (
+        guesses.length == length
+    )
+    decodes = (
+        (queue.kind == int(StepKind.DECODE)) & (rows.count > 0) & (rows.computed + 1 == length)
+    )
+    fed = jnp.where(is_current & decodes, guesses.chosen, 0)
+    has_blocks = can_take(cache, rows.slot, rows.count + fed)
+    return queue.replace(guesses=guesses.replace(fed=jnp.where(has_blocks, fed, 0)))
 
 
 def _wanted_with_scores(

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxkv.config import CacheConfig
 from jaxkv.sampling.picking import Logprobs
 from jaxkv.sampling.processors import Processing, Rules
 from jaxkv.sampling.settings import Settings, Stages, pad_columns
+from jaxkv.scheduler.guesses import Guesses
 from jaxkv.scheduler.requests import blank_requests
 from jaxkv.scheduler.table import FREE, NEVER, WAITING, Table
 
@@ -28,6 +29,7 @@ class Sizes(NamedTuple):
     rows: int
     token_budget: int
     scores: bool = False  # Whether entries may score.
+    guesses: int = 0  # The drafter's `max_tokens`, or 0 if there is none.
 
 
 class Action(enum.IntEnum):
@@ -85,12 +87,13 @@ class SamplerState(NamedTuple):
     settings: Settings
     logprobs: Logprobs
     rules: Rules | None
+    drafter: Any
 
 
 class Queue(struct.PyTreeNode, repr=False):
     """Requests on their way through a model: an immutable pytree, made by `scheduler.init`.
 
-    No field is public. Look inside with `scheduler.read`.
+    Only `drafter` is public. Look inside with `scheduler.read`.
     """
 
     table: Table
@@ -100,6 +103,8 @@ class Queue(struct.PyTreeNode, repr=False):
     outputs: jax.Array  # int32[tokens] The new tokens of all samples.
     logprobs: Logprobs  # Laid out as `outputs` is.
     rules: Rules | None
+    drafter: Any
+    guesses: Guesses | None
     # All the rest is `int32[]`, but for `has_preempted`.
     size: jax.Array  # The entries that have been used, removed ones included.
     prompts_end: jax.Array
@@ -130,6 +135,8 @@ class Queue(struct.PyTreeNode, repr=False):
             outputs=jnp.full(sizes.tokens, NONE, jnp.int32),
             logprobs=Logprobs.empty(sizes.tokens, stages.top_logprobs),
             rules=None,
+            drafter=None,
+            guesses=Guesses.none(sizes.rows, sizes.guesses) if sizes.guesses else None,
             **{name: jnp.zeros((), jnp.int32) for name in zeros},
             first_passed=jnp.int32(NEVER),
             has_preempted=jnp.bool_(False),
@@ -148,21 +155,27 @@ class Queue(struct.PyTreeNode, repr=False):
 
     def split(self) -> tuple[Self, SamplerState]:
         """The part that decides each step, and the rest. A new option changes only the rest."""
-        bare = self.replace(table=self.table.with_request(settings=None), logprobs=None, rules=None)
-        return bare, SamplerState(self.settings, self.logprobs, self.rules)
+        table = self.table.with_request(settings=None)
+        bare = self.replace(table=table, logprobs=None, rules=None, drafter=None)
+        return bare, SamplerState(self.settings, self.logprobs, self.rules, self.drafter)
 
     def join(self, sampler: SamplerState) -> Self:
-        table = self.table.with_request(settings=sampler.settings)
-        return self.replace(table=table, logprobs=sampler.logprobs, rules=sampler.rules)
+        settings, logprobs, rules, drafter = sampler
+        table = self.table.with_request(settings=settings)
+        return self.replace(table=table, logprobs=logprobs, rules=rules, drafter=drafter)
 
     def extend(self, stages: Stages, processing: Processing | None = None) -> Self:
         """The same queue, which also serves requests with these stages and such a processor."""
         stages, (chosen, tokens, top) = self.settings.stages | stages, self.logprobs
         k = stages.top_logprobs
         logprobs = Logprobs(chosen, pad_columns(tokens, k), pad_columns(top, k, padding=0))
-        return self.join(
-            SamplerState(self.settings.extend(stages, processing), logprobs, self.rules)
-        )
+        table = self.table.with_request(settings=self.settings.extend(stages, processing))
+        return self.replace(table=table, logprobs=logprobs)
+
+    @property
+    def guesses_fed(self) -> jax.Array:
+        """`int32[B]`: the guesses that follow each row's own tokens in the next step."""
+        return jnp.zeros_like(self.rows.count) if self.guesses is None else self.guesses.fed
 
     def find(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The entries that have these ids, and whether each is there."""

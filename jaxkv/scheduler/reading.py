@@ -39,6 +39,8 @@ def read_entries(
         finish=jnp.where(exists, jnp.maximum(own.status, RUNNING), int(Finish.REJECTED)),
         cached=jnp.where(exists, own.cached, 0),
         computed=jnp.where(exists, own.computed, 0),
+        drafted=jnp.where(exists, own.drafted, 0),
+        accepted=jnp.where(exists, own.accepted, 0),
         top_tokens=window(queue.logprobs.top_tokens, NONE),
         top_logprobs=window(queue.logprobs.top, 0),
         processor_state=select_rows(exists, state, jax.tree.map(jnp.zeros_like, state)),

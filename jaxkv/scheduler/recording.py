@@ -1,10 +1,19 @@
-"""Picking a token for each row that has computed all that it has, and keeping it."""
+"""Picking a token for each row that has computed all that it has, and keeping it.
+
+If the token is the one that was guessed, the row has computed that too, and so gets another. Each
+token is thus picked as it would be without guesses, from all that came before it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkv._xla.loops import Items, for_items
-from jaxkv._xla.masked import at, gather_clipped, put_rows, take_rows
+from jaxkv._xla.loops import Items, for_items, iota, one_of, repeat_while, running_total, sum_i32
+from jaxkv._xla.masked import NONE, at, gather_clipped, put_rows, select_rows, take_rows
+from jaxkv._xla.tuning import tuning_for
 from jaxkv.sampling.history import History
 from jaxkv.sampling.picking import pick
 from jaxkv.scheduler.queue import Queue
@@ -12,71 +21,154 @@ from jaxkv.scheduler.results import Finish
 from jaxkv.scheduler.table import RUNNING
 
 _LOGITS_PER_PASS = 2**17  # So many stay in a CPU's cache through the sampler's passes over them.
+_AS_GUESSED = -1  # In place of a status: the sample goes on, with the token that it was fed.
 
 
 def ready_rows(queue: Queue) -> jax.Array:
-    """`bool[B]`: the rows that get a token from the step that has just been committed."""
+    """`bool[B]`: the rows that the step which has just run has a token for."""
     rows = queue.rows
-    is_ready = (rows.count > 0) & (rows.computed == queue.num_tokens(rows.entry))
+    is_ready = rows.running & (rows.count > 0) & (rows.computed == queue.num_tokens(rows.entry))
     return is_ready & ~queue.is_scored(rows.entry)
 
 
-def record_tokens(
-    queue: Queue, logits: jax.Array, platform: str, processed: jax.Array | None = None
-) -> Queue:
-    """Adds a token to each ready row's output, and ends the samples that this completes.
+def next_logits(
+    queue: Queue, logits: jax.Array, guess_logits: jax.Array | None, row: jax.Array, nth: Any = 0
+) -> jax.Array:
+    """Of the two that `Output` has, the logits for the `nth` next token of each ready `row`."""
+    own = gather_clipped(logits, row)
+    if guess_logits is None:
+        return own
+    fed, accepted = queue.guesses_fed, gather_clipped(_count_accepted(queue), row) + nth
+    place = gather_clipped(running_total(fed) - fed, row) + accepted - 1
+    return select_rows(accepted > 0, gather_clipped(guess_logits, place), own)
 
-    `processed` are the logits after processors that the queue does not have.
+
+def record_tokens(
+    queue: Queue,
+    logits: jax.Array,
+    guess_logits: jax.Array | None,
+    processed: jax.Array | None,
+    platform: str,
+) -> Queue:
+    """Adds tokens to the ready rows' outputs, and ends the samples that this completes.
+
+    Args:
+      logits, guess_logits: As in `Output`. Without the second, each row gets one token.
+      processed: The logits after processors that the queue does not have.
     """
-    rows = queue.rows
+
+    def a_round(depth: int, guess_logits: jax.Array | None) -> Callable[[Queue], Queue]:
+        return functools.partial(_record_round, logits, guess_logits, processed, depth, platform)
+
+    if guess_logits is None:
+        return a_round(1, None)(queue)
+    most = queue.sizes.guesses + 1
+    # In rounds, nothing is picked after a wrong guess, and a processor sees each token in turn.
+    if tuning_for(platform).pays_for_padding or queue.settings.processing is not None:
+        one_each = a_round(1, guess_logits)
+        return repeat_while(lambda queue: ready_rows(queue).any(), one_each, queue, most, platform)
+    has_guesses = queue.guesses_fed.any().astype(jnp.int32)
+    return one_of(has_guesses, [a_round(1, None), a_round(most, guess_logits)], queue, platform)
+
+
+def _count_accepted(queue: Queue) -> jax.Array:
+    """`int32[B]`: the guesses of this step that earlier rounds have accepted."""
+    assert queue.guesses is not None
+    return jnp.where(queue.guesses.fed > 0, queue.rows.computed - queue.guesses.length, 0)
+
+
+def _open_guesses(queue: Queue, depth: int) -> jax.Array:
+    """`int32[B, depth]`: the guesses that the step had for each row's next tokens, then NONE."""
+    if (guesses := queue.guesses) is None:
+        return jnp.full((len(queue.rows), depth), NONE, jnp.int32)
+    nth = _count_accepted(queue)[:, None] + iota(depth)[None]
+    tokens = gather_clipped(guesses.tokens, (iota(len(nth))[:, None], nth))
+    return jnp.where(nth < guesses.fed[:, None], tokens, NONE)
+
+
+def _record_round(
+    logits: jax.Array,
+    guess_logits: jax.Array | None,
+    processed: jax.Array | None,
+    depth: int,
+    platform: str,
+    queue: Queue,
+) -> Queue:
+    """Picks up to `depth` tokens for each ready row, as if its guesses were right.
+
+    A row keeps them as far as the first that was not guessed.
+    """
+    rows, table, is_ready = queue.rows, queue.table, ready_rows(queue)
+    guessed = _open_guesses(queue, depth)
+    more = 0 if guess_logits is None or depth == 1 else len(guess_logits)
 
     def visit(carry: tuple[Queue, jax.Array], items: Items) -> tuple[Queue, jax.Array]:
-        entries, own, shaped = take_rows((rows.entry, logits, processed), items.row)
-        queue, status = _add_tokens(carry[0], entries, own, shaped, items.mask, platform)
-        return queue, at(carry[1], items.row, items.mask).set(status)
+        own = next_logits(queue, logits, guess_logits, items.row, items.nth)
+        shaped = take_rows(processed, items.row)
+        added, status = _add_tokens(carry[0], items, guessed, own, shaped, platform)
+        return added, at(carry[1], (items.row, items.nth), items.mask).set(status)
 
-    queue, status = for_items(
-        ready_rows(queue).astype(jnp.int32),
+    queue, statuses = for_items(
+        jnp.where(is_ready, 1 + sum_i32(guessed[:, :-1] != NONE, axis=1), 0),
         visit,
-        (queue, jnp.full(len(rows), RUNNING, jnp.int32)),
+        (queue, jnp.full(guessed.shape, RUNNING, jnp.int32)),
         platform=platform,
-        most=len(rows),
+        most=len(rows) + more,
         usual=max(_LOGITS_PER_PASS // logits.shape[1], 1),
     )
-    return queue.stop(status != RUNNING, status)
+    accepted = jnp.where(statuses == _AS_GUESSED, depth, iota(depth)[None]).min(axis=1)
+    last = jnp.minimum(accepted, depth - 1)
+    status = gather_clipped(statuses, (iota(len(rows)), last))
+    new = last + (status != int(Finish.ERROR)).astype(jnp.int32)
+    table = queue.table.replace(generated=at(table.generated, rows.entry, is_ready).add(new))
+    if queue.guesses is not None:
+        table = table.replace(accepted=at(table.accepted, rows.entry, is_ready).add(accepted))
+        rows = rows.replace(computed=rows.computed + accepted)
+    return queue.replace(table=table, rows=rows).stop(status > RUNNING, status)
 
 
 def _add_tokens(
     queue: Queue,
-    entries: jax.Array,
+    items: Items,
+    guessed: jax.Array,
     logits: jax.Array,
     processed: jax.Array | None,
-    mask: jax.Array,
     platform: str,
 ) -> tuple[Queue, jax.Array]:
-    """The queue with one more token for the entries under the mask, and their new status."""
+    """The queue with each item's token stored but not counted, and the status after that token."""
+    entries, mask = gather_clipped(queue.rows.entry, items.row), items.mask
     table, own = queue.table, take_rows(queue.table, entries)
-    request = own.request
+    request, generated = own.request, own.generated + items.nth
     assert request.settings is not None
+
+    def tokens_at(item: jax.Array, place: jax.Array) -> jax.Array:
+        row, entry, known = take_rows((items.row, entries, request.length + own.generated), item)
+        tokens = queue.tokens_at(entry, place)
+        if guessed.shape[1] == 1:
+            return tokens
+        return jnp.where(place < known, tokens, gather_clipped(guessed, (row, place - known)))
+
     history = History(
         sample=request.sample,
         prompt_length=request.length - request.resumed,
-        generated=own.generated + request.resumed,
-        tokens_at=lambda row, place: queue.tokens_at(gather_clipped(entries, row), place),
+        generated=generated + request.resumed,
+        tokens_at=tokens_at,
         longest=queue.sizes.config.max_seq_len,
     )
     picked = pick(logits, request.settings, history, mask, platform, queue.rules, processed)
 
-    status = jnp.where(own.generated + 1 < request.limit, RUNNING, int(Finish.LENGTH))
+    is_guessed = picked.token == gather_clipped(guessed, (items.row, items.nth))
+    status = jnp.where(is_guessed, _AS_GUESSED, RUNNING)
+    status = jnp.where(generated + 1 < request.limit, status, int(Finish.LENGTH))
     status = jnp.where(picked.stops, int(Finish.STOP), status)
     status = jnp.where(picked.failed, int(Finish.ERROR), status).astype(jnp.int32)
-    place, mask = own.output_start + own.generated, mask & ~picked.failed
+    place, mask = own.output_start + generated, mask & ~picked.failed
     if (processing := queue.settings.processing) is not None:
         state = put_rows(processing.state, entries, mask, picked.state)
         settings = queue.settings.replace(processing=processing.replace(state=state))
         table = table.with_request(settings=settings)
     return queue.replace(
-        table=table.update(entries, mask, generated=own.generated + 1),
+        table=table,
         outputs=at(queue.outputs, place, mask).set(picked.token),
         logprobs=put_rows(queue.logprobs, place, mask, picked.logprobs),
     ), status

@@ -30,7 +30,7 @@ class Finish(enum.IntEnum):
 class Generation(NamedTuple):
     """What `generate` returns, in the order of the prompts.
 
-    The last three attributes are None unless they were asked for.
+    `top_tokens`, `top_logprobs`, `processor_state` and `drafter` are None unless asked for.
 
     Attributes:
       tokens: `int32[R, n, max_new_tokens]`, a stop token included, then -1.
@@ -38,10 +38,14 @@ class Generation(NamedTuple):
       lengths: `int32[R, n]`.
       finish: `int32[R, n]`: each sample's `Finish`.
       cached: `int32[R]`: prompt tokens that were reused when the request first started.
-      computed_tokens: `int32[]`: all real tokens that went through the model.
+      computed_tokens: `int32[]`: all real tokens that went through the model, guesses included.
       top_tokens: `int32[R, n, max_new_tokens, k]`: the likeliest tokens at each place, then -1.
       top_logprobs: `float32[R, n, max_new_tokens, k]`: their logprobs, then 0.
       processor_state: Each sample's last state, with leading axes `[R, n]`.
+      steps: `int32[]`: the calls of the model.
+      drafted_tokens: `int32[]`: the guesses that the model checked.
+      accepted_tokens: `int32[]`: those that were kept.
+      drafter: With all that it has now seen. Pass it as the next call's `speculate`.
     """
 
     tokens: jax.Array
@@ -53,6 +57,10 @@ class Generation(NamedTuple):
     top_tokens: jax.Array | None = None
     top_logprobs: jax.Array | None = None
     processor_state: Any = None
+    steps: Any = None
+    drafted_tokens: Any = None
+    accepted_tokens: Any = None
+    drafter: Any = None
 
 
 class Samples(struct.PyTreeNode):
@@ -65,6 +73,8 @@ class Samples(struct.PyTreeNode):
       finish: `int32[R]`: each sample's `Finish`.
       cached: `int32[R]`: prompt tokens that were reused when the sample first started.
       computed: `int32[R]`: the sample's tokens that went through the model, repeats included.
+      drafted: `int32[R]`: those of them that were guesses.
+      accepted: `int32[R]`: the guesses that were kept.
       top_tokens: `int32[R, width, k]`, or None if no request has asked for `top_logprobs`.
       top_logprobs: `float32[R, width, k]`, or None.
       processor_state: Each sample's state, or None.
@@ -76,17 +86,21 @@ class Samples(struct.PyTreeNode):
     finish: jax.Array
     cached: jax.Array
     computed: jax.Array
+    drafted: jax.Array
+    accepted: jax.Array
     top_tokens: jax.Array | None = None
     top_logprobs: jax.Array | None = None
     processor_state: Any = None
 
 
-def as_generation(samples: Samples) -> Generation:
+def as_generation(samples: Samples, steps: Any, drafter: Any) -> Generation:
     """The `Generation` for the `[R, n]` samples of one call."""
-    computed = samples.computed.sum(dtype=samples.computed.dtype)
+    counts = samples.computed, samples.drafted, samples.accepted
+    computed, drafted, accepted = (each.sum(dtype=each.dtype) for each in counts)
     per_sample = samples.tokens, samples.logprobs, samples.lengths, samples.finish
     asked_for = samples.top_tokens, samples.top_logprobs, samples.processor_state
-    return Generation(*per_sample, samples.cached[:, 0], computed, *asked_for)
+    speculation = steps, drafted, accepted, drafter
+    return Generation(*per_sample, samples.cached[:, 0], computed, *asked_for, *speculation)
 
 
 class Scores(NamedTuple):

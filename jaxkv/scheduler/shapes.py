@@ -9,8 +9,9 @@ import enum
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from jaxkv._xla.tuning import tuning_for
+from jaxkv._xla.tuning import Tuning, tuning_for
 from jaxkv.cache.batching import Shape
 from jaxkv.scheduler.queue import Sizes, usual_token_budget
 
@@ -18,6 +19,7 @@ from jaxkv.scheduler.queue import Sizes, usual_token_budget
 LARGE_MODEL = 2**24  # Weights.
 LONG_STEP = 512  # Tokens. A CPU takes a fifth less time for a token than in a step of 128.
 _SHORT_STEP = 16  # Tokens. A CPU takes about twice as long for them as for one.
+_DRAFT_MARGIN = 1.2  # For the longer attention and the further rounds of the sampler.
 
 
 class StepKind(enum.IntEnum):
@@ -38,11 +40,21 @@ class Shorter(NamedTuple):
     serves: int  # A prefill of up to so many tokens is quickest when cut into steps of this shape.
 
 
+class Room(NamedTuple):
+    """What a step that checks guesses can hold, and what it costs. Its scalars may be traced."""
+
+    rows: Any = np.int32(0)
+    tokens: Any = np.int32(0)  # The rows' own, and their guesses.
+    cost: Any = np.float32(1)  # In plain decode steps.
+
+
 class StepShapes(NamedTuple):
     """How the model sees the steps of a run, in which no more than some rows generate."""
 
     by_kind: tuple[Shape, ...]
     shorter: tuple[Shorter, ...] = ()  # The shortest first.
+    draft: Shape | None = None  # Of a decode step that checks guesses.
+    room: Room = Room()
 
     @classmethod
     def of(cls, sizes: Sizes, rows: int, weights: int, platform: str) -> "StepShapes":
@@ -54,8 +66,10 @@ class StepShapes(NamedTuple):
             Shape(sizes.rows, packed=True, num_logits=budget // sizes.rows),
             Shape(1, packed=True, num_logits=budget),
         )
+        # What a small model's step costs hardly depends on its tokens, as on an accelerator.
+        drafting = _draft_shape(sizes, rows, tuning_for(platform) if is_large else Tuning())
         if not is_large or not tuning_for(platform).pays_for_padding:
-            return cls(by_kind)
+            return cls(by_kind, (), *drafting)
 
         shorter: list[Shorter] = []
         longer = budget
@@ -66,16 +80,28 @@ class StepShapes(NamedTuple):
                 shape = Shape(rows, packed=True, tokens=tokens)
                 shorter.insert(0, Shorter(shape, tokens, longer * quarters // 4))
                 longer = tokens
-        return cls(by_kind, tuple(shorter))
+        return cls(by_kind, tuple(shorter), *drafting)
 
     @property
     def generating(self) -> list[Shape]:
-        """Those of `DECODE` and `PREFILL`, and then the shorter ones."""
-        return [*self.by_kind[: StepKind.SCORE_LAST], *(each.shape for each in self.shorter)]
+        """Those of `DECODE` and `PREFILL`, then the shorter ones, and that for guesses."""
+        others = *(each.shape for each in self.shorter), *filter(None, [self.draft])
+        return [*self.by_kind[: StepKind.SCORE_LAST], *others]
 
     @property
     def scoring(self) -> tuple[Shape, ...]:
         return self.by_kind[StepKind.SCORE_LAST :]
+
+
+def _draft_shape(sizes: Sizes, rows: int, tuning: Tuning) -> tuple[Shape | None, Room]:
+    """With fewer than two tokens to a row, guesses would gain too little to repay a shape."""
+    tokens = min(rows * (sizes.guesses + 1), max(tuning.draft_tokens, rows), sizes.token_budget)
+    if not sizes.guesses or tokens < 2:
+        return None, Room()
+    most_rows, width = min(rows, tokens // 2), min(sizes.guesses + 1, tokens)
+    cost = _DRAFT_MARGIN * (tuning.break_even_tokens + tokens) / (tuning.break_even_tokens + rows)
+    shape = Shape(most_rows, packed=True, num_logits=width, tokens=tokens, is_tentative=True)
+    return shape, Room(np.int32(most_rows), np.int32(tokens), np.float32(cost))
 
 
 def power_of_four(count: int) -> int:

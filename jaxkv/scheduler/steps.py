@@ -1,4 +1,4 @@
-"""One step in its four phases: open it, run the model, commit it, and record what came out."""
+"""One step in its phases: open it, run the model, count it, record its tokens, and commit it."""
 
 import functools
 import operator
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv._xla.loops import iota, row_of, running_total
-from jaxkv._xla.masked import NONE, gather_clipped
+from jaxkv._xla.loops import iota, locate, row_of, running_total
+from jaxkv._xla.masked import NONE, gather_clipped, take_rows
 from jaxkv.cache.batching import Shape, allocate_packed, reshaped
-from jaxkv.cache.capacity import lengths_of
-from jaxkv.cache.lifecycle import commit
+from jaxkv.cache.capacity import lengths_after
+from jaxkv.cache.lifecycle import commit, commit_some
 from jaxkv.cache.state import Cache
-from jaxkv.cache.step import Step, sampled_if
+from jaxkv.cache.step import Step, allocation_of, sampled_if
+from jaxkv.cache.taping import with_tapes
 from jaxkv.identity.flat import Model
 from jaxkv.placement import replicated
 from jaxkv.scheduler.planning import needs_preemption, plan
@@ -29,19 +30,25 @@ from jaxkv.status import Status
 def open_step(cache: Cache, queue: Queue) -> tuple[Cache, Step]:
     """Allocates the planned step."""
     rows, index = queue.rows, iota(queue.sizes.token_budget)
-    ends = running_total(rows.count)
+    counts = rows.count + queue.guesses_fed
+    ends = running_total(counts)
     row = row_of(index, ends)
-    positions = index + gather_clipped(rows.computed + rows.count - ends, row)
+    positions = index + gather_clipped(rows.computed + counts - ends, row)
     tokens = queue.tokens_at(gather_clipped(rows.entry, row), positions)
-    seqs = jnp.where(rows.count > 0, rows.slot, NONE)
-    return allocate_packed(cache, seqs, jnp.where(index < ends[-1], tokens, 0), rows.count)
+    if queue.guesses is not None:
+        nth = positions - gather_clipped(rows.computed + rows.count, row)
+        tokens = jnp.where(nth < 0, tokens, gather_clipped(queue.guesses.tokens, (row, nth)))
+    seqs = jnp.where(counts > 0, rows.slot, NONE)
+    return allocate_packed(cache, seqs, jnp.where(index < ends[-1], tokens, 0), counts)
 
 
 class Output(NamedTuple):
-    """What a step gave, in shapes that do not depend on the step's."""
+    """What a step gave."""
 
-    logits: jax.Array | None  # float32[B, V] Of each row's last token.
+    logits: jax.Array | None  # float32[B, V] Of each row's last own token.
     scores: TokenScores | None
+    guess_logits: jax.Array | None = None  # float32[guesses, V] Row by row.
+    tapes: Any = ()  # The cache's, which is handed on without them, so that its structure stays.
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "scores"))
@@ -50,10 +57,11 @@ def forward(
 ) -> tuple[Cache, Output]:
     """Runs the model, which sees the step in this shape."""
     step, places = reshaped(cache, step, shape)
-    if shape.packed and not scores:
+    if shape.packed and not scores and not shape.is_tentative:
         rows = queue.rows
         is_last = rows.computed + rows.count == queue.num_tokens(rows.entry)
         step = sampled_if(step, (is_last & (rows.count > 0)).any())
+    cache = with_tapes(model, cache, step)
     cache, logits = _checked_output(model(cache, step), cache, shape)
     logits = replicated(logits.astype(jnp.float32))
     mesh = jax.sharding.get_abstract_mesh()
@@ -61,31 +69,55 @@ def forward(
         # On a split vocabulary, the sampler would use collective permutes. Those can wait for
         # every device of the mesh, and so for ever once replicas have taken different branches.
         logits = jax.lax.with_sharding_constraint(logits, jax.P())
+    if shape.is_tentative:
+        fed = queue.guesses_fed
+        row, nth = locate(fed, iota(len(step.tokens) - 1))
+        last_own = shape.num_logits - 1 - fed
+        place, column = take_rows((places, last_own), row)
+        own, guessed = (
+            gather_clipped(logits, i) for i in [(places, last_own), (place, column + 1 + nth)]
+        )
+        return cache.replace(tapes=()), Output(own, None, guessed, cache.tapes)
     last = gather_clipped(logits[:, -1], places) if shape.rows < len(places) else logits[:, -1]
     return cache, Output(last, token_scores(queue, logits) if scores else None)
 
 
-def close_step(cache: Cache, queue: Queue, step: Step) -> tuple[Cache, Queue]:
-    """Commits the step. A row keeps its count only if the cache took its tokens."""
-    cache, rows, table = commit(cache, step), queue.rows, queue.table
+def count_step(cache: Cache, queue: Queue, step: Step) -> Queue:
+    """Counts the rows' own tokens as computed. A row keeps its count only if the cache has them.
+
+    A decision is next, unless `plan_next` finds none needed.
+    """
+    rows, table, fed = queue.rows, queue.table, queue.guesses_fed
     was_fed, computed = rows.count > 0, rows.computed + rows.count
-    total = gather_clipped(table.computed, rows.entry) + rows.count
+    totals = {"computed": gather_clipped(table.computed, rows.entry) + rows.count + fed}
+    if queue.guesses is not None:
+        totals["drafted"] = gather_clipped(table.drafted, rows.entry) + fed
     # A model that returns some other cache would otherwise be fed the same tokens for ever.
-    is_stuck = (step.status != int(Status.OK)) | (lengths_of(cache, rows.slot) != computed)
-    queue = queue.replace(
-        table=table.update(rows.entry, was_fed, computed=total),
+    is_stuck = (step.status != int(Status.OK)) | (lengths_after(cache, step) != computed + fed)
+    queue = queue.then(Action.DECIDE).replace(
+        table=table.update(rows.entry, was_fed, **totals),
         rows=rows.replace(computed=computed, count=jnp.where(is_stuck, 0, rows.count)),
+        has_preempted=jnp.bool_(False),
+        steps=queue.steps + 1,
     )
-    return cache, queue.abandon(was_fed & is_stuck, int(Finish.REJECTED))
+    return queue.abandon(was_fed & is_stuck, int(Finish.REJECTED))
 
 
 def record(cache: Cache, queue: Queue, output: Output, processed: jax.Array | None = None) -> Queue:
-    """Keeps what `forward` gave. A decision is next, unless `plan_next` finds none needed."""
+    """Keeps what `forward` gave."""
     if output.logits is not None:
-        queue = record_tokens(queue, output.logits, cache.placement.platform, processed)
-    if output.scores is not None:
-        queue = record_scores(queue, output.scores)
-    return queue.then(Action.DECIDE).replace(has_preempted=jnp.bool_(False), steps=queue.steps + 1)
+        queue = record_tokens(
+            queue, output.logits, output.guess_logits, processed, cache.placement.platform
+        )
+    return queue if output.scores is None else record_scores(queue, output.scores)
+
+
+def close_step(cache: Cache, queue: Queue, step: Step, tapes: Any = ()) -> Cache:
+    """Commits the rows' own tokens, and the guesses that `record` has accepted."""
+    if queue.guesses is None:
+        return commit(cache, step)
+    kept = jnp.clip(queue.rows.computed - allocation_of(step).batch.starts, 0, step.counts)
+    return commit_some(cache.replace(tapes=tapes), step, kept)
 
 
 def plan_next(cache: Cache, done: Queue, had_preempted: jax.Array) -> Queue:

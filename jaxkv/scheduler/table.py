@@ -34,6 +34,8 @@ class Table(struct.PyTreeNode):
     generated: jax.Array  # Its new tokens so far, or the tokens that have been scored.
     cached: jax.Array  # The tokens that it reused when it first started.
     computed: jax.Array  # The tokens that it has put through the model, repeats included.
+    drafted: jax.Array  # Those of them that were guesses.
+    accepted: jax.Array  # The guesses that were kept.
     is_greedy: jax.Array  # bool[E] Whether each token that it has scored was the likeliest.
 
     @classmethod
@@ -65,6 +67,8 @@ class Table(struct.PyTreeNode):
             generated=jnp.zeros_like(length),
             cached=jnp.zeros_like(length),
             computed=jnp.zeros_like(length),
+            drafted=jnp.zeros_like(length),
+            accepted=jnp.zeros_like(length),
             is_greedy=jnp.ones_like(scores),
         )
 

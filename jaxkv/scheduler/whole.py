@@ -1,5 +1,7 @@
 """A queue for one call of `generate` or `score`, inside a caller's `jit`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -20,6 +22,7 @@ def fill_queue(
     order: str,
     token_budget: int | None,
     scores: bool = False,
+    drafter: Any = None,
 ) -> tuple[Queue, jax.Array]:
     """A queue of exactly these samples, and the entry that each of them got.
 
@@ -30,7 +33,9 @@ def fill_queue(
     rows, n = min(config.max_seqs, size), size // count
     budget = token_budget or usual_token_budget(cache.placement.platform, rows)
     rows = min(rows, budget)
-    sizes = Sizes(config, size, size * outputs, rows, min(budget, rows * width), scores)
+    guesses = 0 if drafter is None else drafter.max_tokens
+    budget = min(budget, rows * max(width, guesses + 1))
+    sizes = Sizes(config, size, size * outputs, rows, budget, scores, guesses)
     if order == "prefix":
         ranked = prefix_order(prompts, samples.length[::n], samples.salt[::n], config.block_size)
     else:
@@ -42,5 +47,6 @@ def fill_queue(
         table=take_rows(table, sources).replace(id=iota(size)),
         prompts=prompts.ravel(),
         size=jnp.int32(size),
+        drafter=drafter,
     )
     return queue, jnp.zeros(size, jnp.int32).at[sources].set(iota(size))

@@ -65,9 +65,10 @@ def test_a_decode_step_has_no_open_loop_and_no_copy_of_the_pool(card):
         assert step.fresh_bytes < 2**26
 
 
-def test_the_scheduler_waits_for_the_host_only_to_test_its_loop():
+@pytest.mark.parametrize("speculates", [False, True])
+def test_the_scheduler_waits_for_the_host_only_to_test_its_loop(speculates):
     cache = abstract_cache(mesh_of(CARDS["H100"]), [LLAMA_LAYER])
-    loop = compile_step_loop(cache)
+    loop = compile_step_loop(cache, speculate=jaxkv.SuffixDrafter() if speculates else None)
     assert len(loop.open_loops) == 1
     assert loop.branches_on_host == 0 or not GRAPHS_HOLD_BRANCHES
     assert_in_place(loop, cache)
@@ -92,6 +93,9 @@ def test_a_layer_decodes_in_six_launches(card, rows, max_seq_len):
         ("A100", FullAttention(8, 128), {"dtype": jnp.float8_e4m3fn, "pool_bytes": 3 << 30}, {}),
         ("A100", ChunkedAttention(8, 64, 512), {"block_size": 5}, {"sinks": [0.0] * 32}),
         ("H100", FullAttention(8, 128), {"pool_bytes": 60 << 30}, {"tokens": (2048,)}),
+        ("H100", FullAttention(1, 512), {}, {"heads": 8, "tokens": (512,), "soft_cap": 30.0}),
+        ("H100", FullAttention(4, 256), {"dtype": jnp.int8}, {"heads": 8, "tokens": (512,)}),
+        ("H100", LatentAttention(512, 64), {}, {"heads": 16, "tokens": (512,)}),
         (
             "H100",
             SlidingWindow(3, 80, 512),

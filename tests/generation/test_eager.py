@@ -62,6 +62,7 @@ def test_more_requests_and_tokens_than_the_queue_holds():
 
 
 def test_a_large_models_steps_are_as_small_as_their_tokens_and_rows(monkeypatch):
+    pretend_to_be_on("cpu", monkeypatch)
     layers, shapes_run, run = [toy.STATE, toy.FULL], [], Compiler.run
     params, config = toy.weights(0, 2), jaxkv.CacheConfig(layers, 100, 5, 128, block_size=4)
 
@@ -109,6 +110,7 @@ def noting_widths(params, widths):
 
 
 def test_a_compiled_loop_fits_a_large_models_steps_to_their_tokens(monkeypatch):
+    pretend_to_be_on("cpu", monkeypatch)
     monkeypatch.setattr(shapes, "LARGE_MODEL", 0)
     layers, params, widths = [toy.FULL], toy.weights(0, 1), []
     params["position"] = np.resize(params["position"], (800, toy.DIM))

@@ -44,7 +44,7 @@ def run_bounded(model, cache, prompts, samples):
     cache, queue = loop.run(model, cache, queue, MOST_STEPS, forks=len(entries) > R)
     out = read_entries(queue, entries, entries >= 0, 0 * entries, NEW)
     out = jax.tree.map(lambda x: x.reshape(R, -1, *x.shape[1:]), out)
-    return cache, as_generation(out), queue.steps
+    return cache, as_generation(out, queue.steps, None), queue.steps
 
 
 def padded(prompts):

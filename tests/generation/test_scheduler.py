@@ -31,14 +31,16 @@ class Program:
     """A cache, a queue and weights. Its pool holds one longest sequence and little more."""
 
     kind: str = "all"
+    speculate: object = None
 
     def __post_init__(self):
         self.layers = KINDS[self.kind]
         config = jaxkv.CacheConfig(self.layers, 1000, SLOTS, LONGEST, SIZE)
         self.config = dataclasses.replace(config, num_blocks=config.peak_blocks(LONGEST) + 4)
         self.cache, self.version = jaxkv.init(self.config), 0
+        sizes = {"token_capacity": 4 * T, "token_budget": 8}
         self.queue = scheduler.init(
-            self.config, CAPACITY, token_capacity=4 * T, token_budget=8, **OPTIONS
+            self.config, CAPACITY, speculate=self.speculate, **sizes, **OPTIONS
         )
 
     def submit(self, *prompts, new=NEW, sampling=Sampling(0), seed=0, **options):  # noqa: B008
@@ -125,13 +127,17 @@ def run_alone(kind, prompt, options, index, versions):
 @pytest.mark.parametrize("kind", slow_but(["all"], KINDS))
 @pytest.mark.parametrize("seed", [0, 1, slow(2), slow(3), *(exhaustive(n) for n in range(4, 24))])
 def test_each_sample_equals_its_run_alone_whatever_comes_and_goes(kind, seed):
-    program, rng = Program(kind), np.random.default_rng(seed)
-    stems, live, ended = rng.integers(toy.VOCAB, size=(2, T)), {}, []
+    """Odd seeds speculate. Their requests often repeat, so that many guesses are right."""
+    drafter = toy.Liar(jaxkv.SuffixDrafter(3, memory=2**10)) if seed % 2 else None
+    program, rng = Program(kind, drafter), np.random.default_rng(seed)
+    stems, live, ended, request = rng.integers(toy.VOCAB, size=(2, T)), {}, [], None
     must_preempt = toy.FULL in program.layers  # The other kinds seldom outgrow their pool.
     for turn in range(1000):
         are_arriving = turn < 50 or must_preempt
         if are_arriving and rng.random() < 0.7:
-            prompt, options = random_request(rng, stems, grows=turn // 20 % 2 == 0)
+            if request is None or drafter is None or rng.random() < 0.4:
+                request = random_request(rng, stems, grows=turn // 20 % 2 == 0)
+            prompt, options = request
             for index, id in enumerate(program.submit(prompt, **options)[0].tolist()):
                 live |= {id: (prompt, options, index, [])} if id >= 0 else {}
         if rng.random() < 0.06:
@@ -151,6 +157,8 @@ def test_each_sample_equals_its_run_alone_whatever_comes_and_goes(kind, seed):
             break
     assert not live and not must_preempt and len(ended) > CAPACITY
     program.assert_holds_nothing()
+    drafted, accepted = np.sum([(out.drafted, out.accepted) for _, out in ended], axis=0)
+    assert drafted == 0 if drafter is None else 0 < accepted < drafted
 
     for request, out in ended:
         alone = run_alone(kind, *request)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 import jaxkv
 from tests.kinds import first_seen
@@ -85,3 +86,19 @@ HASHER = jaxkv.Processor(
     init=lambda request: request,
     update=lambda state, token: hash_of(state, [token]),
 )
+
+
+class Liar(struct.PyTreeNode):
+    """Passes on another drafter's guesses as certain, with nonsense at about one place in five."""
+
+    honest: jaxkv.SuffixDrafter
+    calls: int = 0
+
+    @property
+    def max_tokens(self):
+        return self.honest.max_tokens
+
+    def propose(self, texts):
+        honest, tokens, _ = self.honest.propose(texts)
+        noise = jax.random.randint(jax.random.key(self.calls), tokens.shape, -2, 6 * VOCAB)
+        return Liar(honest, self.calls + 1), jnp.where(noise < VOCAB + 2, noise, tokens), 1.0
