@@ -1,4 +1,4 @@
-"""`jaxkv demo`: questions about one text, asked on an empty cache and then again."""
+"""`jaxkv demo`: questions about one text, cold and then warm, and a quotation with guesses."""
 
 import argparse
 import tempfile
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jaxkv
 from jaxkv.cli import random_model
 from jaxkv.cli.options import add_command
+from jaxkv.drafting.drafter import MOST_GUESSES
 from jaxkv.engine.handle import Usage
 from jaxkv.placement import Placement
 
@@ -48,7 +49,7 @@ QUESTIONS = (
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "answer questions that share a long prefix, and show what the cache saves"
+    summary = "answer questions that share a long prefix, and show what the cache and guesses save"
     parser = add_command(subparsers, "demo", summary, run)
     parser.add_argument("--offline", action="store_true", help="use a small random model")
 
@@ -69,19 +70,33 @@ def run(arguments: argparse.Namespace) -> None:
         _say(f"  Q: {question}")
         _say(textwrap.fill(answer, 88, initial_indent="  A: ", subsequent_indent="     "))
 
+    _quote(llm, 6 * limit)
+
     again, warm = llm.chat(chats, limit), llm.usage
     _say(f"\n{_table(cold, warm)}\n")
     _say("Cold: the cache starts empty. The text is computed once, and the questions share it.")
     outcome = "The answers are the same." if again == answers else "Rounding changed an answer."
-    _say(f"Warm: the same questions again, with the text still cached. {outcome}")
+    _say("Warm: the same questions again, with the text still cached, and more to guess from.")
+    _say(outcome)
     if not arguments.offline:
         _say(f"\nNext, try: jaxkv chat {MODEL}")
+
+
+def _quote(llm: "LLM", limit: int) -> None:
+    request = f"Repeat the following text exactly, word for word.\n\n{TEXT}"
+    quotation, usage = llm.chat([{"role": "user", "content": request}], limit), llm.usage
+    _say("\nAsked to repeat the text, the model checks several guesses in each step:\n")
+    _say(f"  {textwrap.shorten(quotation, 86, placeholder=' ...')}")
+    _say(
+        f"  {usage.new_tokens} tokens in {usage.steps} calls of the model, its prefill included. "
+        f"{usage.accepted_tokens} of {usage.drafted_tokens} guesses were right."
+    )
 
 
 def _trained_llm() -> "LLM":
     _say(f"Loading {MODEL} (270 MB, downloaded once).")
     try:
-        return jaxkv.LLM(MODEL, memory="128MiB", max_seq_len=1024)
+        return jaxkv.LLM(MODEL, memory="128MiB", max_seq_len=1024, speculate=_drafter())
     except jaxkv.models.CheckpointError as error:
         raise ValueError(
             f"the model cannot be had: {error}. "
@@ -94,7 +109,12 @@ def _random_llm() -> "LLM":
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         random_model.write_weights(Path(name))
         random_model.write_tokenizer(Path(name), " ".join([TEXT, *QUESTIONS]))
-        return jaxkv.LLM(name, memory="1MiB")
+        return jaxkv.LLM(name, memory="1MiB", speculate=_drafter())
+
+
+def _drafter() -> jaxkv.SuffixDrafter:
+    """So small a model would get none unasked."""
+    return jaxkv.SuffixDrafter(MOST_GUESSES)
 
 
 def _table(cold: Usage, warm: Usage) -> str:
@@ -103,6 +123,7 @@ def _table(cold: Usage, warm: Usage) -> str:
         "Tokens reused": "{0.cached_tokens:,}",
         "Blocks in use, at most": "{0.peak_blocks:,}",
         "New tokens": "{0.new_tokens:,}",
+        "Calls of the model": "{0.steps:,}",
         "Seconds to the first": "{0.first_token_seconds:.3f}",
         "Tokens per second": "{0.tokens_per_second:,.1f}",
     }

@@ -84,6 +84,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "for Gemma and OLMo), or else bfloat16",
     )
     add("--kv-dtype", choices=KV_DTYPES, help="default: --dtype")
+    add("--no-speculation", action="store_true", help="decode one token a step, with no guesses")
     add("--revision", help="a branch, tag or commit on the hub")
 
 
@@ -101,6 +102,7 @@ def loaded(arguments: argparse.Namespace) -> Iterator["LLM"]:
         block_size=arguments.block_size,
         kv_dtype=arguments.kv_dtype,
         revision=arguments.revision,
+        speculate=None if arguments.no_speculation else "auto",
     )
     if path and path.exists():
         llm.restore_cache(path)

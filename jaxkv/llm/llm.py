@@ -34,6 +34,7 @@ from jaxkv.llm.prompts import (
 from jaxkv.llm.requests import Request
 from jaxkv.llm.results import Completion, Likelihood
 from jaxkv.llm.served import ServedModel
+from jaxkv.llm.speculation import Speculate
 from jaxkv.llm.texts import Pieces, likelihoods
 from jaxkv.llm.weights import Weights
 from jaxkv.slips import explains_slips
@@ -66,6 +67,8 @@ class LLM:
       block_size: Tokens in a block. Prefixes are reused in whole blocks.
       token_budget: The most tokens in one step: 128 on a CPU and 1,024 elsewhere. More suits long
         prompts, and makes the requests that are decoding wait longer for each token.
+      speculate: A drafter, whose guesses let a step give several tokens, or None. By default a
+        `SuffixDrafter` for a `Decoder` of 268 million weights or more on a CPU.
       kv_dtype: Of K and V. By default that of the weights.
       revision: A branch, tag or commit on the hub: of the checkpoint, or else of the tokenizer.
       mesh: Splits the weights and the pool over `head_axis`. `memory` is that of all devices.
@@ -95,6 +98,7 @@ class LLM:
         max_seq_len: int | None = None,
         block_size: int = 16,
         token_budget: int | None = None,
+        speculate: Speculate = "auto",
         kv_dtype: DTypeLike | None = None,
         revision: str | None = None,
         mesh: Mesh | None = None,
@@ -114,7 +118,7 @@ class LLM:
         kv_dtype = weights.dtype if kv_dtype is None else kv_dtype
         sizes = budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
         config = sizing.pool_config(model, *sizes, weights.layers, num_checkpoints, replicas.count)
-        self._served = ServedModel(weights, config, replicas, token_budget)
+        self._served = ServedModel(weights, config, replicas, token_budget, speculate)
         self._handles = HandleMaker(self._served, self._tokenizer, self._generation_config)
         self.usage, self._progress = Usage(), progress
 

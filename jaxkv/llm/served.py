@@ -13,6 +13,7 @@ from jaxkv.cache.state import abstract_cache
 from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.thread import Engine, Worker
 from jaxkv.identity.hashing import COMPILES_ANEW
+from jaxkv.llm.speculation import Speculate, choose_drafter, gains_by_guesses, is_auto
 from jaxkv.llm.weights import Weights
 from jaxkv.saving.restoring import read_fingerprint
 from jaxkv.saving.writing import save_together
@@ -22,12 +23,19 @@ class ServedModel:
     """Any thread may call it. All that touches a device is done by the engine's."""
 
     def __init__(
-        self, weights: Weights, config: CacheConfig, replicas: Replicas, token_budget: int | None
+        self,
+        weights: Weights,
+        config: CacheConfig,
+        replicas: Replicas,
+        token_budget: int | None,
+        speculate: Speculate,
     ) -> None:
         self.weights, self.config, self._replicas = weights, config, replicas
         self._abstract_cache = abstract_cache(config, replicas.placement)
         self.vocab_size = weights.vocab_size(self._abstract_cache)
-        self.engine = Engine(weights.flat, config, replicas, token_budget)
+        drafter = choose_drafter(speculate, weights.model, replicas.placement.platform)
+        self._guesses_unasked = is_auto(speculate) and drafter is not None
+        self.engine = Engine(weights.flat, config, replicas, token_budget, drafter=drafter)
         # Callers alone take it, so that one of them takes up a change. A signal may re-enter it.
         self._lock = threading.RLock()
 
@@ -88,5 +96,7 @@ class ServedModel:
         if loses_programs and is_same and not old.is_donated:
             return False  # Nothing that it closes over has changed, so its programs still serve.
         self.weights = new
+        suits = gains_by_guesses(model, self._replicas.placement.platform)
+        worker.runner.device.checks_guesses = suits or not self._guesses_unasked
         worker.use_model(new.flat, identity)
         return loses_programs

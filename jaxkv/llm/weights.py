@@ -117,8 +117,10 @@ def _shardings(
         if any(len(weight.sharding.device_set) > 1 for weight in weights):
             raise ValueError("the weights lie on several devices: give LLM their mesh, as mesh=")
         # The cache lies with the first weights, and is laid out for the default device's platform.
-        default = device_of(None)
-        homes = (home for w in before or weights if w.committed for home in w.sharding.device_set)
+        default: Any = device_of(None)
+        homes: Any = (
+            home for w in before or weights if w.committed for home in w.sharding.device_set
+        )
         return [next((h for h in homes if h.platform == default.platform), default)] * len(weights)
     defaults: Any = [whole] * len(weights)
     if isinstance(model, Decoder):

@@ -8,7 +8,7 @@ import sys
 from jaxkv.cli import demo
 
 
-def test_the_offline_demo_shows_reuse(command):
+def test_the_offline_demo_shows_reuse_and_speculation(command):
     code, out, _ = command("demo", "--offline")
     assert code == 0 and "The answers are the same" in out
     assert len(re.findall(r"  Q: .+\n  A: .+", out)) == len(demo.QUESTIONS)
@@ -21,6 +21,8 @@ def test_the_offline_demo_shows_reuse(command):
     assert 0.65 * prompt < cold < 0.75 * prompt and 0.95 * prompt < warm < prompt
     assert 0 < row("at most")[0] < prompt / 16 / 2
     assert min(row("Tokens per second")) > 0
+    assert row("Calls of the model")[1] < row("Calls of the model")[0] / 2
+    assert re.search(r"\d+ of \d+ guesses were right", out)
 
 
 def test_without_the_model_the_demo_names_the_offline_one(tmp_path):

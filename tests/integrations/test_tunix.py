@@ -24,6 +24,7 @@ import qwix  # noqa: E402
 from tunix.rl import common  # noqa: E402
 from tunix.rl.rollout.vanilla_rollout import VanillaRollout  # noqa: E402
 
+from jaxkv import SuffixDrafter  # noqa: E402
 from jaxkv.engine.runner import Runner  # noqa: E402
 from jaxkv.integrations.tunix import Rollout  # noqa: E402
 from tests.compiling import compiles_nothing  # noqa: E402
@@ -134,6 +135,21 @@ def assert_sampled_from(actor, out, temperature=CONFIG.temperature):
     seen = np.cumprod(completions != PAD, axis=1) > 0
     assert seen.sum() > len(seen)
     np.testing.assert_allclose(padded(out.logprobs)[seen], expected[seen], atol=1e-4)
+
+
+def test_an_epoch_drafts_from_the_last_across_a_sync_and_a_release():
+    actor = make_actor("qwen3", num_layers=1)
+    rollout = rollout_of(actor, max_seqs=4, speculate=SuffixDrafter())
+
+    def epoch():
+        with mock.patch.object(Runner, "turn", autospec=True, side_effect=Runner.turn) as turn:
+            return generate(rollout, [LONG], temperature=0.0, **NEVER_STOPS), turn.call_count
+
+    first, turns = epoch()
+    for interrupt in lambda: rollout.update_params(nnx.state(actor)), rollout.release_for_training:
+        interrupt()
+        again, fewer = epoch()
+        assert (again.tokens[0] == first.tokens[0]).all() and fewer < turns / 2
 
 
 def count_distinct(prompts, completions, **columns):

@@ -353,6 +353,7 @@ def test_the_fingerprint_that_users_files_hold_never_changes():
 
 
 def test_a_t4_gets_float16_and_the_block_size_that_is_asked_for(checkpoint, monkeypatch):
+    monkeypatch.setattr("jaxkv.llm.loading.default_dtype", jaxkv.llm.sizing.default_dtype)
     pretend_to_be_on("gpu", monkeypatch)
     config = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, block_size=32)._served.config
     assert (config.dtype, config.block_size) == (np.float16, 32)

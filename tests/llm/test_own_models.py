@@ -109,7 +109,9 @@ def test_new_weights_miss_the_old_prefixes_and_compile_nothing(llm, retrained, p
 
 def test_weights_of_another_dtype_join_the_cache_from_wherever_they_lie(llm):
     (home,), elsewhere = llm.cache.pages.values.devices(), jax.devices("cpu")[1]
-    llm.model = jax.device_put(jax.tree.map(lambda w: w.astype(jnp.float16), llm.model), elsewhere)
+    llm.model = jax.device_put(
+        jax.tree.map(lambda w: w.astype(jnp.float16) if w.ndim > 1 else w, llm.model), elsewhere
+    )
     assert all(weight.devices() == {home} for weight in llm._served.weights.flat.weights)
 
 

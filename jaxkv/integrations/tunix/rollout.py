@@ -19,12 +19,13 @@ from jaxkv import CacheConfig
 from jaxkv.checks import whole_number
 from jaxkv.config import groups_of
 from jaxkv.engine.replicas import Replicas
-from jaxkv.engine.thread import Engine
+from jaxkv.engine.thread import Engine, Worker
 from jaxkv.identity.flat import FlatModel
 from jaxkv.integrations.tunix.requests import check_config, check_prompts, make_handle, output_of
 from jaxkv.integrations.tunix.sizing import HEAD_AXIS, REPLICA_AXIS, Sizer, arrange
 from jaxkv.integrations.tunix.weights import Conversion, Weights, converted, moved, weights_of
 from jaxkv.llm.sizing import parse_bytes
+from jaxkv.llm.speculation import Speculate, choose_drafter
 from jaxkv.models import Decoder
 from jaxkv.placement import device_of
 
@@ -45,6 +46,7 @@ class Rollout(BaseRollout):
       max_seqs: The most samples that a replica runs at once. More wait their turn.
       memory: The most bytes of K and V on a replica, or a size such as "4GiB". By default, each
         sample that runs has room for `kv_cache_size` tokens.
+      speculate: As for `LLM`. What the drafter remembers outlives each update of the weights.
 
     Attributes:
       computed_tokens: How many tokens `generate` has put through the model so far.
@@ -59,6 +61,7 @@ class Rollout(BaseRollout):
         rollout_config: RolloutConfig,
         max_seqs: int = 256,
         memory: int | float | str | None = None,
+        speculate: Speculate = "auto",
     ) -> None:
         check_config(rollout_config)
         self._actor = rollout_actor
@@ -80,6 +83,7 @@ class Rollout(BaseRollout):
             None if memory is None else parse_bytes(memory),
         )
         self._calls = itertools.count()
+        self._speculate, self._drafter = speculate, None
         self.computed_tokens = 0
         self._lock = threading.RLock()  # Other threads may sync the weights, or generate.
         self._loaded: _Loaded | None = None
@@ -155,7 +159,7 @@ class Rollout(BaseRollout):
                 self._offloaded = None
             elif self._loaded is not None:
                 self._offloaded = _in_memory("pinned_host", self._loaded.model)
-            self._loaded = None
+            self._drop_engine()
 
     def close(self) -> None:
         self.release_for_training()
@@ -171,16 +175,28 @@ class Rollout(BaseRollout):
 
     def _load(self, weights: Weights) -> _Loaded:
         with self._lock:
-            self._loaded = self._offloaded = None  # Two copies are never held at once.
+            self._drop_engine()  # Two copies are never held at once.
+            self._offloaded = None
             with jax.set_mesh(self._mesh):
                 model = converted(self._conversion, self._mesh, moved(weights, self._given_mesh))
             return self._serve(jax.block_until_ready(model))
 
     def _serve(self, model: Decoder) -> _Loaded:
         """Each set of weights has an engine and pools of its own, which are freed with it."""
-        engine = Engine(FlatModel.of(model), self._sizer.config, self._replicas, identifies=False)
+        config, replicas = self._sizer.config, self._replicas
+        drafter = choose_drafter(self._speculate, model, replicas.placement.platform)
+        engine = Engine(FlatModel.of(model), config, replicas, identifies=False, drafter=drafter)
+        remembered, self._drafter = self._drafter, None
+        if remembered is not None:
+            engine.call("drafter", lambda worker: worker.use_drafter(remembered))
         self._loaded, self._offloaded = _Loaded(model, engine), None
         return self._loaded
+
+    def _drop_engine(self) -> None:
+        """Keeps only its drafter, so that an epoch drafts from the last."""
+        if self._loaded is not None and self._loaded.engine.speculates:
+            self._drafter = self._loaded.engine.call("drafter", Worker.read_drafter)
+        self._loaded = None
 
     def _ensure_loaded(self) -> _Loaded:
         """Brings offloaded weights back. If they were freed, it takes the actor's."""
