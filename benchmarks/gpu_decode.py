@@ -18,10 +18,22 @@ from benchmarks.workload import Workload, random_tokens
 from jaxkv.models import Decoder, DecoderConfig
 
 PROMPT, NEW = 1024, 129
+_llama3 = functools.partial(DecoderConfig, vocab_size=128_256, num_heads=32)
+LLAMAS = {
+    "Llama 3.2 1B": _llama3(
+        hidden_size=2048,
+        mlp_size=8192,
+        layers=[jaxkv.FullAttention(8, 64)] * 16,
+        tie_embeddings=True,
+    ),
+    "Llama 3 8B": _llama3(
+        hidden_size=4096, mlp_size=14_336, layers=[jaxkv.FullAttention(8, 128)] * 32
+    ),
+}
 
 
-def llama(name: str, config: DecoderConfig, batches: tuple[int, ...]) -> None:
-    model = Decoder(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
+def llama(name: str, batches: tuple[int, ...]) -> None:
+    model = Decoder(LLAMAS[name], rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
 
     def rows() -> Iterator[list[object]]:
         for batch in batches:
@@ -44,20 +56,14 @@ def dense_seconds(model: Decoder, prompts: jax.Array) -> float:
     return once(lambda: dense_model.decode(model, prefilled, PROMPT, NEW))
 
 
-_llama3 = functools.partial(DecoderConfig, vocab_size=128_256, num_heads=32)
-
-
 @on_a_gpu
 def small() -> None:
-    layers = [jaxkv.FullAttention(8, 64)] * 16
-    config = _llama3(hidden_size=2048, mlp_size=8192, layers=layers, tie_embeddings=True)
-    llama("Llama 3.2 1B", config, (1, 64))
+    llama("Llama 3.2 1B", (1, 64))
 
 
 @on_a_gpu
 def large() -> None:
-    layers = [jaxkv.FullAttention(8, 128)] * 32
-    llama("Llama 3 8B", _llama3(hidden_size=4096, mlp_size=14_336, layers=layers), (1, 64))
+    llama("Llama 3 8B", (1, 64))
 
 
 PARTS = small, large

@@ -142,6 +142,7 @@ def scheduler() -> None:
             "sampling": jaxkv.Sampling(repetition_penalty=1.1, min_tokens=1),
             "top_logprobs": 5,
         },
+        "With a `SuffixDrafter`": {"speculate": jaxkv.SuffixDrafter()},
     }
 
     def rows() -> Iterator[list[Any]]:

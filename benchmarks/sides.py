@@ -6,8 +6,10 @@ warms a work and returns its `Run`.
 
 import contextlib
 import functools
+import itertools
 import json
 import os
+import re
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -95,11 +97,7 @@ def llama_cpp(dtype: str) -> Iterator[Prepare]:
     It prefills one prompt, which stands for each of the others, and gives every row its own copy
     of the K and V, untimed. Its defaults are fastest: K and V in float16, and passes of 512 tokens.
     """
-    folder = Path(os.environ.get("JAXKV_LLAMA_CPP", ""))
-    program = folder / "build/bin/llama-batched-bench"
-    weights = folder / {"float32": "f32.gguf", "bfloat16": "bf16.gguf"}[dtype]
-    if not (program.exists() and weights.exists()):
-        raise PeerError("JAXKV_LLAMA_CPP must name the folder that build_llama_cpp.sh has filled")
+    program, weights = _find_llama_cpp("llama-batched-bench", dtype)
 
     def run_with(flash_attention: str, work: Work) -> dict[str, float]:
         options = {
@@ -123,6 +121,41 @@ def llama_cpp(dtype: str) -> Iterator[Prepare]:
         return min((run_with(each, work) for each in settings), key=lambda run: run["decode"])
 
     yield lambda work: functools.partial(run, work)
+
+
+def llama_cpp_lookup(prompt: str, reply: jaxkv.Completion) -> float:
+    """The seconds in which `llama-lookup` decodes the reply, with the best of its settings."""
+    program, weights = _find_llama_cpp("llama-lookup", "float32")
+
+    def run_with(guesses: int, flash_attention: str) -> float:
+        options = {
+            "--model": weights,
+            "--threads": os.cpu_count(),
+            "--prompt": prompt,
+            "--predict": len(reply.tokens) - 1,
+            "--temp": 0,
+            "--top-k": 1,
+            "--flash-attn": flash_attention,
+            "--spec-draft-n-max": guesses,
+        }
+        words = ["--no-escape", *(str(word) for option in options.items() for word in option)]
+        done = subprocess.run([program, *words], capture_output=True, text=True, check=True)
+        if prompt + reply not in done.stdout:
+            raise PeerError("llama-lookup wrote another text")
+        ((tokens, seconds),) = re.findall(r"decoded +(\d+) tokens in +(\S+) sec", done.stderr)
+        return float(seconds) * len(reply.tokens) / int(tokens)
+
+    return min(itertools.starmap(run_with, itertools.product((3, 7, 15, 31), ("on", "off"))))
+
+
+def _find_llama_cpp(name: str, dtype: str) -> tuple[Path, Path]:
+    """One of its programs, and the weights."""
+    folder = Path(os.environ.get("JAXKV_LLAMA_CPP", ""))
+    program = folder / "build/bin" / name
+    weights = folder / {"float32": "f32.gguf", "bfloat16": "bf16.gguf"}[dtype]
+    if not (program.exists() and weights.exists()):
+        raise PeerError("JAXKV_LLAMA_CPP must name the folder that build_llama_cpp.sh has filled")
+    return program, weights
 
 
 def _served(ask: Callable[..., Any], work: Work, **options: Any) -> Run:

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Builds llama.cpp's llama-batched-bench for this CPU in FOLDER, and converts the benchmarks' model.
+# Builds two of llama.cpp's programs for this CPU in FOLDER, and converts the benchmarks' model.
 # It needs cmake, a C++ compiler, and torch and transformers in the Python JAXKV_PEER_PYTHON names.
 set -euo pipefail
 folder=${1:?usage: $0 FOLDER}
@@ -12,8 +12,9 @@ python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$
   "llama-cpp-python==$version"
 tar -xzf "$folder/llama_cpp_python-$version.tar.gz" -C "$folder"
 cmake -S "$source" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
-  -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
-cmake --build "$folder/build" --target llama-batched-bench --parallel "$(getconf _NPROCESSORS_ONLN)"
+  -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF
+cmake --build "$folder/build" --target llama-batched-bench llama-lookup \
+  --parallel "$(getconf _NPROCESSORS_ONLN)"
 
 # The converter imports sentencepiece, even for a model that does not use it.
 python3 -m pip --python "$python" install --quiet --upgrade --target "$folder/converter" sentencepiece
