@@ -1,5 +1,7 @@
 """The recipes against plain searches that use no cache."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -50,24 +52,24 @@ def test_beam_search_finds_the_plain_beams(page):
     scores, beams = plain_beam_search(page.model, page.prompts[0], width=3, steps=12)
     assert page.beams.tolist() == beams
     np.testing.assert_allclose(page.scores, scores, atol=1e-4)
+    assert_idle(page.cache)
 
 
-@pytest.mark.parametrize("noise", [0.0, 0.02, 1.0])
-def test_speculation_equals_greedy_decoding_on_a_window_model(page, noise):
-    rng = np.random.default_rng(0)
-    draft = jax.tree.map(
-        lambda w: np.asarray(w) + noise * rng.standard_normal(w.shape, np.float32), page.model
-    )
-    empty = jaxkv.init(page.cache.config)
-    cache, draft_cache, tokens, rounds, status = page.speculate(
-        page.model, page.cache, draft, empty, page.prompts, LENGTHS, steps=24, lookahead=3
-    )
-    jaxkv.raise_for_status(status)
-    for row, length in enumerate(LENGTHS):
-        _, (greedy,) = plain_beam_search(page.model, page.prompts[row, :length], 1, steps=24)
-        assert tokens[row].tolist() == page.tokens[row].tolist() == greedy
-    # A perfect draft gains 4 tokens a round, and a useless one little more than 1.
-    fewest, most = {0.0: (6, 6), 0.02: (7, 19), 1.0: (20, 23)}[noise]
-    assert fewest <= rounds <= most
-    assert_idle(cache)
-    assert_idle(draft_cache)
+def test_a_draft_model_saves_steps_as_far_as_it_agrees_with_the_model():
+    page, rng = run_page("docs/speculation.md"), np.random.default_rng(0)
+    cache, steps = jaxkv.init(page.cache.config), []
+    generate = functools.partial(jaxkv.generate, page.model, cache, page.prompts, LENGTHS, 25)
+    greedy = [
+        plain_beam_search(page.model, page.prompts[row, :n], 1, 25)[1][0]
+        for row, n in enumerate(LENGTHS)
+    ]
+    for noise in 0.0, 0.02, 1.0:
+        draft = jax.tree.map(
+            lambda w, by=noise: w + by * rng.standard_normal(w.shape, np.float32), page.model
+        )
+        after, out = generate(speculate=page.DraftModel(draft, cache))
+        assert out.tokens[:, 0].tolist() == greedy
+        assert_idle(after)
+        steps.append(int(out.steps))
+    # After the prefill, a perfect draft gains 4 tokens a step, and a useless one about 1.
+    assert steps[0] == 1 + 6 < steps[1] < 21 <= steps[2]
