@@ -196,11 +196,8 @@ class DeviceQueue:
 
     def _close_and_propose(self, call: Any, step: Any, output: Any, shapes: StepShapes) -> None:
         """`call` is `_run` or `_prepare`."""
-        room, vocab = (
-            self._constant((shapes.room,) * self.replicas.count, np.float32),
-            output.logits.shape[-1],
-        )
-        draft = shapes.draft if output.tapes else None
+        room = self._constant((shapes.room,) * self.replicas.count, np.float32)
+        draft, vocab = shapes.draft if output.tapes else None, output.logits.shape[-1]
         call(programs.close_and_propose, step, output.tapes, room, draft=draft, vocab=vocab)
 
     def _record(

@@ -46,10 +46,8 @@ class Blocking(NamedTuple):
         key_bytes, value_bytes = (round_to_block(dim) * itemsize for dim in shape[1:])
         block_q, pages_per_chunk = schedule.tiling
         rows = block_q * group
-        sizes, value_dim = (
-            GpuKernelSizes.of(chip.capability, itemsize),
-            round_to_block(shape.value_dim),
-        )
+        sizes = GpuKernelSizes.of(chip.capability, itemsize)
+        value_dim = round_to_block(shape.value_dim)
         widest, (fewest_keys, most_keys) = max(key_bytes, value_bytes), sizes.keys
         if not spec.takes_values and key_bytes == value_bytes:  # A latent's query has both parts.
             widest *= 2
