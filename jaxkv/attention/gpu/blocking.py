@@ -59,7 +59,8 @@ class Blocking(NamedTuple):
 
         # Few rows are bound by memory, and want many small programs to even out the load. With
         # many, a split costs a large write and read, so it is only done to fill the card.
-        programs = chip.multiprocessors * (4 if block_m == 16 else 2)
+        is_large = block_m * value_dim > 2**14  # Such a program has a multiprocessor to itself.
+        programs = chip.multiprocessors * (4 if block_m == 16 else 1 if is_large else 2)
         extra_pieces = math.ceil(programs / (shape.heads * math.ceil(rows / block_m)))
         # A piece has at least one KV chunk, so short rows need few pieces and little room for them.
         seen = max_pages_seen(pages.config, groups_of(pages.config).specs, block_q)
@@ -73,7 +74,7 @@ class Blocking(NamedTuple):
             block_m=block_m,
             block_k=block_k,
             # Four warps multiply 64 rows, and their registers hold 2**14 sums.
-            warps=8 if block_m > 64 or block_m * value_dim > 2**14 else 4,
+            warps=8 if block_m > 64 or is_large else 4,
             stages=sizes.stages[block_k * (key_bytes + value_bytes) > sizes.decode_bytes],
             extra_pieces=min(extra_pieces, 2 * chip.multiprocessors, most_chunks),
             merged_rows=merged_rows,
