@@ -109,7 +109,7 @@ def _strongly_typed(leaf: Any) -> jax.Array:
             "static, with struct.field(pytree_node=False)"
         )
     is_strong = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
-    return leaf if is_strong else jnp.array(leaf, jnp.result_type(leaf))
+    return jnp.asarray(leaf) if is_strong else jnp.array(leaf, jnp.result_type(leaf))
 
 
 def _described(drafter: Any) -> Any:
