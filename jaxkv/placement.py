@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import math
 import re
 import secrets
@@ -116,6 +117,26 @@ class Chip(NamedTuple):
         if version is None:
             return cls(device.device_kind)
         return cls(device.device_kind, tuple(map(int, version.groups())), device.core_count)
+
+    @property
+    def is_kernel_capable(self) -> bool:
+        """Whether it is a GPU that our kernels are written for. Pallas tells a maker by name."""
+        return self.capability >= (8, 0) and self.kind.startswith("NVIDIA")
+
+    def kernel_obstacle(self) -> str | None:
+        """What keeps this GPU from running our kernels, as a clause for a message."""
+        if not self.is_kernel_capable:
+            version = f" ({'.'.join(map(str, self.capability))})" if self.capability else ""
+            return f"it needs NVIDIA's compute capability 8.0 or later, got {self.kind}{version}"
+        try:
+            importlib.import_module("jax.experimental.pallas.triton")
+        except ImportError:
+            return f"it needs Pallas's Triton backend, which JAX {jax.__version__} lacks"
+        if jax.__version_info__[:3] in ((0, 11, 0), (0, 11, 1)):  # They have a list of cards.
+            known = importlib.import_module("jax._src.pallas.triton.gpu_info")
+            if known.gpu_version_from_device_kind(self.kind) is None:
+                return f"JAX {jax.__version__} does not know the {self.kind}, as 0.11.2 does"
+        return None
 
 
 @dataclasses.dataclass(frozen=True)

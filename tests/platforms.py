@@ -40,7 +40,7 @@ def interpret_gpu_kernels(monkeypatch):
     """
     from jax.experimental import pallas
 
-    from jaxkv.attention.gpu import kernels as triton_kernels
+    from jaxkv._xla import triton as triton_kernels
 
     strays, masked_place = [], triton_kernels._masked_place
     if Chip.of(jax.devices()[0]).capability >= (8, 0):

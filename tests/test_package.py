@@ -22,7 +22,7 @@ PUBLIC = {
 LAYERS = [
     "_xla",
     "checks status batch lines placement slips",
-    "layers",
+    "layers products",
     "config",
     "attention blocks recurrent",
     "cache",

@@ -1,5 +1,6 @@
-"""What JAX must be told on a mesh with explicit axes. On any other, these do nothing."""
+"""What an array's type says of its mesh, and what JAX must be told where its axes are explicit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +11,19 @@ def typed_sharding(like: jax.Array, *spec: Any) -> NamedSharding | None:
     """`spec` on the mesh of `like` if that has explicit axes, where ambiguous results need one."""
     mesh = jax.typeof(like).sharding.mesh
     return NamedSharding(mesh, PartitionSpec(*spec)) if mesh.explicit_axes else None
+
+
+def splitting_axes(array: jax.Array) -> list[str]:
+    """The axes of the array's mesh along which XLA may have split it."""
+    mesh = jax.typeof(array).sharding.mesh
+    return [name for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes]
+
+
+def with_auto_axes(function: Callable[..., Any], result: NamedSharding | None) -> Any:
+    """`function`, with XLA left to split all but its result, which is a `typed_sharding`."""
+    if result is None:
+        return function
+    return jax.sharding.auto_axes(function, axes=result.mesh.explicit_axes, out_sharding=result)
 
 
 def shard_like(y: jax.Array, x: jax.Array) -> jax.Array:

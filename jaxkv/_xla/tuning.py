@@ -123,12 +123,24 @@ NUMPY_RUN = 2**15  # Numbers. So many stay in a core's cache through all steps o
 # Products with weights.
 FEW_ROWS = 128  # Up to here a CPU's is bound by reading the weight, not by arithmetic.
 WIDE_WEIGHT = 1024  # One with fewer inputs is so quickly read that half as many rows are few.
-CPU_EXPERT_ROWS, GPU_EXPERT_ROWS = 128, 256  # The most rows of one expert in a tile.
+EXPERT_TILE_ROWS = 128  # The most rows of one expert in a tile.
+
+# Products with quantised weights.
+CPU_INTEGER_ROWS = 32  # With more, widening the weight costs less than two int8s for each input.
+GPU_SUMMED_ROWS = 4  # The most for which a GPU without kernels reads the codes once for each row.
+KERNEL_DENSE_ROWS = 256  # With more, a widened copy is repaid by the speed of a library's product.
+# The most numbers that are widened at once. A CPU's then stay in its cache.
+CPU_WIDENED_NUMBERS, GPU_WIDENED_NUMBERS = 2**22, 2**27
 
 # A GPU's attention kernel. `attention/gpu/blocking.py` derives its blocks from these.
 KERNEL_TILE_QUERIES = 128
 KERNEL_CHUNK_KEYS = 128  # A tile is split into pieces only between KV chunks of this size.
 KERNEL_MERGED_NUMBERS = 2**12  # That one turn of a merge reads.
+
+
+def round_to_block(size: int) -> int:
+    """A size that a kernel's block can have: a power of two, and the 16 that a product needs."""
+    return 1 << (max(size, 16) - 1).bit_length()
 
 
 class GpuKernelSizes(NamedTuple):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jaxkv
 from jaxkv.config import FLOAT_DTYPES, KV_DTYPES
 from jaxkv.lines import parse_json
+from jaxkv.products.quantizing import FORMATS
 
 if TYPE_CHECKING:
     from jaxkv.llm.llm import LLM
@@ -83,6 +84,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="default: float32 on a CPU, float16 on a GPU below compute capability 8.0 (float32 "
         "for Gemma and OLMo), or else bfloat16",
     )
+    add("--quantize", choices=FORMATS, help="round the weights while reading them")
     add("--kv-dtype", choices=KV_DTYPES, help="default: --dtype")
     add("--no-speculation", action="store_true", help="decode one token a step, with no guesses")
     add("--revision", help="a branch, tag or commit on the hub")
@@ -95,6 +97,7 @@ def loaded(arguments: argparse.Namespace) -> Iterator["LLM"]:
     llm = jaxkv.LLM(
         arguments.model,
         arguments.dtype,
+        quantize=arguments.quantize,
         memory=arguments.memory,
         max_seqs=arguments.max_seqs,
         num_checkpoints=arguments.num_checkpoints,

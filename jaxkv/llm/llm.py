@@ -4,7 +4,7 @@ import functools
 import os
 import reprlib
 from collections.abc import Generator, Iterable, Sequence
-from typing import Any, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -48,10 +48,11 @@ class LLM:
     All calls, streams and threads share one batch, which runs on a thread of its own.
 
     Args:
-      name_or_folder: A Hugging Face hub name, a folder with a checkpoint and its tokenizer, or a
-        model: a `Decoder`, or any other that `jaxkv.generate` takes.
+      name_or_folder: A Hugging Face hub name, a folder with a checkpoint and its tokenizer or with
+        a LoRA adapter, or a model: a `Decoder`, or any other that `jaxkv.generate` takes.
       dtype: Of a checkpoint's weights. By default float32 on a CPU and bfloat16 elsewhere, but
         float16 on a GPU below compute capability 8.0, where Gemma and OLMo take float32.
+      quantize: Rounds a checkpoint's matrices to "int8" or "int4", as `jaxkv.models.load` does.
       tokenizer: A hub name, a folder, a fast tokenizer of transformers or a
         `tokenizers.Tokenizer`. By default the checkpoint's.
       layers: The cache's layers, for a model that is no `Decoder`.
@@ -90,6 +91,7 @@ class LLM:
         name_or_folder: Any,
         dtype: DTypeLike | None = None,
         *,
+        quantize: Literal["int8", "int4"] | None = None,
         tokenizer: Any = None,
         layers: Sequence[LayerSpec] | None = None,
         memory: int | float | str | None = None,
@@ -111,7 +113,8 @@ class LLM:
         placement = replicas.placement
         block_size = whole_number("block_size", block_size, least=1)
         token_budget = whole_number_or_none("token_budget", token_budget)
-        parts = load_parts(name_or_folder, dtype, tokenizer, revision, placement, progress)
+        loading = dtype, quantize, max_seq_len, tokenizer
+        parts = load_parts(name_or_folder, *loading, revision, placement, progress)
         self._name, model, self._tokenizer, self._generation_config = parts
         weights = Weights(model, layers, replicas)
         check_heads_split(weights.layers, placement)

@@ -11,6 +11,7 @@ from jaxkv.llm.generation_config import GenerationConfig
 from jaxkv.llm.sizing import default_dtype
 from jaxkv.llm.tokenizer import Tokenizer
 from jaxkv.models.checkpoint import hub
+from jaxkv.models.checkpoint.adapters import Origin
 from jaxkv.placement import Placement
 
 
@@ -24,6 +25,8 @@ class Parts(NamedTuple):
 def load_parts(
     source: Any,
     dtype: DTypeLike | None,
+    quantize: Any,
+    max_seq_len: int | None,
     tokenizer: Any,
     revision: str | None,
     placement: Placement,
@@ -33,8 +36,9 @@ def load_parts(
     if callable(source):
         if tokenizer is None:
             raise TypeError('a model needs a tokenizer, as in tokenizer="owner/name"')
-        if dtype is not None:
-            raise ValueError("dtype is for a checkpoint: a model runs with its own weights")
+        if dtype is not None or quantize is not None:
+            option = "quantize" if dtype is None else "dtype"
+            raise ValueError(f"{option} is for a checkpoint: a model runs with its own weights")
         name = f"<{type(source).__name__}>"
         if not hub.is_source(tokenizer):
             return Parts(name, source, Tokenizer(tokenizer), GenerationConfig())
@@ -42,16 +46,18 @@ def load_parts(
         config = GenerationConfig.load(tokenizer, commit)
         return Parts(name, source, Tokenizer.load(tokenizer, commit), config)
 
-    commit = hub.pin(source, revision, placement.mesh)
-    architecture = models.load_config(source, commit)
+    origin = Origin.of(source, revision, placement.mesh)
+    architecture = models.load_config(*origin.base)
     check_heads_split(architecture.layers, placement)
     is_own = tokenizer is None or (tokenizer == source and revision is None)
-    tokenizer = Tokenizer.load(source, commit) if is_own else Tokenizer.of(tokenizer)
-    config = GenerationConfig.load(source, commit)
+    tokenizer = Tokenizer.load(*origin.of_tokenizer) if is_own else Tokenizer.of(tokenizer)
+    config = GenerationConfig.load(*origin.base)
     model = models.load(
         source,
         default_dtype(architecture, placement) if dtype is None else dtype,
-        revision=commit,
+        quantize=quantize,
+        max_seq_len=max_seq_len,
+        revision=(origin.adapter or origin.base).revision,
         mesh=placement.mesh,
         head_axis=placement.head_axis,
         progress=progress,

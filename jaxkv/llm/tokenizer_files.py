@@ -13,7 +13,6 @@ from jaxkv.models.checkpoint.hub import CheckpointError
 from jaxkv.models.checkpoint.library import import_transformers
 
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model*", "tekken.json")
 
 
 def read_tokenizer(name_or_folder: hub.Source, revision: str | None = None) -> Any:
@@ -21,7 +20,7 @@ def read_tokenizer(name_or_folder: hub.Source, revision: str | None = None) -> A
     patterns = ("config.json", *hub.TOKENIZER_FILES)
     name, folder = os.fspath(name_or_folder), hub.fetch(name_or_folder, patterns, revision)
     # Without a vocabulary, transformers makes up a tokenizer that knows only its special tokens.
-    if not hub.matching(folder, _VOCABULARIES):
+    if not hub.matching(folder, hub.VOCABULARIES):
         raise CheckpointError(f"{name} has no tokenizer.json")
     transformers, files = import_transformers(), hub.matching(folder, patterns)
     with tempfile.TemporaryDirectory() as copy:

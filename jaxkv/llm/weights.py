@@ -21,6 +21,7 @@ from jaxkv.llm.fingerprints import fingerprint
 from jaxkv.models import Decoder
 from jaxkv.models.sharding import weight_shardings
 from jaxkv.placement import device_of
+from jaxkv.products.weights import is_quantized
 
 
 class Weights:
@@ -55,9 +56,10 @@ class Weights:
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
-        """The dtype of the largest matrix."""
-        floats = [w for w in self.flat.weights if w.dtype.name in FLOAT_DTYPES]
-        return max(floats, key=np.size).dtype if floats else jnp.dtype(jnp.float32)
+        """The dtype that the largest matrix is multiplied in."""
+        quantized = list(filter(is_quantized, jax.tree.leaves(self.model, is_leaf=is_quantized)))
+        floats = quantized or [w for w in self.flat.weights if w.dtype.name in FLOAT_DTYPES]
+        return max(floats, key=lambda w: w.size).dtype if floats else jnp.dtype(jnp.float32)
 
     @property
     def is_current(self) -> bool:

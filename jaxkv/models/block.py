@@ -12,7 +12,7 @@ from jaxkv import Step
 from jaxkv.layers import FullAttention, MultiHeadLayer, RecurrentState
 from jaxkv.models.config import DecoderConfig, block_layers, has_experts, rope_of
 from jaxkv.models.parts.embeddings import BlockInputGate
-from jaxkv.models.parts.experts import MixtureOfExperts
+from jaxkv.models.parts.experts import MixtureOfExperts, NormedExperts
 from jaxkv.models.parts.mlp import MLP
 from jaxkv.models.parts.norms import NORMS
 from jaxkv.nnx.attention import Attention, KeysAndValues
@@ -33,9 +33,10 @@ class Block(nnx.Module):
         self.attention = _build_token_mixer(config, index, dtype, rngs)
         self.mlp = _build_feed_forward(config, index, dtype, rngs)
         self.attention_norm = norm(config.pre_norms)
-        self.mlp_norm = norm(config.pre_norms)
+        self.mlp_norm = norm(config.pre_norms and not isinstance(self.mlp, NormedExperts))
         self.attention_post_norm = norm(config.post_norms)
         self.mlp_post_norm = norm(config.post_norms)
+        self.residual_scale = config.residual_scale
         self.input_gate = input_gate(config.block_input_size) if config.block_input_size else None
         self.output_scale = nnx.Param(jnp.ones(1, jnp.float32)) if config.block_scales else None
 
@@ -58,14 +59,14 @@ class Block(nnx.Module):
             cache, y = self.attention(cache, step, layer, y)
         else:
             y = self._sharing_attention.attend_over(kv, y)
-        x += _normalize(self.attention_post_norm, y)
+        x += _normalize(self.attention_post_norm, y) * self.residual_scale
 
         y = _normalize(self.mlp_norm, x)
         if step is not None and isinstance(self.mlp, MixtureOfExperts):
             y = self.mlp(y, step.mask)
         else:
             y = self.mlp(y)
-        x += _normalize(self.mlp_post_norm, y)
+        x += _normalize(self.mlp_post_norm, y) * self.residual_scale
 
         if self.input_gate is not None and block_input is not None:
             x += self.input_gate(x, block_input)
@@ -122,7 +123,7 @@ def _build_token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs
 def _build_feed_forward(config: DecoderConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
     options: Any = {"activation": config.activation, "dtype": dtype, "rngs": rngs}
     if config.experts is not None and has_experts(config, index):
-        return config.experts.build(config.hidden_size, **options)
+        return config.experts.build(config.hidden_size, norm_eps=config.norm_eps, **options)
     width = (index >= len(config.layers) and config.sharing_mlp_size) or config.mlp_size
     return MLP(config.hidden_size, width, gated=config.gated_mlp, bias=config.mlp_bias, **options)
 

@@ -62,6 +62,8 @@ class DecoderConfig:
       learned_positions: Whether a table of `max_positions` rows is added to the embedded tokens.
       block_input_size: The width of each block's own embedding of the token, or 0 for none.
       block_scales: Whether each block ends by multiplying the stream by a number of its own.
+      residual_scale: Multiplies what attention and the MLP add to the stream.
+      logit_scale: Multiplies the logits, before any soft cap.
     """
 
     vocab_size: int
@@ -97,12 +99,14 @@ class DecoderConfig:
     learned_positions: bool = False
     block_input_size: int = 0
     block_scales: bool = False
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
         settle = functools.partial(object.__setattr__, self)
         set_whole_numbers(self, vocab_size=1, hidden_size=1, mlp_size=1, num_heads=1)
         set_whole_numbers(self, max_positions=1, block_input_size=0)
-        for name in ("norm_eps", "embedding_scale"):
+        for name in ("norm_eps", "embedding_scale", "residual_scale", "logit_scale"):
             settle(name, positive_number(name, getattr(self, name)))
         for name in ("attention_scale", "attention_soft_cap", "logit_soft_cap"):
             if getattr(self, name) is not None:

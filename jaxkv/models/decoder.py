@@ -24,6 +24,7 @@ from jaxkv.models.config import DecoderConfig, block_layers
 from jaxkv.models.parts.embeddings import BlockInputs, build_table, look_up
 from jaxkv.models.stack import call_jitted, own_input, run_blocks
 from jaxkv.nnx.linear import Linear
+from jaxkv.products.weights import is_quantized
 
 
 class Decoder(nnx.Module):
@@ -79,6 +80,8 @@ class Decoder(nnx.Module):
                 f"the cache must have this model's layers, {summary(self.config.layers)}, got "
                 f"{summary(cache.config.layers)}. Make its config with model.cache_config(...)"
             )
+        if self.config.rope is not None:
+            self._check_positions("max_seq_len", cache.config.max_seq_len)
         rounding.check_pool_once(self.config, self.blocks, cache.config.dtype)
         return _run_with_cache(self, cache, step)
 
@@ -132,17 +135,24 @@ class Decoder(nnx.Module):
 
     def _jaxkv_architecture(self) -> str | None:
         """What the cache knows this model by, beside its weights, unless a part was changed."""
-        dtype = jax.tree.leaves(self.embedding)[-1].dtype
+        dtype = jax.tree.leaves(self.embedding, is_leaf=is_quantized)[-1].dtype
         if dtype.name not in FLOAT_DTYPES:
             return None
+        weights, structure = jax.tree.flatten(self, is_leaf=is_quantized)
         plain: Any = jax.tree.structure(abstract_decoder(self.config, dtype))
-        return architecture_text(self.config) if plain == jax.tree.structure(self) else None
+        formats = sorted({f" {w.format} {w.dtype}" for w in weights if is_quantized(w)})
+        return architecture_text(self.config) + "".join(formats) if plain == structure else None
 
     def _check_positions(self, name: str, length: int) -> None:
         if self.config.learned_positions and length > self.config.max_positions:
             raise ValueError(
                 f"{name} must be at most the {self.config.max_positions} positions that this "
                 f"model has learned, got {length}"
+            )
+        if (most := getattr(self.config.rope, "max_positions", None)) and length > most:
+            raise ValueError(
+                f"{name} must be at most {most}, got {length}, since this model rotates longer "
+                f"sequences in another way. Load it with max_seq_len={length}"
             )
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
@@ -160,7 +170,7 @@ class Decoder(nnx.Module):
     def _logits(self, x: jax.Array) -> jax.Array:
         head = self.embedding if self.head is None else self.head
         logits = shard_like(head(self.norm(x)), x)  # Sampling needs the whole vocabulary.
-        cap = self.config.logit_soft_cap
+        logits, cap = logits * self.config.logit_scale, self.config.logit_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 

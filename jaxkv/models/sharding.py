@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
-from jaxkv.layers import LatentAttention, MultiHeadLayer
+from jaxkv.layers import MultiHeadLayer, RecurrentState
 from jaxkv.models.config import DecoderConfig, block_layers
 from jaxkv.models.decoder import Decoder
+from jaxkv.products.ragged import split_axis, split_spec
+from jaxkv.products.weights import is_quantized
 
 # With these projections split by output and by input, each sublayer needs one all-reduce.
 _BY_OUTPUT = {
@@ -23,25 +25,31 @@ def weight_names(path: jax.tree_util.KeyPath) -> list[str]:
 
 
 def weight_shardings(model: Decoder, mesh: Mesh, head_axis: str | None = "model") -> Any:
-    """A tree like `model`, which may be abstract, of tensor-parallel shardings.
+    """A tree like `model`, which may be abstract, of tensor-parallel shardings."""
 
-    Attention is split by KV head, as the cache is, and each expert by its width. What does not
-    divide evenly is replicated.
+    def sharding(path: jax.tree_util.KeyPath, weight: Any) -> Any:
+        return sharding_of(model.config, weight_names(path), weight, mesh, head_axis)
+
+    return jax.tree.map_with_path(sharding, model, is_leaf=is_quantized)
+
+
+def sharding_of(
+    config: DecoderConfig, names: list[str], weight: Any, mesh: Mesh, head_axis: str | None
+) -> Any:
+    """The sharding of each array of one weight.
+
+    Attention is split by head, and each expert by its width. What does not divide evenly is
+    replicated. So are the projections of K and V where several devices hold each KV head.
     """
-
-    def sharding(path: jax.tree_util.KeyPath, weight: jax.Array) -> NamedSharding:
-        names = weight_names(path)
-        axis = _split_axis(names, weight.ndim)
-        if axis is not None and head_axis is not None:
-            units = _heads(model.config, names) or weight.shape[axis]
-            if units % mesh.shape[head_axis] == 0:
-                return NamedSharding(mesh, PartitionSpec(*[None] * axis, head_axis))
-        return NamedSharding(mesh, PartitionSpec())
-
-    return jax.tree.map_with_path(sharding, model)
+    axis = _wanted_axis(names, weight.ndim)
+    if axis is None or head_axis is None or (_heads(config, names) or 0) % mesh.shape[head_axis]:
+        axis = None
+    else:
+        axis = split_axis(weight, axis, mesh.shape[head_axis])
+    return jax.tree.map(lambda x: NamedSharding(mesh, split_spec(x, axis, head_axis)), weight)
 
 
-def _split_axis(names: list[str], rank: int) -> int | None:
+def _wanted_axis(names: list[str], rank: int) -> int | None:
     """The axis to split, if any. A matrix ends in `[outputs, inputs]`, a bias in `[outputs]`."""
     is_matrix = rank > 1 and names[-1] != "bias"
     if "input_gate" in names:  # It is too small to be worth an all-reduce.
@@ -56,6 +64,6 @@ def _heads(config: DecoderConfig, names: list[str]) -> int | None:
     if "attention" not in names:
         return None
     spec = config.layers[block_layers(config)[int(names[1])]]
-    if isinstance(spec, MultiHeadLayer):
+    if isinstance(spec, MultiHeadLayer) and names[-2] in ("k_proj", "v_proj"):
         return spec.num_kv_heads
-    return config.num_heads if isinstance(spec, LatentAttention) else None
+    return None if isinstance(spec, RecurrentState) else config.num_heads

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxkv import Cache, Step
 from jaxkv._xla.loops import fori_loop
-from jaxkv._xla.products import OneOf
 from jaxkv.models.parts.grouped import GroupedLinear
 from jaxkv.nnx.linear import Linear
 from jaxkv.nnx.mixer import TokenMixer
+from jaxkv.products.weights import OneOf, is_quantized
 
 AnyBlock = Callable[..., tuple[Any, jax.Array]]  # A pytree, called as (cache, step, layer, x).
 Stream = tuple[Cache, jax.Array]
@@ -115,7 +115,11 @@ def _select(index: jax.Array, blocks: Sequence[AnyBlock]) -> AnyBlock:
         if not is_product(parts[0]):
             return jnp.stack(parts)[index]
         rank = parts[0].weight.ndim
-        return jax.tree.map(lambda *w: OneOf(index, w) if w[0].ndim == rank else select(*w), *parts)
+        return jax.tree.map(
+            lambda *w: OneOf(index, w) if w[0].ndim == rank else select(*w),
+            *parts,
+            is_leaf=is_quantized,
+        )
 
     return jax.tree.map(select, *blocks, is_leaf=is_product)
 

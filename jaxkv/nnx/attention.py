@@ -39,6 +39,9 @@ class Attention(TokenMixer):
       shares_kv: Whether it has no K and V, and reads another layer's. With a cache, call it with
         that layer's number. Without one, hand that layer's `project_kv` to `attend_over`.
       gated: Whether a sigmoid of the input multiplies the heads' output, as in Qwen3.5.
+      head_gates: In place of that: whether each head has one such gate, as in LFM3.
+      query_growth: `(beta, span)` multiplies q by `1 + beta * log(1 + position // span)`, as in
+        Ministral 3, so that a long context does not flatten attention.
       scale: Multiplies the scores. The default is `head_dim ** -0.5`.
       soft_cap: Bounds the scaled scores to `soft_cap * tanh(scores / soft_cap)`.
       sinks: Whether each head has a learned sink, in the attribute `sinks`. They start at 0.
@@ -67,6 +70,8 @@ class Attention(TokenMixer):
         k_as_v: bool = False,
         shares_kv: bool = False,
         gated: bool = False,
+        head_gates: bool = False,
+        query_growth: tuple[float, int] | None = None,
         norm_eps: float = 1e-6,
         scale: float | None = None,
         soft_cap: float | None = None,
@@ -89,6 +94,10 @@ class Attention(TokenMixer):
         self.soft_cap = None if soft_cap is None else positive_number("soft_cap", soft_cap)
         self.sinks = nnx.Param(jnp.zeros(num_heads, jnp.float32)) if sinks else None
         self.alibi, self.joint_qk_norm = bool(alibi), bool(joint_qk_norm)
+        self.query_growth = query_growth and (
+            positive_number("query_growth's beta", query_growth[0]),
+            whole_number("query_growth's span", query_growth[1]),
+        )
 
         def heads(count: int) -> Linear:
             return Linear(features, count * head_dim, bias=qkv_bias, dtype=dtype, rngs=rngs)
@@ -104,7 +113,10 @@ class Attention(TokenMixer):
         self.q_norm = norm(q_span) if qk_norm else None
         self.k_norm = norm(k_span) if qk_norm and not shares_kv else None
         self.v_norm = norm(1, use_scale=False) if v_norm and not shares_kv else None
-        self.gate_proj = heads(num_heads) if gated else None
+        if head_gates:
+            self.gate_proj: Any = Linear(features, num_heads, bias=False, dtype=dtype, rngs=rngs)
+        else:
+            self.gate_proj = heads(num_heads) if gated else None
 
     def project_kv(self, x: jax.Array, positions: ArrayLike | None = None) -> KeysAndValues:
         """K and V of `x[..., T, features]`, for layers that share them. See `forward`."""
@@ -150,7 +162,12 @@ class Attention(TokenMixer):
         return (q, None, None) if self.k_proj is None else (q, *self.project_kv(x, positions))
 
     def _project_q(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        return self._finish_heads(self._split(self.q_proj(x)), self.q_norm, positions)
+        q = self._finish_heads(self._split(self.q_proj(x)), self.q_norm, positions)
+        if self.query_growth is None:
+            return q
+        beta, span = self.query_growth
+        growth = 1 + beta * jnp.log1p((positions // span).astype(jnp.float32))
+        return q * growth[..., None, None].astype(q.dtype)
 
     def _split(self, projected: jax.Array) -> jax.Array:
         return projected.reshape(*projected.shape[:-1], -1, self.spec.head_dim)
@@ -164,7 +181,8 @@ class Attention(TokenMixer):
     def _project_out(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """The layer's output for the input `x`, from its heads' outputs `y`."""
         if self.gate_proj is not None:
-            y = y.astype(jnp.float32) * self._split(jax.nn.sigmoid(self.gate_proj(x)))
+            gates = jax.nn.sigmoid(self.gate_proj(x))
+            y = y.astype(jnp.float32) * gates.reshape(*y.shape[:-1], -1)
         return self._merge(y)
 
     def _merge(self, y: jax.Array) -> jax.Array:

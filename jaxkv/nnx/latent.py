@@ -9,13 +9,13 @@ from jax.typing import DTypeLike
 
 import jaxkv
 from jaxkv import Cache, Step, attend
-from jaxkv._xla.products import with_weight
 from jaxkv._xla.shardings import typed_sharding
 from jaxkv.checks import positive_number, whole_number
 from jaxkv.nnx.cache_free import causal_attention
 from jaxkv.nnx.linear import Linear
 from jaxkv.nnx.mixer import TokenMixer
 from jaxkv.nnx.rope import Rope, check_rope
+from jaxkv.products.weights import dequantized, with_weight
 
 
 class LatentAttention(TokenMixer):
@@ -94,7 +94,8 @@ class LatentAttention(TokenMixer):
 
         def by_head(subscripts: str, x: jax.Array, features: slice) -> jax.Array:
             def product(weight: jax.Array) -> jax.Array:
-                part = weight.reshape(self.num_heads, -1, self.spec.latent_dim)[:, features]
+                matrix = dequantized(weight)
+                part = matrix.reshape(self.num_heads, -1, self.spec.latent_dim)[:, features]
                 return jnp.einsum(
                     subscripts, x.astype(part.dtype), part, preferred_element_type=jnp.float32
                 )

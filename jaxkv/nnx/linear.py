@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxkv._xla.products import project
+from jaxkv.products.dense import project
 
 
 class Linear(nnx.Module):

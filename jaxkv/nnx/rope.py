@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkv.checks import positive_number
+from jaxkv.checks import positive_number, set_whole_numbers
 
 _BLENDS = "llama3", "yarn", "yarn_untruncated"
 
@@ -27,6 +27,9 @@ class Rope:
       head_fraction: Partial RoPE: this first part of a head is rotated, as if it were a whole head.
       pair_fraction: Proportional RoPE: of the whole head's pairs, only this fastest part turns.
       interleaved: Whether feature 2i is paired with 2i + 1 instead.
+      pair_factors: LongRoPE: how many times each pair's wavelength is stretched, beside `factor`.
+      max_positions: The longest sequence that it is right for, if it is wrong for longer ones. A
+        `Decoder` refuses those.
     """
 
     theta: float = 10_000.0
@@ -38,6 +41,8 @@ class Rope:
     head_fraction: float = 1.0
     pair_fraction: float = 1.0
     interleaved: bool = False
+    pair_factors: tuple[float, ...] | None = None
+    max_positions: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("theta", "factor", "amplitude", "head_fraction", "pair_fraction"):
@@ -51,6 +56,11 @@ class Rope:
             if len(ramp) != 2 or ramp[0] > ramp[1] or (ramp[0] == ramp[1] and not may_be_step):
                 raise ValueError(f"ramp must be (short, long) with short < long, got {self.ramp}")
             object.__setattr__(self, "ramp", ramp)
+        if self.pair_factors is not None:
+            factors = tuple(positive_number("pair_factors", each) for each in self.pair_factors)
+            object.__setattr__(self, "pair_factors", factors)
+        if self.max_positions is not None:
+            set_whole_numbers(self, max_positions=1)
         if self.blend not in _BLENDS:
             raise ValueError(f"blend must be one of {', '.join(_BLENDS)}, got {self.blend!r}")
         if self.blend != "llama3" and (self.ramp is None or self.theta <= 1):
@@ -81,6 +91,7 @@ class Rope:
         frequencies = self.theta ** -(np.arange(0, width, 2) / width)
         stretched = self._find_stretch(frequencies)
         frequencies *= 1 - stretched + stretched / self.factor
+        frequencies /= self.pair_factors or 1
         frequencies[int(self.pair_fraction * width // 2) :] = 0
         return frequencies.astype(np.float32)
 
@@ -107,6 +118,14 @@ def check_rope(rope: Rope | None, name: str, width: int) -> None:
     if rope is not None and (rotated := _rotated_width(rope, width)) % 2:
         what = name if rotated == width else f"the rotated part of {name}"
         raise ValueError(f"{what} must be even for rotary embeddings, got {rotated}")
+    if (
+        rope is not None
+        and rope.pair_factors is not None
+        and len(rope.pair_factors) != rotated // 2
+    ):
+        raise ValueError(
+            f"RoPE must have a factor for each of {rotated // 2} pairs, got {len(rope.pair_factors)}"
+        )
     if rope is not None and width and not rotated:
         raise ValueError(f"the rotated part of {name} must not be empty, got {rope}")
 

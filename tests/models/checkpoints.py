@@ -19,8 +19,12 @@ FIXTURES = Path(__file__).parent / "fixtures"
 TEXT_MODELS = [
     *("llama3", "llama_linear", "mistral", "smollm3", "olmo3", "gemma2", "gemma3", "gemma4"),
     *("qwen2", "qwen3", "qwen3_moe", "qwen3_5", "lfm2", "gpt_oss", "deepseek_v3", "gpt2"),
+    *("qwen3_5_moe", "gemma4_moe", "lfm3", "phi3", "granite", "ministral3"),
 ]
-MULTIMODAL_MODELS = ["gemma3_vision", "gemma4_vision", "qwen3_5_vision"]
+MULTIMODAL_MODELS = [
+    *("gemma3_vision", "gemma4_vision", "gemma4_unified", "ministral3_vision"),
+    *("qwen3_5_vision", "qwen3_5_moe_vision", "qwen3_vl", "qwen3_vl_moe"),
+]
 
 
 @functools.cache

@@ -95,6 +95,28 @@ DEEPSEEK = EXPERTS | {
     "v_head_dim": 5,
     "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
 }
+QWEN3_VL = {"rope_parameters": {"rope_theta": 20.0, "mrope_section": [2, 1, 1]}}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 10}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+LFM3 = NO_TOKENS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", *MIXED],
+    "sliding_window": 6,
+    "conv_L_cache": 4,
+    "norm_eps": 1e-2,
+}
+PHI3 = NO_TOKENS | {  # The 24 tokens that are compared take the table for short sequences.
+    "hidden_size": 32,
+    "sliding_window": 6,
+    "original_max_position_embeddings": 24,
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": {"type": "longrope", "short_factor": [1, 2, 3], "long_factor": [2, 5, 9]},
+}
+GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.4}
+MINISTRAL3 = {
+    "rope_parameters": YARN | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3},
+    "max_position_embeddings": 32,
+}
 
 # name: (model_type, the files' dtype, fields)
 CHECKPOINTS = {
@@ -157,6 +179,21 @@ CHECKPOINTS = {
     ),
     "deepseek_v3": ("deepseek_v3", torch.bfloat16, DEEPSEEK),
     "gpt2": ("gpt2", torch.bfloat16, NO_TOKENS | {"layer_norm_epsilon": 1e-2}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", torch.bfloat16, QWEN3_5_MOE),
+    "qwen3_5_moe_vision": ("qwen3_5_moe", torch.bfloat16, QWEN3_5_MOE),
+    "qwen3_vl": ("qwen3_vl", torch.bfloat16, QWEN3_VL),
+    "qwen3_vl_moe": ("qwen3_vl_moe", torch.bfloat16, QWEN3_VL | EXPERTS | {"num_experts": 5}),
+    "gemma4_moe": (
+        "gemma4_text",
+        torch.bfloat16,
+        GEMMA4_LARGE | GEMMA4_MOE | {"moe_intermediate_size": 6},
+    ),
+    "gemma4_unified": ("gemma4_unified", torch.bfloat16, GEMMA4_LARGE),
+    "lfm3": ("lfm3", torch.bfloat16, LFM3),
+    "phi3": ("phi3", torch.bfloat16, PHI3),
+    "granite": ("granite", torch.bfloat16, GRANITE | {"attention_multiplier": 0.2}),
+    "ministral3": ("ministral3", torch.bfloat16, MINISTRAL3),
+    "ministral3_vision": ("mistral3", torch.bfloat16, MINISTRAL3 | {"model_type": "ministral3"}),
 }
 VISION = {
     "hidden_size": 4,
@@ -166,16 +203,28 @@ VISION = {
     "image_size": 4,
     "patch_size": 2,
 }
+QWEN_VISION = VISION | {
+    "depth": 1,
+    "num_heads": 1,
+    "out_hidden_size": 24,
+    "num_position_embeddings": 4,
+}
 TOWERS = {
     "gemma3": {"vision_config": VISION, "mm_tokens_per_image": 4},
     "gemma4": {
         "vision_config": VISION
         | {"num_key_value_heads": 1, "head_dim": 4, "position_embedding_size": 4},
     },
-    "qwen3_5": {
-        "vision_config": VISION
-        | {"depth": 1, "num_heads": 1, "out_hidden_size": 24, "num_position_embeddings": 4},
+    "gemma4_unified": {
+        "vision_config": {"patch_size": 2, "pooling_kernel_size": 1, "mm_posemb_size": 4}
+        | {"mm_embed_dim": 4, "output_proj_dims": 4}
     },
+    "mistral3": {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 4}},
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], {"vision_config": QWEN_VISION}),
+    **dict.fromkeys(
+        ["qwen3_vl", "qwen3_vl_moe"],
+        {"vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]}},
+    ),
 }
 
 # Terse and old-style configs. Each is stored beside what transformers makes of it.
@@ -225,7 +274,7 @@ def write_checkpoint(name, model_type, dtype, fields):
                 weight -= 4
             # Gemma 4 leaves the scores' scale to its norms. Without one, attention is so sharp that
             # transformers' own float32 is 8e-5 from its float64.
-            if model_type == "gemma4_text" and key.endswith("q_norm.weight"):
+            if model_type in ("gemma4_text", "gemma4_unified") and key.endswith("q_norm.weight"):
                 weight *= len(weight) ** -0.5
     folder = FIXTURES / name
     model.to(dtype).save_pretrained(folder, max_shard_size="20KB" if name == "llama3" else "1GB")
@@ -272,7 +321,9 @@ def write_smollm2_with_window(window=32):
 
 
 def read(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    has_towers = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    kind = "AutoModelForImageTextToText" if has_towers else "AutoModelForCausalLM"
+    return getattr(transformers, kind).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",

@@ -11,10 +11,10 @@ from flax import nnx
 from jax.test_util import check_grads
 
 import jaxkv
-from jaxkv._xla.products import project
 from jaxkv._xla.tuning import FEW_ROWS
 from jaxkv.nnx import Attention, LatentAttention, Rope, causal_attention, recurrence
 from jaxkv.nnx.alibi import alibi as alibi_of
+from jaxkv.products.dense import project
 from tests.attention.oracle import History, dense
 from tests.attention.test_options import alibi, even_keys_before
 from tests.generation import toy

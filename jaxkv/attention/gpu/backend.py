@@ -1,7 +1,6 @@
 """The backend for NVIDIA GPUs: what its kernel serves, and how a step is handed to it."""
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Sequence
 
@@ -37,14 +36,8 @@ class PallasGpu:
         if placement.platform != "gpu":
             made_for = placement.platform.upper()
             return [f"it runs on a TPU or an NVIDIA GPU, and the cache was made for a {made_for}"]
-        # Pallas tells an NVIDIA card by its name.
-        if chip.capability < (8, 0) or not chip.kind.startswith("NVIDIA"):
-            version = f" ({'.'.join(map(str, chip.capability))})" if chip.capability else ""
-            return [f"it needs NVIDIA's compute capability 8.0 or later, got {chip.kind}{version}"]
-        if not _has_triton():
-            return [f"it needs Pallas's Triton backend, which JAX {jax.__version__} lacks"]
-        if jax.__version_info__[:3] in ((0, 11, 0), (0, 11, 1)):  # They refuse most cards' names.
-            return [f"it needs JAX 0.10, or 0.11.2 or later, got {jax.__version__}"]
+        if obstacle := chip.kernel_obstacle():
+            return [obstacle]
         dims = {dim for spec in groups_of(config).specs for dim in spec.page_shape[1:]}
         if max(dims) > MAX_DIM:
             return [f"it serves heads of at most {MAX_DIM} features, got {max(dims)}"]
@@ -98,11 +91,3 @@ class PallasGpu:
         page = math.prod(self.layout(config, placement).page_shape)
         numbers = groups_of(config).size * config.num_blocks * page
         return is_quantized(config) and numbers in _READ_IN_PAIRS
-
-
-def _has_triton() -> bool:
-    """JAX has deprecated it, so a later version may not."""
-    try:
-        return hasattr(importlib.import_module("jax.experimental.pallas.triton"), "load")
-    except ImportError:
-        return False

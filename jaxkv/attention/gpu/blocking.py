@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkv._xla.tuning import KERNEL_MERGED_NUMBERS, GpuKernelSizes
+from jaxkv._xla.tuning import KERNEL_MERGED_NUMBERS, GpuKernelSizes, round_to_block
 from jaxkv.attention.plan.schedule import ChunkSchedule
 from jaxkv.attention.plan.tiling import max_pages_seen, sum_shrink
 from jaxkv.attention.storage.pages import Pages, shard_shape
@@ -80,11 +80,6 @@ class Blocking(NamedTuple):
             merged_rows=merged_rows,
             merged_pieces=min(merged // merged_rows, 32),
         )
-
-
-def round_to_block(size: int) -> int:
-    """A size that a block can have: a power of two, and at least the 16 that a product needs."""
-    return 1 << (max(size, 16) - 1).bit_length()
 
 
 def _operand_dtype(q: DTypeLike, pool: DTypeLike) -> DTypeLike:

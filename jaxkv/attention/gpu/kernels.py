@@ -4,8 +4,6 @@
 a query and a head in one KV head's group, so the group shares each read of K and V. A tile with
 more than its share of the step's keys has several pieces, as in Flash-Decoding, and `_merge_pieces`
 then joins their softmaxes in a fixed order. Any other tile writes its output directly.
-
-A GPU checks no bounds, so every index here is either clamped or masked.
 """
 
 import functools
@@ -16,18 +14,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
-from jaxkv._xla.loops import iota, varying
-from jaxkv.attention.gpu.blocking import Blocking, round_to_block
+from jaxkv._xla import triton
+from jaxkv._xla.loops import iota
+from jaxkv._xla.triton import Ref
+from jaxkv._xla.tuning import round_to_block
+from jaxkv.attention.gpu.blocking import Blocking
 from jaxkv.attention.options import LOWEST, AttentionCall, AttentionOptions
 from jaxkv.attention.plan.schedule import ChunkSchedule
 from jaxkv.attention.storage.pages import Pages, shard_shape
 from jaxkv.attention.storage.view import LayerView
 from jaxkv.layers import LatentAttention, PagedLayer
-
-# What a kernel is given is a reference, in the pytree where its caller had an array.
-Ref = Any
 
 _KEYS, _VALUES = 0, 1
 
@@ -70,7 +67,7 @@ class _QueryRows(NamedTuple):
 
     @classmethod
     def of(cls, row: jax.Array, piece: _Piece, kv_head: jax.Array, group: int) -> "_QueryRows":
-        query, member = _divmod(row, group)
+        query, member = triton.divide(row, group)
         head = kv_head * group + member
         return cls(row, query, piece.offset + query, head, query < piece.queries)
 
@@ -88,43 +85,22 @@ def attend_tiles(
     slots = 2 * blocking.extra_pieces, shape.heads, rows
     sizes = slots, slots, (*slots, shape.value_dim)
     partials = _Softmax(*(lax.empty(size, jnp.float32) for size in sizes))
-    result, partials = _launch(
+    result, partials = triton.launch(
         functools.partial(_attend_piece, blocking, call.options),
         grid=(tiles + blocking.extra_pieces, shape.heads, pl.cdiv(rows, blocking.block_m)),
         updated=(result, partials),
         read=(schedule, view, pages, call.q),
-        settings=triton.CompilerParams(num_warps=blocking.warps, num_stages=blocking.stages),
+        warps=blocking.warps,
+        stages=blocking.stages,
     )
-    return _launch(
+    return triton.launch(
         functools.partial(_merge_pieces, blocking),
         grid=(blocking.extra_pieces, shape.heads, pl.cdiv(rows, blocking.merged_rows)),
         updated=result,
         read=(schedule, view, partials),
-        settings=triton.CompilerParams(num_warps=4, num_stages=1),
+        warps=4,
+        stages=1,
     )
-
-
-def _launch(kernel: Any, grid: tuple[int, int, int], updated: Any, read: Any, settings: Any) -> Any:
-    """Runs `kernel(*place_in_grid, updated, *read)`, which changes `updated` in place."""
-    arrays, tree = jax.tree.flatten(varying(updated))
-
-    def program(_: Any, read: Any, *outputs: Ref) -> None:
-        # Programs that read the same pages get consecutive numbers, and so meet in the L2 cache.
-        rest, row_block = _divmod(pl.program_id(0), grid[2])
-        kernel(*_divmod(rest, grid[1]), row_block, jax.tree.unflatten(tree, outputs), *read)
-
-    call = pl.pallas_call(
-        program,
-        out_shape=[
-            jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=jax.typeof(x).mat)
-            for x in arrays
-        ],
-        grid=(math.prod(grid),),
-        input_output_aliases={n: n for n in range(len(arrays))},
-        compiler_params=settings,
-        name=f"jaxkv{kernel.func.__name__}",
-    )
-    return jax.tree.unflatten(tree, call(arrays, varying(read)))
 
 
 def _attend_piece(
@@ -160,9 +136,9 @@ def _attend_piece(
             (k, k_scales), (v, v_scales) = _read_tokens(
                 pages, view, piece.seq, stored, kv_head, blocking.dtype
             )
-            products = _apply_scales(_dot(q_for_keys, k.T), k_scales)
+            products = _apply_scales(triton.dot(q_for_keys, k.T), k_scales)
             if q_for_values is not None:
-                products += _apply_scales(_dot(q_for_values, v.T), v_scales)
+                products += _apply_scales(triton.dot(q_for_values, v.T), v_scales)
             key, scores = key[None, :], options.scale_and_cap(products)
             if masks:
                 visible = (first_visible <= key) & (key <= jnp.minimum(position, high - 1))
@@ -174,7 +150,7 @@ def _attend_piece(
             return _Softmax(
                 row_max,
                 correction * softmax.denominator + weights.sum(axis=1),
-                correction[:, None] * softmax.acc + _dot(shares, v),
+                correction[:, None] * softmax.acc + triton.dot(shares, v),
             )
 
         clear, softmax = jnp.int32(0), _no_keys(block_m, result)
@@ -193,7 +169,7 @@ def _attend_piece(
         @pl.when(piece.pieces > 1)
         def _() -> None:
             for ref, value in zip(partials, softmax, strict=True):
-                _store(ref, (piece.slot, kv_head, rows.row), rows.is_real, value)
+                triton.store(ref, (piece.slot, kv_head, rows.row), rows.is_real, value)
 
 
 def _merge_pieces(
@@ -218,7 +194,7 @@ def _merge_pieces(
             nth = (turn * blocking.merged_pieces + iota(blocking.merged_pieces))[:, None]
             index = piece.slot - 1 + nth, kv_head, rows.row[None, :]
             exists = (nth < piece.pieces) & rows.is_real[None, :]
-            maxima, denominators, accs = (_load(ref, index, exists) for ref in partials)
+            maxima, denominators, accs = (triton.load(ref, index, exists) for ref in partials)
             maxima = jnp.where(exists, maxima, LOWEST)
             row_max = jnp.maximum(softmax.row_max, maxima.max(axis=0))
             weights, correction = _exp(maxima - row_max[None, :]), _exp(softmax.row_max - row_max)
@@ -277,7 +253,7 @@ def _read_queries(
     def read(first: int, dim: int) -> jax.Array:
         column = iota(round_to_block(dim))[None, :]
         index = rows.token[:, None], rows.head[:, None], first + column
-        return _load(q, index, rows.is_real[:, None] & (column < dim)).astype(dtype)
+        return triton.load(q, index, rows.is_real[:, None] & (column < dim)).astype(dtype)
 
     if isinstance(spec, LatentAttention):
         return read(spec.latent_dim, spec.rope_dim), read(0, spec.latent_dim)
@@ -294,20 +270,22 @@ def _read_tokens(
 ) -> list[tuple[jax.Array, jax.Array | None]]:
     """The key part and the value part at `position[K]`, as `[K, D]`, each with its scales `[K]`."""
     size, shape = pages.config.block_size, shard_shape(view.spec, pages.placement)
-    logical_block, offset = _divmod(position, size)
+    logical_block, offset = triton.divide(position, size)
     # A row that was released after `allocate` has no blocks. Its output is thrown away.
-    page = view.first_page + jnp.maximum(_load(view.tables, (seq, view.group, logical_block)), 0)
+    page = view.first_page + jnp.maximum(
+        triton.load(view.tables, (seq, view.group, logical_block)), 0
+    )
     per_word = pages.values.dtype.itemsize // jnp.dtype(pages.config.dtype).itemsize
 
     def read(part: int, region: int, dim: int) -> tuple[jax.Array, jax.Array | None]:
         word = iota(round_to_block(dim) // per_word)[None, :]
         column = region // per_word + kv_head * (dim // per_word) + word
         inside = None if dim == round_to_block(dim) else word < dim // per_word
-        words = _load(pages.values, (page[:, None], offset[:, None], column), inside)
+        words = triton.load(pages.values, (page[:, None], offset[:, None], column), inside)
         if pages.scales is None:
             return words.astype(dtype), None
         heads = pages.scales.shape[1] // (2 * size)
-        scales = _load(pages.scales, (page, (part * heads + kv_head) * size + offset))
+        scales = triton.load(pages.scales, (page, (part * heads + kv_head) * size + offset))
         return _from_8_bits(words, pages.config.dtype).astype(dtype), scales
 
     key_width = pages.layout.key_width  # type: ignore[attr-defined]  # The layout is TokenMajor.
@@ -320,12 +298,7 @@ def _from_8_bits(words: jax.Array, dtype: Any) -> jax.Array:
     if words.dtype.itemsize == 2:
         low, high = (bits << 8 >> 8)[:, :, None], (bits >> 8)[:, :, None]
         bits = jnp.concatenate([low, high], axis=2).reshape(len(bits), -1)
-    if dtype == jnp.int8:
-        return bits.astype(jnp.float32)
-    # An A100 cannot convert float8. With its sign, exponent and mantissa moved into a float16, the
-    # number is 256 times too small, since the exponent's bias is then 15 where it was 7.
-    half = lax.bitcast_convert_type(bits << 7 & ~0x4000, jnp.float16)
-    return half.astype(jnp.float32) * 256
+    return bits.astype(jnp.float32) if dtype == jnp.int8 else triton.from_float8_bits(bits)
 
 
 def _no_keys(rows: int, result: KernelOutput) -> _Softmax:
@@ -335,37 +308,10 @@ def _no_keys(rows: int, result: KernelOutput) -> _Softmax:
 
 def _finish(result: KernelOutput, rows: _QueryRows, softmax: _Softmax, shrink: float) -> None:
     out = softmax.acc / (jnp.maximum(softmax.denominator, 1) * shrink)[:, None]
-    _store(result.out, (rows.token, rows.head), rows.is_real, out)
+    triton.store(result.out, (rows.token, rows.head), rows.is_real, out)
     if result.lse is not None:
         lse = softmax.row_max + jnp.log(softmax.denominator)
-        _store(result.lse, (rows.token, rows.head), rows.is_real, lse)
-
-
-def _load(ref: Ref, index: tuple[jax.Array, ...], mask: jax.Array | None = None) -> jax.Array:
-    """`ref[index]`, with 0 outside the mask. An axis that the index leaves out is padded."""
-    place, mask = _masked_place(ref, index, mask)
-    other = None if mask is None else jnp.zeros(mask.shape, ref.dtype)
-    return triton.load(place, mask=mask, other=other)
-
-
-def _store(ref: Ref, index: tuple[jax.Array, ...], mask: jax.Array, value: jax.Array) -> None:
-    place, inside = _masked_place(ref, index, mask)
-    triton.store(place, value.astype(ref.dtype), mask=inside)
-
-
-def _masked_place(
-    ref: Ref, index: tuple[jax.Array, ...], mask: jax.Array | None
-) -> tuple[Ref, jax.Array | None]:
-    index = tuple(jnp.broadcast_arrays(*index))
-    if len(index) < ref.ndim and mask is not None:
-        column = jnp.expand_dims(iota(round_to_block(ref.shape[-1])), range(mask.ndim))
-        index = tuple(jnp.broadcast_arrays(*(x[..., None] for x in index), column))
-        mask = mask[..., None] & (column < ref.shape[-1])
-    return ref.at[index], None if mask is None else jnp.broadcast_to(mask, index[0].shape)
-
-
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.dot(a, b, preferred_element_type=jnp.float32)
+        triton.store(result.lse, (rows.token, rows.head), rows.is_real, lse)
 
 
 def _apply_scales(by_key: jax.Array, scales: jax.Array | None) -> jax.Array:
@@ -374,11 +320,6 @@ def _apply_scales(by_key: jax.Array, scales: jax.Array | None) -> jax.Array:
 
 def _exp(x: jax.Array) -> jax.Array:
     return jnp.exp2(x * math.log2(math.e))  # A GPU has an instruction for base 2.
-
-
-def _divmod(a: jax.Array, b: int) -> tuple[jax.Array, jax.Array]:
-    """For numbers that are not negative, which spares the corrections that `//` makes."""
-    return lax.div(a, jnp.int32(b)), lax.rem(a, jnp.int32(b))
 
 
 def _ceil_div(a: jax.Array, b: jax.Array | int) -> jax.Array:

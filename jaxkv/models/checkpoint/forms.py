@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxkv.models.checkpoint.tensors import StoredTensor
+from jaxkv.models.checkpoint.tensors import Index, Tensor
 
 EXPERT = "{expert}"
 
@@ -23,9 +23,10 @@ class StoredForm:
       offset: How much greater the weight is than the tensor.
       transposed: Whether a matrix is stored as `[inputs, outputs]`.
       depthwise: Whether a `[kernel, channels]` weight is stored as `[channels, 1, kernel]`.
-      part, parts: The weight is this one of so many whose outputs one tensor holds.
-      run_length: How many of its outputs lie together in that tensor. With 1, gate and up are
-        stored as g0 u0 g1 u1. None is all of them: g0 g1 u0 u1.
+      part, shares: The weight is this one of several whose outputs one tensor holds, in these
+        proportions.
+      run_length: How many outputs of one share lie together in that tensor. With 1, gate and up
+        are stored as g0 u0 g1 u1. None is all of them: g0 g1 u0 u1.
       is_bias: Whether the outputs are the last axis.
     """
 
@@ -35,7 +36,7 @@ class StoredForm:
     transposed: bool = False
     depthwise: bool = False
     part: int = 0
-    parts: int = 1
+    shares: tuple[int, ...] = (1,)
     run_length: int | None = None
     is_bias: bool = False
 
@@ -46,47 +47,58 @@ class StoredForm:
         if self.depthwise and not self.is_bias:
             return {self.name: (shape[1], 1, shape[0])}
         sizes = list(shape)
-        if self.parts > 1:
-            sizes[self._outputs] *= self.parts
+        if len(self.shares) > 1:
+            sizes[self._outputs] = shape[self._outputs] // self.shares[self.part] * sum(self.shares)
         if self._is_swapped:
             sizes[-2:] = sizes[-1], sizes[-2]
         return {self.name: tuple(sizes)}
 
+    def sources(self, shape: Shape) -> list[tuple[str, int | None]]:
+        """For each matrix of the weight: its tensor, and its place there if that is a stack."""
+        if len(shape) < 3:
+            return [(self.name, None)]
+        return [(self._name_for(n), None if EXPERT in self.name else n) for n in range(shape[0])]
+
     def read(
-        self,
-        tensors: Mapping[str, StoredTensor],
-        shape: Shape,
-        dtype: np.dtype,
-        index: Sequence[slice],
+        self, tensors: Mapping[str, Tensor], shape: Shape, dtype: np.dtype, index: Index
     ) -> np.ndarray:
         """The part of the weight at `index`. It holds at most one other matrix in memory."""
-        stored = self.stored_shapes(shape)
-        if stored == {self.name: shape} and not self._is_swapped:
-            values = tensors[self.name].read(dtype, tuple(index))
+        if self.stored_shapes(shape) == {self.name: shape} and not self._is_swapped:
+            values = tensors[self.name].read(dtype, index)
             return values + self.offset if self.offset else values
         if len(shape) < 3:
-            return np.ascontiguousarray(self._decoded(tensors[self.name].read(dtype))[*index])
+            return np.ascontiguousarray(self.decode(tensors[self.name].read(dtype))[index])
 
-        def matrix(expert: int) -> np.ndarray:
-            if EXPERT in self.name:
-                return tensors[self._name_for(expert)].read(dtype, tuple(index[1:]))
-            one = tensors[self.name].read(dtype, np.s_[expert : expert + 1, :, :])
-            return self._decoded(one[0])[*index[1:]]
-
-        experts, *rest = (range(size)[part] for size, part in zip(shape, index, strict=True))
-        values = np.empty((len(experts), *map(len, rest)), dtype)
-        for place, expert in enumerate(experts):
-            values[place] = matrix(expert)
+        sizes = [len(range(size)[part]) for size, part in zip(shape, index, strict=True)]
+        values = np.empty(sizes, dtype)
+        for place, (name, expert) in enumerate(self.sources(shape)[index[0]]):
+            if expert is None:
+                values[place] = tensors[name].read(dtype, index[1:])
+            else:
+                values[place] = self.decode(tensors[name].read_matrix(dtype, expert))[index[1:]]
         return values
 
-    def encoded(self, parts: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    def decode(self, values: np.ndarray) -> np.ndarray:
+        """The weight, or one expert's, from all that its tensor has of it."""
+        if self.depthwise:
+            return values[:, 0].T
+        return self.own_outputs(values.mT if self._is_swapped else values)
+
+    def own_outputs(self, values: np.ndarray) -> np.ndarray:
+        """This part's outputs, from those of all parts."""
+        axis, first = values.ndim + self._outputs, sum(self.shares[: self.part])
+        runs = self._in_runs(values, sum(self.shares))
+        own = runs[*[slice(None)] * (axis + 1), first : first + self.shares[self.part]]
+        return own.reshape(*values.shape[:axis], -1, *values.shape[axis + 1 :])
+
+    def encode(self, parts: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """The tensors that store the weights with this name. The caller subtracts `offset`."""
         values, *others = parts
         if EXPERT in self.name:
             return {self._name_for(expert): matrix for expert, matrix in enumerate(values)}
         if others:
             axis = values.ndim + self._outputs
-            runs = np.stack([self._in_runs(part, 1) for part in parts], axis=axis + 1)
+            runs = np.concatenate(list(map(self._in_runs, parts, self.shares)), axis=axis + 1)
             values = runs.reshape(*values.shape[:axis], -1, *values.shape[axis + 1 :])
         if self.depthwise and not self.is_bias:
             values = values.T[:, None]
@@ -103,16 +115,8 @@ class StoredForm:
     def _name_for(self, expert: int) -> str:
         return self.name.replace(EXPERT, str(expert))
 
-    def _decoded(self, values: np.ndarray) -> np.ndarray:
-        if self.depthwise:
-            return values[:, 0].T
-        values = values.mT if self._is_swapped else values
+    def _in_runs(self, values: np.ndarray, shares: int) -> np.ndarray:
+        """Splits the axis of outputs, which holds so many shares, into `[rounds, shares, run]`."""
         axis = values.ndim + self._outputs
-        own = self._in_runs(values, self.parts)[*[slice(None)] * axis, self.part :: self.parts]
-        return own.reshape(*values.shape[:axis], -1, *values.shape[axis + 1 :])
-
-    def _in_runs(self, values: np.ndarray, parts: int) -> np.ndarray:
-        """Splits the axis of outputs, which holds so many parts, into `[runs, run]`."""
-        axis = values.ndim + self._outputs
-        run = self.run_length or values.shape[axis] // parts
-        return values.reshape(*values.shape[:axis], -1, run, *values.shape[axis + 1 :])
+        run = self.run_length or values.shape[axis] // shares
+        return values.reshape(*values.shape[:axis], -1, shares, run, *values.shape[axis + 1 :])

@@ -44,6 +44,9 @@ TOKENIZER_FILES = (
     *_SPARE_FILES,
 )
 
+VOCABULARIES = "tokenizer.json", "vocab.*", "*.model*", "tekken.json"
+CONFIGS = "config.json", "adapter_config.json"  # A model has the first, and an adapter the second.
+
 _STALL_LASTS = 60.0  # Seconds. Of a load's several fetches, only the first has to wait.
 _stalled_until: dict[str, float] = {}  # By the model's address.
 
@@ -67,7 +70,7 @@ def pin(name_or_folder: Source, revision: str | None, mesh: Mesh | None = None) 
     """
     if re.fullmatch("[0-9a-f]{40}", revision or ""):
         return revision
-    commit = fetch(name_or_folder, ["config.json"], revision).name  # As the local cache names it.
+    commit = fetch(name_or_folder, CONFIGS, revision).name  # As the local cache names it.
     if os.path.isdir(os.path.expanduser(name_or_folder)):
         return None
     return from_first_process(np.frombuffer(commit.encode(), np.uint8), mesh).tobytes().decode()

@@ -13,6 +13,8 @@ from jax.experimental import multihost_utils
 from jaxkv.models.checkpoint.hub import CheckpointError
 from jaxkv.nnx.linear import Linear
 from jaxkv.placement import lies_on_host
+from jaxkv.products.quantizing import dequantize_on_host
+from jaxkv.products.weights import Quantized, is_quantized
 
 Attributes = tuple[str, ...]  # The way from the model to one of its parts.
 
@@ -119,7 +121,7 @@ def _probed(attributes: Attributes, module: Any, inputs: int) -> tuple[np.ndarra
         is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
         return jnp.asarray(_on_host(leaf), jnp.float32) if is_float else leaf
 
-    local = jax.tree.map(widened, module)
+    local = jax.tree.map(widened, module, is_leaf=is_quantized)
 
     def answer(rows: np.ndarray) -> np.ndarray:
         with jax.default_matmul_precision("highest"):
@@ -146,6 +148,8 @@ def _probed(attributes: Attributes, module: Any, inputs: int) -> tuple[np.ndarra
 
 def _on_host(weight: Any) -> np.ndarray:
     array = weight.get_value() if isinstance(weight, nnx.Variable) else weight
+    if isinstance(array, Quantized):
+        return dequantize_on_host(jax.tree.map(_on_host, array))
     if not isinstance(array, jax.Array):
         return np.asarray(array)
     if not array.is_fully_addressable:

@@ -1,6 +1,7 @@
 """What a checkpoint calls each weight of a `Decoder`, and what else it may hold."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -10,9 +11,31 @@ from jaxkv.models.config import DecoderConfig, block_layers, has_experts
 
 # From the decoder's attributes to a tensor. The longest key that begins a weight's path counts, and
 # what is left of the path is appended. "block." stands for any block, and within one, "recurrent"
-# and "experts" stand for an `attention` and an `mlp` of that kind.
-Names = Mapping[str, str | StoredForm]
+# and "experts" stand for an `attention` and an `mlp` of that kind. Where a family's checkpoints
+# differ, an entry lists their forms, and `save` writes the first.
+Entry = str | StoredForm
+Names = Mapping[str, Entry | tuple[Entry, ...]]
 
+
+def fused_experts(module: str, transposed: bool = False) -> dict[str, StoredForm]:
+    """Stacks of all experts, with gate and up in one, as transformers holds them in memory."""
+    form = functools.partial(StoredForm, transposed=transposed)
+    return {
+        "block.experts.gate_proj.weight": form(f"{module}.gate_up_proj", part=0, shares=(1, 1)),
+        "block.experts.up_proj.weight": form(f"{module}.gate_up_proj", part=1, shares=(1, 1)),
+        "block.experts.down_proj.weight": form(f"{module}.down_proj"),
+    }
+
+
+def any_of(*tables: Mapping[str, Entry]) -> Names:
+    """Tables of the same weights as one, in which each weight may have any of its forms."""
+    return {key: tuple(table[key] for table in tables) for key in tables[0]}
+
+
+SEPARATE_EXPERTS = {
+    f"block.experts.{name}.weight": f"mlp.experts.{EXPERT}.{name}.weight"
+    for name in ("gate_proj", "up_proj", "down_proj")
+}
 LLAMA_NAMES: Names = {
     "embedding": "model.embed_tokens",
     "blocks": "model.layers",
@@ -23,16 +46,7 @@ LLAMA_NAMES: Names = {
     "block.mlp": "mlp",
     "block.mlp_norm": "post_attention_layernorm",
     "block.experts.router": "mlp.gate",
-    "block.experts.gate_proj": f"mlp.experts.{EXPERT}.gate_proj",
-    "block.experts.up_proj": f"mlp.experts.{EXPERT}.up_proj",
-    "block.experts.down_proj": f"mlp.experts.{EXPERT}.down_proj",
-}
-
-# transformers holds the experts like this in memory, and so some trainers save them like this.
-FUSED_EXPERTS: Names = {
-    "block.experts.gate_proj.weight": StoredForm("mlp.experts.gate_up_proj", part=0, parts=2),
-    "block.experts.up_proj.weight": StoredForm("mlp.experts.gate_up_proj", part=1, parts=2),
-    "block.experts.down_proj.weight": "mlp.experts.down_proj",
+    **any_of(SEPARATE_EXPERTS, fused_experts("mlp.experts")),
 }
 
 # The attributes in which one module holds another, and adds no weight to it.
@@ -45,7 +59,7 @@ _WRAPPERS = {
     "_fsdp_wrapped_module",
     "_checkpoint_wrapped_module",
     "pretrained_model",  # TRL's model with a value head.
-    "base_model",  # PEFT, like the next. An adapter's own tensors have no place, and are refused.
+    "base_model",  # PEFT, like the next.
     "base_layer",
 }
 
@@ -53,17 +67,17 @@ _WRAPPERS = {
 VISION, AUDIO = "the vision tower", "the audio tower"
 OTHER_HEAD, BUFFER = "another head", "what config.json implies"
 _UNUSED = {
-    VISION: r"(vision_tower|multi_modal_projector|visual|embed_vision)\..*",
+    VISION: r"(vision_tower|multi_modal_projector|visual|embed_vision|vision_embedder)\..*",
     AUDIO: r"(audio_tower|embed_audio)\..*",
     OTHER_HEAD: r"(v_head|value_head|reward_head|score|classifier|medusa_head|mtp)\..*",
     BUFFER: r"(.*\.)?(rotary_emb\.\w*(inv_freq|cos|sin)\w*|position_ids|causal_mask)",
 }
 
 
-def form_of(
+def forms_of(
     attributes: Sequence[str], config: DecoderConfig, names: Names, norm_offset: int
-) -> StoredForm:
-    """How the weight that the attributes lead to is stored, as in `blocks 0 mlp_norm scale`."""
+) -> list[StoredForm]:
+    """How the weight that the attributes lead to may be stored, as in `blocks 0 mlp_norm scale`."""
     path, prefix = list(attributes), ""
     if path[0] == "blocks":
         block, part = int(path[1]), path[2]
@@ -74,12 +88,16 @@ def form_of(
             part = "experts"
         path, prefix = ["block", part, *path[3:]], f"{names['blocks']}.{block}."
     length = next(n for n in range(len(path), 0, -1) if ".".join(path[:n]) in names)
-    entry = names[".".join(path[:length])]
-    if isinstance(entry, str):
-        entry = StoredForm(entry, offset=norm_offset if path[-1] == "scale" else 0)
+    entries = names[".".join(path[:length])]
     rest = ["weight" if attribute == "scale" else attribute for attribute in path[length:]]
-    name = ".".join([prefix + entry.name, *rest])
-    return dataclasses.replace(entry, name=name, is_bias=path[-1] == "bias")
+
+    def form_of(entry: Entry) -> StoredForm:
+        if isinstance(entry, str):
+            entry = StoredForm(entry, offset=norm_offset if path[-1] == "scale" else 0)
+        name = ".".join([prefix + entry.name, *rest])
+        return dataclasses.replace(entry, name=name, is_bias=path[-1] == "bias")
+
+    return list(map(form_of, entries if isinstance(entries, tuple) else [entries]))
 
 
 def unused_kind(stored: str) -> str | None:

@@ -23,12 +23,13 @@ from jaxkv.config import FLOAT_DTYPES
 from jaxkv.models import families
 from jaxkv.models.checkpoint import adapters, folders, hub, merging, names
 from jaxkv.models.checkpoint.hub import CheckpointError
-from jaxkv.models.checkpoint.loading import fetch_weights, read_config
-from jaxkv.models.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, StoredTensor, list_tensors
+from jaxkv.models.checkpoint.loading import fetch_weights, read_config, read_tensors
+from jaxkv.models.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, Tensor
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.decoder import Decoder, abstract_decoder, summary
 
 Tensors = Iterator[tuple[str, np.ndarray]]
+Files = dict[str, Path]  # By their names in the new folder.
 
 _SHARD_BYTES = 2**30  # The safetensors package needs all of a file's tensors in memory at once.
 _WEIGHT_FILES = SINGLE_FILE, INDEX_FILE, "model-*-of-*.safetensors"
@@ -48,8 +49,9 @@ def save(
     dtype: DTypeLike | None = None,
     revision: str | None = None,
 ) -> None:
-    """Writes a folder that transformers and `load` read to the same logits. Adapters are merged.
+    """Writes a folder that transformers and `load` read to the same logits.
 
+    Adapters are merged, and quantised weights are written as the floats that they stand for.
     A checkpoint that is already in the folder is replaced once the new one is whole. Where the
     model spans several processes, all must call this, and the first one writes.
 
@@ -72,9 +74,10 @@ def save(
     if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
         raise TypeError("the model's weights have no values: save a real model, outside jit")
     target = Path(folder).expanduser()
-    revision = hub.pin(like, revision)
-    source = hub.fetch(like, ["config.json", INDEX_FILE, *_COPIED_FILES], revision)
-    config, family = read_config(source)
+    origin = adapters.Origin.of(like, revision)
+    source = origin.base.fetch(["config.json", INDEX_FILE, *_COPIED_FILES])
+    config, family = read_config(source, model.config.max_positions)
+    copied = _copied_files(origin, source)
     config = dataclasses.replace(config, tie_embeddings=model.head is None)
     _check_match(model.config, config, like)
     # In 16 bits, the weights that every decoder keeps in float32 stand out.
@@ -86,7 +89,7 @@ def save(
 
     multimodal = families.MULTIMODAL.get(fields["model_type"])
     if multimodal:
-        source = fetch_weights(like, source, revision, progress=True)
+        source = fetch_weights(origin.base, source, progress=True)
     carried = _carried(source, target, multimodal, family.redundant(config))
 
     def tensors() -> Tensors:
@@ -96,9 +99,16 @@ def save(
             yield name, tensor.as_stored()
 
     if all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
-        _write(target, source, fields, tensors())
+        _write(target, copied, fields, tensors())
     else:
-        _write_together(target, source, fields, tensors())
+        _write_together(target, copied, fields, tensors())
+
+
+def _copied_files(origin: adapters.Origin, base: Path) -> Files:
+    others = set(_COPIED_FILES) - set(hub.TOKENIZER_FILES)
+    tokenizer = origin.of_tokenizer.fetch(hub.TOKENIZER_FILES) if origin.adapter else base
+    places = (base, list(others)), (tokenizer, list(hub.TOKENIZER_FILES))
+    return {name: place / name for place, files in places for name in hub.matching(place, files)}
 
 
 def _check_match(actual: DecoderConfig, stated: DecoderConfig, like: hub.Source) -> None:
@@ -119,10 +129,11 @@ def _check_match(actual: DecoderConfig, stated: DecoderConfig, like: hub.Source)
 
 
 def _restated(stated: dict[str, Any], is_tied: bool, dtype: np.dtype) -> dict[str, Any]:
-    """config.json for what is written, which has no wrapper and no code of its own."""
+    """config.json for what is written, which is plain, with no wrapper and no code of its own."""
 
     def section(fields: dict[str, Any]) -> dict[str, Any]:
-        kept = {k: v for k, v in fields.items() if k not in ("auto_map", "_name_or_path")}
+        dropped = "auto_map", "_name_or_path", *families.QUANTIZATION_FIELDS
+        kept = {name: value for name, value in fields.items() if name not in dropped}
         # Before version 4.56, transformers knew the second name alone.
         return kept | {
             "tie_word_embeddings": is_tied,
@@ -138,13 +149,13 @@ def _restated(stated: dict[str, Any], is_tied: bool, dtype: np.dtype) -> dict[st
 
 def _carried(
     source: Path, target: Path, multimodal: families.Multimodal | None, redundant: str
-) -> dict[str, StoredTensor]:
+) -> dict[str, Tensor]:
     """The tensors of `like` that `load` skipped and that the new checkpoint keeps, by new name."""
     is_only_copy = (
         target.exists() and target.samefile(source) and hub.matching(source, _WEIGHT_FILES)
     )
     carried = {}
-    for stored, tensor in list_tensors(source).items() if multimodal or is_only_copy else ():
+    for stored, tensor in read_tensors(source).items() if multimodal or is_only_copy else ():
         name, kind = names.unwrapped(stored), names.unused_kind(stored)
         if kind in (names.VISION, names.AUDIO):
             carried[multimodal.towers + name if multimodal else name] = tensor
@@ -163,7 +174,7 @@ def _stored_weights(
     for part in parts:
         is_float32 = jax.tree.leaves(part.plain)[0].dtype == np.float32
         for attributes, values in merging.weights_of(part):
-            form = names.form_of(attributes, config, table, family.norm_offset)
+            form = names.forms_of(attributes, config, table, family.norm_offset)[0]
             with np.errstate(over="ignore"):
                 if is_float32:
                     stored = _narrowed_if_exact(values, form.offset, dtype)
@@ -175,8 +186,8 @@ def _stored_weights(
                 nonfinite.append(form.name)
             fused = waiting.setdefault(form.name, {})
             fused[form.part] = stored
-            if len(fused) == form.parts:
-                yield from form.encoded([fused.pop(n) for n in range(form.parts)]).items()
+            if len(fused) == len(form.shares):
+                yield from form.encode([fused.pop(n) for n in sorted(fused)]).items()
     if nonfinite:
         message = (
             f"saving NaN or infinite weights in {len(nonfinite)} tensors, first {nonfinite[0]}"
@@ -195,27 +206,26 @@ def _is_finite(values: np.ndarray) -> bool:
     return all(np.isfinite(rows).all() for rows in np.array_split(values, 16))
 
 
-def _write(target: Path, source: Path, fields: dict[str, Any], tensors: Tensors) -> None:
-    copied = hub.matching(source, _COPIED_FILES)
+def _write(target: Path, copied: Files, fields: dict[str, Any], tensors: Tensors) -> None:
     # transformers would apply an old adapter, and mix an old tokenizer's files with the new one's.
     misleading = (*adapters.FILES, *(_COPIED_FILES if copied else ()))
     try:
         with folders.replacing(target, _WEIGHT_FILES, misleading) as draft:
             _write_json(draft / "config.json", fields)
-            for name in copied:
+            for name, path in copied.items():
                 (draft / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(source / name, draft / name)
+                shutil.copyfile(path, draft / name)
             _write_shards(draft, tensors)
     except (OSError, safetensors.SafetensorError) as error:
         raise OSError(f"cannot save the model to {target}: {error}") from error
 
 
-def _write_together(target: Path, source: Path, fields: dict[str, Any], tensors: Tensors) -> None:
+def _write_together(target: Path, copied: Files, fields: dict[str, Any], tensors: Tensors) -> None:
     """Every process helps to gather every tensor, even after the one that writes has failed."""
     written = False
     try:
         if jax.process_index() == 0:
-            _write(target, source, fields, tensors)
+            _write(target, copied, fields, tensors)
             written = True
     finally:
         collections.deque(tensors, maxlen=0)

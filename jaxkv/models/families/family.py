@@ -64,6 +64,7 @@ def like_llama(
     window_rope = read_rope(fields, SLIDING, may_be_partial) if any(slides) else rope
     return {
         **sizes(fields),
+        "max_positions": rope.max_positions or fields.count("max_position_embeddings"),
         "mlp_size": fields.count("intermediate_size"),
         "layers": layers,
         "rope": rope,

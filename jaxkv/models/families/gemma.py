@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Sequence
 
 from jaxkv.layers import LayerSpec
-from jaxkv.models.checkpoint.names import Names
+from jaxkv.models.checkpoint.names import Names, fused_experts
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.families.family import Family, Options, layers_of, like_llama
-from jaxkv.models.families.fields import Fields
+from jaxkv.models.families.fields import MAX_EXPERTS, Fields
 from jaxkv.models.families.rope import FULL, SLIDING
 from jaxkv.models.parts.attention import AttentionConfig
+from jaxkv.models.parts.experts import ExpertsConfig
+from jaxkv.models.parts.routing import SoftmaxRouting
 
 _NAMES: Names = {
     "block.attention_post_norm": "post_attention_layernorm",
@@ -23,6 +25,15 @@ _NAMES: Names = {
     "block_inputs.embedding": "model.embed_tokens_per_layer",
     "block_inputs.proj": "model.per_layer_model_projection",
     "block_inputs.norm": "model.per_layer_projection_norm",
+    **fused_experts("experts"),
+    "block.experts.shared": "mlp",
+    "block.experts.router": "router.proj",
+    "block.experts.router_norm.scale": "router.scale",
+    "block.experts.expert_scales": "router.per_expert_scale",
+    "block.experts.routed_norm": "pre_feedforward_layernorm_2",
+    "block.experts.routed_post_norm": "post_feedforward_layernorm_2",
+    "block.experts.shared_norm": "pre_feedforward_layernorm",
+    "block.experts.shared_post_norm": "post_feedforward_layernorm_1",
 }
 
 
@@ -51,7 +62,6 @@ def _gemma3(fields: Fields) -> Options:
 
 
 def _gemma4(fields: Fields) -> Options:
-    fields.refuse("enable_moe_block", "Gemma 4's experts are not implemented")
     specs, types = _gemma4_layers(fields), fields["layer_types"]
     own = len(specs) - fields.count("num_kv_shared_layers", 0, least=0)
     last_of_type = {kind: layer for layer, kind in enumerate(types[: max(own, 0)])}
@@ -74,7 +84,21 @@ def _gemma4(fields: Fields) -> Options:
         "sharing_mlp_size": 2 * fields.count("intermediate_size") if is_wider else None,
         "block_input_size": input_size,
         "block_scales": True,
+        "experts": _gemma4_experts(fields, is_wider) if fields.flag("enable_moe_block") else None,
     }
+
+
+def _gemma4_experts(fields: Fields, is_wider: bool) -> ExpertsConfig:
+    if is_wider:
+        raise ValueError("use_double_wide_mlp is not supported beside enable_moe_block")
+    return ExpertsConfig(
+        num_experts=fields.count("num_experts", most=MAX_EXPERTS),
+        top_k=fields.count("top_k_experts"),
+        width=fields.count("moe_intermediate_size"),
+        routing=SoftmaxRouting(),
+        shared_width=fields.count("intermediate_size"),
+        own_norms=True,
+    )
 
 
 def _gemma4_layers(fields: Fields) -> list[LayerSpec]:
@@ -118,4 +142,9 @@ GEMMA4 = Family(
     redundant=_gemma4_redundant,
     ignored=("mlp_bias",),
     respell=_rope_by_layer_type,
+)
+GEMMA4_UNIFIED = dataclasses.replace(
+    GEMMA4,
+    stem="Gemma4Unified",
+    ignored=("mlp_bias", "enable_moe_block", "hidden_size_per_layer_input"),
 )

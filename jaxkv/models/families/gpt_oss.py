@@ -13,7 +13,7 @@ from jaxkv.models.parts.routing import SoftmaxRouting
 _SWIGLU_ALPHA = 1.702  # Older versions of transformers have no field for this, or for the limit.
 _SWIGLU_LIMIT = 7.0
 
-_alternating = functools.partial(StoredForm, transposed=True, parts=2, run_length=1)
+_alternating = functools.partial(StoredForm, transposed=True, shares=(1, 1), run_length=1)
 _NAMES: Names = {
     "block.experts.router": "mlp.router",
     "block.experts.gate_proj.weight": _alternating("mlp.experts.gate_up_proj", part=0),

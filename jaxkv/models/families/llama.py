@@ -1,8 +1,8 @@
-"""Llama, and the families that differ from it in windows, RoPE and norms alone."""
+"""Llama, and the families that differ from it only in windows, RoPE, norms and scales."""
 
 from jaxkv.models.families.family import Family, Options, layers_of, like_llama
 from jaxkv.models.families.fields import Fields
-from jaxkv.models.families.rope import FULL, SLIDING
+from jaxkv.models.families.rope import FULL, SLIDING, parameters_of
 from jaxkv.models.parts.attention import AttentionConfig
 
 
@@ -12,6 +12,23 @@ def _llama(fields: Fields) -> Options:
 
 def _mistral(fields: Fields) -> Options:
     return like_llama(fields, layers_of(fields, default=SLIDING))
+
+
+def _ministral3(fields: Fields) -> Options:
+    rope = parameters_of(fields, FULL)
+    if not rope.get("llama_4_scaling_beta"):
+        return _mistral(fields)
+    growth = rope.number("llama_4_scaling_beta"), rope.count("original_max_position_embeddings")
+    return _mistral(fields) | {"attention": AttentionConfig(query_growth=growth)}
+
+
+def _granite(fields: Fields) -> Options:
+    return _llama(fields) | {
+        "embedding_scale": fields.number("embedding_multiplier"),
+        "attention_scale": fields.number("attention_multiplier"),
+        "residual_scale": fields.number("residual_multiplier"),
+        "logit_scale": 1 / fields.number("logits_scaling"),
+    }
 
 
 def _smollm3(fields: Fields) -> Options:
@@ -46,6 +63,10 @@ def _scale_full_layers_alone(stated: Fields) -> Fields:
 
 LLAMA = Family("Llama", _llama)
 MISTRAL = Family("Mistral", _mistral)
+MINISTRAL3 = Family(
+    "Ministral3", _ministral3, ignored=("attention_bias", "mlp_bias", "layer_types")
+)
+GRANITE = Family("Granite", _granite, ignored=("layer_types",))
 SMOLLM3 = Family("SmolLM3", _smollm3)
 OLMO3 = Family(
     "Olmo3",

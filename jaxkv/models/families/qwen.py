@@ -1,10 +1,11 @@
-"""Qwen2, Qwen3 with and without experts, and Qwen3.5."""
+"""Qwen2, and Qwen3, Qwen3-VL and Qwen3.5 with and without experts."""
 
+import dataclasses
 import functools
 
 from jaxkv.layers import MultiHeadLayer
 from jaxkv.models.checkpoint.forms import StoredForm
-from jaxkv.models.checkpoint.names import Names
+from jaxkv.models.checkpoint.names import SEPARATE_EXPERTS, Names, any_of, fused_experts
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.families.family import Family, Options, activation_of, layers_of, like_llama
 from jaxkv.models.families.fields import MAX_EXPERTS, Fields
@@ -34,13 +35,29 @@ def _qwen3_moe(fields: Fields) -> Options:
     period, dense = fields.count("decoder_sparse_step"), fields.items_of("mlp_only_layers")
     blocks = range(fields.count("num_hidden_layers"))
     experts = ExpertsConfig(
-        num_experts=fields.count("num_experts", most=MAX_EXPERTS),
-        top_k=fields.count("num_experts_per_tok"),
-        width=fields.count("moe_intermediate_size"),
+        **_expert_sizes(fields),
         routing=SoftmaxRouting(normalize=fields.flag("norm_topk_prob")),
         dense_blocks=tuple(block for block in blocks if block in dense or (block + 1) % period),
     )
     return _qwen3(fields) | {"experts": experts}
+
+
+def _expert_sizes(fields: Fields) -> Options:
+    return {
+        "num_experts": fields.count("num_experts", most=MAX_EXPERTS),
+        "top_k": fields.count("num_experts_per_tok"),
+        "width": fields.count("moe_intermediate_size"),
+    }
+
+
+def _qwen3_5_moe(fields: Fields) -> Options:
+    experts = ExpertsConfig(
+        **_expert_sizes(fields),
+        routing=SoftmaxRouting(),
+        shared_width=fields.count("shared_expert_intermediate_size"),
+        gates_shared=True,
+    )
+    return _qwen3_5(Fields(fields, intermediate_size=experts.width)) | {"experts": experts}
 
 
 def _qwen3_5(fields: Fields) -> Options:
@@ -66,7 +83,9 @@ def _qwen3_5(fields: Fields) -> Options:
 
 def _qwen3_5_names(config: DecoderConfig) -> Names:
     head_dim = next((s.head_dim for s in config.layers if isinstance(s, MultiHeadLayer)), None)
-    q_and_gate = functools.partial(StoredForm, "self_attn.q_proj", parts=2, run_length=head_dim)
+    q_and_gate = functools.partial(
+        StoredForm, "self_attn.q_proj", shares=(1, 1), run_length=head_dim
+    )
     return {
         "block.attention.q_proj": q_and_gate(part=0),
         "block.attention.gate_proj": q_and_gate(part=1),
@@ -80,6 +99,8 @@ def _qwen3_5_names(config: DecoderConfig) -> Names:
         "block.recurrent.dt_bias": "linear_attn.dt_bias",
         # Unlike the other norms, this one is stored as it is.
         "block.recurrent.out_norm": StoredForm("linear_attn.norm", offset=0),
+        "block.experts.shared": "mlp.shared_expert",
+        "block.experts.shared_gate": "mlp.shared_expert_gate",
     }
 
 
@@ -87,3 +108,19 @@ QWEN2 = Family("Qwen2", _qwen2)
 QWEN3 = Family("Qwen3", _qwen3)
 QWEN3_MOE = Family("Qwen3Moe", _qwen3_moe, ignored=("mlp_bias", "layer_types"))
 QWEN3_5 = Family("Qwen3_5", _qwen3_5, _qwen3_5_names, norm_offset=1, ignored=("mlp_bias",))
+QWEN3_5_MOE = dataclasses.replace(QWEN3_5, stem="Qwen3_5Moe", parts=_qwen3_5_moe)
+
+# Their RoPE too has three axes for images, and is plain for text.
+_NOT_IN_VL = "mlp_bias", "layer_types", "use_sliding_window"
+QWEN3_VL = Family("Qwen3VL", _qwen3, ignored=_NOT_IN_VL)
+QWEN3_VL_MOE = Family(
+    "Qwen3VLMoe",
+    lambda fields: _qwen3_moe(Fields(fields, norm_topk_prob=True)),
+    # The published stacks are transposed. transformers tells by their shapes, and so do we.
+    lambda config: any_of(
+        fused_experts("mlp.experts"),
+        fused_experts("mlp.experts", transposed=True),
+        SEPARATE_EXPERTS,
+    ),
+    ignored=_NOT_IN_VL,
+)

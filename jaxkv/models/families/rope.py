@@ -6,6 +6,7 @@ from jaxkv.models.families.fields import Fields
 from jaxkv.nnx.rope import Rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+MAX_SEQ_LEN = "jaxkv_max_seq_len"  # Under this name the fields carry what `load` was given.
 
 
 def respelled(stated: Fields) -> Fields:
@@ -72,12 +73,24 @@ def read_rope(fields: Fields, layer_type: str, may_be_partial: bool = False) -> 
                 amplitude=stated.number("attention_factor", _yarn_amplitude(stated, factor)),
                 head_fraction=share,
             )
-        case "dynamic" | "longrope":
+        case "longrope":
+            original = int(ramp((1, 1))[0])
+            factor = stated.number("factor", fields.count("max_position_embeddings") / original)
+            amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+            is_long = (fields.get(MAX_SEQ_LEN) or 0) > original
+            return Rope(
+                theta,
+                amplitude=stated.number("attention_factor", amplitude),
+                head_fraction=share,
+                pair_factors=tuple(stated.items_of("long_factor" if is_long else "short_factor")),
+                max_positions=None if is_long else original,
+            )
+        case "dynamic":
             raise ValueError(
                 f"the RoPE type {kind!r} depends on the total length, so cached keys would be wrong"
             )
     raise ValueError(
-        f"the RoPE type must be default, linear, llama3, yarn or proportional, got {kind!r}"
+        f"the RoPE type must be default, linear, llama3, yarn, longrope or proportional, got {kind!r}"
     )
 
 

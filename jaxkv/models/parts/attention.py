@@ -12,3 +12,5 @@ class AttentionConfig:
     joint_qk_norm: bool = False
     v_norm: bool = False
     k_as_v: bool = False
+    head_gates: bool = False
+    query_growth: tuple[float, int] | None = None

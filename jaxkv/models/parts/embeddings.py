@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxkv._xla.shardings import typed_sharding
 from jaxkv.models.parts.mlp import ACTIVATIONS
 from jaxkv.nnx.linear import Linear
+from jaxkv.products.weights import Quantized
 
 
 def build_table(rows: int, features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:
@@ -19,10 +20,14 @@ def build_table(rows: int, features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> L
 
 def look_up(table: Linear, index: jax.Array) -> jax.Array:
     """The table's rows in float32, and NaN for an index that it does not have."""
-    weight = table.weight[...]
-    sharding = typed_sharding(weight, *jax.typeof(index).sharding.spec)
-    rows = weight.at[index].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
-    return rows.astype(jnp.float32)
+    weight, spec = table.weight.get_value(), jax.typeof(index).sharding.spec
+
+    def take(array: jax.Array) -> jax.Array:
+        return array.at[index].get(mode="clip", out_sharding=typed_sharding(array, *spec))
+
+    rows = jax.tree.map(take, weight)
+    rows = rows.dequantize() if isinstance(rows, Quantized) else rows.astype(jnp.float32)
+    return jnp.where(((index >= 0) & (index < weight.shape[0]))[..., None], rows, jnp.nan)
 
 
 class BlockInputs(nnx.Module):

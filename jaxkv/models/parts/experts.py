@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jaxkv._xla.shardings import shard_like
 from jaxkv.checks import positive_number, set_whole_numbers, whole_number
 from jaxkv.models.parts.grouped import GroupedLinear
 from jaxkv.models.parts.mlp import ACTIVATIONS, MLP
-from jaxkv.models.parts.routing import Routing, SigmoidRouting
+from jaxkv.models.parts.routing import Routing, SigmoidRouting, take
 from jaxkv.nnx.linear import Linear
 from jaxkv.placement import replicated
+from jaxkv.products import ragged
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ class ExpertsConfig:
       shared_width: That of one more MLP, which every token goes through, or 0 for none.
       clamped_swiglu: gpt-oss's `(alpha, limit)`, whose gate then replaces the activation.
       dense_blocks: The numbers of the blocks that have a plain MLP instead.
+      gates_shared: Whether a sigmoid of the input multiplies the shared MLP's output.
+      own_norms: Whether it has Gemma 4's norms and scales, in place of the block's norm before it.
     """
 
     num_experts: int
@@ -40,6 +44,8 @@ class ExpertsConfig:
     shared_width: int = 0
     clamped_swiglu: tuple[float, float] | None = None
     dense_blocks: tuple[int, ...] = ()
+    gates_shared: bool = False
+    own_norms: bool = False
 
     def __post_init__(self) -> None:
         settle = functools.partial(object.__setattr__, self)
@@ -53,6 +59,9 @@ class ExpertsConfig:
             raise TypeError(
                 f"routing must be a SoftmaxRouting or a SigmoidRouting, got {self.routing!r}"
             )
+
+        if (self.gates_shared or self.own_norms) and not self.shared_width:
+            raise ValueError("gates_shared and own_norms need a shared_width, got 0")
 
         eligible = self.num_experts
         if isinstance(self.routing, SigmoidRouting):
@@ -68,11 +77,11 @@ class ExpertsConfig:
                 f"got {self.top_k}"
             )
 
-    def build(
-        self, features: int, *, activation: str, dtype: DTypeLike, rngs: nnx.Rngs
-    ) -> "MixtureOfExperts":
+    def build(self, features: int, *, norm_eps: float = 1e-6, **options: Any) -> "MixtureOfExperts":
         """The layer, with random weights."""
-        return MixtureOfExperts(self, features, activation=activation, dtype=dtype, rngs=rngs)
+        if self.own_norms:
+            return NormedExperts(self, features, norm_eps=norm_eps, **options)
+        return MixtureOfExperts(self, features, **options)
 
 
 class MixtureOfExperts(nnx.Module):
@@ -100,11 +109,14 @@ class MixtureOfExperts(nnx.Module):
         )
         self.gate_proj = linear(features, config.width)
         self.up_proj = linear(features, config.width)
-        self.down_proj = linear(config.width, features)
+        self.down_proj = linear(config.width, features, split=ragged.INPUTS)
         self.shared = (
             MLP(features, config.shared_width, activation=activation, dtype=dtype, rngs=rngs)
             if config.shared_width
             else None
+        )
+        self.shared_gate = (
+            Linear(features, 1, bias=False, dtype=dtype, rngs=rngs) if config.gates_shared else None
         )
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
@@ -115,11 +127,16 @@ class MixtureOfExperts(nnx.Module):
         x = jnp.where(mask[..., None], x, 0)
         # Sorting by expert mixes the tokens of all rows.
         y = self._run_experts(replicated(x).reshape(-1, x.shape[-1]), replicated(mask).reshape(-1))
-        y = shard_like(y.reshape(x.shape), x)
-        return y if self.shared is None else y + self.shared(x)
+        return self._add_shared(x, shard_like(y.reshape(x.shape), x))
+
+    def _add_shared(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        if self.shared is None:
+            return y
+        gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
+        return y + gate * self.shared(x)
 
     def _run_experts(self, x: jax.Array, mask: jax.Array) -> jax.Array:
-        chosen, weights = self._route(x)
+        x, chosen, weights = self._route(x)
         experts = jnp.where(mask[:, None], chosen, self.config.num_experts).reshape(-1)
         order = jnp.argsort(experts)
         groups = _permute(experts, order), len(x)
@@ -129,12 +146,13 @@ class MixtureOfExperts(nnx.Module):
         rows = _permute(self.down_proj(hidden, *groups), jnp.argsort(order))
         return (rows.reshape(*weights.shape, -1) * weights[..., None]).sum(axis=1)
 
-    def _route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _route(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """What the experts are fed, and each token's experts and their weights."""
         routing, top_k = self.config.routing, self.config.top_k
         if isinstance(routing, SigmoidRouting):
             assert self.selection_bias is not None
-            return routing(self.router(x), top_k, self.selection_bias[...])
-        return routing(self.router(x), top_k)
+            return x, *routing(self.router(x), top_k, self.selection_bias[...])
+        return x, *routing(self.router(x), top_k)
 
     def _apply_gate(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         if self.config.clamped_swiglu is None:
@@ -142,6 +160,27 @@ class MixtureOfExperts(nnx.Module):
         alpha, limit = self.config.clamped_swiglu
         gate = jnp.minimum(gate, limit)
         return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
+
+
+class NormedExperts(MixtureOfExperts):
+    """Gemma 4's: the router, the experts and the shared MLP each normalise the stream for itself."""
+
+    def __init__(
+        self, config: ExpertsConfig, features: int, *, norm_eps: float, **options: Any
+    ) -> None:
+        super().__init__(config, features, **options)
+        norm = functools.partial(nnx.RMSNorm, features, epsilon=norm_eps, rngs=options["rngs"])
+        self.router_norm, self.routed_norm, self.routed_post_norm = norm(), norm(), norm()
+        self.shared_norm, self.shared_post_norm = norm(), norm()
+        self.expert_scales = nnx.Param(jnp.ones(config.num_experts, jnp.float32))
+
+    def _add_shared(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        assert self.shared is not None
+        return self.routed_post_norm(y) + self.shared_post_norm(self.shared(self.shared_norm(x)))
+
+    def _route(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        _, chosen, weights = super()._route(self.router_norm(x) * x.shape[-1] ** -0.5)
+        return self.routed_norm(x), chosen, weights * take(self.expert_scales[None], chosen)
 
 
 def _permute(rows: jax.Array, order: jax.Array) -> jax.Array:

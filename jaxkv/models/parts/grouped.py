@@ -8,14 +8,18 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxkv._xla import ragged
 from jaxkv._xla.loops import iota, sum_i32
-from jaxkv._xla.products import OneOf
-from jaxkv._xla.shardings import typed_sharding
+from jaxkv._xla.shardings import typed_sharding, with_auto_axes
+from jaxkv.products import ragged
+from jaxkv.products.weights import any_of
 
 
 class GroupedLinear(nnx.Module):
-    """One `Linear` for each expert. The weight is `[experts, outputs, inputs]`."""
+    """One `Linear` for each expert. The weight is `[experts, outputs, inputs]`.
+
+    Attributes:
+      split: The axis of the weight that a mesh splits.
+    """
 
     def __init__(
         self,
@@ -24,10 +28,12 @@ class GroupedLinear(nnx.Module):
         outputs: int,
         *,
         bias: bool,
+        split: int = ragged.OUTPUTS,
         dtype: DTypeLike,
         rngs: nnx.Rngs,
     ) -> None:
         weight = jax.random.normal(rngs.params(), (experts, outputs, inputs), dtype) * inputs**-0.5
+        self.split = split
         self.weight = nnx.Param(weight)
         self.bias = nnx.Param(jnp.zeros((experts, outputs), dtype)) if bias else None
 
@@ -40,18 +46,14 @@ class GroupedLinear(nnx.Module):
           max_rows: The most rows that one expert may have.
         """
         weight = self.weight.get_value()
-        index, stacks = (
-            (weight.index, tuple(weight.weights))
-            if isinstance(weight, OneOf)
-            else (None, (weight,))
-        )
-        is_for = experts[:, None] == iota(len(stacks[0]))[None]
-        multiply = functools.partial(ragged.multiply, max_rows)
+        stack = jax.tree.leaves(any_of(weight))[0]
+        is_for = experts[:, None] == iota(len(stack))[None]
         # JAX 0.10 cannot type a ragged product on explicit axes, so they are left to XLA.
-        if sharding := typed_sharding(stacks[0], None, jax.typeof(stacks[0]).sharding.spec[1]):
-            axes = sharding.mesh.explicit_axes
-            multiply = jax.sharding.auto_axes(multiply, axes=axes, out_sharding=sharding)
-        y = multiply(rows.astype(weight.dtype), stacks, index, sum_i32(is_for, axis=0))
+        multiply = with_auto_axes(
+            functools.partial(ragged.multiply, ragged.Layout(max_rows, self.split)),
+            typed_sharding(stack, None, jax.typeof(stack).sharding.spec[1]),
+        )
+        y = multiply(rows.astype(weight.dtype), weight, sum_i32(is_for, axis=0))
         if self.bias is None:
             return y
         # The gradient of a gather would add floats in any order on a GPU.

@@ -24,8 +24,8 @@ class SoftmaxRouting:
         """Each token's experts and their weights, both `[N, top_k]`."""
         chosen = _best(logits, top_k)
         if self.normalize:
-            return chosen, jax.nn.softmax(_take(logits, chosen))
-        return chosen, _take(jax.nn.softmax(logits), chosen)
+            return chosen, jax.nn.softmax(take(logits, chosen))
+        return chosen, take(jax.nn.softmax(logits), chosen)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class SigmoidRouting:
         """Each token's experts and their weights. The bias sways the choice, not the weights."""
         scores = jax.nn.sigmoid(logits)
         chosen = _best(self._in_top_groups(scores + selection_bias[None]), top_k)
-        weights = _take(scores, chosen)
+        weights = take(scores, chosen)
         if self.normalize:
             weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
         return chosen, weights * self.scale
@@ -81,7 +81,7 @@ def _best(scores: jax.Array, count: int) -> jax.Array:
     return lax.top_k(jnp.nan_to_num(lax.stop_gradient(scores)), count)[1]
 
 
-def _take(scores: jax.Array, chosen: jax.Array) -> jax.Array:
+def take(scores: jax.Array, chosen: jax.Array) -> jax.Array:
     """`take_along_axis`, written so that its gradient needs no scatter."""
     return jnp.where(_one_hot(chosen, scores.shape[-1]), scores[:, None], 0).sum(axis=-1)
 

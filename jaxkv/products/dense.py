@@ -1,39 +1,16 @@
 """Products with a weight, in the forms in which XLA neither copies nor repacks it."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxkv._xla.shardings import typed_sharding
 from jaxkv._xla.tuning import FEW_ROWS, WIDE_WEIGHT
+from jaxkv.products import quantized
+from jaxkv.products.weights import OneOf, Weight, any_of, is_quantized, with_weight
 
 
-@dataclasses.dataclass(frozen=True)
-class OneOf:
-    """`weights[index]` for a traced index, without the copy that slicing a stack would make."""
-
-    index: jax.Array
-    weights: Sequence[jax.Array]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.weights[0].dtype
-
-
-def with_weight(weight: jax.Array | OneOf, product: Callable[[jax.Array], Any]) -> Any:
-    """`product(weight)`. For a `OneOf` it is compiled once for each weight, so keep it small."""
-    if isinstance(weight, OneOf):
-        return lax.switch(weight.index, [functools.partial(product, w) for w in weight.weights])
-    return product(weight)
-
-
-def project(x: jax.Array, weight: jax.Array | OneOf) -> jax.Array:
+def project(x: jax.Array, weight: Weight | OneOf) -> jax.Array:
     """`x[..., in] @ weight[out, in].T`, multiplied in the weight's dtype and summed in float32."""
 
     def rows_first(rows: jax.Array) -> jax.Array:
@@ -47,7 +24,9 @@ def project(x: jax.Array, weight: jax.Array | OneOf) -> jax.Array:
         return lax.optimization_barrier(with_weight(weight, lambda w: _product(w, rows))).T
 
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    if len(rows) > (FEW_ROWS if rows.shape[1] >= WIDE_WEIGHT else FEW_ROWS // 2):
+    if is_quantized(any_of(weight)):
+        y = quantized.multiply(rows, weight)
+    elif len(rows) > (FEW_ROWS if rows.shape[1] >= WIDE_WEIGHT else FEW_ROWS // 2):
         y = rows_first(rows)
     elif isinstance(weight, OneOf):  # Only a CPU's loop over layers makes one.
         y = weight_first(rows)

@@ -1,0 +1,1 @@
+"""Products with weights, plain or quantised, in the form that each platform runs fastest."""
