@@ -6,16 +6,21 @@ real run may pick other kernels for a model's matrix products.
 
 import dataclasses
 import math
+import os
 import re
+import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
+
+from jaxkv._xla.compiling import compiler_options
 
 _CONTROL_FLOW = ("kCommandBuffer", "kConditional", "kSequential", "kWhile")
 
@@ -87,6 +92,26 @@ class Program:
     hlo: str
     thunks: str  # What XLA's runtime does, a step to a line. CUDA graphs are "command buffers".
     fresh_bytes: int  # Of temporaries, and of results that are not written over an argument.
+    argument_bytes: int
+    ptx: list[str]  # Each module's.
+
+    @property
+    def cloned_products(self) -> list[str]:
+        """The products that XLA computes a second time, to save memory."""
+        clones = re.findall(r"^ *(%\S*\.remat\S* = .*)$", self.hlo, re.MULTILINE)
+        return [_origin(line) for line in clones if re.search(r"gemm|cublas|dot_general", line)]
+
+    @property
+    def spilled_bytes(self) -> int:
+        """The most that a thread of one of our kernels keeps in memory for want of registers."""
+        assembler = next(Path(jax.__file__).parents[1].glob("nvidia/**/ptxas"))
+        spills = [0]
+        for module in filter(lambda text: "jaxkv_" in text, self.ptx):
+            target = re.findall(r"^\.target (\w+)", module, re.MULTILINE)[0]
+            command = [assembler, "--verbose", "--gpu-name", target, "-o", os.devnull, "-"]
+            log = subprocess.run(command, input=module, capture_output=True, text=True, check=True)
+            spills += map(int, re.findall(r"(\d+) bytes stack frame", log.stderr))
+        return max(spills)
 
     @property
     def open_loops(self) -> list[str]:
@@ -125,21 +150,34 @@ class Program:
         return [(len(indent), kind) for indent, kind in steps]
 
 
-def compile_for(mesh: Mesh, function: Callable[..., Any], *arguments: Any) -> Program:
-    """`function` of abstract arguments, the first donated. One with no sharding is replicated."""
+def compile_for(
+    mesh: Mesh, function: Callable[..., Any], *arguments: Any, as_engine: bool = False
+) -> Program:
+    """`function` of abstract arguments, the first donated. One with no sharding is replicated.
+
+    With `as_engine` it gets the options of the programs of `LLM`, and otherwise a plain `jit`'s.
+    """
 
     def placed(x: Any) -> jax.ShapeDtypeStruct:
         spec = getattr(getattr(x, "sharding", None), "spec", jax.P())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
 
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), tempfile.TemporaryDirectory() as dump:
+    with (
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        mock.patch("jaxkv.placement.device_of", return_value=mesh.devices.flat[0]),
+        tempfile.TemporaryDirectory() as dump,
+    ):
         lowered = jax.jit(function, donate_argnums=0).lower(*jax.tree.map(placed, arguments))
-        compiled = lowered.compile({"xla_dump_to": dump})
+        compiled = lowered.compile(
+            {"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"}
+            | (compiler_options("gpu", True) if as_engine else {})
+        )
         # The second file, "..._after_thunk_passes.txt", is written only if there is a CUDA graph.
         thunks = max(Path(dump).glob("*.thunk_sequence*.txt")).read_text()
+        ptx = [path.read_text() for path in Path(dump).glob("*.ptx")]
     memory: Any = compiled.memory_analysis()
     fresh = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Program(compiled.as_text() or "", thunks, fresh)
+    return Program(compiled.as_text() or "", thunks, fresh, memory.argument_size_in_bytes, ptx)
 
 
 def _origin(instruction: str) -> str:

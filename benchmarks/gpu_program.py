@@ -15,7 +15,7 @@ from benchmarks.harness import table
 from jaxkv.doctor.scene import narrow_dtype
 from jaxkv.placement import Placement
 from jaxkv.scheduler.loop import run_steps
-from jaxkv.scheduler.shapes import StepShapes
+from jaxkv.scheduler.shapes import StepShapes, count_weights
 
 ROWS, MAX_SEQ_LEN, POOL_BYTES = 64, 8192, 8 << 30
 LLAMA_LAYER, LLAMA_HEADS = jaxkv.FullAttention(8, 128), 32  # Of Llama 3 8B.
@@ -52,9 +52,9 @@ def abstract_llama(cache: jaxkv.Cache) -> jaxkv.models.Decoder:
     return jax.eval_shape(lambda: jaxkv.models.Decoder(sizes, rngs=nnx.Rngs(0), dtype=dtype))
 
 
-def compile_decode_step(cache: jaxkv.Cache) -> Program:
+def compile_decode_step(cache: jaxkv.Cache, model: Any = None) -> Program:
     """`allocate`, the model and `commit`, for one token of each row."""
-    mesh, model = cache.placement.mesh, abstract_llama(cache)
+    mesh, model = cache.placement.mesh, model or abstract_llama(cache)
 
     def decode(cache: jaxkv.Cache, model: Any, seqs: Any, tokens: Any, counts: Any) -> Any:
         cache, step = jaxkv.allocate(cache, seqs, tokens, counts)
@@ -64,19 +64,28 @@ def compile_decode_step(cache: jaxkv.Cache) -> Program:
     return compile_for(mesh, decode, cache, model, _ints(ROWS), _ints(ROWS, 1), _ints(ROWS))
 
 
-def compile_step_loop(cache: jaxkv.Cache, **options: Any) -> Program:
+def compile_step_loop(
+    cache: jaxkv.Cache,
+    model: Any = None,
+    scores: bool = False,
+    as_engine: bool = False,
+    **options: Any,
+) -> Program:
     """The scheduler's inner loop, which it stays in while no request starts or ends.
 
-    It has prefill and decoding, and a sampler with top-k and top-p. `options` are `init`'s.
+    It has every shape of step that generates, and a sampler with top-k and top-p. With `scores`
+    it has those that score instead. `options` are `init`'s.
     """
     queue = jax.eval_shape(lambda: jaxkv.scheduler.init(cache.config, token_budget=1024, **options))
+    queue = queue.replace(sizes=queue.sizes._replace(scores=scores))
+    model = model or abstract_llama(cache)
+    shapes = StepShapes.of(queue.sizes, len(queue.rows), count_weights(model), "gpu")
 
     def run(state: Any, model: Any, steps: Any) -> Any:
-        return run_steps(
-            model, *state, steps, StepShapes.of(queue.sizes, len(queue.rows), 0, "gpu")
-        )
+        return run_steps(model, *state, steps, shapes)
 
-    return compile_for(cache.placement.mesh, run, (cache, queue), abstract_llama(cache), _ints())
+    mesh = cache.placement.mesh
+    return compile_for(mesh, run, (cache, queue), model, _ints(), as_engine=as_engine)
 
 
 def compile_attend(

@@ -18,8 +18,10 @@ class Tuning:
     # Generation.
     max_seqs: int = 64  # The samples that an `LLM` runs at once.
     token_budget: int = 1024  # About the fewest tokens at which a prefill is bound by arithmetic.
-    # Whether a padded token costs as much as a real one, so that more shapes of step pay off.
-    pays_for_padding: bool = False
+    short_step: tuple[int, int] = (128, 3)  # Its fewest tokens in all, and for each row.
+    pays_for_padding: bool = (
+        False  # Whether a padded item costs as much as a real one, however few.
+    )
     # Whether a step outlasts a return to Python by far. Its phases are then programs of their own,
     # which compile side by side.
     runs_steps_in_phases: bool = False
@@ -42,6 +44,7 @@ class Tuning:
     repeats_fused_work: bool = False  # Whether each user of a cheap result computes it anew.
     reduces_slowly: bool = False  # Whether a sum of integers is neither vectorised nor split.
     repacks_operands: bool = False  # Whether a product copies operands into its own order.
+    overcounts_memory: bool = True  # Whether a large pool makes it compute some results twice.
     needs_full_lanes: bool = False  # Whether a scatter copies a pool unless rows fill 128 lanes.
 
     # The portable attention. `attention/plan/tiling.py` explains tiles, KV chunks and passes.
@@ -52,8 +55,8 @@ class Tuning:
     shared_tile_queries: tuple[int, int] = (32, 128)  # The two sizes of a tile that rows share.
     shared_keys: int = 512
     least_pass_keys: int = 1024  # So that the fixed cost of a pass is worth paying.
-    # A CPU's pass stays in its caches, and a TPU's in its vector memory. A GPU's is large, so that
-    # a few cover the longest step.
+    # A CPU's pass stays in its caches, and a TPU's in its vector memory. A GPU's is large, since it
+    # waits for the host after each.
     most_pass_features: int = 2**26  # Numbers of K and V.
     most_pass_scores: int = 2**25
 
@@ -66,6 +69,7 @@ class Tuning:
 _CPU = Tuning(
     max_seqs=16,
     token_budget=128,
+    short_step=(16, 2),  # It takes about twice as long as a step of one token.
     pays_for_padding=True,
     runs_steps_in_phases=True,
     compiles_kernels_slowly=True,
@@ -80,6 +84,7 @@ _CPU = Tuning(
     repeats_fused_work=True,
     reduces_slowly=True,
     repacks_operands=True,
+    overcounts_memory=False,
     tile_queries=128,
     decode_keys=64,
     short_prefill_keys=128,
@@ -95,7 +100,12 @@ _CPU = Tuning(
 )
 _GPU = Tuning()
 _TPU = dataclasses.replace(
-    _GPU, loops_freely=True, needs_full_lanes=True, most_pass_features=2**22, most_pass_scores=2**21
+    _GPU,
+    loops_freely=True,
+    overcounts_memory=False,
+    needs_full_lanes=True,
+    most_pass_features=2**22,
+    most_pass_scores=2**21,
 )
 
 
@@ -149,13 +159,17 @@ class GpuKernelSizes(NamedTuple):
     block_bytes: int  # Of the queries, and of the K and V that one turn of a prefill reads.
     decode_bytes: int  # Of the K and V that one turn reads for few queries.
     keys: tuple[int, int]  # The fewest and the most in one turn.
-    stages: tuple[int, int]  # Of the pipeline, with turns of up to `decode_bytes` and with more.
+    shared_bytes: int  # That one program may have.
 
     @classmethod
     def of(cls, capability: tuple[int, ...], itemsize: int) -> "GpuKernelSizes":
-        if capability == (9, 0) and itemsize == 2:  # Measured on an H100, which has 227 KiB.
-            return cls(2**16, 2**15, keys=(32, 128), stages=(5, 3))
-        return cls(2**15, 2**15, keys=(16, 64), stages=(3, 2))  # An L4 has 99 KiB.
+        shared = {(8, 0): 163, (9, 0): 227}.get(capability, 99) * 1024  # An A100, an H100, an L4.
+        if itemsize == 4:  # With larger blocks, exact products run out of registers.
+            return cls(2**14, 2**14, (16, 16), shared)
+        if capability == (9, 0):  # Measured.
+            return cls(2**16, 2**15, (32, 128), shared)
+        # Three programs of an L4 that decode then share a multiprocessor, as on an H100.
+        return cls(2**15, 2**15 if capability == (8, 0) else 2**14, (16, 64), shared)
 
 
 class TpuKernelSizes(NamedTuple):

@@ -6,6 +6,7 @@ and a backend, which turns the pages, the plan and q into the output and its log
 
 from jaxkv.attention.backends import (
     Plans,
+    block_bytes_on,
     choose_backend,
     empty_pages,
     explain,
@@ -14,7 +15,7 @@ from jaxkv.attention.backends import (
 )
 from jaxkv.attention.layer import attend_layer, read_layer, write_layer
 from jaxkv.attention.options import AttentionOptions
-from jaxkv.attention.storage.pages import Pages, check_heads_split
+from jaxkv.attention.storage.pages import Pages
 from jaxkv.attention.storage.transfer import block_shape, copy_blocks, export_blocks, import_blocks
 from jaxkv.attention.storage.view import LayerView
 
@@ -24,8 +25,8 @@ __all__ = [
     "Pages",
     "Plans",
     "attend_layer",
+    "block_bytes_on",
     "block_shape",
-    "check_heads_split",
     "choose_backend",
     "copy_blocks",
     "empty_pages",

@@ -1,5 +1,7 @@
 """What a backend is, and which one serves a pool or a call."""
 
+import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -9,7 +11,7 @@ from jaxkv.attention.gpu.backend import PallasGpu
 from jaxkv.attention.options import AttentionCall, AttentionOptions
 from jaxkv.attention.portable.backend import Portable
 from jaxkv.attention.storage.layouts import PageLayout
-from jaxkv.attention.storage.pages import Pages, check_heads_split
+from jaxkv.attention.storage.pages import Pages, bytes_of_block
 from jaxkv.attention.tpu.backend import PallasTpu
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of
@@ -74,10 +76,18 @@ def explain(config: CacheConfig, placement: Placement) -> str:
 
 def empty_pages(config: CacheConfig, placement: Placement) -> Pages | None:
     """A pool of zeros, or None if no layer has pages."""
-    check_heads_split(config.layers, placement)
     if not groups_of(config).size:
         return None
     return Pages.empty(config, placement, pool_backend(config, placement).layout(config, placement))
+
+
+def block_bytes_on(config: CacheConfig, placement: Placement) -> int:
+    """`config.block_bytes` as it is there: with any padding, and all copies that a mesh holds."""
+    if not groups_of(config).size:
+        return 0
+    return bytes_of_block(
+        config, placement, pool_backend(config, placement).layout(config, placement)
+    )
 
 
 def make_plans(config: CacheConfig, placement: Placement, tables: jax.Array, batch: Batch) -> Plans:
@@ -98,7 +108,18 @@ def choose_backend(
             subject, reasons = "call", backend.call_obstacles(specs, options)
         if not reasons:
             return backend
+        if wanted == "auto" and pages.placement.chip.is_kernel_capable:
+            _warn_once(pages.placement.chip.kind, subject, "; ".join(reasons))
     raise ValueError(f"the {wanted} backend cannot serve this {subject}: {'; '.join(reasons)}")
+
+
+@functools.cache
+def _warn_once(card: str, subject: str, reasons: str) -> None:
+    warnings.warn(
+        f"attention takes the slower portable path on this {card}, since the kernel cannot serve "
+        f"this {subject}: {reasons}",
+        stacklevel=2,
+    )
 
 
 def _find_able_backends(config: CacheConfig, placement: Placement) -> list[Backend]:

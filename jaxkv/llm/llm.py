@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxkv import Cache, Sampling
-from jaxkv.attention import check_heads_split
 from jaxkv.checks import whole_number, whole_number_or_none
 from jaxkv.engine.handle import Usage
 from jaxkv.engine.replicas import Replicas
@@ -37,6 +36,7 @@ from jaxkv.llm.served import ServedModel
 from jaxkv.llm.speculation import Speculate
 from jaxkv.llm.texts import Pieces, likelihoods
 from jaxkv.llm.weights import Weights
+from jaxkv.scheduler.queue import usual_token_budget
 from jaxkv.slips import explains_slips
 
 MAX_NEW_TOKENS = 256
@@ -57,8 +57,8 @@ class LLM:
         `tokenizers.Tokenizer`. By default the checkpoint's.
       layers: The cache's layers, for a model that is no `Decoder`.
       memory: The budget for K, V and recurrent states, in bytes or as text such as "2GiB". By
-        default 1 GiB or half the weights' size on a CPU, plus the states, and 45% of the free
-        memory elsewhere, or 1 GiB if that is not reported.
+        default 1 GiB or half the weights' size on a CPU, plus the states. Elsewhere it is 45% of
+        the free memory, or up to all that a step leaves if slots would get under 2,048 tokens.
       max_seqs: The most samples that run at once on a replica. By default 16 on a CPU and 64
         elsewhere, or fewer if recurrent states would take over half of `memory`.
       num_checkpoints: Snapshots of the recurrent layers, at which a prefix hit can end. By default
@@ -113,14 +113,17 @@ class LLM:
         placement = replicas.placement
         block_size = whole_number("block_size", block_size, least=1)
         token_budget = whole_number_or_none("token_budget", token_budget)
+        max_seqs = whole_number_or_none("max_seqs", max_seqs)
         loading = dtype, quantize, max_seq_len, tokenizer
         parts = load_parts(name_or_folder, *loading, revision, placement, progress)
         self._name, model, self._tokenizer, self._generation_config = parts
         weights = Weights(model, layers, replicas)
-        check_heads_split(weights.layers, placement)
         kv_dtype = weights.dtype if kv_dtype is None else kv_dtype
-        sizes = budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
-        config = sizing.pool_config(model, *sizes, weights.layers, num_checkpoints, replicas.count)
+        sizes: Any = budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
+        tokens = token_budget or usual_token_budget(placement.platform, max_seqs or 1)
+        reserved = sizing.step_bytes(weights.matrices, tokens)
+        sizes += weights.layers, num_checkpoints, replicas.count, reserved
+        config = sizing.pool_config(model, *sizes)
         self._served = ServedModel(weights, config, replicas, token_budget, speculate)
         self._handles = HandleMaker(self._served, self._tokenizer, self._generation_config)
         self.usage, self._progress = Usage(), progress
@@ -353,7 +356,8 @@ class LLM:
         """Replaces the cached prefixes with those that `save_cache` wrote, for any size of pool.
 
         Raises:
-          jaxkv.CacheError: The file is damaged or is another model's. The cache stays as it was.
+          jaxkv.CacheError: The file is damaged or is another model's. The cache stays as it was,
+            unless the file is damaged and the device had no room for two pools.
         """
         self._served.restore(path)
 

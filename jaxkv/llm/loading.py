@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from jax.typing import DTypeLike
 
 from jaxkv import models
-from jaxkv.attention import check_heads_split
 from jaxkv.llm.generation_config import GenerationConfig
 from jaxkv.llm.sizing import default_dtype
 from jaxkv.llm.tokenizer import Tokenizer
@@ -48,7 +47,6 @@ def load_parts(
 
     origin = Origin.of(source, revision, placement.mesh)
     architecture = models.load_config(*origin.base)
-    check_heads_split(architecture.layers, placement)
     is_own = tokenizer is None or (tokenizer == source and revision is None)
     tokenizer = Tokenizer.load(*origin.of_tokenizer) if is_own else Tokenizer.of(tokenizer)
     config = GenerationConfig.load(*origin.base)

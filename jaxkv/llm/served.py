@@ -5,6 +5,7 @@ import os
 import threading
 import warnings
 
+import jax
 import numpy as np
 
 import jaxkv
@@ -15,6 +16,7 @@ from jaxkv.engine.thread import Engine, Worker
 from jaxkv.identity.hashing import COMPILES_ANEW
 from jaxkv.llm.speculation import Speculate, choose_drafter, gains_by_guesses, is_auto
 from jaxkv.llm.weights import Weights
+from jaxkv.placement import device_of, free_bytes, from_first_process
 from jaxkv.saving.restoring import read_fingerprint
 from jaxkv.saving.writing import save_together
 
@@ -66,8 +68,10 @@ class ServedModel:
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         def restore(worker: Worker) -> None:
-            fingerprint = self.weights.fingerprint(like=read_fingerprint(path))
+            fingerprint = self.weights.fingerprint(like=(theirs := read_fingerprint(path)))
             where = self._replicas.placement
+            if worker.has_cache and theirs == fingerprint and not self._has_room_for_a_pool():
+                worker.runner.use_cache(None)
             cache = jaxkv.restore(
                 path,
                 self.config,
@@ -81,6 +85,12 @@ class ServedModel:
 
         self.follow_model()
         self.engine.call("restore", restore)
+
+    def _has_room_for_a_pool(self) -> bool:
+        where, leaves = self._replicas.placement, jax.tree.leaves(self._abstract_cache)
+        free = free_bytes(device_of(where.mesh))
+        needed = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) // where.shards
+        return bool(from_first_process(np.bool_(free is None or free > 1.1 * needed), where.mesh))
 
     def _replace_weights(self, model: object, worker: Worker) -> bool:
         """Says if it compiles anew only because the model is no pytree."""

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxkv.attention import block_bytes_on
 from jaxkv.config import (
     CacheConfig,
     block_bytes,
     checkpoint_count,
+    groups_of,
     largest_within,
     recurrent_layers,
     state_bytes,
@@ -26,7 +28,13 @@ from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.placement import Placement, device_of, free_bytes, from_first_process
 
 _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-_SHARE_OF_DEVICE = 0.45  # Leaves room for activations, or for a second pool during a restore.
+# A roomy device keeps the rest for other work, such as training. On a tight one the pool takes all
+# that a step leaves, until each slot has room for so many tokens.
+_SHARE_OF_DEVICE, _USUAL_TOKENS = 0.45, 2048
+_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_USUAL_FRACTION, _HIGHEST_FRACTION = 0.75, 0.95  # Of a GPU's memory, that JAX may take.
+_LEAST_STEP_BYTES = 2**29  # For the passes of the portable attention, and a widened weight.
+_SPARE_BYTES = 2**27  # For the queue, the bookkeeping, and the gaps that an allocator leaves.
 _FALLBACK_BUDGET = 2**30  # For each accelerator that does not say how much memory it has.
 _DEFAULT_MAX_SEQ_LEN = 4096  # For a model that does not say how many positions it was made for.
 
@@ -61,23 +69,34 @@ def pool_config(
     layers: Sequence[LayerSpec],
     num_checkpoints: int | None = None,
     replicas: int = 1,
+    reserved: int = 0,
 ) -> CacheConfig:
-    """A replica's largest pool within the budget. Any one sequence of its `max_seq_len` fits."""
+    """A replica's largest pool within the budget. Any one sequence of its `max_seq_len` fits.
+
+    Args:
+      reserved: The bytes that a step needs on each device.
+    """
     limit = model.config.max_positions if isinstance(model, Decoder) else _DEFAULT_MAX_SEQ_LEN
     longest = limit if max_seq_len is None else max_seq_len
     slots = placement.tuning.max_seqs if max_seqs is None else max_seqs
     minimal = CacheConfig(layers, 1, slots, longest, block_size, dtype, num_checkpoints)
-    free, per_block = _free_memory(placement, replicas), block_bytes(minimal, placement.platform)
+    free, per_block = _free_memory(placement, replicas), block_bytes_on(minimal, placement)
     own = None if memory is None else memory / replicas
-    budget = _default_budget(model, minimal, placement, free) if own is None else own
+    # A `max_seq_len` that was given must fit. The default one shrinks to what the pool holds.
+    wanted = block_size if max_seq_len is None else longest
+    limits = free, reserved, wanted
+    budget = _default_budget(model, minimal, placement, *limits) if own is None else own
     given = f"{budget:,.0f}" + (f" for each of {replicas} replicas" if replicas > 1 else "")
+    advice = _advise_fraction(placement)
+    if memory is None and free is not None and not placement.is_host:
+        given += f", which is what the weights and a step leave{advice}"
+        if budget < per_block:
+            raise ValueError(f"the device has no memory left for a pool{advice}")
     if budget < per_block:
         raise ValueError(
             f"memory must hold a block of {per_block:,} bytes, got {given}. Give a unit, as in 2GiB"
         )
 
-    # A `max_seq_len` that was given must fit. The default one shrinks to what the pool holds.
-    wanted = block_size if max_seq_len is None else longest
     needed = minimal.peak_blocks(wanted) * per_block
     if recurrent_layers(minimal):
         share = min(budget / 2, budget - needed) if per_block else budget
@@ -90,14 +109,15 @@ def pool_config(
             f"bytes, got {given}. Each state or checkpoint takes "
             f"{state_bytes(minimal) * placement.shards:,}"
         )
-    # Every shard holds all the states, but `largest_within` counts them only once.
-    config_budget = budget - states + states // placement.shards
+    # `largest_within` knows no mesh, on which states and some KV heads are held several times.
+    share = block_bytes(minimal, placement.platform) / per_block if per_block else 1
+    config_budget = (budget - states) * share + states // placement.shards
     blocks = largest_within(config_budget, minimal, placement.platform).num_blocks
     if memory is None:  # A small model has no use for all of it.
         blocks = min(blocks, 4 * minimal.max_seqs * minimal.peak_blocks(longest))
     elif free is not None and blocks * per_block + states > free:
         raise ValueError(
-            f"memory must be at most the {free * replicas:,} bytes at hand, got {memory:,}"
+            f"memory must be at most the {free * replicas:,} bytes at hand, got {memory:,}{advice}"
         )
     blocks = int(from_first_process(np.int32(blocks), placement.mesh))
 
@@ -107,10 +127,57 @@ def pool_config(
         raise ValueError(
             f"a sequence of {wanted:,} tokens needs a memory of {needed:,} bytes, got {given}"
         )
+    # With the rest of the card, so tight a pool would more than double.
+    is_tight = blocks < minimal.max_seqs * minimal.peak_blocks(min(longest, _USUAL_TOKENS))
+    if (
+        memory is None
+        and advice
+        and per_block
+        and is_tight
+        and _unclaimed_bytes(placement) > budget
+    ):
+        tokens = blocks * block_size // len(groups_of(minimal))
+        warnings.warn(f"the pool holds only {tokens:,} tokens{advice}", stacklevel=4)
     return dataclasses.replace(minimal, num_blocks=blocks, max_seq_len=fitting)
 
 
-def _default_budget(model: Any, config: CacheConfig, placement: Placement, free: int | None) -> int:
+def step_bytes(matrices: Sequence[Any], tokens: int) -> int:
+    """About the most that a step of so many tokens needs beside the weights and the pool.
+
+    A step that scores holds the logits of all its tokens, and the vocabulary is taken to be the
+    longest side of any matrix. A step also holds a few results of the next widest product.
+    """
+    *_, widest, vocab_size = sorted(
+        {0, 1, *(size for each in matrices for size in each.shape[-2:])}
+    )
+    return max(4 * tokens * (vocab_size + 3 * widest), _LEAST_STEP_BYTES) + _SPARE_BYTES
+
+
+def _advise_fraction(placement: Placement) -> str:
+    """A sentence to end a message with, where JAX was left to take only a part of a GPU."""
+    if placement.platform != "gpu" or not (unclaimed := _unclaimed_bytes(placement)):
+        return ""
+    return (
+        f". JAX takes {_USUAL_FRACTION:.0%} of a GPU: for {unclaimed / 2**30:.1f} GiB more, set "
+        f"{_FRACTION}={_HIGHEST_FRACTION} before it starts"
+    )
+
+
+def _unclaimed_bytes(placement: Placement) -> int:
+    if _FRACTION in os.environ or "XLA_CLIENT_MEM_FRACTION" in os.environ:
+        return 0
+    limit = (device_of(placement.mesh).memory_stats() or {}).get("bytes_limit", 0)
+    return int(limit * (_HIGHEST_FRACTION / _USUAL_FRACTION - 1)) * placement.shards
+
+
+def _default_budget(
+    model: Any,
+    config: CacheConfig,
+    placement: Placement,
+    free: int | None,
+    reserved: int,
+    longest: int,
+) -> int:
     if free is None:
         budget = _FALLBACK_BUDGET * placement.shards
         warnings.warn(
@@ -123,8 +190,13 @@ def _default_budget(model: Any, config: CacheConfig, placement: Placement, free:
         leaves = jax.tree.leaves(model)
         weight_bytes = sum(x.size * x.dtype.itemsize for x in leaves if hasattr(x, "dtype"))
         return min(max(2**30, weight_bytes // 2) + _states_bytes(config, placement), free // 2)
+    usual = config.max_seqs * config.peak_blocks(min(config.max_seq_len, _USUAL_TOKENS))
+    wanted = max(usual, config.peak_blocks(longest)) * block_bytes_on(config, placement)
+    wanted = max(wanted + _states_bytes(config, placement), int(free * _SHARE_OF_DEVICE))
+    room = max(free - reserved * placement.shards, free // 8)
     # Rounded, so that the next run has the same shapes and finds its programs compiled.
-    return max(int(free * _SHARE_OF_DEVICE) >> 28 << 28, free // 8)
+    unit = 1 << max(min(wanted, room).bit_length() - 5, 0)
+    return min(-(-wanted // unit), room // unit) * unit
 
 
 def _with_fewer_states(

@@ -54,11 +54,16 @@ class Weights:
             shardings = _shardings(model, flat.weights, before, replicas)
         self.flat: FlatModel = flat.replace(weights=jax.device_put(flat.weights, shardings))
 
+    @property
+    def matrices(self) -> list[Any]:
+        """Its weights of two axes or more. A quantised one counts as one."""
+        quantized = filter(is_quantized, jax.tree.leaves(self.model, is_leaf=is_quantized))
+        return [*quantized, *(weight for weight in self.flat.weights if weight.ndim > 1)]
+
     @functools.cached_property
     def dtype(self) -> np.dtype:
         """The dtype that the largest matrix is multiplied in."""
-        quantized = list(filter(is_quantized, jax.tree.leaves(self.model, is_leaf=is_quantized)))
-        floats = quantized or [w for w in self.flat.weights if w.dtype.name in FLOAT_DTYPES]
+        floats = [w for w in self.matrices or self.flat.weights if w.dtype.name in FLOAT_DTYPES]
         return max(floats, key=lambda w: w.size).dtype if floats else jnp.dtype(jnp.float32)
 
     @property

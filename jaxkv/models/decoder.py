@@ -138,8 +138,11 @@ class Decoder(nnx.Module):
         dtype = jax.tree.leaves(self.embedding, is_leaf=is_quantized)[-1].dtype
         if dtype.name not in FLOAT_DTYPES:
             return None
-        weights, structure = jax.tree.flatten(self, is_leaf=is_quantized)
-        plain: Any = jax.tree.structure(abstract_decoder(self.config, dtype))
+        plain, structure = (
+            jax.tree.structure(model, is_leaf=lambda part: isinstance(part, nnx.Variable))
+            for model in (abstract_decoder(self.config, dtype), self)
+        )
+        weights = jax.tree.leaves(self, is_leaf=is_quantized)
         formats = sorted({f" {w.format} {w.dtype}" for w in weights if is_quantized(w)})
         return architecture_text(self.config) + "".join(formats) if plain == structure else None
 

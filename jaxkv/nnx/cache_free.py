@@ -71,6 +71,8 @@ def causal_attention(
     # zeros in its place, and the NaN is put back for the queries that see it.
     finite_q, finite_key = is_finite(q), is_finite(k) & is_finite(v)
     q, k, v = jnp.where(finite_q, q, 0), jnp.where(finite_key, k, 0), jnp.where(finite_key, v, 0)
+    if jax.typeof(q).sharding.spec[-2] != jax.typeof(k).sharding.spec[-2]:
+        q, finite_q = replicated(q), replicated(finite_q)  # There are more devices than KV heads.
     groups = q.reshape(*k.shape[:-1], heads // kv_heads, head_dim)
     products = jnp.einsum(
         "...qhgd,...khd->...hgqk", groups, k.astype(q.dtype), preferred_element_type=jnp.float32

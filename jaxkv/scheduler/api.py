@@ -239,7 +239,8 @@ def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
 @jax.jit
 def _advance(model: Model, cache: Cache, queue: Queue, steps: jax.Array) -> tuple[Cache, Queue]:
     queue = handover.restart_stale(cache, handover.take_back(cache, queue))
-    cache, queue = loop.run(model, cache, queue, steps)
+    # A caller that counts steps expects each to do all that was planned.
+    cache, queue = loop.run(model, cache, queue, steps, may_split=steps == NEVER)
     return cache, handover.hand_over(cache, queue)
 
 

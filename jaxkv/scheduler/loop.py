@@ -35,6 +35,7 @@ def run(
     steps: jax.Array | int = NEVER,
     forks: bool = True,
     rows: int | None = None,
+    may_split: jax.Array | bool = True,
 ) -> State:
     """Runs until no entry is left, or until the next thing to do is a step too many.
 
@@ -43,6 +44,7 @@ def run(
     Args:
       forks: Whether a request may have two samples.
       rows: The most entries that can run at once, if that is less than the queue's rows.
+      may_split: Whether a step may leave some of its planned tokens to the next, to save padding.
     """
     platform = cache.placement.platform
     shapes = StepShapes.of(queue.sizes, rows or len(queue.rows), count_weights(model), platform)
@@ -53,7 +55,7 @@ def run(
     def iteration(state: State) -> State:
         bare, sampler = state[1].split()
         cache, bare = start_entries(state[0], bare, forks)
-        return run_steps(model, cache, bare.join(sampler), steps, shapes)
+        return run_steps(model, cache, bare.join(sampler), steps, shapes, may_split)
 
     # Each iteration but the last runs a step, which feeds the first-ranked entry a token or more.
     most = len(queue.table) * cache.config.max_seq_len + 1
@@ -62,7 +64,12 @@ def run(
 
 
 def run_steps(
-    model: Model, cache: Cache, queue: Queue, steps: jax.Array | int, shapes: StepShapes
+    model: Model,
+    cache: Cache,
+    queue: Queue,
+    steps: jax.Array | int,
+    shapes: StepShapes,
+    may_split: jax.Array | bool = True,
 ) -> State:
     """Runs steps until one calls for a decision, or until the queue has counted so many."""
     scores = queue.sizes.scores
@@ -77,7 +84,7 @@ def run_steps(
             places = jnp.array([every_shape.index(shape) for shape in shapes.scoring], jnp.int32)
             index = places[bare.kind - int(StepKind.SCORE_LAST)]
         else:
-            bare, index = _fit_step(bare, shapes, may_split=steps == NEVER)
+            bare, index = _fit_step(bare, shapes, may_split)
             bare = note_next_rows(bare)
         cache, step = open_step(state[0], bare)
 
@@ -118,8 +125,7 @@ def _fit_step(
 ) -> tuple[Queue, jax.Array]:
     """The step cut to its quickest shape, and that shape's index in `shapes.generating`.
 
-    A caller that counts steps expects each to do all that was planned. So without `may_split`,
-    a shorter shape is taken only if it holds the whole step.
+    Without `may_split`, a shorter shape is taken only if it holds the whole step.
     """
     index, most = queue.kind, jnp.int32(queue.sizes.token_budget)
     if shapes.draft is not None:

@@ -2,7 +2,8 @@
 
 A step costs its shape's tokens, whether they are real or padding. So with a budget of 512 a large
 model on a CPU also gets steps of 128 and of 16: 600 tokens are fed as 512 and 88, and 30 as 16 and
-14. An accelerator compiles for longer, and loses only milliseconds to padding.
+14. An accelerator compiles for longer, so it has one short shape, which holds the rows that decode
+and what is new in a prompt whose prefix was found.
 """
 
 import enum
@@ -18,7 +19,6 @@ from jaxkv.scheduler.queue import Sizes, usual_token_budget
 # A smaller model takes a hundred padded steps to waste the time that a CPU compiles a shape in.
 LARGE_MODEL = 2**24  # Weights.
 LONG_STEP = 512  # Tokens. A CPU takes a fifth less time for a token than in a step of 128.
-_SHORT_STEP = 16  # Tokens. A CPU takes about twice as long for them as for one.
 _DRAFT_MARGIN = 1.2  # For the longer attention and the further rounds of the sampler.
 
 
@@ -68,15 +68,16 @@ class StepShapes(NamedTuple):
         )
         # What a small model's step costs hardly depends on its tokens, as on an accelerator.
         drafting = _draft_shape(sizes, rows, tuning_for(platform) if is_large else Tuning())
-        if not is_large or not tuning_for(platform).pays_for_padding:
+        if not is_large:
             return cls(by_kind, (), *drafting)
 
         shorter: list[Shorter] = []
         longer = budget
-        medium, short = usual_token_budget(platform, rows), max(_SHORT_STEP, 2 * rows)
+        fewest, per_row = tuning_for(platform).short_step
+        medium, short = usual_token_budget(platform, rows), max(fewest, per_row * rows)
         # Medium steps win up to three quarters of the next longer step, and short ones up to half.
         for tokens, quarters in (medium, 3), (short, 2):
-            if 2 * tokens <= longer:
+            if 2 * tokens <= longer and (tokens == short or tuning_for(platform).pays_for_padding):
                 shape = Shape(rows, packed=True, tokens=tokens)
                 shorter.insert(0, Shorter(shape, tokens, longer * quarters // 4))
                 longer = tokens

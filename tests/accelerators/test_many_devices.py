@@ -1,7 +1,9 @@
 """Sharded caches, replicas and several processes, on CPU devices."""
 
 import dataclasses
+import functools
 import json
+import math
 import os
 import re
 import socket
@@ -14,10 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxkv
-from jaxkv.attention import copy_blocks, export_blocks, import_blocks
+from jaxkv.attention import block_bytes_on, copy_blocks, export_blocks, import_blocks
+from jaxkv.models.sharding import weight_shardings
 from tests.accelerators import tiny
 from tests.accelerators.programs import PROGRAMS, abstract_model
 from tests.attention.oracle import Session
@@ -100,10 +104,41 @@ def test_blocks_leave_a_sharded_pool_as_they_came():
     np.testing.assert_array_equal(back[1], scales)
 
 
-def test_too_few_kv_heads_are_refused_unless_the_pool_is_replicated():
+@pytest.mark.parametrize("kind", [slow(AxisType.Auto), AxisType.Explicit])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 2), (6, 2), slow(4, 1), slow(9, 3)])
+def test_few_kv_heads_are_repeated_and_the_queries_are_shared_out(kind, heads, kv_heads, tmp_path):
+    mesh, layers = mesh_of((4,), kind=kind), [jaxkv.FullAttention(kv_heads, 8)]
+    architecture = dataclasses.replace(tiny.ARCHITECTURE, num_heads=heads, layers=layers)
+    model = jaxkv.models.Decoder(architecture, rngs=nnx.Rngs(0))
+    sharded = jax.device_put(model, weight_shardings(model, mesh))
+    assert sharded.blocks[0].attention.q_proj.weight.sharding.is_fully_replicated == bool(heads % 4)
+    config, tokens = model.cache_config(8, 2, 16, 4, jnp.int8), np.arange(9)[None]
+
+    def feed(model, cache, tokens):
+        cache, step = jaxkv.allocate(cache, [0], tokens, [tokens.shape[1]])
+        cache, logits = model(cache, step)
+        return jaxkv.commit(cache, step), np.asarray(logits)
+
+    def admitted(**placement):
+        return jaxkv.admit(jaxkv.init(config, **placement), [0], tokens, [9])[0]
+
+    alone, cache = feed(model, admitted(), tokens)[0], feed(sharded, admitted(mesh=mesh), tokens)[0]
+    shard = cache.pages.values.addressable_shards[0].data
+    assert shard.size == alone.pages.values.size // math.gcd(kv_heads, 4)
+    held = sum(leaf.nbytes for leaf in jax.tree.leaves(cache.pages))
+    assert block_bytes_on(config, cache.placement) * config.num_blocks == held
+    close = functools.partial(np.testing.assert_allclose, atol=0.03, equal_nan=False)
+    jax.tree.map(close, jaxkv.read(cache, [0], 0), jaxkv.read(alone, [0], 0))
+    close(sharded.forward(tokens), model.forward(tokens), atol=1e-5)
+
+    jaxkv.save(tmp_path / "cache", cache)
+    for each, where in (model, None), (sharded, mesh):
+        restored = jaxkv.restore(tmp_path / "cache", mesh=where)
+        close(feed(each, restored, tokens[:, :1])[1], feed(model, alone, tokens[:, :1])[1])
+
+
+def test_a_pool_needs_its_axis_unless_it_is_replicated():
     config = dataclasses.replace(tiny.CONFIG, layers=[jaxkv.FullAttention(2, 8)])
-    with pytest.raises(ValueError, match=r"multiple of the 4 devices.*got 2 in layer 0"):
-        jaxkv.init(config, mesh=mesh_of((4,)))
     with pytest.raises(ValueError, match=r"axes \('data',\).*got 'model'"):
         jaxkv.init(config, mesh=mesh_of((4,), ("data",)))
     assert jaxkv.init(

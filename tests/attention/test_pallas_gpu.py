@@ -1,8 +1,12 @@
 """The GPU kernel against the oracle, over poisoned pools. Off a GPU, the interpreter runs it."""
 
 import dataclasses
+import functools
+import importlib
 import re
 import sys
+import warnings
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +15,7 @@ import pytest
 
 import jaxkv
 from jaxkv import CacheConfig, ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
+from jaxkv.attention import backends
 from jaxkv.attention.gpu import backend as pallas_gpu
 from tests import platforms
 from tests.accelerators import tiny
@@ -142,10 +147,30 @@ def test_a_jax_without_triton_takes_the_portable_path(monkeypatch):
     assert re.match("portable.* Triton backend, which JAX .* lacks", jaxkv.explain_backend(cache))
 
 
-def test_a_jax_that_refuses_most_cards_takes_the_portable_path(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
-    cache = jax.eval_shape(lambda: jaxkv.init(SHORT))
-    assert re.match(r"portable.* 0\.11\.2 or later", jaxkv.explain_backend(cache))
+@pytest.mark.parametrize(("known", "start"), [("H100", "pallas"), (None, "portable.* not know")])
+def test_a_jax_with_a_list_of_cards_is_asked_for_this_one(known, start, monkeypatch):
+    importlib.import_module("jax.experimental.pallas.triton")
+    cards = SimpleNamespace(gpu_version_from_device_kind=lambda kind: known)
+    monkeypatch.setitem(sys.modules, "jax._src.pallas.triton.gpu_info", cards)
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 0))
+    assert re.match(start, jaxkv.explain_backend(jax.eval_shape(lambda: jaxkv.init(SHORT))))
+
+
+def test_a_capable_card_says_once_that_it_takes_the_portable_path():
+    backends._warn_once.cache_clear()
+    cache, x = jax.eval_shape(lambda: jaxkv.init(LONG)), np.zeros((1, 1, 2, 24), np.float32)
+
+    def attend(cache, **options):
+        step = jaxkv.allocate(cache, [0], [[1]], [1])
+        return jaxkv.attend(*step, 0, x, x, x, score_mod=lambda score, *_: score, **options)
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        jax.eval_shape(functools.partial(attend, backend="portable"), cache)
+        assert not caught
+        for scale in 1.0, 2.0:
+            jax.eval_shape(functools.partial(attend, scale=scale), cache)
+    (message,) = (str(each.message) for each in caught)
+    assert re.search("portable path on this NVIDIA .* it takes no score_mod", message)
 
 
 @pytest.mark.parametrize("backend", ["pallas", "portable"])

@@ -12,7 +12,7 @@ import jaxkv
 from jaxkv.llm import sizing
 from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.placement import Placement
-from tests.models.checkpoints import FIXTURES, TEXT_MODELS
+from tests.models.checkpoints import FIXTURES, TEXT_MODELS, no_warning
 from tests.platforms import placement_on, pretend_to_be_on
 
 FULL, WINDOW = jaxkv.FullAttention(2, 16), jaxkv.SlidingWindow(2, 16, window=32)
@@ -141,6 +141,41 @@ def test_the_defaults_keep_the_tpu_kernel_at_a_long_context(monkeypatch):
     assert jaxkv.attention_backend(jax.eval_shape(lambda: jaxkv.init(config))) == "pallas"
 
 
+def llama_8b_on(limit_gib, monkeypatch, **given):
+    """Its pool, where JAX has so much of a card."""
+    report({"bytes_limit": int(limit_gib * 2**30), "bytes_in_use": 15 * 2**30}, monkeypatch)
+    matrices = [jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (128_256, 14_336)]
+    sizes = given.get("memory"), None, given.get("max_seq_len"), jnp.bfloat16, placement_on("h100")
+    layers, reserved = [jaxkv.FullAttention(8, 128)] * 32, sizing.step_bytes(matrices, 1024)
+    return sizing.pool_config(None, *sizes, 16, layers, reserved=reserved)
+
+
+def test_a_tight_card_gives_the_pool_all_that_a_step_leaves_and_names_the_limit(monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    advice = "for 4.5 GiB more, set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95"
+    with pytest.warns(UserWarning, match=f"holds only 8,704 tokens. .*{advice}"):
+        llama_8b_on(0.75 * 22.5, monkeypatch)
+    for too_much in {"max_seq_len": 2**14}, {"memory": 2**31}:
+        with pytest.raises(ValueError, match=advice):
+            llama_8b_on(0.75 * 22.5, monkeypatch, **too_much)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    with no_warning():
+        assert llama_8b_on(0.95 * 22.5, monkeypatch).pool_bytes == 5.5 * 2**30
+
+
+def test_a_roomy_card_keeps_half_of_its_free_memory_for_other_work(monkeypatch):
+    with no_warning():
+        assert llama_8b_on(60, monkeypatch).pool_bytes == 21 * 2**30
+        assert llama_8b_on(60, monkeypatch, max_seq_len=2**18).pool_bytes >= 32 * 2**30
+
+
+@pytest.mark.parametrize("spec", [jaxkv.FullAttention(1, 64), jaxkv.LatentAttention(96, 32)])
+def test_the_budget_covers_every_copy_that_a_mesh_holds(spec):
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("model",))
+    config = hybrid(64 * MIB, layers=[spec], on=Placement.of(mesh, "model"))
+    assert config.pool_bytes == 16 * MIB
+
+
 def test_the_budget_covers_the_padding_on_a_tpu(monkeypatch):
     report(None, monkeypatch)
     layers = [jaxkv.FullAttention(3, 64)]
@@ -177,4 +212,4 @@ def test_only_the_families_whose_branches_end_in_a_norm_avoid_float16():
     configs = {name: jaxkv.models.load_config(FIXTURES / name) for name in TEXT_MODELS}
     gpu = placement_on("gpu")
     wide = {name for name, c in configs.items() if sizing.default_dtype(c, gpu) == jnp.float32}
-    assert wide == {"gemma2", "gemma3", "gemma4", "olmo3"}
+    assert wide == {"gemma2", "gemma3", "gemma4", "gemma4_moe", "olmo3", "lfm3"}

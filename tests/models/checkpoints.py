@@ -1,4 +1,4 @@
-"""The fixture checkpoints, which make_fixtures.py wrote with transformers."""
+"""The fixture checkpoints, which make_fixtures.py and make_variants.py wrote with transformers."""
 
 import functools
 import json
@@ -25,6 +25,7 @@ MULTIMODAL_MODELS = [
     *("gemma3_vision", "gemma4_vision", "gemma4_unified", "ministral3_vision"),
     *("qwen3_5_vision", "qwen3_5_moe_vision", "qwen3_vl", "qwen3_vl_moe"),
 ]
+QUANTIZED_MODELS = ["gpt_oss_mxfp4", "qwen3_5_moe_fp8", "deepseek_v3_fp8", "ministral3_fp8"]
 
 
 @functools.cache

@@ -220,11 +220,10 @@ TOWERS = {
         | {"mm_embed_dim": 4, "output_proj_dims": 4}
     },
     "mistral3": {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 4}},
-    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], {"vision_config": QWEN_VISION}),
-    **dict.fromkeys(
-        ["qwen3_vl", "qwen3_vl_moe"],
-        {"vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]}},
-    ),
+    "qwen3_5": {"vision_config": QWEN_VISION},
+    "qwen3_5_moe": {"vision_config": QWEN_VISION},
+    "qwen3_vl": {"vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]}},
+    "qwen3_vl_moe": {"vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]}},
 }
 
 # Terse and old-style configs. Each is stored beside what transformers makes of it.
@@ -320,7 +319,7 @@ def write_smollm2_with_window(window=32):
     (FIXTURES / "smollm2_window.json").write_text(json.dumps({"window": window, **case}) + "\n")
 
 
-def read(folder):
+def read(folder, **options):
     has_towers = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
     kind = "AutoModelForImageTextToText" if has_towers else "AutoModelForCausalLM"
     return getattr(transformers, kind).from_pretrained(
@@ -328,6 +327,7 @@ def read(folder):
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
+        **options,
         use_kernels=False,
     )
 

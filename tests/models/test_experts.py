@@ -11,10 +11,9 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
-from jaxkv._xla import ragged
-from jaxkv._xla.products import OneOf
 from jaxkv.models.parts.experts import ExpertsConfig
 from jaxkv.models.parts.routing import SigmoidRouting, SoftmaxRouting
+from jaxkv.products.weights import OneOf
 from tests.marks import slow
 
 FEATURES = 16
@@ -150,28 +149,6 @@ def test_a_loop_over_blocks_chooses_between_their_weights():
     layers = [layer("gpt_oss", seed) for seed in range(2)]
     for index, moe in enumerate(layers):
         assert_close(run_one_of(layers, index, X), reference(moe, X, MASK))
-
-
-@pytest.mark.parametrize(
-    ("sizes", "num_rows", "max_rows"),
-    [([1, 0, 2, 0, 0], 4, 2), ([4, 0, 1, 3, 0], 10, 4), ([9, 0, 1, 5, 0], 16, 9)],
-    ids=["few rows", "a tile each", "several tiles"],
-)
-@pytest.mark.parametrize("axis", [1, 2])
-def test_the_products_of_accelerators_equal_a_loop(sizes, num_rows, max_rows, axis, monkeypatch):
-    monkeypatch.setattr(ragged, "GPU_EXPERT_ROWS", 4)
-    random = np.random.default_rng(0)
-    stack = random.normal(size=(5, 6, 7)).astype(np.float32)
-    rows = random.normal(size=(num_rows, stack.shape[axis])).astype(np.float32)
-    rows[1] = np.nan
-    experts = np.repeat(range(5), sizes)
-    expected = [np.tensordot(rows[n], stack[e], (0, axis - 1)) for n, e in enumerate(experts)]
-    for product in (
-        ragged._multiply_ragged,
-        functools.partial(ragged._multiply_at_once, max_rows=max_rows),
-    ):
-        y = jax.jit(functools.partial(product, axis=axis))(rows, stack, np.int32(sizes))
-        assert_close(y[: len(experts)], expected)
 
 
 @pytest.mark.parametrize("kind", [slow(AxisType.Auto), AxisType.Explicit])

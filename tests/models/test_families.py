@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import jaxkv
 from jaxkv import models
@@ -187,6 +188,24 @@ def test_olmo3_scales_the_rope_of_its_full_layers_alone(field, tmp_path):
     yarn = {"rope_type": "yarn", "factor": 8}
     config = read_config(tmp_path, model_type="olmo3", rope_theta=99, **{field: yarn})
     assert (config.rope.theta, config.rope.factor, config.window_rope) == (99, 8, Rope(99))
+
+
+def test_longrope_serves_the_lengths_that_it_was_loaded_for(tmp_path):
+    short, long = fixture_model("phi3"), models.load(FIXTURES / "phi3", max_seq_len=25)
+    stored = load_file(FIXTURES / "phi3/long.safetensors")
+    assert_close(long.forward(stored["tokens"]), stored["logits"])
+    assert (short.config.max_positions, long.config.max_positions) == (24, 64)
+    assert short._jaxkv_architecture() != long._jaxkv_architecture()
+    cache = jaxkv.init(long.cache_config(8, 1, 30))
+    for use in (
+        lambda: short.forward(stored["tokens"]),
+        lambda: short.cache_config(8, 1, 30),
+        lambda: short(*jaxkv.allocate(cache, [0], [[1]], [1])),
+    ):
+        with pytest.raises(ValueError, match="at most 24, got 30, .* with max_seq_len=30"):
+            use()
+    models.save(long, tmp_path, like=FIXTURES / "phi3")
+    assert models.load_config(tmp_path, max_seq_len=64) == long.config
 
 
 def test_the_cache_holds_only_what_a_model_needs():

@@ -54,7 +54,7 @@ def assert_loads_as_qwen3(source, **options):
         ({"quantization_config": {"quant_method": "awq"}}, r"quantization_config.* \(awq\)"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Looped"}}, "Qwen3ForCausalLM, got 'Looped'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' depends on the total"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' depends on the total"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "a factor for each of 4 pairs, got 0"),
         ({"rope_parameters": {"rope_type": "mrope", "factor": 4}}, "RoPE type .* got 'mrope'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor must be a number, got None"),
         ({"rope_scaling": {"factor": 2}}, "factor needs a rope_type"),
@@ -133,17 +133,17 @@ def test_a_field_that_would_change_the_model_is_not_ignored(folder, fields, mess
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        ("gemma4", {"enable_moe_block": True}, "enable_moe_block=True is not supported"),
+        ("gemma4", {"enable_moe_block": True}, "use_double_wide_mlp is not supported beside"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "needs causal attention"),
         ("gemma4", {"num_kv_shared_layers": 5}, "leaves a type of layer with none to share"),
         ("gemma4", {"num_kv_shared_layers": 9}, "leaves a type of layer with none to share"),
         ("gemma4", {"per_layer_config": {"2": {"hidden_size": 8}}}, "only the heads, got hidden"),
         ("gemma4", {"vocab_size_per_layer_input": 40}, "must equal vocab_size, got 40"),
         ("gemma4", {"rope_parameters": {"rope_theta": 9.0}}, "must be nested under"),
-        ("qwen3_5", {"model_type": "qwen3_5_moe_text"}, "got 'qwen3_5_moe_text'"),
+        ("qwen3_5", {"model_type": "qwen3_next"}, "got 'qwen3_next'"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate=False is not supported"),
         ("qwen3_5", {"hidden_act": "gelu"}, "hidden_act must be silu"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, r"quantised \(mxfp4\)"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func must be 'sigmoid'"),
         ("deepseek_v3", {"attention_bias": True}, "attention_bias=True is not supported"),
         ("qwen3_moe", {"num_experts_per_tok": 6}, "top_k"),
@@ -240,7 +240,7 @@ def test_an_adapter_that_would_change_the_logits_is_refused(folder):
     save_file(update, folder / "adapter_model.safetensors")
     assert_refused(folder, "holds an adapter, .* remove adapter_config.json")
     (folder / "config.json").unlink()
-    assert_refused(folder, "holds an adapter alone")
+    assert_refused(folder, "must name its base model: got None")
 
 
 def test_a_pickle_is_never_loaded(folder):

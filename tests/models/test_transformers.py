@@ -17,6 +17,7 @@ from tests.marks import exhaustive
 from tests.models.checkpoints import (
     FIXTURES,
     MULTIMODAL_MODELS,
+    QUANTIZED_MODELS,
     TEXT_MODELS,
     TRAINERS,
     assert_close,
@@ -73,6 +74,13 @@ def test_a_tuned_model_of_each_family(name, tmp_path):
             for attribute in "k_proj", "gate_proj", "kv_up_proj", "in_proj", "down_proj":
                 if isinstance(getattr(part, attribute, None), Linear):
                     setattr(part, attribute, lora(getattr(part, attribute)))
+    assert_saved_alike(model, tmp_path, FIXTURES / name, expected(name)[0])
+
+
+@pytest.mark.parametrize("name", [*QUANTIZED_MODELS, "gemma4_moe"])
+def test_lora_on_quantised_weights(name, tmp_path):
+    model = models.load(FIXTURES / name, quantize="int4")
+    model.blocks[-1].attention.o_proj = lora(model.blocks[-1].attention.o_proj)
     assert_saved_alike(model, tmp_path, FIXTURES / name, expected(name)[0])
 
 

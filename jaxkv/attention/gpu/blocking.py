@@ -14,6 +14,7 @@ from jaxkv.config import groups_of
 from jaxkv.layers import PagedLayer
 
 MAX_DIM = 512  # Of a key part or a value part. Larger blocks do not fit in shared memory.
+_SPARE_BYTES = 4096  # Of shared memory, for the block table and for changes of layout.
 
 
 class Blocking(NamedTuple):
@@ -57,6 +58,18 @@ class Blocking(NamedTuple):
         turn_bytes = sizes.decode_bytes if block_m < 64 else sizes.block_bytes
         block_k = min(max(turn_bytes // (2 * widest), fewest_keys), most_keys)
 
+        def holds_two_turns(keys: int) -> bool:
+            queries = block_m * (key_bytes + (0 if spec.takes_values else value_bytes))
+            turn, weights = keys * (key_bytes + value_bytes), block_m * keys * itemsize
+            return queries + 2 * turn + weights + _SPARE_BYTES <= sizes.shared_bytes
+
+        if block_k > fewest_keys and not holds_two_turns(block_k):
+            block_k //= 2
+        # The next turn's K and V are loaded during the products only with five stages, since the
+        # load of the block table takes two. An H100's large products have a buffer of their own.
+        is_buffered = chip.capability == (9, 0) and block_k * (key_bytes + value_bytes) > 2**15
+        stages = 3 if is_buffered and itemsize == 2 else 5 if holds_two_turns(block_k) else 2
+
         # Few rows are bound by memory, and want many small programs to even out the load. With
         # many, a split costs a large write and read, so it is only done to fill the card.
         is_large = block_m * value_dim > 2**14  # Such a program has a multiprocessor to itself.
@@ -74,8 +87,8 @@ class Blocking(NamedTuple):
             block_m=block_m,
             block_k=block_k,
             # Four warps multiply 64 rows, and their registers hold 2**14 sums.
-            warps=8 if block_m > 64 or is_large else 4,
-            stages=sizes.stages[block_k * (key_bytes + value_bytes) > sizes.decode_bytes],
+            warps=8 if block_m > (64 if itemsize == 2 else 16) or is_large else 4,
+            stages=stages,
             extra_pieces=min(extra_pieces, 2 * chip.multiprocessors, most_chunks),
             merged_rows=merged_rows,
             merged_pieces=min(merged // merged_rows, 32),

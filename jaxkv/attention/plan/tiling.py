@@ -8,7 +8,6 @@ to.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxkv._xla.loops import graded_sizes
 from jaxkv._xla.tuning import Tuning
 from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, table_width
@@ -85,8 +84,8 @@ def shared_chunks_per_pass(batch: Batch, tiling: Tiling) -> int:
 
 def chunks_per_pass(
     tuning: Tuning, tiling: Tiling, keys: int, tiles: int, chunks: int, shape: PageShape, heads: int
-) -> list[int]:
-    """How many KV chunks one layer takes at a time. A GPU picks from several sizes as it runs.
+) -> int:
+    """How many KV chunks one layer takes at a time.
 
     Args:
       keys: In one KV chunk.
@@ -98,12 +97,10 @@ def chunks_per_pass(
         tuning.most_pass_features // features, tuning.most_pass_scores // (tiling.block_q * heads)
     )
     most, least = min(max(most // keys, 1), chunks), max(tuning.least_pass_keys // keys, 1)
-    if not tuning.loops_freely:
-        return graded_sizes(min(most, _MOST_CHUNKS), least, ratio=4)
     # A pass costs the same however few of its chunks are real, and many rows may be idle.
     # A power of two most often divides the chunks of a batch of like rows.
-    size = min(max(tiles if tiling.block_q <= 32 else tiles // 2, least), most)
-    return [1 << size.bit_length() - 1]
+    size = min(max(tiles if tiling.block_q <= 32 else tiles // 2, least), most, _MOST_CHUNKS)
+    return 1 << size.bit_length() - 1
 
 
 def max_tiles(batch: Batch, block_q: int) -> int:

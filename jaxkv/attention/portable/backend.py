@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxkv._xla.cpu_threads import keep_threads
 from jaxkv._xla.fusion import compute_once
-from jaxkv._xla.loops import in_passes, iota, when
+from jaxkv._xla.loops import fori_loop, iota, when
 from jaxkv._xla.masked import NONE, gather_clipped, put_rows
 from jaxkv.attention.options import LOWEST, AttentionCall, AttentionOptions, Normalizer, merge
 from jaxkv.attention.plan.schedule import Chunks, ChunkSchedule, schedule_prefixes, schedule_rows
@@ -142,12 +142,11 @@ def _run(layer: _Layer, schedule: ChunkSchedule, result: _Output) -> _Output:
     pages, tiling, tiles = layer.pages, schedule.tiling, len(schedule.ends)
     seen = max_pages_seen(pages.config, layer.view.specs, tiling.block_q)
     max_chunks = tiles * -(-seen // tiling.pages_per_chunk)
-    platform = pages.placement.platform
     if schedule.shared_tokens is not None:
         tiles = shared_chunks_per_pass(layer.batch, tiling)
     elif layer.batch.packed:  # Tiles are seldom less than half full on average.
         tiles = min(tiles, max(2 * len(layer.q) // tiling.block_q, 1))
-    sizes = chunks_per_pass(
+    size = chunks_per_pass(
         pages.placement.tuning,
         tiling,
         keys=tiling.pages_per_chunk * schedule.block_size,
@@ -157,14 +156,16 @@ def _run(layer: _Layer, schedule: ChunkSchedule, result: _Output) -> _Output:
         heads=len(layer.heads),
     )
 
-    def visit(first_chunk: jax.Array, count: int, carry: _Carry) -> _Carry:
-        return _absorb(layer, schedule.chunks(layer.batch, first_chunk, count), *carry)
+    def visit(nth: jax.Array, carry: _Carry) -> _Carry:
+        return _absorb(layer, schedule.chunks(layer.batch, nth * size, size), *carry)
 
     _, kv_heads, group, dim = result.out.shape
     zeros = (jnp.zeros((kv_heads, tiling.block_q, group, n), jnp.float32) for n in (1, 1, dim))
     start = result, _Partial(jnp.int32(NONE), *zeros)
-    end = in_passes(schedule.total, visit, start, sizes=sizes, most=max_chunks, platform=platform)
-    return end[0]
+    # A GPU waits for the host at each pass. Passes of several sizes behind branches would spare it
+    # that, but each would be compiled for each layer.
+    passes = jax.lax.div(schedule.total + size - 1, jnp.int32(size))
+    return fori_loop(passes, visit, start, max_steps=-(-max_chunks // size))[0]
 
 
 def _absorb(layer: _Layer, chunks: Chunks, result: _Output, carried: _Partial) -> _Carry:

@@ -1,9 +1,11 @@
 """The pool of K and V."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
@@ -11,8 +13,8 @@ from jaxkv._xla.masked import at_least_two
 from jaxkv.attention.storage.codec import Encoded
 from jaxkv.attention.storage.layouts import PageLayout, Scales
 from jaxkv.config import SCALE_DTYPE, CacheConfig, groups_of, is_quantized
-from jaxkv.layers import LayerSpec, PagedLayer, PageShape
-from jaxkv.placement import Placement
+from jaxkv.layers import PagedLayer, PageShape
+from jaxkv.placement import Placement, replicated
 
 
 class Pages(struct.PyTreeNode):
@@ -114,7 +116,31 @@ class Pages(struct.PyTreeNode):
 def shard_shape(spec: PagedLayer, placement: Placement) -> PageShape:
     """What one device stores of a layer's token."""
     shape = spec.page_shape
-    return shape._replace(heads=shape.heads // placement.shards) if spec.splits_heads else shape
+    heads = shape.heads * copies_of_heads(spec, placement) // placement.shards
+    return shape._replace(heads=heads) if spec.splits_heads else shape
+
+
+def copies_of_heads(spec: PagedLayer, placement: Placement) -> int:
+    """How often a mesh stores each KV head: the fewest times that its devices can share evenly.
+
+    Two heads on eight devices are stored as 0 0 0 0 1 1 1 1. Each copy serves a part of its queries.
+    """
+    ways = placement.shards if spec.splits_heads else 1
+    return ways // math.gcd(spec.page_shape.heads, ways)
+
+
+def repeat_heads(tree: Any, axis: int, spec: PagedLayer, placement: Placement) -> Any:
+    """Arrays with a layer's KV heads at `axis`, with each head as often as it is stored."""
+    if (copies := copies_of_heads(spec, placement)) == 1:
+        return tree
+    return jax.tree.map(lambda x: jnp.repeat(replicated(x), copies, axis), tree)
+
+
+def distinct_heads(tree: Any, axis: int, spec: PagedLayer, placement: Placement) -> Any:
+    """Undoes `repeat_heads`."""
+    if (copies := copies_of_heads(spec, placement)) == 1:
+        return tree
+    return jax.tree.map(lambda x: jax.lax.slice_in_dim(replicated(x), 0, None, copies, axis), tree)
 
 
 def head_axis_of(spec: PagedLayer, axis: int) -> int | None:
@@ -122,16 +148,12 @@ def head_axis_of(spec: PagedLayer, axis: int) -> int | None:
     return axis if spec.splits_heads else None
 
 
-def check_heads_split(layers: Sequence[LayerSpec], placement: Placement) -> None:
-    """Raises unless the KV heads of every layer that splits them can be shared out evenly."""
-    ways = placement.shards
-    for index, spec in enumerate(layers):
-        if isinstance(spec, PagedLayer) and spec.splits_heads and spec.page_shape.heads % ways:
-            raise ValueError(
-                f"num_kv_heads must be a multiple of the {ways} devices along the mesh axis "
-                f"{placement.head_axis!r}, got {spec.page_shape.heads} in layer {index}. Use fewer "
-                f"devices along that axis, or head_axis=None to give every device the whole pool"
-            )
+def bytes_of_block(config: CacheConfig, placement: Placement, layout: PageLayout) -> int:
+    """What one block takes on all the devices that share a pool."""
+    size = math.prod(layout.page_shape) * jnp.dtype(config.dtype).itemsize
+    if is_quantized(config):
+        size += math.prod(_scales(config, placement).page_shape) * SCALE_DTYPE.itemsize
+    return size * groups_of(config).size * placement.shards
 
 
 def _scales(config: CacheConfig, placement: Placement) -> Scales:

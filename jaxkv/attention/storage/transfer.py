@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import for_pairs, iota
 from jaxkv.attention.storage.codec import Encoded, make_safe
-from jaxkv.attention.storage.pages import Pages, head_axis_of
+from jaxkv.attention.storage.pages import Pages, distinct_heads, head_axis_of, repeat_heads
 from jaxkv.config import CacheConfig, groups_of
 from jaxkv.layers import PagedLayer
 
@@ -51,7 +51,8 @@ def export_blocks(
             joined, *pages.take_tokens(_pages_of(pages, blocks).reshape(-1, 1), spec)
         )
 
-    kv, scales = pages.compute(export, blocks, heads=(None,), result=head_axis_of(spec, 4))
+    stored = pages.compute(export, blocks, heads=(None,), result=head_axis_of(spec, 4))
+    kv, scales = distinct_heads(stored, 4, spec, pages.placement)
     return kv, None if scales is None else scales[..., 0]
 
 
@@ -81,6 +82,7 @@ def import_blocks(
         return pages.put(page.ravel(), offset.ravel(), mask.ravel(), *make_safe(k, v))
 
     given = Encoded(kv, None if scales is None else scales[..., None])
+    given = repeat_heads(given, 4, spec, pages.placement)
     return pages.update(store, blocks, given, heads=(None, head_axis_of(spec, 4)))
 
 

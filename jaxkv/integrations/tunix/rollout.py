@@ -17,7 +17,6 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOut
 
 from jaxkv import CacheConfig
 from jaxkv.checks import whole_number
-from jaxkv.config import groups_of
 from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.thread import Engine, Worker
 from jaxkv.identity.flat import FlatModel
@@ -74,11 +73,10 @@ class Rollout(BaseRollout):
         self._given_mesh, self._mesh = mesh, arrange(mesh, rollout_config)
         layers, dtype = self._conversion.architecture.layers, self._conversion.dtype
         smallest = CacheConfig(layers, 1, 1, rollout_config.kv_cache_size, dtype=dtype)
-        # KV heads that cannot be shared out evenly are whole on each device, as their weights are.
-        is_even = not groups_of(smallest).specs[0].page_shape.heads % self._mesh.shape[HEAD_AXIS]
-        self._replicas = Replicas.of(self._mesh, HEAD_AXIS if is_even else None, REPLICA_AXIS)
+        self._replicas = Replicas.of(self._mesh, HEAD_AXIS, REPLICA_AXIS)
         self._sizer = Sizer(
             smallest,
+            self._replicas.placement,
             whole_number("max_seqs", max_seqs),
             None if memory is None else parse_bytes(memory),
         )

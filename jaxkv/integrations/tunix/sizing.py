@@ -6,8 +6,10 @@ from jax.sharding import Mesh
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
 from jaxkv import CacheConfig
+from jaxkv.attention import block_bytes_on
 from jaxkv.engine.handle import Handle
 from jaxkv.engine.thread import Worker
+from jaxkv.placement import Placement
 from jaxkv.scheduler.queue import usual_token_budget
 
 REPLICA_AXIS, HEAD_AXIS = "replica", "model"
@@ -36,13 +38,15 @@ class Sizer:
       max_seqs, memory: The most slots, and the most bytes of K and V, of each replica.
     """
 
-    def __init__(self, config: CacheConfig, max_seqs: int, memory: int | float | None) -> None:
+    def __init__(
+        self, config: CacheConfig, placement: Placement, max_seqs: int, memory: int | float | None
+    ) -> None:
         self.config, self._max_seqs, self._memory = config, max_seqs, memory
+        self._block_bytes = block_bytes_on(config, placement)
         self.check(config.max_seq_len)
 
     def check(self, max_seq_len: int) -> None:
-        config = self.config
-        needed = config.peak_blocks(max_seq_len) * config.block_bytes
+        needed = self.config.peak_blocks(max_seq_len) * self._block_bytes
         if self._memory is not None and not self._memory >= needed:
             raise ValueError(
                 f"a sequence of kv_cache_size={max_seq_len} tokens needs a memory of {needed:,} "
@@ -61,7 +65,7 @@ class Sizer:
         max_seq_len = max(max_seq_len, config.max_seq_len)
         blocks = slots * config.peak_blocks(max_seq_len)
         if self._memory is not None:
-            blocks = int(min(blocks, self._memory / config.block_bytes))
+            blocks = int(min(blocks, self._memory / self._block_bytes))
         self.config = CacheConfig(config.layers, blocks, slots, max_seq_len, dtype=config.dtype)
         # A batch's prompts come all at once and nobody waits for a first token, so steps are large.
         budget = max(usual_token_budget(worker.replicas.placement.platform, slots), 8 * slots)

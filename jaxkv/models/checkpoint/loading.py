@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
@@ -24,6 +25,7 @@ from jaxkv.models.decoder import Decoder, abstract_decoder
 from jaxkv.models.sharding import sharding_of, weight_names
 from jaxkv.placement import Placement
 from jaxkv.products.quantizing import checked_format
+from jaxkv.products.weights import is_quantized
 
 
 def load_config(
@@ -122,7 +124,17 @@ def load(
             # Without the wait, the host's copies would pile up behind a slow transfer.
             weights.append(jax.block_until_ready(read(*each)))
             bar.update(weights[-1].size)
-    return jax.tree.unflatten(treedef, weights)
+    return jax.tree.map(_freeze_codes, treedef.unflatten(weights), is_leaf=_is_parameter)
+
+
+def _is_parameter(part: Any) -> bool:
+    return isinstance(part, nnx.Param)
+
+
+def _freeze_codes(part: Any) -> Any:
+    """Codes have no gradient, so no optimizer may take them for a `Param`."""
+    is_codes = _is_parameter(part) and is_quantized(part.get_value())
+    return nnx.Variable(part.get_value()) if is_codes else part
 
 
 def fetch_weights(pinned: Pinned, folder: Path, progress: bool) -> Path:
