@@ -3,6 +3,7 @@
 import sys
 
 from benchmarks import (
+    admissions,
     attention,
     bookkeeping,
     engine,
@@ -11,9 +12,11 @@ from benchmarks import (
     generation,
     gpu_decode,
     gpu_kernel,
+    gpu_models,
     gpu_program,
     hybrid,
     quantization,
+    quantized_weights,
     recurrent,
     replay,
     scheduler,
@@ -31,11 +34,13 @@ PARTS = {
         attention,
         windows,
         quantization,
+        quantized_weights,
         throughput,
         speculation,
         weights,
         generation,
         scheduler,
+        admissions,
         files,
         engine,
         evaluation,
@@ -44,6 +49,7 @@ PARTS = {
         recurrent,
         hybrid,
         gpu_program,
+        gpu_models,
         gpu_kernel,
         gpu_decode,
     )

@@ -141,7 +141,7 @@ def decode() -> None:
         *("Card", "Backend", "Loops of unknown count", "Branches on the host"),
         *("Launches in `attend`", "Gathered K and V, MiB", "Pool copies", "Other memory, MiB"),
     ]
-    _table(f"A decode step of {ROWS} rows through 2 layers of Llama 3 8B", header, rows())
+    compiled_table(f"A decode step of {ROWS} rows through 2 layers of Llama 3 8B", header, rows())
 
 
 def scheduler() -> None:
@@ -162,7 +162,7 @@ def scheduler() -> None:
             yield [name, *waits, loop.fresh_bytes // cache.config.pool_bytes]
 
     header = "Sampler", "Loops of unknown count, itself included", "Branches on the host"
-    _table("The scheduler's loop of steps on an H100", [*header, "Pool copies"], rows())
+    compiled_table("The scheduler's loop of steps on an H100", [*header, "Pool copies"], rows())
 
 
 def launches() -> None:
@@ -184,10 +184,12 @@ def launches() -> None:
             caches = (abstract_cache(mesh_of(card), [spec], dtype) for card in cards.values())
             yield [name, *(compile_attend(cache, **options).launches for cache in caches)]
 
-    _table("Launches of one `attend` in decode, its write included", ["Layer", *cards], rows())
+    compiled_table(
+        "Launches of one `attend` in decode, its write included", ["Layer", *cards], rows()
+    )
 
 
-def _table(title: str, header: Sequence[str], rows: Iterator[list[Any]]) -> None:
+def compiled_table(title: str, header: Sequence[str], rows: Iterator[list[Any]]) -> None:
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         print(f'SKIPPED "{title}": it needs the GPU compiler. pip install "jax[cuda13]"')
         return

@@ -62,6 +62,11 @@ def surprise(model: Any, cache: jaxkv.Cache, tokens: jax.Array) -> jax.Array:
     return -jax.lax.scan(one_chunk, cache, pairs)[1].mean()
 
 
+def passages_of(model: str) -> np.ndarray:
+    tokens = Tokenizer.load(model).encode("\n".join(topics[name] for name in PASSAGES))
+    return np.reshape(tokens[: 3 * (LENGTH + 1)], (3, -1))
+
+
 def perplexity_rows(model: Any, passages: np.ndarray) -> Iterator[list[str]]:
     exact = None
     for dtype in DTYPES:
@@ -74,16 +79,13 @@ def perplexity_rows(model: Any, passages: np.ndarray) -> Iterator[list[str]]:
 def perplexity() -> None:
     try:
         model = jaxkv.models.load(MODEL, progress=False)
-        tokenizer = Tokenizer.load(MODEL)
     except jaxkv.models.CheckpointError as error:
         print(f"SKIPPED perplexity, which needs {MODEL}: {error}")
         return
-    tokens = tokenizer.encode("\n".join(topics[name] for name in PASSAGES))
-    passages = np.reshape(tokens[: 3 * (LENGTH + 1)], (3, -1))
     table(
         f"SmolLM2's perplexity on 3 x {LENGTH:,} tokens of Python's language reference",
         ["Pool", "Perplexity", "Against float32"],
-        perplexity_rows(model, passages),
+        perplexity_rows(model, passages_of(MODEL)),
     )
 
 

@@ -52,7 +52,7 @@ Prepare = Callable[[Work], Run]
 
 
 @contextlib.contextmanager
-def ours(dtype: str) -> Iterator[Prepare]:
+def ours(dtype: str, quantize: str | None = None) -> Iterator[Prepare]:
     """Decoding takes what a whole call takes beyond a call for one new token."""
 
     def prepare(work: Work) -> Run:
@@ -61,7 +61,9 @@ def ours(dtype: str) -> Iterator[Prepare]:
             random_tokens(work.prompts, work.length),
             sampling if work.samples > 1 else {},
         )
-        call = Workload(smollm2(dtype), prompts, work.new, work.blocks, work.rows, **options)
+        call = Workload(
+            smollm2(dtype, quantize), prompts, work.new, work.blocks, work.rows, **options
+        )
         if not work.cold:  # A cached prompt takes a shorter step, which must be warm too.
             call.time(new=1)
 
@@ -152,7 +154,7 @@ def _find_llama_cpp(name: str, dtype: str) -> tuple[Path, Path]:
     """One of its programs, and the weights."""
     folder = Path(os.environ.get("JAXKV_LLAMA_CPP", ""))
     program = folder / "build/bin" / name
-    weights = folder / {"float32": "f32.gguf", "bfloat16": "bf16.gguf"}[dtype]
+    weights = folder / f"{dict(float32='f32', bfloat16='bf16').get(dtype, dtype)}.gguf"
     if not (program.exists() and weights.exists()):
         raise PeerError("JAXKV_LLAMA_CPP must name the folder that build_llama_cpp.sh has filled")
     return program, weights

@@ -20,8 +20,8 @@ def random_tokens(*shape: int) -> np.ndarray:
 
 
 @functools.cache
-def smollm2(dtype: str = "float32") -> Decoder:
-    return jaxkv.models.load(MODEL, dtype, progress=False)
+def smollm2(dtype: str = "float32", quantize: Any = None) -> Decoder:
+    return jaxkv.models.load(MODEL, dtype, quantize=quantize, progress=False)
 
 
 class Workload:

@@ -151,7 +151,7 @@ def test_an_accelerator_pads_a_prefills_rows_by_half_at_most(rows, experts):
     assert len(jax.eval_shape(cut, np.zeros(experts, np.int32)).start) * size <= 1.5 * rows
 
 
-@pytest.mark.parametrize(("format", "error"), [("int8", 0.011), ("int4", 0.095)])
+@pytest.mark.parametrize(("format", "error"), [("int8", 0.011), ("int4", 0.1)])
 def test_rounding_is_close_whatever_a_rows_size_and_hides_no_nan(format, error, monkeypatch):
     monkeypatch.setattr("jaxkv.products.quantizing._NUMBERS_AT_ONCE", 3 * 1024)
     matrix = normal(11, 1024) * np.float32(10.0 ** np.arange(-5, 6))[:, None]

@@ -21,7 +21,7 @@ python3 -m pip --python "$python" install --quiet --upgrade --target "$folder/co
 export PYTHONPATH=$folder/converter
 checkpoint=$("$python" -c "from huggingface_hub import snapshot_download
 print(snapshot_download('HuggingFaceTB/SmolLM2-135M-Instruct', allow_patterns=['*.json', 'model.*']))")
-for type in f32 bf16; do
+for type in f32 bf16 q8_0; do
   "$python" "$source/convert_hf_to_gguf.py" "$checkpoint" --outtype $type --outfile "$folder/$type.gguf"
 done
 echo "export JAXKV_LLAMA_CPP=$(cd "$folder" && pwd)"

@@ -16,8 +16,6 @@ from jaxkv.products.weights import Format, Quantized
 FORMATS = ("int8", "int4")
 
 _INT4_GROUP = 32  # Inputs that share a scale.
-# Where a group's largest number is tried, in steps from 0. Past 8 it is clipped, for finer steps.
-_INT4_REACHES = np.linspace(6.8, 9.2, 13, dtype=np.float32)
 _NUMBERS_AT_ONCE = 2**22
 
 
@@ -68,27 +66,13 @@ def quantize(weight: jax.Array, format: Format, dtype: DTypeLike) -> Quantized:
         codes = _round(weight, scales, -127, 127).astype(jnp.int8)
         return Quantized(codes, scales, "int8", jnp.dtype(dtype))
     groups = weight.reshape(*weight.shape[:-1], -1, group)
-    scales = _keep_nan(_find_int4_scales(groups), groups)
+    highest, lowest = groups.max(axis=-1, keepdims=True), groups.min(axis=-1, keepdims=True)
+    # Codes run from -8 to 7, so a scale's sign turns its group's largest number to the long side.
+    scales = jnp.where(highest > -lowest, highest, lowest) / -8
+    scales = _keep_nan(jax.lax.reduce_precision(scales, 8, 7), groups)  # As bfloat16 holds them.
     codes = _round(groups, scales, -8, 7).reshape(weight.shape) + 8
     packed = (codes[..., 0::2] + 16 * codes[..., 1::2]).astype(jnp.uint8)
     return Quantized(packed, scales[..., 0].astype(jnp.bfloat16), "int4", jnp.dtype(dtype))
-
-
-def _find_int4_scales(groups: jax.Array) -> jax.Array:
-    """The scale, of those tried, that leaves each group the least squared error.
-
-    Codes run from -8 to 7, so the sign of a scale turns a group's largest number to the long side.
-    """
-    highest, lowest = groups.max(axis=-1, keepdims=True), groups.min(axis=-1, keepdims=True)
-    largest = jnp.where(highest > -lowest, highest, lowest)
-
-    def try_reach(best: tuple[jax.Array, jax.Array], reach: jax.Array) -> tuple[tuple, None]:
-        scales = jax.lax.reduce_precision(-largest / reach, 8, 7)  # As bfloat16 holds them.
-        misses = groups - _round(groups, scales, -8, 7) * scales
-        error = jnp.square(misses).sum(axis=-1, keepdims=True)
-        return (jnp.where(error < best[1], scales, best[0]), jnp.minimum(error, best[1])), None
-
-    return jax.lax.scan(try_reach, (largest, jnp.full_like(largest, jnp.inf)), _INT4_REACHES)[0][0]
 
 
 def _round(values: jax.Array, scales: jax.Array, least: int, most: int) -> jax.Array:

@@ -1,17 +1,13 @@
 """Programs that cover the public API, with abstract arguments, to be lowered for other hardware."""
 
 import dataclasses
-import shutil
-import tempfile
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 import jaxkv
-
-PUBLISHED = Path(__file__).parents[1] / "models/published"
+from benchmarks.gpu_models import published_config
 
 # One layer of each kind, and those of them that later blocks share.
 SHALLOW = {"Qwen3.5-0.8B": (slice(2, 4), ()), "gemma-4-E2B": (slice(3, 5), (1,))}
@@ -23,12 +19,6 @@ def ints(*shape):
 
 def abstract_model(config, dtype):
     return jax.eval_shape(lambda: jaxkv.models.Decoder(config, rngs=nnx.Rngs(0), dtype=dtype))
-
-
-def published_config(name):
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(PUBLISHED / f"{name}.json", Path(folder, "config.json"))
-        return jaxkv.models.load_config(folder)
 
 
 def published_model(name, whole):

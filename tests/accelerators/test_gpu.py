@@ -3,6 +3,8 @@
 JAXKV_GPU=all adds the cases that take minutes.
 """
 
+import dataclasses
+import functools
 import os
 import re
 
@@ -12,16 +14,20 @@ import pytest
 
 import jaxkv
 from benchmarks.gpu_compiler import CARDS, compile_for, mesh_of
+from benchmarks.gpu_models import in_format, published_config
 from benchmarks.gpu_program import (
     LLAMA_LAYER,
     abstract_cache,
+    abstract_llama,
     compile_attend,
     compile_decode_step,
     compile_step_loop,
     gathered_bytes,
 )
 from jaxkv import ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
+from jaxkv.llm.sizing import step_bytes
 from jaxkv.models.sharding import weight_shardings
+from jaxkv.products import ragged
 from tests.accelerators.programs import (
     PROGRAMS,
     SHALLOW,
@@ -49,26 +55,28 @@ def assert_in_place(program, cache):
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_a_decode_step_has_no_open_loop_and_no_copy_of_the_pool(card):
+def test_a_decode_step_copies_no_pool_and_only_the_portable_path_loops(card):
     cache = abstract_cache(mesh_of(CARDS[card]), [LLAMA_LAYER] * 2)
     step = compile_decode_step(cache)
-    assert step.open_loops == []
+    assert step.branches_on_host == 0 or not GRAPHS_HOLD_BRANCHES
     assert_in_place(step, cache)
     if card == "T4":
         assert jaxkv.attention_backend(cache) == "portable"
-        assert step.branches_on_host <= len(cache.config.layers) or not GRAPHS_HOLD_BRANCHES
+        assert len(step.open_loops) == len(cache.config.layers)
         assert 0 < gathered_bytes(step, cache) <= 2**27
     else:
         assert jaxkv.attention_backend(cache) == "pallas"
-        assert step.branches_on_host == 0 or not GRAPHS_HOLD_BRANCHES
+        assert step.open_loops == []
         assert gathered_bytes(step, cache) == 0
         assert step.fresh_bytes < 2**26
 
 
 @pytest.mark.parametrize("speculates", [False, True])
 def test_the_scheduler_waits_for_the_host_only_to_test_its_loop(speculates):
-    cache = abstract_cache(mesh_of(CARDS["H100"]), [LLAMA_LAYER])
-    loop = compile_step_loop(cache, speculate=jaxkv.SuffixDrafter() if speculates else None)
+    cache = abstract_cache(mesh_of(CARDS["H100"]), [LLAMA_LAYER], pool_bytes=70 << 30)
+    drafter = jaxkv.SuffixDrafter() if speculates else None
+    loop = compile_step_loop(cache, as_engine=True, speculate=drafter)
+    assert loop.cloned_products == []
     assert len(loop.open_loops) == 1
     assert loop.branches_on_host == 0 or not GRAPHS_HOLD_BRANCHES
     assert_in_place(loop, cache)
@@ -121,6 +129,24 @@ def test_the_kernel_compiles_at_every_precision(precision, dtype):
         assert "jaxkv_attend_piece" in compile_attend(cache, dtype=dtype).thunks
 
 
+@pytest.mark.parametrize(("card", "head_dim"), [("L4", 64), ("H100", 128)])
+def test_exact_float32_keeps_its_numbers_in_registers(card, head_dim):
+    cache = abstract_cache(mesh_of(CARDS[card]), [FullAttention(8, head_dim)], jnp.float32)
+    with jax.default_matmul_precision("highest"):
+        program = compile_attend(cache, tokens=(1, 1024), dtype=jnp.float32)
+    assert any("jaxkv_attend_piece" in module for module in program.ptx)
+    assert program.spilled_bytes == 0
+
+
+@pytest.mark.parametrize("card", ["H100", "A100", "L4"])
+@pytest.mark.parametrize("tokens", [(64, 1), (1, 1024)])
+def test_k_and_v_are_loaded_a_turn_ahead(card, tokens):
+    """With one buffer, each turn would wait until none of its asynchronous copies is left."""
+    program = compile_attend(abstract_cache(mesh_of(CARDS[card]), [LLAMA_LAYER]), tokens=tokens)
+    (kernel,) = (module for module in program.ptx if "jaxkv_attend_piece" in module)
+    assert max(map(int, re.findall(r"cp\.async\.wait_group\s+(\d+)", kernel))) >= 1
+
+
 def test_a_mesh_adds_no_collective():
     cache = abstract_cache(mesh_of(CARDS["H100"], devices=4), [LLAMA_LAYER])
     program = compile_attend(cache)
@@ -155,12 +181,60 @@ def test_a_published_model_keeps_its_pools_in_place(name, step, whole):
     assert gathered_bytes(program, cache) == 0
 
 
-# The layer has 1,152 MiB of weights. `lax.ragged_dot` would take 8 GiB for the last case.
-@pytest.mark.parametrize(("tokens", "most_mib"), [(1, 1), (64, 128), (2048, 1024)])
-def test_experts_need_no_loop_and_no_copy_of_a_whole_weight(tokens, most_mib):
-    program = compile_for(mesh_of(CARDS["H100"]), run_experts, *experts_layer(tokens))
-    assert " while(" not in program.hlo
+# The layer has 1,152 MiB of weights. `lax.ragged_dot` would take 8 GiB for the most tokens.
+@pytest.mark.parametrize("card", ["H100", "T4"])
+@pytest.mark.parametrize(("tokens", "most_mib"), [(1, 2), (64, 24), (2048, 512)])
+def test_experts_copy_no_stack_and_loop_only_without_the_kernel(card, tokens, most_mib):
+    program = compile_for(mesh_of(CARDS[card]), run_experts, *experts_layer(tokens))
+    assert ("jaxkv_multiply_tile" in program.hlo) == (card == "H100")
+    assert bool(program.open_loops) == (card == "T4" and tokens > 1)
     assert program.fresh_bytes < most_mib * 2**20
+
+
+@pytest.mark.parametrize(
+    ("card", "format"),
+    [
+        *(("H100", format) for format in ("int8", "int4", "fp8", "mxfp4")),
+        ("L4", "mxfp4"),
+        ("A100", "fp8"),
+    ],
+)
+def test_a_decode_step_makes_no_wide_copy_of_a_quantised_weight(card, format):
+    """The smallest of the large matrices has 32 MiB in bfloat16."""
+    mesh = mesh_of(CARDS[card])
+    if format == "mxfp4":
+        config = published_config("gpt-oss-20b")
+        model = abstract_model(dataclasses.replace(config, layers=config.layers[:2]), jnp.bfloat16)
+    else:
+        model = abstract_llama(abstract_cache(mesh, [LLAMA_LAYER]))
+    cache, (step, arguments) = abstract_cache(mesh, model.config.layers), PROGRAMS["decode"]
+    program = compile_for(mesh, step, cache, in_format(model, format), *arguments)
+    assert program.fresh_bytes < 24 * 2**20
+    assert program.shared_bytes <= CARDS[card].most_shared_bytes
+    assert program.spilled_bytes == 0
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("format", [None, "int8", "int4", "fp8", "mxfp4"])
+def test_the_largest_tiles_of_experts_fit_an_l4(format, dtype):
+    weight = jax.ShapeDtypeStruct((4, 2880, 2944), dtype)
+    stack = in_format({"up_proj": {"weight": [weight]}}, format) if format else weight
+    stack = stack["up_proj"]["weight"][0] if format else stack
+    rows, layout = jax.ShapeDtypeStruct((1024, 2944), dtype), ragged.Layout(1024, ragged.OUTPUTS)
+    multiply = functools.partial(ragged.multiply, layout)
+    program = compile_for(mesh_of(CARDS["L4"]), multiply, rows, stack, ints(4))
+    assert "jaxkv_multiply_tile" in program.hlo
+    assert program.shared_bytes <= CARDS["L4"].most_shared_bytes
+
+
+@pytest.mark.parametrize(("card", "scores"), [("T4", False), ("L4", True)])
+def test_llm_keeps_enough_for_a_step(card, scores):
+    cache = abstract_cache(mesh_of(CARDS[card]), [LLAMA_LAYER], pool_bytes=1 << 30)
+    model = abstract_llama(cache)
+    loop = compile_step_loop(cache, in_format(model, "int8"), scores, as_engine=True)
+    assert loop.fresh_bytes < step_bytes(
+        [model.head.weight, model.blocks[0].mlp.up_proj.weight], 1024
+    )
 
 
 @slow
@@ -210,5 +284,7 @@ def test_every_program_keeps_its_pool_in_place(card, name):
     cache = abstract_cache(mesh, layers, jnp.float16, max_seqs=8)
     program = compile_for(mesh, function, cache, model, *arguments)
     assert_in_place(program, cache)
-    if name != "generate":  # Only a rollback has to settle, round by round, which rows fit.
+    if (
+        name != "generate" and card != "T4"
+    ):  # Only a rollback has to settle, round by round, which rows fit.
         assert [loop for loop in program.open_loops if "rollback" not in loop] == []

@@ -37,7 +37,9 @@ from tests.integrations.tunix_actors import (  # noqa: E402
     VOCAB,
     Letters,
     make_actor,
+    make_quantized_actor,
 )
+from tests.marks import exhaustive  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Tunix's, by the thousand.
 
@@ -195,6 +197,33 @@ def test_logprobs_are_those_of_tunix(family, rules):
     logprobs = np.asarray(rollout_of(actor).get_per_token_logps(prompts, completions))
     expected, is_real = tunix_logprobs(actor, prompts, completions), completions != PAD
     np.testing.assert_allclose(logprobs[is_real], expected[is_real], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "how"),
+    [
+        ("gemma", {"weight_qtype": "nf4", "tile_size": 8}),
+        exhaustive("qwen3", {"weight_qtype": "int8"}),
+        exhaustive("gemma4", {"weight_qtype": "int4", "weight_calibration_method": "minmax"}),
+    ],
+)
+def test_a_quantised_actor_with_lora_gives_its_own_logprobs_after_a_sync(family, how):
+    actor = make_quantized_actor(family, **how)
+    rollout = rollout_of(actor)
+    factors = jax.tree.map(lambda factor: 2 * factor, nnx.state(actor, nnx.LoRAParam))
+    nnx.update(actor, factors)
+    rollout.update_params(factors)
+    prompts, completions = np.random.default_rng(0).integers(1, VOCAB, (2, 2, 12))
+    logprobs = rollout.get_per_token_logps(prompts, completions)
+    np.testing.assert_allclose(logprobs, tunix_logprobs(actor, prompts, completions), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", exhaustive("gemma4"), exhaustive("gemma4_moe")])
+def test_a_hybrid_actor_is_sampled_from_on_more_devices_than_kv_heads(family):
+    actor = make_actor(family)
+    assert_sampled_from(
+        actor, generate(rollout_of(actor, mesh_of([0, 1, 2, 3])), [LONG, "short"] * 2)
+    )
 
 
 def test_the_example_in_the_manual_learns_in_a_process_of_its_own(tmp_path):
@@ -370,8 +399,10 @@ def test_other_actors_are_refused_by_name():
         rollout_of(make_actor("qwen3", num_experts=2, num_experts_per_tok=1))
     with pytest.raises(ValueError, match="both use_post_attn_norm and use_post_ffw_norm"):
         rollout_of(make_actor("gemma", use_post_attn_norm=True))
-    qlora = qwix.LoraRule(module_path=".*up_proj", rank=2, alpha=2, weight_qtype="int8")
-    with pytest.raises(ValueError, match=r"quantised .* weight_qtype='int8'"):
+    qlora = qwix.LoraRule(
+        module_path=".*up_proj", rank=2, alpha=2, weight_qtype="int8", act_qtype="int8"
+    )
+    with pytest.raises(ValueError, match=r"only weights may be quantised.* act_qtype='int8'"):
         rollout_of(make_actor("gemma", [qlora]))
     actor = make_actor("gemma")
     actor.layers[0].mlp.gain = nnx.Param(jnp.ones(1))

@@ -6,9 +6,11 @@ import qwix
 from flax import nnx
 from tunix.models.gemma import model as gemma
 from tunix.models.gemma3 import model as gemma3
+from tunix.models.gemma4 import model as gemma4
 from tunix.models.llama3 import model as llama3
 from tunix.models.qwen2 import model as qwen2
 from tunix.models.qwen3 import model as qwen3
+from tunix.models.qwen3p5 import model as qwen3_5
 
 PAD, BOS, EOS, VOCAB = 0, 1, 2, 256
 SIZES = {"embed_dim": 24, "hidden_dim": 40, "num_heads": 4, "head_dim": 8, "num_kv_heads": 2}
@@ -39,6 +41,20 @@ GEMMA3 = GEMMA | {
     ),
     "param_dtype": np.float32,
 }
+LOCAL, GLOBAL = gemma4.AttentionType.LOCAL_SLIDING, gemma4.AttentionType.GLOBAL
+GEMMA4 = GEMMA | {"attention_pattern": (LOCAL, GLOBAL), "global_key_size": 16}
+GEMMA4_SMALL = GEMMA4 | {  # As the E2B.
+    "num_layers": 4,
+    "frac_shared_layers": 0.5,
+    "override_kv_shared_ffw_hidden": 56,
+    "per_layer_input_dim": 4,
+    "final_logit_softcap": 3.0,
+}
+GEMMA4_MOE = GEMMA4 | {"k_eq_v_global": True, "num_global_kv_heads": 1, "enable_moe": True}
+GEMMA4_MOE |= {"num_experts": 4, "num_experts_per_tok": 2, "expert_dim": 6}
+QWEN3_5 = LLAMA | {"full_attention_interval": 2, "partial_rotary_factor": 0.5}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_key_head_dim": 6, "dtype": np.float32}
+QWEN3_5 |= {"linear_num_value_heads": 4, "linear_value_head_dim": 4, "param_dtype": np.float32}
 FAMILIES = {
     "llama3": (llama3.Llama3, llama3.ModelConfig, LLAMA),
     "qwen2": (qwen2.Qwen2, qwen2.ModelConfig, LLAMA | {"use_tied_embedding": True}),
@@ -46,11 +62,14 @@ FAMILIES = {
     "gemma": (gemma.Gemma, gemma.ModelConfig, GEMMA1),
     "gemma2": (gemma.Gemma, gemma.ModelConfig, GEMMA2),
     "gemma3": (gemma3.Gemma3, gemma3.ModelConfig, GEMMA3),
+    "gemma4": (gemma4.Gemma4, gemma4.ModelConfig, GEMMA4_SMALL),
+    "gemma4_moe": (gemma4.Gemma4, gemma4.ModelConfig, GEMMA4_MOE),
+    "qwen3_5": (qwen3_5.Qwen3p5, qwen3_5.ModelConfig, QWEN3_5),
 }
 LORA = (
     qwix.LoraRule(module_path=".*mlp/up_proj", op_names=["einsum"], rank=2, alpha=100),  # Unused.
     qwix.LoraRule(module_path="layers/0/.*(proj|einsum)", rank=2, alpha=3),
-    qwix.LoraRule(module_path=".*(proj|einsum|lm_head)", rank=4, alpha=2),
+    qwix.LoraRule(module_path=".*(proj|einsum|lm_head|in_proj_z|per_layer_.*)", rank=4, alpha=2),
 )
 
 
@@ -93,3 +112,14 @@ def make_actor(family, rules=(), **changes):
         return jax.device_put(random.normal(0, 0.4, weight.shape).astype(weight.dtype))
 
     return nnx.merge(graph, jax.tree.map(like, state))
+
+
+def make_quantized_actor(family, **how):
+    """With LoRA on top of its quantised projections."""
+    actor = make_actor(family)
+    modules = ".*(proj|einsum)" if family == "gemma" else ".*mlp/.*"  # The others' einsums fail.
+    rule = qwix.LoraRule(module_path=modules, rank=2, alpha=3, **how)
+    inputs, provider = actor.get_model_input(), qwix.LoraProvider([rule])
+    actor = qwix.apply_lora_to_model(actor, provider, rngs=nnx.Rngs(0), **inputs)
+    nnx.update(actor, jax.tree.map(lambda factor: factor + 0.1, nnx.state(actor, nnx.LoRAParam)))
+    return actor

@@ -77,7 +77,7 @@ def test_each_matrix_is_rounded_from_its_own_tensors(name, quantize, error):
     for weight, close in zip(*map(jax.tree.leaves, (exact, widened(rounded))), strict=True):
         assert np.linalg.norm(weight - close) <= error * np.linalg.norm(weight)
     names = quantized_names(rounded)
-    assert names["embedding"] == names["up_proj"] == quantize
+    assert (names["embedding"], names["up_proj"]) == ("int8", quantize)
     assert not names.keys() & {"router", "position_embedding", "kv_up_proj", "conv"}
 
 

@@ -6,12 +6,19 @@ from typing import Any
 import numpy as np
 from tunix.models.gemma.model import Gemma
 from tunix.models.gemma3.model import Gemma3
+from tunix.models.gemma4.model import Gemma4
 from tunix.models.llama3.model import Llama3
 from tunix.models.qwen2.model import Qwen2
 from tunix.models.qwen3.model import Qwen3
+from tunix.models.qwen3p5.model import Qwen3p5
 
 from jaxkv import FullAttention, SlidingWindow
+from jaxkv.layers import LayerSpec
 from jaxkv.models import DecoderConfig
+from jaxkv.models.parts.attention import AttentionConfig
+from jaxkv.models.parts.delta_net import DeltaNetConfig
+from jaxkv.models.parts.experts import ExpertsConfig
+from jaxkv.models.parts.routing import SoftmaxRouting
 from jaxkv.nnx import Rope
 
 # Tunix's Llama never reads its `config.rope_theta`, and rollouts must follow the model that trains.
@@ -27,23 +34,28 @@ def architecture_of(actor: Any) -> DecoderConfig:
             f"the actor must be one of Tunix's {known}, got {family.__module__}.{family.__name__}"
         )
     config = actor.config
-    if experts := getattr(config, "num_experts", None):
-        raise ValueError(f"mixtures of experts are not supported, got num_experts={experts}")
-    heads = config.num_kv_heads, config.head_dim
-    windows = [getattr(layer.attn, "sliding_window_size", None) for layer in actor.layers]
     return DecoderConfig(
         vocab_size=actor.embedder.input_embedding.shape[0],
         hidden_size=config.embed_dim,
         mlp_size=config.hidden_dim,
         num_heads=config.num_heads,
-        layers=[SlidingWindow(*heads, size) if size else FullAttention(*heads) for size in windows],
         tie_embeddings=not hasattr(actor, "lm_head"),
-        **_FAMILIES[family](actor),
+        **{"layers": [_spec_of(layer, config) for layer in actor.layers]}
+        | _FAMILIES[family](actor),
     )
 
 
-def is_gemma(actor: Any) -> bool:
-    return isinstance(actor, Gemma | Gemma3)
+def norm_offset_of(actor: Any) -> int:
+    """1 if the actor stores a norm's scale less 1."""
+    return int(isinstance(actor, Gemma | Gemma3) or getattr(actor.config, "use_norm_offset", False))
+
+
+def _spec_of(layer: Any, config: Any) -> LayerSpec:
+    if hasattr(layer, "linear_attn"):
+        return _delta_net(config).spec
+    heads = layer.attn.num_kv_heads, layer.attn.head_dim
+    window = getattr(layer.attn, "sliding_window_size", None)
+    return SlidingWindow(*heads, window) if window else FullAttention(*heads)
 
 
 def _llama(actor: Llama3) -> dict[str, Any]:
@@ -51,6 +63,8 @@ def _llama(actor: Llama3) -> dict[str, Any]:
 
 
 def _qwen(actor: Qwen2 | Qwen3) -> dict[str, Any]:
+    if experts := getattr(actor.config, "num_experts", None):
+        raise ValueError(f"Qwen3's experts are not supported, got num_experts={experts}")
     return {
         "rope": Rope(actor.config.rope_theta),
         "norm_eps": actor.config.norm_eps,
@@ -59,7 +73,24 @@ def _qwen(actor: Qwen2 | Qwen3) -> dict[str, Any]:
     }
 
 
-def _any_gemma(actor: Gemma | Gemma3) -> dict[str, Any]:
+def _qwen3_5(actor: Qwen3p5) -> dict[str, Any]:
+    config = actor.config
+    return {
+        "rope": Rope(config.rope_theta, head_fraction=config.partial_rotary_factor),
+        "norm_eps": config.norm_eps,
+        "qk_norm": True,
+        "attention": AttentionConfig(gated=config.attn_output_gate),
+        "recurrent": _delta_net(config),
+    }
+
+
+def _delta_net(config: Any) -> DeltaNetConfig:
+    heads = config.linear_num_key_heads, config.linear_num_value_heads
+    dims = config.linear_key_head_dim, config.linear_value_head_dim
+    return DeltaNetConfig(*heads, *dims, config.linear_conv_kernel_dim)
+
+
+def _any_gemma(actor: Gemma | Gemma3 | Gemma4) -> dict[str, Any]:
     scale = np.sqrt(actor.config.embed_dim).astype(actor.embedder.input_embedding.dtype)
     return {"activation": "gelu_tanh", "embedding_scale": float(scale)}
 
@@ -86,10 +117,45 @@ def _gemma3(actor: Gemma3) -> dict[str, Any]:
     }
 
 
+def _gemma4(actor: Gemma4) -> dict[str, Any]:
+    config, lenders = actor.config, actor.kv_cache_sharing_patterns
+    own = sum(lender == block for block, lender in enumerate(lenders))
+    sharing_size = config.override_kv_shared_ffw_hidden if own < len(lenders) else None
+    if config.enable_moe and sharing_size:
+        raise ValueError("override_kv_shared_ffw_hidden is not supported beside enable_moe")
+    experts = config.enable_moe and ExpertsConfig(
+        num_experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        width=config.expert_dim,
+        routing=SoftmaxRouting(),
+        shared_width=config.hidden_dim,
+        own_norms=True,
+    )
+    full = config.global_base_frequency, config.global_scale_factor
+    local = config.local_base_frequency, config.local_scale_factor
+    return _any_gemma(actor) | {
+        "layers": [_spec_of(layer, config) for layer in actor.layers][:own],
+        "shared_layers": lenders[own:],
+        "sharing_mlp_size": sharing_size,
+        "rope": Rope(*full, pair_fraction=config.global_rope_proportion),
+        "window_rope": Rope(*local, pair_fraction=config.local_rope_proportion),
+        "qk_norm": True,
+        "post_norms": True,
+        "attention_scale": 1.0,
+        "attention": AttentionConfig(v_norm=True, k_as_v=config.k_eq_v_global),
+        "logit_soft_cap": config.final_logit_softcap,
+        "block_input_size": config.per_layer_input_dim,
+        "block_scales": True,
+        "experts": experts or None,
+    }
+
+
 _FAMILIES: dict[type, Callable[[Any], dict[str, Any]]] = {
     Llama3: _llama,
     Qwen2: _qwen,
     Qwen3: _qwen,
+    Qwen3p5: _qwen3_5,
     Gemma: _gemma,
     Gemma3: _gemma3,
+    Gemma4: _gemma4,
 }

@@ -1,10 +1,11 @@
-"""Qwix's LoRA adapters: which weights have one, and those weights with it merged in."""
+"""Qwix's LoRA adapters: which weights have one or are quantised, and those as plain weights."""
 
 import re
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import qwix
 from flax import nnx
 
 
@@ -22,14 +23,36 @@ class Adapter(NamedTuple):
         weights[self.weight] = weights[self.weight].astype(jnp.float32) + change
 
 
+class QuantizedWeight(NamedTuple):
+    """One that Qwix holds as codes, scales and perhaps zero points."""
+
+    weight: str
+    qtype: Any
+
+    def merge(self, weights: dict[str, jax.Array]) -> None:
+        """Replaces those arrays with the floats that they stand for."""
+        names = "qvalue", "scale", "zero_point"
+        parts: Any = (weights.pop(f"{self.weight}/array/{name}", None) for name in names)
+        weights[self.weight] = qwix.dequantize(qwix.QArray(*parts, qtype=self.qtype))
+
+
+def quantized_weights_of(actor: nnx.Module) -> tuple[QuantizedWeight, ...]:
+    return tuple(
+        QuantizedWeight("/".join(map(str, (*keys, name))), value.array.qtype)
+        for keys, module in nnx.iter_modules(actor)
+        for name, value in vars(module).items()
+        if isinstance(getattr(value, "array", None), qwix.QArray)
+    )
+
+
 def adapters_of(actor: nnx.Module) -> tuple[Adapter, ...]:
-    """The actor's LoRA adapters. Refuses an actor that Qwix has quantised."""
+    """The actor's LoRA adapters. Refuses an actor whose activations Qwix rounds."""
     provider = getattr(actor, "_qwix_provider", None)
     rules = [] if provider is None else provider._rules
     for rule in rules:
-        if rule.weight_qtype is not None or rule.act_qtype is not None:
+        if rule.act_qtype is not None:
             raise ValueError(
-                f"quantised actors are not supported, got weight_qtype={rule.weight_qtype!r} and "
+                "only weights may be quantised, since rollouts round no activations, got "
                 f"act_qtype={rule.act_qtype!r} for the modules {rule.module_path!r}"
             )
 
@@ -48,7 +71,9 @@ def adapters_of(actor: nnx.Module) -> tuple[Adapter, ...]:
         if hasattr(module, "kernel_lora_a"):
             adapters.append(Adapter(f"{path}/kernel", "ir,ro->io", scale(path, "dot_general")))
         elif hasattr(module, "w_lora_a"):
-            adapters.append(Adapter(f"{path}/w", _equation(module), scale(path, "einsum")))
+            # Gemma 4 multiplies one weight by `w_scale`, but not its adapter.
+            own = scale(path, "einsum") / (getattr(module, "w_scale", None) or 1)
+            adapters.append(Adapter(f"{path}/w", _equation(module), own))
     return tuple(adapters)
 
 

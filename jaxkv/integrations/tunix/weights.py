@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -16,25 +15,20 @@ from tunix.utils.sharding_utils import spec_on_mesh
 
 from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES
-from jaxkv.integrations.tunix.families import architecture_of, is_gemma
-from jaxkv.integrations.tunix.lora import Adapter, adapters_of
+from jaxkv.integrations.tunix.families import architecture_of, norm_offset_of
+from jaxkv.integrations.tunix.lora import (
+    Adapter,
+    QuantizedWeight,
+    adapters_of,
+    quantized_weights_of,
+)
+from jaxkv.integrations.tunix.renaming import Renamer, Weights
 from jaxkv.integrations.tunix.sizing import HEAD_AXIS
 from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.models.sharding import weight_shardings
 
-Weights = dict[str, jax.Array]  # By their paths, such as "layers/0/attn/q_proj/w".
-
-_FOR_IMAGES = "vision_encoder/", "embedder/mm_"  # Gemma 3's. A rollout is given no images.
-
-# A block's norms: our name, and those that Tunix's models have for it.
-_NORMS = {
-    "attention_norm": ["input_layernorm", "pre_attention_norm"],
-    "mlp_norm": ["post_attention_layernorm", "pre_ffw_norm"],
-    "attention_post_norm": ["post_attn_norm", "post_attention_norm"],
-    "mlp_post_norm": ["post_ffw_norm"],
-    "attention/q_norm": ["attn/q_norm", "attn/_query_norm"],
-    "attention/k_norm": ["attn/k_norm", "attn/_key_norm"],
-}
+# Those of Gemma's towers. A rollout is given no images and no sound.
+_FOR_OTHER_INPUTS = "vision_encoder/", "audio_encoder/", "embedder/mm_", "embedder/audio_"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +37,8 @@ class Conversion:
 
     architecture: DecoderConfig
     dtype: np.dtype
-    is_gemma: bool
+    norm_offset: int
+    quantized: tuple[QuantizedWeight, ...]
     adapters: tuple[Adapter, ...]
 
     @classmethod
@@ -52,7 +47,13 @@ class Conversion:
         adapters, architecture = adapters_of(actor), architecture_of(actor)
         if dtype is None:
             dtype = getattr(actor.config, "dtype", actor.embedder.input_embedding.dtype)
-        return cls(architecture, checked_dtype(dtype, FLOAT_DTYPES), is_gemma(actor), adapters)
+        return cls(
+            architecture,
+            checked_dtype(dtype, FLOAT_DTYPES),
+            norm_offset_of(actor),
+            quantized_weights_of(actor),
+            adapters,
+        )
 
 
 def weights_of(actor: nnx.Module, updates: Any = ()) -> Weights:
@@ -64,7 +65,9 @@ def weights_of(actor: nnx.Module, updates: Any = ()) -> Weights:
         if update.shape != weights[path].shape:
             raise ValueError(f"{path} must be {weights[path].shape}, got {update.shape}")
         weights[path] = jnp.asarray(update)
-    return {path: weight for path, weight in weights.items() if not path.startswith(_FOR_IMAGES)}
+    return {
+        path: weight for path, weight in weights.items() if not path.startswith(_FOR_OTHER_INPUTS)
+    }
 
 
 def moved(weights: Weights, mesh: Mesh) -> Weights:
@@ -87,9 +90,10 @@ def moved(weights: Weights, mesh: Mesh) -> Weights:
 def converted(conversion: Conversion, mesh: Mesh, weights: Weights) -> Decoder:
     """A model on a mesh of replicas. Refuses weights that it has no place for."""
     unused = dict(weights)
-    for adapter in conversion.adapters:
-        adapter.merge(unused)
-    ours = dict(_renamed(conversion, unused))
+    for each in *conversion.quantized, *conversion.adapters:
+        if not each.weight.startswith(_FOR_OTHER_INPUTS):
+            each.merge(unused)
+    ours = dict(Renamer(conversion.architecture, conversion.norm_offset, unused))
     if unused:
         raise ValueError(f"the actor has weights that are not supported, such as {min(unused)}")
     like = nnx.eval_shape(
@@ -97,43 +101,6 @@ def converted(conversion: Conversion, mesh: Mesh, weights: Weights) -> Decoder:
     )
     model = jax.tree.map_with_path(lambda keys, leaf: ours[_path(keys)].astype(leaf.dtype), like)
     return jax.lax.with_sharding_constraint(model, weight_shardings(model, mesh, HEAD_AXIS))
-
-
-def _renamed(conversion: Conversion, weights: Weights) -> Iterator[tuple[str, jax.Array]]:
-    """Takes each weight out, and gives it our path. Our matrices are `[outputs, inputs]`."""
-    architecture, take = conversion.architecture, weights.pop
-    width, scale = architecture.hidden_size, "scale" if conversion.is_gemma else "w"
-
-    def norm(path: str) -> jax.Array:
-        stored = take(f"{path}/{scale}").astype(jnp.float32)
-        return stored + 1 if conversion.is_gemma else stored
-
-    def qkv(attention: str) -> list[jax.Array]:
-        """The three weights as `[heads, head_dim, width]`. Gemma stacks those of one shape."""
-        if not conversion.is_gemma:
-            return [take(f"{attention}/{each}_proj/w").transpose(1, 2, 0) for each in "qkv"]
-        if f"{attention}/qkv_einsum/w" in weights:
-            return list(take(f"{attention}/qkv_einsum/w").mT)
-        return [take(f"{attention}/q_einsum/w").mT, *take(f"{attention}/kv_einsum/w").mT]
-
-    yield "embedding/weight", take("embedder/input_embedding")
-    yield "norm/scale", norm("final_norm")
-    if not architecture.tie_embeddings:
-        yield "head/weight", take("lm_head/w").T
-    for index in range(len(architecture.layers)):
-        layer, block = f"layers/{index}", f"blocks/{index}"
-        for each, weight in zip("qkv", qkv(f"{layer}/attn"), strict=True):
-            yield f"{block}/attention/{each}_proj/weight", weight.reshape(-1, width)
-            if architecture.qkv_bias:
-                yield f"{block}/attention/{each}_proj/bias", take(f"{layer}/attn/{each}_bias")
-        output = take(f"{layer}/attn/{'attn_vec_einsum' if conversion.is_gemma else 'o_proj'}/w")
-        yield f"{block}/attention/o_proj/weight", output.reshape(-1, width).T
-        for name in ("gate_proj", "up_proj", "down_proj"):
-            yield f"{block}/mlp/{name}/weight", take(f"{layer}/mlp/{name}/kernel").T
-        for name, aliases in _NORMS.items():
-            for alias in aliases:
-                if f"{layer}/{alias}/{scale}" in weights:
-                    yield f"{block}/{name}/scale", norm(f"{layer}/{alias}")
 
 
 def _by_path(state: Any) -> Weights:

@@ -108,7 +108,7 @@ def load(
     def read(attributes: list[str], form: Any, like: Any) -> Any:
         codes = None
         if reading.may_be_quantized(attributes):
-            codes = reading.read_codes(tensors, form, like, wanted)
+            codes = reading.read_codes(tensors, form, like, reading.format_for(attributes, wanted))
         sharding = mesh and sharding_of(config, attributes, codes or like, mesh, head_axis)
         if codes is None:
             return reading.read_plain(tensors, form, like, sharding)

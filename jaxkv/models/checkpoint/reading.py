@@ -20,6 +20,11 @@ _NEVER_QUANTIZED = {
 }
 
 
+def format_for(attributes: Sequence[str], wanted: Format | None) -> Format | None:
+    """In int4, the tables of tokens alone would lose almost as much as all other matrices."""
+    return "int8" if wanted and attributes[-2] in ("embedding", "head") else wanted
+
+
 def may_be_quantized(attributes: Sequence[str]) -> bool:
     return attributes[-1] == "weight" and attributes[-2] not in _NEVER_QUANTIZED
 
