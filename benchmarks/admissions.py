@@ -1,4 +1,4 @@
-"""The tokens that an accelerator computes for those that are real. It needs none, and times nothing.
+"""How many tokens an accelerator computes for each real one. It needs none, and times nothing.
 
 The scheduler runs here with an accelerator's shapes of step, and a model that only counts them.
 """

@@ -154,7 +154,7 @@ def _find_llama_cpp(name: str, dtype: str) -> tuple[Path, Path]:
     """One of its programs, and the weights."""
     folder = Path(os.environ.get("JAXKV_LLAMA_CPP", ""))
     program = folder / "build/bin" / name
-    weights = folder / f"{dict(float32='f32', bfloat16='bf16').get(dtype, dtype)}.gguf"
+    weights = folder / {"float32": "f32.gguf", "bfloat16": "bf16.gguf", "q8_0": "q8_0.gguf"}[dtype]
     if not (program.exists() and weights.exists()):
         raise PeerError("JAXKV_LLAMA_CPP must name the folder that build_llama_cpp.sh has filled")
     return program, weights

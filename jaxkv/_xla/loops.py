@@ -134,9 +134,9 @@ def one_of(
 ) -> Carry:
     """`updates[index](carry)`, which never copies the carry."""
     if not loops_freely(platform):
-        if len(updates) <= 2 or jax.__version_info__ >= (0, 11):
+        if len(updates) <= 2 or jax.__version_info__ >= (0, 11, 2):
             return _switch(index, updates, carry)
-        # JAX 0.10 copies the carry into each of three branches, also if they are nested.
+        # An older JAX copies the carry into each of three branches, also if they are nested.
         carry = branch(index < 2, functools.partial(_switch, index, updates[:2]), carry, platform)
         rest = functools.partial(one_of, index - 2, updates[2:], platform=platform)
         return branch(index >= 2, rest, carry, platform)

@@ -143,6 +143,7 @@ KERNEL_DENSE_ROWS = 256  # With more, a widened copy is repaid by the speed of a
 CPU_WIDENED_NUMBERS, GPU_WIDENED_NUMBERS = 2**22, 2**27
 
 # A GPU's attention kernel. `attention/gpu/blocking.py` derives its blocks from these.
+_SHARED_KIB: dict[tuple[int, ...], int] = {(8, 0): 163, (9, 0): 227}  # The others have an L4's 99.
 KERNEL_TILE_QUERIES = 128
 KERNEL_CHUNK_KEYS = 128  # A tile is split into pieces only between KV chunks of this size.
 KERNEL_MERGED_NUMBERS = 2**12  # That one turn of a merge reads.
@@ -163,7 +164,7 @@ class GpuKernelSizes(NamedTuple):
 
     @classmethod
     def of(cls, capability: tuple[int, ...], itemsize: int) -> "GpuKernelSizes":
-        shared = {(8, 0): 163, (9, 0): 227}.get(capability, 99) * 1024  # An A100, an H100, an L4.
+        shared = _SHARED_KIB.get(capability, 99) * 1024
         if itemsize == 4:  # With larger blocks, exact products run out of registers.
             return cls(2**14, 2**14, (16, 16), shared)
         if capability == (9, 0):  # Measured.

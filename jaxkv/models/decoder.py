@@ -138,13 +138,12 @@ class Decoder(nnx.Module):
         dtype = jax.tree.leaves(self.embedding, is_leaf=is_quantized)[-1].dtype
         if dtype.name not in FLOAT_DTYPES:
             return None
-        plain, structure = (
-            jax.tree.structure(model, is_leaf=lambda part: isinstance(part, nnx.Variable))
-            for model in (abstract_decoder(self.config, dtype), self)
-        )
+        structure: Any = functools.partial(jax.tree.structure, is_leaf=_is_variable)
+        if structure(self) != structure(abstract_decoder(self.config, dtype)):
+            return None
         weights = jax.tree.leaves(self, is_leaf=is_quantized)
         formats = sorted({f" {w.format} {w.dtype}" for w in weights if is_quantized(w)})
-        return architecture_text(self.config) + "".join(formats) if plain == structure else None
+        return architecture_text(self.config) + "".join(formats)
 
     def _check_positions(self, name: str, length: int) -> None:
         if self.config.learned_positions and length > self.config.max_positions:
@@ -216,6 +215,10 @@ def _run_without_cache(model: Decoder, tokens: jax.Array) -> jax.Array:
     is_mistake = ~known & (position <= last_token)
     first_mistake = jnp.where(is_mistake, position, length).min(axis=1, keepdims=True)
     return jnp.where((position < first_mistake)[..., None], model._logits(x), jnp.nan)
+
+
+def _is_variable(part: Any) -> bool:
+    return isinstance(part, nnx.Variable)
 
 
 def _layers(model: Decoder) -> tuple[int, ...]:

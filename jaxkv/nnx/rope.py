@@ -124,7 +124,7 @@ def check_rope(rope: Rope | None, name: str, width: int) -> None:
         and len(rope.pair_factors) != rotated // 2
     ):
         raise ValueError(
-            f"RoPE must have a factor for each of {rotated // 2} pairs, got {len(rope.pair_factors)}"
+            f"RoPE needs a factor for each of {rotated // 2} pairs, got {len(rope.pair_factors)}"
         )
     if rope is not None and width and not rotated:
         raise ValueError(f"the rotated part of {name} must not be empty, got {rope}")

@@ -73,7 +73,7 @@ def _multiply_tile(
     stack: Any,
 ) -> None:
     expert, start, end = (column[tile] for column in tiles)
-    width, (_, outputs, inputs) = blocking.inputs // len(parts), stack.shape
+    width, (outputs, inputs) = blocking.inputs // len(parts), stack.shape[1:]
 
     @pl.when(start < end)
     def _() -> None:

@@ -73,11 +73,12 @@ class StepShapes(NamedTuple):
 
         shorter: list[Shorter] = []
         longer = budget
-        fewest, per_row = tuning_for(platform).short_step
-        medium, short = usual_token_budget(platform, rows), max(fewest, per_row * rows)
+        tuning = tuning_for(platform)
+        fewest, per_row = tuning.short_step
         # Medium steps win up to three quarters of the next longer step, and short ones up to half.
-        for tokens, quarters in (medium, 3), (short, 2):
-            if 2 * tokens <= longer and (tokens == short or tuning_for(platform).pays_for_padding):
+        medium = [(usual_token_budget(platform, rows), 3)] if tuning.pays_for_padding else []
+        for tokens, quarters in *medium, (max(fewest, per_row * rows), 2):
+            if 2 * tokens <= longer:
                 shape = Shape(rows, packed=True, tokens=tokens)
                 shorter.insert(0, Shorter(shape, tokens, longer * quarters // 4))
                 longer = tokens

@@ -202,7 +202,7 @@ def test_longrope_serves_the_lengths_that_it_was_loaded_for(tmp_path):
         lambda: short.cache_config(8, 1, 30),
         lambda: short(*jaxkv.allocate(cache, [0], [[1]], [1])),
     ):
-        with pytest.raises(ValueError, match="at most 24, got 30, .* with max_seq_len=30"):
+        with pytest.raises(ValueError, match=r"at most 24, got 30, .* with max_seq_len=30"):
             use()
     models.save(long, tmp_path, like=FIXTURES / "phi3")
     assert models.load_config(tmp_path, max_seq_len=64) == long.config

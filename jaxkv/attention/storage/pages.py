@@ -123,7 +123,7 @@ def shard_shape(spec: PagedLayer, placement: Placement) -> PageShape:
 def copies_of_heads(spec: PagedLayer, placement: Placement) -> int:
     """How often a mesh stores each KV head: the fewest times that its devices can share evenly.
 
-    Two heads on eight devices are stored as 0 0 0 0 1 1 1 1. Each copy serves a part of its queries.
+    Two heads on eight devices are stored as 0 0 0 0 1 1 1 1. The copies share out the queries.
     """
     ways = placement.shards if spec.splits_heads else 1
     return ways // math.gcd(spec.page_shape.heads, ways)

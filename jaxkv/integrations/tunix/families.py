@@ -34,14 +34,15 @@ def architecture_of(actor: Any) -> DecoderConfig:
             f"the actor must be one of Tunix's {known}, got {family.__module__}.{family.__name__}"
         )
     config = actor.config
+    parts: Any = {"layers": [_spec_of(layer, config) for layer in actor.layers]}
+    parts |= _FAMILIES[family](actor)
     return DecoderConfig(
         vocab_size=actor.embedder.input_embedding.shape[0],
         hidden_size=config.embed_dim,
         mlp_size=config.hidden_dim,
         num_heads=config.num_heads,
         tie_embeddings=not hasattr(actor, "lm_head"),
-        **{"layers": [_spec_of(layer, config) for layer in actor.layers]}
-        | _FAMILIES[family](actor),
+        **parts,
     )
 
 

@@ -90,7 +90,8 @@ def moved(weights: Weights, mesh: Mesh) -> Weights:
 def converted(conversion: Conversion, mesh: Mesh, weights: Weights) -> Decoder:
     """A model on a mesh of replicas. Refuses weights that it has no place for."""
     unused = dict(weights)
-    for each in *conversion.quantized, *conversion.adapters:
+    changes: list[QuantizedWeight | Adapter] = [*conversion.quantized, *conversion.adapters]
+    for each in changes:
         if not each.weight.startswith(_FOR_OTHER_INPUTS):
             each.merge(unused)
     ours = dict(Renamer(conversion.architecture, conversion.norm_offset, unused))

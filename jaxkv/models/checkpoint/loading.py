@@ -124,7 +124,7 @@ def load(
             # Without the wait, the host's copies would pile up behind a slow transfer.
             weights.append(jax.block_until_ready(read(*each)))
             bar.update(weights[-1].size)
-    return jax.tree.map(_freeze_codes, treedef.unflatten(weights), is_leaf=_is_parameter)
+    return jax.tree.map(_freeze_codes, jax.tree.unflatten(treedef, weights), is_leaf=_is_parameter)
 
 
 def _is_parameter(part: Any) -> bool:

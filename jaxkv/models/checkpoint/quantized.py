@@ -46,13 +46,13 @@ class QuantizedTensor(Tensor):
 
     def read_codes(self, expert: int | None, is_transposed: bool, dtype: np.dtype) -> Quantized:
         """One matrix as `[outputs, inputs]`, given whether its `shape` has the inputs first."""
-        codes = self.codes.read_matrix(self.codes.stored_dtype, expert)
+        codes: Any = self.codes.read_matrix(self.codes.stored_dtype, expert)
         if self.format == "mxfp4":  # Its blocks have the outputs first, unlike its `shape`.
             if not is_transposed:
                 raise CheckpointError(
                     f"{self.name} is in MXFP4, which only gpt-oss's experts may be"
                 )
-            scales = self.scales.read_matrix(np.dtype(np.uint8), expert)
+            scales: Any = self.scales.read_matrix(np.dtype(np.uint8), expert)
             return Quantized(codes.reshape(len(codes), -1), scales, "mxfp4", dtype)
         scales, tile = self.scales.as_stored(), self.tile
         scales = scales.reshape(-1, *_grid(codes.shape, tile))[expert or 0]

@@ -1,4 +1,4 @@
-"""Reads one weight of a decoder from its tensors, plain or quantised, and puts it on the devices."""
+"""Reads one weight of a decoder from its tensors, plain or quantised, onto the devices."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

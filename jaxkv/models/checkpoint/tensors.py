@@ -32,7 +32,7 @@ _ALIGNMENT = 64  # XLA's CPU client adopts a buffer that is so aligned, and copi
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A tensor of a checkpoint, not yet read. `dtype` is safetensors' name for one that holds it."""
+    """A tensor of a checkpoint, not yet read. `dtype` is safetensors' name of its type."""
 
     file: Path
     name: str
@@ -94,7 +94,7 @@ class StoredTensor(Tensor):
         out = _aligned_empty((len(rows), *map(len, rest)), dtype)
         for done in range(0, len(rows), stride := self._rows_at_once):
             part = rows[done : done + stride]
-            # safetensors gives NumPy no float8. A mapped page counts as resident until it is closed.
+            # safetensors gives NumPy no float8. Mapped pages stay resident until it is dropped.
             mapped = np.memmap(self.file, self.stored_dtype, "r", self.start, shape)
             self._copy(mapped[part.start : part.stop, *index[1:]], out[done : done + stride])
         return out if self.shape else out.reshape(())

@@ -69,7 +69,7 @@ QUANTIZATION_FIELDS = "quantization_config", "quantization", "compression_config
 
 # transformers goes by model_type alone, and a trainer records the class that it was given, which
 # may be a wrapper. A class with another task's head, or with code of its own, is another model.
-_STEM = "|".join(each.stem for each in (*FAMILIES.values(), *MULTIMODAL.values()))
+_STEM = "|".join([f.stem for f in FAMILIES.values()] + [m.stem for m in MULTIMODAL.values()])
 _LANGUAGE_MODEL = re.compile(
     rf"\w*({_STEM}|AutoModel|PeftModel)"
     r"(ForCausalLM|ForConditionalGeneration|LMHeadModel)(WithValueHead)?"

@@ -163,7 +163,7 @@ class MixtureOfExperts(nnx.Module):
 
 
 class NormedExperts(MixtureOfExperts):
-    """Gemma 4's: the router, the experts and the shared MLP each normalise the stream for itself."""
+    """Gemma 4's: the router, the experts and the shared MLP have norms of their own."""
 
     def __init__(
         self, config: ExpertsConfig, features: int, *, norm_eps: float, **options: Any
