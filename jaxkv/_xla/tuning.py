@@ -140,7 +140,7 @@ CPU_INTEGER_ROWS = 32  # With more, widening the weight costs less than two int8
 GPU_SUMMED_ROWS = 4  # The most for which a GPU without kernels reads the codes once for each row.
 KERNEL_DENSE_ROWS = 256  # With more, a widened copy is repaid by the speed of a library's product.
 # The most numbers that are widened at once. A CPU's then stay in its cache.
-CPU_WIDENED_NUMBERS, GPU_WIDENED_NUMBERS = 2**22, 2**27
+CPU_WIDENED_NUMBERS, GPU_WIDENED_NUMBERS = 2**22, 2**26
 
 # A GPU's attention kernel. `attention/gpu/blocking.py` derives its blocks from these.
 _SHARED_KIB: dict[tuple[int, ...], int] = {(8, 0): 163, (9, 0): 227}  # The others have an L4's 99.

@@ -82,7 +82,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=FLOAT_DTYPES,
         help="default: float32 on a CPU, float16 on a GPU below compute capability 8.0 (float32 "
-        "for Gemma and OLMo), or else bfloat16",
+        "for Gemma, OLMo and LFM3), or else bfloat16",
     )
     add("--quantize", choices=FORMATS, help="round the weights while reading them")
     add("--kv-dtype", choices=KV_DTYPES, help="default: --dtype")

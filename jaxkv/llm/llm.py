@@ -51,7 +51,7 @@ class LLM:
       name_or_folder: A Hugging Face hub name, a folder with a checkpoint and its tokenizer or with
         a LoRA adapter, or a model: a `Decoder`, or any other that `jaxkv.generate` takes.
       dtype: Of a checkpoint's weights. By default float32 on a CPU and bfloat16 elsewhere, but
-        float16 on a GPU below compute capability 8.0, where Gemma and OLMo take float32.
+        float16 on a GPU below compute capability 8.0, where Gemma, OLMo and LFM3 take float32.
       quantize: Rounds a checkpoint's matrices to "int8" or "int4", as `jaxkv.models.load` does.
       tokenizer: A hub name, a folder, a fast tokenizer of transformers or a
         `tokenizers.Tokenizer`. By default the checkpoint's.
@@ -357,7 +357,7 @@ class LLM:
 
         Raises:
           jaxkv.CacheError: The file is damaged or is another model's. The cache stays as it was,
-            unless the file is damaged and the device had no room for two pools.
+            unless the device had no room for two pools.
         """
         self._served.restore(path)
 

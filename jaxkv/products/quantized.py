@@ -1,6 +1,7 @@
 """Products with a quantised matrix, which hold as little of it at full size as they can."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv._xla.fusion import compute_if
+from jaxkv._xla.loops import fori_loop
 from jaxkv._xla.shardings import splitting_axes, typed_sharding, with_auto_axes
 from jaxkv._xla.tuning import (
     CPU_INTEGER_ROWS,
@@ -65,7 +67,7 @@ def _on_cpu(rows: jax.Array, weight: Any) -> jax.Array:
         planes = compute_if(rows.ravel()[0].view(f"uint{8 * rows.itemsize}") | 1 != 0, piece.planes)
         return functools.reduce(jnp.add, map(_product, planes, parts))
 
-    by_output = functools.partial(_in_pieces, multiply_piece, CPU_WIDENED_NUMBERS)
+    by_output = functools.partial(_in_pieces, multiply_piece, most=CPU_WIDENED_NUMBERS, axis=0)
     return lax.optimization_barrier(with_weight(weight, by_output)).T
 
 
@@ -96,7 +98,7 @@ def _on_gpu(rows: jax.Array, weight: Quantized) -> jax.Array:
         return gpu.multiply_tiles(rows, stack, tiles)
     if len(rows) <= GPU_SUMMED_ROWS:
         return sum_of_products(rows, jax.tree.map(lambda x: x[None], weight))
-    return _in_pieces(lambda piece: _widened(rows, piece).T, GPU_WIDENED_NUMBERS, weight).T
+    return _in_pieces(functools.partial(_widened, rows), weight, GPU_WIDENED_NUMBERS, axis=1)
 
 
 def sum_of_products(rows: jax.Array, weights: Any) -> jax.Array:
@@ -120,14 +122,25 @@ def _widened(rows: jax.Array, weight: Quantized) -> jax.Array:
     return _product(rows, dequantized(weight))
 
 
-def _in_pieces(multiply_piece: Any, most: int, weight: Quantized) -> jax.Array:
-    """`[outputs, R]`, from runs of outputs that have about `most` numbers, if such divide them."""
-    outputs, fewest = weight.shape[0], -(-weight.size // most)
-    count = next((n for n in range(fewest, 4 * fewest) if outputs % n == 0), 1)
+def _in_pieces(multiply_piece: Any, weight: Quantized, most: int, axis: int) -> jax.Array:
+    """Joins along `axis` the products with runs of outputs that have about `most` numbers."""
+    outputs, count = weight.shape[0], -(-weight.size // most)
     if count == 1 or splitting_axes(weight.codes):
         return multiply_piece(weight)
-    pieces = jax.tree.map(lambda x: x.reshape(count, -1, x.shape[1]), weight)
-    return lax.collapse(lax.map(multiply_piece, pieces), 0, 2)
+    size = min(math.ceil(outputs / count / 8) * 8, outputs)
+
+    def multiply_from(start: Any) -> jax.Array:
+        return multiply_piece(
+            jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), weight)
+        )
+
+    def add_piece(nth: jax.Array, whole: jax.Array) -> jax.Array:
+        # Both the slice and the update move the last run back, so that it ends with the outputs.
+        return lax.dynamic_update_slice_in_dim(whole, multiply_from(nth * size), nth * size, axis)
+
+    shape = list(jax.eval_shape(multiply_from, 0).shape)
+    shape[axis] = outputs
+    return fori_loop(count, add_piece, lax.empty(shape, jnp.float32), max_steps=count)
 
 
 def _product(a: jax.Array, b: jax.Array, dtype: Any = jnp.float32) -> jax.Array:

@@ -231,7 +231,7 @@ def test_the_largest_tiles_of_experts_fit_an_l4(format, dtype):
     assert program.shared_bytes <= CARDS["L4"].most_shared_bytes
 
 
-@pytest.mark.parametrize(("card", "scores"), [("T4", False), ("L4", True)])
+@pytest.mark.parametrize(("card", "scores"), [("T4", False), ("T4", True), ("L4", True)])
 def test_llm_keeps_enough_for_a_step(card, scores):
     cache = abstract_cache(mesh_of(CARDS[card]), [LLAMA_LAYER], pool_bytes=1 << 30)
     model = abstract_llama(cache)

@@ -19,6 +19,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
 import jaxkv
+from benchmarks.gpu_models import in_format
 from jaxkv import FullAttention, SlidingWindow
 from jaxkv.models import DecoderConfig
 from jaxkv.models.sharding import weight_shardings
@@ -177,6 +178,17 @@ def test_a_published_model_compiles_with_its_pools_in_place(name, program, mesh_
     assert ("tpu_custom_call" in text) == (jaxkv.attention_backend(cache) == "pallas")
 
 
+@pytest.mark.parametrize("format", ["int8", "int4", "mxfp4"])
+def test_quantised_experts_are_widened_one_at_a_time(format, mesh_of):
+    x, model = experts_layer(64)
+    x, model = whole((x, in_format(model, format)), mesh_of("v5e", 1))
+    if MODE == "lower":
+        assert "stablehlo.while" in lowered_for_tpu(CHIPS["v5e"][0], jax.jit(run_experts), x, model)
+    else:
+        memory = jax.jit(run_experts).lower(x, model).compile().memory_analysis()
+        assert memory.temp_size_in_bytes < model.blocks[0].mlp.up_proj.weight.size / 4
+
+
 def test_experts_are_ragged_products_that_copy_no_weight(mesh_of):
     x, model = whole(experts_layer(64), mesh_of("v5e", 1))
     if MODE == "lower":
@@ -192,6 +204,7 @@ def test_experts_are_ragged_products_that_copy_no_weight(mesh_of):
     [
         (32, FullAttention(8, 128), jnp.int8, 1, {}),
         (28, FullAttention(4, 128), jnp.bfloat16, 4, {"max_seqs": 24, "max_seq_len": 2**17}),
+        (8, FullAttention(1, 256), jnp.bfloat16, 4, {}),  # Each chip has a copy of the KV head.
         (32, FullAttention(32, 128), jnp.float32, 1, {"block_size": 128}),
         *in_all(
             (32, FullAttention(8, 128), jnp.float8_e4m3fn, 4, {}),

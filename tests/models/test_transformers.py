@@ -27,7 +27,7 @@ from tests.models.checkpoints import (
     lora,
     no_warning,
 )
-from tests.models.test_published import MODELS, unquantised
+from tests.models.test_published import MODELS, as_published
 
 torch = pytest.importorskip("torch")
 # The fixtures' version. 5.17, for one, ignores gpt-oss's `swiglu_limit`.
@@ -107,21 +107,26 @@ def test_what_a_trainer_adds_leaves_the_logits_alone(name, tmp_path):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_published_config_has_the_same_weights_and_rotations(name, tmp_path):
-    folder = unquantised(name, tmp_path)
+    folder = as_published(name, tmp_path)
     stated = transformers.AutoConfig.from_pretrained(folder).get_text_config()
     with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(stated)
+        has_head = stated.model_type != "qwen3_vl_text"  # It is tied, so it adds no weight.
+        kind = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
+        theirs = kind.from_config(stated)
     weights = {id(w): w.numel() for w in theirs.state_dict(keep_vars=True).values()}
     assert sum(weights.values()) == MODELS[name][1]
 
     if (config := models.load_config(folder)).rope is None:
         return
-    rotary = type(theirs.model.rotary_emb)(stated)
+    rotary = type(theirs.base_model.rotary_emb)(stated)
     positions = np.int32([[1, 7, 300]])
     for spec in {spec for spec in config.layers if isinstance(spec, PagedLayer)}:
         kind = "sliding_attention" if isinstance(spec, jaxkv.SlidingWindow) else "full_attention"
         by_type = [kind] if kind in stated.rope_parameters else []
-        cos = rotary(torch.ones(1), torch.tensor(positions), *by_type)[0].numpy()
+        # A rotation with three axes, for images, is given a text's position on each.
+        axes = 3 if "qwen3_vl" in stated.model_type or "qwen3_5" in stated.model_type else None
+        given = torch.tensor(positions).expand(axes, -1, -1) if axes else torch.tensor(positions)
+        cos = rotary(torch.ones(1), given, *by_type)[0].numpy()
         rope = dataclasses.replace(rope_of(config, spec), interleaved=False)
         width = getattr(spec, "rope_dim", spec.query_dim)
         pairs = int(width * rope.head_fraction) // 2
@@ -130,7 +135,10 @@ def test_a_published_config_has_the_same_weights_and_rotations(name, tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", [GPT2, exhaustive("HuggingFaceTB/SmolLM3-3B")])
+@pytest.mark.parametrize(
+    "name",
+    [GPT2, *map(exhaustive, ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"])],
+)
 def test_greedy_tokens_of_trained_weights_cold_and_warm(name):
     try:
         models.load_config(name)
