@@ -42,5 +42,9 @@ def test_one_file_asks_jax_for_the_platform_and_one_has_open_loops():
     assert files_with(r"jax\.(default_backend|default_device|local_devices|devices)") == [
         "placement.py"
     ]
-    # A loop inside a GPU kernel runs on the card, and is bounded by the width of a block table.
-    assert sorted(files_with(r"lax\.(while|fori)_loop")) == ["kernels.py", "loops.py"]
+    # A loop inside a GPU kernel runs on the card, and is bounded by the shape of an array.
+    assert sorted(files_with(r"lax\.(while|fori)_loop")) == [
+        "gpu_kernel.py",
+        "kernels.py",
+        "loops.py",
+    ]

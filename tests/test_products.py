@@ -55,9 +55,11 @@ def assert_close(actual, desired, tolerance=1e-5):
 @pytest.fixture
 def on(monkeypatch):
     """Takes a device's path here. Pallas's interpreter must see no index out of bounds."""
-    strays = interpret_gpu_kernels(monkeypatch)
+    strays = []
 
     def take_path(device):
+        nonlocal strays
+        strays = interpret_gpu_kernels(monkeypatch) if device == "h100" else []
         platform = {"gpu": "cuda", "h100": "cuda"}.get(device, device)
 
         def choose(*arguments, default, **branches):
@@ -65,9 +67,8 @@ def on(monkeypatch):
 
         pretend_to_be_on(device, monkeypatch)
         monkeypatch.setattr(jax.lax, "platform_dependent", choose)
-        monkeypatch.setattr(
-            ragged, "_contract", ragged._contract.__wrapped__
-        )  # It keeps its traces.
+        # Its `jit` would keep the path that an earlier test took.
+        monkeypatch.setattr(ragged, "_contract", ragged._contract.__wrapped__)
 
     yield take_path
     jax.effects_barrier()

@@ -19,9 +19,7 @@ class Tuning:
     max_seqs: int = 64  # The samples that an `LLM` runs at once.
     token_budget: int = 1024  # About the fewest tokens at which a prefill is bound by arithmetic.
     short_step: tuple[int, int] = (128, 3)  # Its fewest tokens in all, and for each row.
-    pays_for_padding: bool = (
-        False  # Whether a padded item costs as much as a real one, however few.
-    )
+    pays_for_padding: bool = False  # Whether each padded item costs as much as a real one.
     # Whether a step outlasts a return to Python by far. Its phases are then programs of their own,
     # which compile side by side.
     runs_steps_in_phases: bool = False

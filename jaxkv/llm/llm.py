@@ -119,11 +119,20 @@ class LLM:
         self._name, model, self._tokenizer, self._generation_config = parts
         weights = Weights(model, layers, replicas)
         kv_dtype = weights.dtype if kv_dtype is None else kv_dtype
-        sizes: Any = budget, max_seqs, max_seq_len, kv_dtype, placement, block_size
         tokens = token_budget or usual_token_budget(placement.platform, max_seqs or 1)
-        reserved = sizing.step_bytes(weights.matrices, tokens)
-        sizes += weights.layers, num_checkpoints, replicas.count, reserved
-        config = sizing.pool_config(model, *sizes)
+        config = sizing.pool_config(
+            model,
+            memory=budget,
+            max_seqs=max_seqs,
+            max_seq_len=max_seq_len,
+            dtype=kv_dtype,
+            placement=placement,
+            block_size=block_size,
+            layers=weights.layers,
+            num_checkpoints=num_checkpoints,
+            replicas=replicas.count,
+            reserved=sizing.step_bytes(weights.matrices, tokens),
+        )
         self._served = ServedModel(weights, config, replicas, token_budget, speculate)
         self._handles = HandleMaker(self._served, self._tokenizer, self._generation_config)
         self.usage, self._progress = Usage(), progress

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxkv._xla.tuning import GPU_WIDENED_NUMBERS
 from jaxkv.attention import block_bytes_on
 from jaxkv.config import (
     CacheConfig,
@@ -26,6 +27,7 @@ from jaxkv.config import (
 from jaxkv.layers import LayerSpec
 from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.placement import Placement, device_of, free_bytes, from_first_process
+from jaxkv.products.weights import is_quantized
 
 _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # A roomy device keeps the rest for other work, such as training. On a tight one the pool takes all
@@ -33,7 +35,7 @@ _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNOREC
 _SHARE_OF_DEVICE, _USUAL_TOKENS = 0.45, 2048
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USUAL_FRACTION, _HIGHEST_FRACTION = 0.75, 0.95  # Of a GPU's memory, that JAX may take.
-_LEAST_STEP_BYTES = 2**29  # For the passes of the portable attention, and a widened weight.
+_LEAST_STEP_BYTES = 2**29  # For the passes of the portable attention.
 _SPARE_BYTES = 2**27  # For the queue, the bookkeeping, and the gaps that an allocator leaves.
 _FALLBACK_BUDGET = 2**30  # For each accelerator that does not say how much memory it has.
 _DEFAULT_MAX_SEQ_LEN = 4096  # For a model that does not say how many positions it was made for.
@@ -84,14 +86,14 @@ def pool_config(
     own = None if memory is None else memory / replicas
     # A `max_seq_len` that was given must fit. The default one shrinks to what the pool holds.
     wanted = block_size if max_seq_len is None else longest
+    if replicas > 1 and free is not None:  # To save their caches, each is copied out in turn.
+        reserved = max(reserved, int(free * (1 - _SHARE_OF_DEVICE)) // placement.shards)
     limits = free, reserved, wanted
     budget = _default_budget(model, minimal, placement, *limits) if own is None else own
     given = f"{budget:,.0f}" + (f" for each of {replicas} replicas" if replicas > 1 else "")
     advice = _advise_fraction(placement)
     if memory is None and free is not None and not placement.is_host:
         given += f", which is what the weights and a step leave{advice}"
-        if budget < per_block:
-            raise ValueError(f"the device has no memory left for a pool{advice}")
     if budget < per_block:
         raise ValueError(
             f"memory must hold a block of {per_block:,} bytes, got {given}. Give a unit, as in 2GiB"
@@ -145,12 +147,16 @@ def step_bytes(matrices: Sequence[Any], tokens: int) -> int:
     """About the most that a step of so many tokens needs beside the weights and the pool.
 
     A step that scores holds the logits of all its tokens, and the vocabulary is taken to be the
-    longest side of any matrix. A step also holds a few results of the next widest product.
+    longest side of any matrix. A step also holds a few results of the next widest product, and a
+    widened piece of a quantised weight.
     """
     *_, widest, vocab_size = sorted(
         {0, 1, *(size for each in matrices for size in each.shape[-2:])}
     )
-    return max(4 * tokens * (vocab_size + 3 * widest), _LEAST_STEP_BYTES) + _SPARE_BYTES
+    needed = 4 * tokens * (vocab_size + 3 * widest)
+    if quantized := list(filter(is_quantized, matrices)):
+        needed += max(min(w.size, GPU_WIDENED_NUMBERS) * w.dtype.itemsize for w in quantized)
+    return max(needed, _LEAST_STEP_BYTES) + _SPARE_BYTES
 
 
 def _advise_fraction(placement: Placement) -> str:

@@ -30,6 +30,8 @@ def multiply(rows: jax.Array, weight: Any) -> jax.Array:
     """`rows[R, inputs] @ weight.T` in float32. The rows have a gradient, and the weight none."""
     like = any_of(weight)
     assert isinstance(like, Quantized)
+    if not len(rows):
+        return jnp.zeros((0, like.shape[0]), jnp.float32)
     spec = (jax.typeof(x).sharding.spec[0] for x in (rows, like.codes))
     return with_auto_axes(_multiply, typed_sharding(like.codes, *spec))(rows, weight)
 
@@ -140,7 +142,7 @@ def _in_pieces(multiply_piece: Any, weight: Quantized, most: int, axis: int) -> 
 
     shape = list(jax.eval_shape(multiply_from, 0).shape)
     shape[axis] = outputs
-    return fori_loop(count, add_piece, lax.empty(shape, jnp.float32), max_steps=count)
+    return fori_loop(count, add_piece, lax.empty(tuple(shape), jnp.float32), max_steps=count)
 
 
 def _product(a: jax.Array, b: jax.Array, dtype: Any = jnp.float32) -> jax.Array:

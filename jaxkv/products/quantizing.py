@@ -40,10 +40,9 @@ def _by_rows(function: Callable[[Any], Any], matrix: Any) -> Any:
     rows, inputs = matrix.shape
     count = min(max(_NUMBERS_AT_ONCE // inputs, 1), rows)
     whole = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), jax.eval_shape(function, matrix))
-    for end in range(count, rows + count, count):
-        run = np.s_[
-            min(end, rows) - count : min(end, rows)
-        ]  # The last overlaps, to keep the shape.
+    for first in range(0, rows, count):
+        start = min(first, rows - count)  # The last run overlaps, so that all have one shape.
+        run = slice(start, start + count)
         part = function(jax.tree.map(operator.itemgetter(run), matrix))
         for target, values in zip(*map(jax.tree.leaves, (whole, part)), strict=True):
             target[run] = values

@@ -72,15 +72,14 @@ multiply.defvjp(_forward, _backward)
 def split_axis(weight: Any, wanted: int, ways: int) -> int | None:
     """The axis along which so many devices share a matrix or a stack, if they can.
 
-    Inputs cannot be cut within a group that has one scale, so then the outputs are.
+    Inputs cannot be cut within a group that has one scale. A stack is too large to be replicated,
+    so then its outputs are.
     """
-    is_quantized = isinstance(weight, Quantized)
-    if is_quantized and wanted == weight.ndim - 1:
-        is_even = not weight.codes.shape[-1] % ways and (
-            weight.groups == 1 or not weight.groups % ways
-        )
-        return wanted if is_even else split_axis(weight, wanted - 1, ways)
-    return None if weight.shape[wanted] % ways else wanted
+    if not isinstance(weight, Quantized) or wanted != weight.ndim - 1:
+        return None if weight.shape[wanted] % ways else wanted
+    if (weight.codes.shape[-1] if weight.groups == 1 else weight.groups) % ways == 0:
+        return wanted
+    return split_axis(weight, OUTPUTS, ways) if weight.ndim == 3 else None
 
 
 def split_spec(array: Any, axis: int | None, name: Any) -> jax.P:

@@ -28,6 +28,7 @@ from jaxkv import ChunkedAttention, FullAttention, LatentAttention, SlidingWindo
 from jaxkv.llm.sizing import step_bytes
 from jaxkv.models.sharding import weight_shardings
 from jaxkv.products import ragged
+from jaxkv.products.weights import is_quantized
 from tests.accelerators.programs import (
     PROGRAMS,
     SHALLOW,
@@ -234,11 +235,10 @@ def test_the_largest_tiles_of_experts_fit_an_l4(format, dtype):
 @pytest.mark.parametrize(("card", "scores"), [("T4", False), ("T4", True), ("L4", True)])
 def test_llm_keeps_enough_for_a_step(card, scores):
     cache = abstract_cache(mesh_of(CARDS[card]), [LLAMA_LAYER], pool_bytes=1 << 30)
-    model = abstract_llama(cache)
-    loop = compile_step_loop(cache, in_format(model, "int8"), scores, as_engine=True)
-    assert loop.fresh_bytes < step_bytes(
-        [model.head.weight, model.blocks[0].mlp.up_proj.weight], 1024
-    )
+    model = in_format(abstract_llama(cache), "int8")
+    matrices = [w for w in jax.tree.leaves(model, is_leaf=is_quantized) if w.ndim > 1]
+    loop = compile_step_loop(cache, model, scores, as_engine=True)
+    assert loop.fresh_bytes < step_bytes(matrices, 1024)
 
 
 @slow

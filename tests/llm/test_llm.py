@@ -361,10 +361,10 @@ def test_a_t4_gets_float16_and_the_block_size_that_is_asked_for(checkpoint, monk
         jaxkv.LLM("not/fetched", block_size=0)
 
 
-def test_too_few_kv_heads_are_refused_at_once_unless_nothing_is_split(checkpoint):
+def test_few_kv_heads_are_repeated_within_the_memory_unless_nothing_is_split(checkpoint):
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("model",))
-    with pytest.raises(ValueError, match="head_axis=None"):
-        jaxkv.LLM(checkpoint, mesh=mesh)
+    pool = jaxkv.LLM(checkpoint, memory="1MiB", mesh=mesh).cache.pages.values
+    assert pool.nbytes == 4 * pool.addressable_shards[0].data.nbytes == 2**20
     whole = jaxkv.LLM(checkpoint, memory=tiny.MEMORY, mesh=mesh, head_axis=None)
     assert whole.cache.pages.values.sharding.is_fully_replicated
 

@@ -147,7 +147,7 @@ def llama_8b_on(limit_gib, monkeypatch, **given):
     matrices = [jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (128_256, 14_336)]
     sizes = given.get("memory"), None, given.get("max_seq_len"), jnp.bfloat16, placement_on("h100")
     layers, reserved = [jaxkv.FullAttention(8, 128)] * 32, sizing.step_bytes(matrices, 1024)
-    return sizing.pool_config(None, *sizes, 16, layers, reserved=reserved)
+    return sizing.pool_config(None, *sizes, 16, layers, None, given.get("replicas", 1), reserved)
 
 
 def test_a_tight_card_gives_the_pool_all_that_a_step_leaves_and_names_the_limit(monkeypatch):
@@ -161,6 +161,8 @@ def test_a_tight_card_gives_the_pool_all_that_a_step_leaves_and_names_the_limit(
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     with no_warning():
         assert llama_8b_on(0.95 * 22.5, monkeypatch).pool_bytes == 5.5 * 2**30
+        # Saving the caches of replicas takes room for one more pool.
+        assert llama_8b_on(0.95 * 22.5, monkeypatch, replicas=2).pool_bytes == 2.75 * 2**30
 
 
 def test_a_roomy_card_keeps_half_of_its_free_memory_for_other_work(monkeypatch):

@@ -44,12 +44,26 @@ def test_an_adapter_is_merged_before_the_weights_are_rounded(tmp_path):
 
 
 def test_an_adapter_may_bring_a_larger_vocabulary(tmp_path):
+    """PEFT saves each table three times then, and one of them is the untrained one."""
     folder, table = adapter_of("phi3_dora", tmp_path), np.ones((50, 32), np.float32)
+    copies = {"": table, ".modules_to_save": table, ".original_module": 0 * table}
     tables = {
-        f"base_model.model.{name}.weight": table for name in ("model.embed_tokens", "lm_head")
+        f"base_model.model.{name}{copy}.weight": values
+        for name in ("model.embed_tokens", "lm_head")
+        for copy, values in copies.items()
     }
     save_file(load_file(folder / WEIGHTS) | tables, folder / WEIGHTS)
-    assert models.load(folder).forward([[49]]).shape == (1, 1, 50)
+    models.save(models.load(folder), tmp_path / "merged", like=folder)
+    np.testing.assert_array_equal(models.load(tmp_path / "merged").head.weight[...], table)
+
+
+def test_factors_of_what_the_base_model_never_reads_are_skipped(tmp_path):
+    settings = {"peft_type": "LORA", "base_model_name_or_path": str(FIXTURES / "gemma4")}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    name = "base_model.model.model.layers.5.self_attn.k_proj.lora_{}.weight"
+    save_file({name.format(role): np.ones((2, 2)) for role in "AB"}, tmp_path / WEIGHTS)
+    tokens, logits = expected("gemma4")
+    assert_close(models.load(tmp_path).forward(tokens), logits)
 
 
 @pytest.mark.parametrize(

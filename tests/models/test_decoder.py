@@ -75,7 +75,8 @@ def test_every_part_runs_on_a_mesh(name, axis_type):
 def test_heads_that_do_not_divide_are_replicated():
     mesh = jax.make_mesh((4,), ("model",), devices=jax.devices("cpu"))
     model = models.load(FIXTURES / "gemma3", mesh=mesh)
-    assert model.blocks[0].attention.q_proj.weight[...].is_fully_replicated
+    assert model.blocks[0].attention.k_proj.weight[...].is_fully_replicated
+    assert not model.blocks[0].attention.q_proj.weight[...].is_fully_replicated
     assert not model.blocks[0].mlp.up_proj.weight[...].is_fully_replicated
     tokens, logits = expected("gemma3")
     assert_close(model.forward(tokens), logits)

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxkv
 from jaxkv import models
-from jaxkv.models.checkpoint.tensors import StoredTensor
+from jaxkv.models.checkpoint.tensors import StoredTensor, tensors_in
 from jaxkv.products.weights import dequantized, is_quantized
 from tests.marks import slow, slow_but
 from tests.models.checkpoints import (
@@ -89,9 +89,8 @@ def test_a_quantised_model_computes_what_its_weights_stand_for(name, quantize):
     model, (tokens, _) = models.load(FIXTURES / name, quantize=quantize), expected(name)
     logits = widened(model).forward(tokens)
     assert_close(model.forward(tokens), logits)
-    assert_close(
-        decoded_logits(model, tokens), logits[:, -1], atol=1e-3
-    )  # Its inputs have 16 bits.
+    # A CPU rounds the inputs of a few rows to 16 bits.
+    assert_close(decoded_logits(model, tokens), logits[:, -1], atol=1e-3)
 
 
 def test_what_is_quantised_stays_so_and_the_rest_is_rounded():
@@ -123,6 +122,13 @@ def test_a_mesh_splits_codes_and_scales(kind):
         assert weight.codes.addressable_shards[0].data.size == weight.codes.size // 4
     logits = models.load(folder, quantize="int4").forward(tokens)
     assert_close(decoded_logits(model, tokens, mesh=mesh), logits[:, -1])
+
+
+@pytest.mark.parametrize("name", ["qwen3", slow("qwen3_5_moe_fp8"), slow("deepseek_v3_fp8")])
+def test_a_mesh_replicates_a_matrix_whose_groups_do_not_divide(name):
+    mesh, (tokens, _) = jax.make_mesh((4,), ("model",), devices=jax.devices("cpu")), expected(name)
+    model, alone = (models.load(FIXTURES / name, quantize="int4", mesh=m) for m in (mesh, None))
+    assert_close(decoded_logits(model, tokens, mesh=mesh), alone.forward(tokens)[:, -1], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss_mxfp4", slow("deepseek_v3_fp8")])
@@ -185,6 +191,18 @@ def test_fp8_with_short_last_tiles_and_transposed_experts(tmp_path):
     assert quantized_names(model)["gate_proj"] == "fp8"
     jax.tree.map(
         np.testing.assert_allclose, jax.tree.leaves(widened(model)), jax.tree.leaves(exact)
+    )
+
+
+def test_fp8_as_autofp8_names_its_scales(tmp_path):
+    folder = shutil.copytree(FIXTURES / "ministral3_fp8", tmp_path / "fp8")
+    stored = tensors_in(folder / "model.safetensors")
+    renamed = {t.name.removesuffix("_inv"): t.read(t.stored_dtype) for t in stored}
+    save_file(
+        renamed | {"model.layers.0.self_attn.k_scale": np.ones(1)}, folder / "model.safetensors"
+    )
+    jax.tree.map(
+        np.testing.assert_array_equal, models.load(folder), fixture_model("ministral3_fp8")
     )
 
 

@@ -80,7 +80,7 @@ class HarnessLM(TemplateLM):
             defaults: dict[str, Any] = {"max_seq_len": max_length, "block_size": block_size}
             pretrained = LLM(pretrained, **defaults | options)
         self.llm, self.tokenizer = pretrained, pretrained.tokenizer
-        model, self._longest = self.llm.model, self.llm.cache.config.max_seq_len
+        model, self._longest = self.llm.model, self.llm._served.config.max_seq_len
         limit = model.config.max_positions if isinstance(model, Decoder) else self._longest
         self.max_length, self.max_gen_toks = max_length or limit, max_gen_toks
         if (max_length or 0) > self._longest:
@@ -154,7 +154,7 @@ class HarnessLM(TemplateLM):
         """Runs the requests. If the harness keeps their results, it gets them as they come."""
         size, results = len(requests) or 1, []
         if self.cache_hook.dbdict is not None:
-            size = _BATCHES_AT_RISK * self.llm.cache.config.max_seqs
+            size = _BATCHES_AT_RISK * self.llm._served.config.max_seqs
         for start in range(0, len(requests), size):
             some = requests[start : start + size]
             for request, result in zip(some, run(some), strict=True):

@@ -113,7 +113,8 @@ class Adapter:
     whole: Mapping[str, StoredTensor]
 
     @classmethod
-    def read(cls, pinned: Pinned, progress: bool) -> Self:
+    def read(cls, pinned: Pinned, redundant: str, progress: bool) -> Self:
+        """`redundant` is a pattern of the base model's tensors that nothing reads."""
         folder = pinned.fetch([CONFIG, _SAFETENSORS], progress)
         if not (folder / _SAFETENSORS).exists():
             raise CheckpointError(
@@ -123,13 +124,17 @@ class Adapter:
         factors: dict[str, dict[str, StoredTensor]] = {}
         whole = {}
         for tensor in tensors_in(folder / _SAFETENSORS):
-            if names.unused_kind(tensor.name):
+            name = names.unwrapped(tensor.name)
+            # Beside a module that it trains in full, PEFT may save the one that it replaces.
+            if names.unused_kind(name) or re.fullmatch(
+                rf"{redundant}|.*\.original_module\..*", name
+            ):
                 continue
-            if match := _FACTOR.fullmatch(names.unwrapped(tensor.name)):
+            if match := _FACTOR.fullmatch(name):
                 role = match[2].removeprefix("embedding_")
                 factors.setdefault(f"{match[1]}.weight", {})[role] = tensor
             else:
-                whole[names.unwrapped(tensor.name)] = tensor
+                whole[name] = tensor
         return cls(_read_settings(folder), factors, whole)
 
     def changes(self, name: str) -> bool:

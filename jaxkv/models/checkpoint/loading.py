@@ -87,7 +87,7 @@ def load(
     if (folder / adapters.CONFIG).exists():
         folder = origin.base.fetch(adapters.FILES, progress)
     adapters.check_leftovers(folder)
-    adapter = origin.adapter and Adapter.read(origin.adapter, progress)
+    adapter = origin.adapter and Adapter.read(origin.adapter, family.redundant(config), progress)
 
     # The weights are fetched last, so that a refusal costs no download.
     folder = fetch_weights(origin.base, folder, progress)

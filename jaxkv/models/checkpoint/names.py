@@ -52,15 +52,15 @@ LLAMA_NAMES: Names = {
 # The attributes in which one module holds another, and adds no weight to it.
 _WRAPPERS = {
     "model",
-    "transformer",  # GPT-2.
     "language_model",  # A multimodal model.
     "module",  # DistributedDataParallel and DeepSpeed.
     "_orig_mod",  # torch.compile.
     "_fsdp_wrapped_module",
     "_checkpoint_wrapped_module",
     "pretrained_model",  # TRL's model with a value head.
-    "base_model",  # PEFT, like the next.
+    "base_model",  # PEFT, like the next two.
     "base_layer",
+    "modules_to_save",
 }
 
 # The tensors that a text's logits do not depend on, by the pattern of their unwrapped names.
@@ -108,4 +108,5 @@ def unused_kind(stored: str) -> str | None:
 
 def unwrapped(stored: str) -> str:
     """What is left of a tensor's name whatever held the model: `layers.0.mlp.up_proj.weight`."""
-    return ".".join(part for part in stored.split(".") if part not in _WRAPPERS)
+    name = ".".join(part for part in stored.split(".") if part not in _WRAPPERS)
+    return name.removeprefix("transformer.")  # GPT-2's wrapper. Within a tower, it is none.

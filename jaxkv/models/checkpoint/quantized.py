@@ -16,7 +16,8 @@ from jaxkv.products.weights import Format, Quantized
 METHODS = "mxfp4", "fp8"  # As config.json's `quant_method` names them.
 
 _MXFP4_BYTES = 16  # Of a block, which has 32 codes and one scale.
-_FOR_ACTIVATIONS = r".*[._](activation|input)_scale"  # Activations are never rounded to 8 bits.
+# Activations are never rounded to 8 bits, and an 8-bit pool finds its own scales.
+_FOR_ACTIVATIONS = r".*([._](activation|input)|self_attn\.(k|v|kv))_scale"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,9 @@ def join_scales(
         if plain != name and (scales := tensors.get(f"{plain}_scales")):
             joined[plain] = _join_mxfp4(plain, codes, scales)
             del joined[name], joined[scales.name]
-        elif codes.dtype == "F8_E4M3" and (scales := tensors.get(f"{name}_scale_inv")):
+        elif codes.dtype == "F8_E4M3" and (
+            scales := tensors.get(f"{name}_scale_inv") or tensors.get(f"{name}_scale")
+        ):
             joined[name] = _join_fp8(codes, scales, tile)
             del joined[scales.name]
         elif re.fullmatch(_FOR_ACTIVATIONS, name):

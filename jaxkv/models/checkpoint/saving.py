@@ -79,13 +79,15 @@ def save(
     config, family = read_config(source, model.config.max_positions)
     copied = _copied_files(origin, source)
     config = dataclasses.replace(config, tie_embeddings=model.head is None)
+    if origin.adapter is not None:  # It may have added tokens.
+        config = dataclasses.replace(config, vocab_size=model.config.vocab_size)
     _check_match(model.config, config, like)
     # In 16 bits, the weights that every decoder keeps in float32 stand out.
     plain = abstract_decoder(config, jnp.bfloat16)
     parts = list(merging.find_parts(model, plain))
     exact = jnp.float32 if merging.has_adapters(parts) else model.embedding.weight.dtype
     dtype = checked_dtype(exact if dtype is None else dtype, FLOAT_DTYPES)
-    fields = _restated(hub.read_json(source / "config.json"), config.tie_embeddings, dtype)
+    fields = _restated(hub.read_json(source / "config.json"), config, dtype)
 
     multimodal = families.MULTIMODAL.get(fields["model_type"])
     if multimodal:
@@ -128,7 +130,7 @@ def _check_match(actual: DecoderConfig, stated: DecoderConfig, like: hub.Source)
         )
 
 
-def _restated(stated: dict[str, Any], is_tied: bool, dtype: np.dtype) -> dict[str, Any]:
+def _restated(stated: dict[str, Any], config: DecoderConfig, dtype: np.dtype) -> dict[str, Any]:
     """config.json for what is written, which is plain, with no wrapper and no code of its own."""
 
     def section(fields: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +138,7 @@ def _restated(stated: dict[str, Any], is_tied: bool, dtype: np.dtype) -> dict[st
         kept = {name: value for name, value in fields.items() if name not in dropped}
         # Before version 4.56, transformers knew the second name alone.
         return kept | {
-            "tie_word_embeddings": is_tied,
+            "tie_word_embeddings": config.tie_embeddings,
             "dtype": dtype.name,
             "torch_dtype": dtype.name,
         }
@@ -144,6 +146,7 @@ def _restated(stated: dict[str, Any], is_tied: bool, dtype: np.dtype) -> dict[st
     fields = section(stated) | {"architectures": [families.class_name(stated["model_type"])]}
     if stated["model_type"] in families.MULTIMODAL:
         fields["text_config"] = section(stated.get("text_config") or {})
+    fields.get("text_config", fields)["vocab_size"] = config.vocab_size
     return fields
 
 

@@ -90,7 +90,8 @@ def read_rope(fields: Fields, layer_type: str, may_be_partial: bool = False) -> 
                 f"the RoPE type {kind!r} depends on the total length, so cached keys would be wrong"
             )
     raise ValueError(
-        f"RoPE's type must be default, linear, llama3, yarn, longrope or proportional, got {kind!r}"
+        "the RoPE type must be default, linear, llama3, yarn, longrope or proportional, "
+        f"got {kind!r}"
     )
 
 
