@@ -120,15 +120,15 @@ def test_a_mesh_splits_codes_and_scales(kind):
     model = models.load(folder, quantize="int4", mesh=mesh)
     for weight in filter(is_quantized, jax.tree.leaves(model.blocks[0].mlp, is_leaf=is_quantized)):
         assert weight.codes.addressable_shards[0].data.size == weight.codes.size // 4
-    logits = models.load(folder, quantize="int4").forward(tokens)
-    assert_close(decoded_logits(model, tokens, mesh=mesh), logits[:, -1])
+    logits = decoded_logits(models.load(folder, quantize="int4"), tokens)
+    assert_close(decoded_logits(model, tokens, mesh=mesh), logits)
 
 
 @pytest.mark.parametrize("name", ["qwen3", slow("qwen3_5_moe_fp8"), slow("deepseek_v3_fp8")])
 def test_a_mesh_replicates_a_matrix_whose_groups_do_not_divide(name):
     mesh, (tokens, _) = jax.make_mesh((4,), ("model",), devices=jax.devices("cpu")), expected(name)
     model, alone = (models.load(FIXTURES / name, quantize="int4", mesh=m) for m in (mesh, None))
-    assert_close(decoded_logits(model, tokens, mesh=mesh), alone.forward(tokens)[:, -1], atol=1e-3)
+    assert_close(decoded_logits(model, tokens, mesh=mesh), decoded_logits(alone, tokens), atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss_mxfp4", slow("deepseek_v3_fp8")])

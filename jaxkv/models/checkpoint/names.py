@@ -12,7 +12,7 @@ from jaxkv.models.config import DecoderConfig, block_layers, has_experts
 # From the decoder's attributes to a tensor. The longest key that begins a weight's path counts, and
 # what is left of the path is appended. "block." stands for any block, and within one, "recurrent"
 # and "experts" stand for an `attention` and an `mlp` of that kind. Where a family's checkpoints
-# differ, an entry lists their forms, and `save` writes the first.
+# differ, an entry lists their forms. `save` writes the first, unless it has the tensors of `like`.
 Entry = str | StoredForm
 Names = Mapping[str, Entry | tuple[Entry, ...]]
 

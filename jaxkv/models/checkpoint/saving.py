@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES
 from jaxkv.models import families
-from jaxkv.models.checkpoint import adapters, folders, hub, merging, names
+from jaxkv.models.checkpoint import adapters, folders, hub, matching, merging, names
 from jaxkv.models.checkpoint.hub import CheckpointError
 from jaxkv.models.checkpoint.loading import fetch_weights, read_config, read_tensors
 from jaxkv.models.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, Tensor
@@ -90,12 +90,14 @@ def save(
     fields = _restated(hub.read_json(source / "config.json"), config, dtype)
 
     multimodal = families.MULTIMODAL.get(fields["model_type"])
+    theirs = {}  # A multimodal family is published in several forms, so it keeps that of `like`.
     if multimodal:
         source = fetch_weights(origin.base, source, progress=True)
+        theirs = {names.unwrapped(name): each for name, each in read_tensors(source).items()}
     carried = _carried(source, target, multimodal, family.redundant(config))
 
     def tensors() -> Tensors:
-        for name, values in _stored_weights(parts, config, family, dtype):
+        for name, values in _stored_weights(parts, config, family, dtype, theirs):
             yield multimodal.renamed(name) if multimodal else name, values
         for name, tensor in carried.items():
             yield name, tensor.as_stored()
@@ -170,14 +172,19 @@ def _carried(
 
 
 def _stored_weights(
-    parts: list[merging.Part], config: DecoderConfig, family: families.Family, dtype: np.dtype
+    parts: list[merging.Part],
+    config: DecoderConfig,
+    family: families.Family,
+    dtype: np.dtype,
+    theirs: dict[str, Tensor],
 ) -> Tensors:
     table, nonfinite = family.all_names(config), []
     waiting: dict[str, dict[int, np.ndarray]] = {}  # The parts so far of each fused tensor.
     for part in parts:
         is_float32 = jax.tree.leaves(part.plain)[0].dtype == np.float32
         for attributes, values in merging.weights_of(part):
-            form = names.forms_of(attributes, config, table, family.norm_offset)[0]
+            forms = names.forms_of(attributes, config, table, family.norm_offset)
+            form = matching.choose_form(forms, values.shape, theirs)
             with np.errstate(over="ignore"):
                 if is_float32:
                     stored = _narrowed_if_exact(values, form.offset, dtype)

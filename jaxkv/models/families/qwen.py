@@ -104,26 +104,11 @@ def _qwen3_5_names(config: DecoderConfig) -> Names:
     }
 
 
-def _qwen3_5_moe_names(config: DecoderConfig) -> Names:
-    return {**_qwen3_5_names(config), **any_of(fused_experts("mlp.experts"), SEPARATE_EXPERTS)}
-
-
-def _qwen3_vl_moe_names(config: DecoderConfig) -> Names:
-    """The published stacks are transposed. transformers takes a square one not to be."""
-    plain, transposed = (fused_experts("mlp.experts", transposed=each) for each in (False, True))
-    width = config.experts.width if config.experts else 0
-    if config.hidden_size in (width, 2 * width):
-        return any_of(plain, transposed, SEPARATE_EXPERTS)
-    return any_of(transposed, plain, SEPARATE_EXPERTS)
-
-
 QWEN2 = Family("Qwen2", _qwen2)
 QWEN3 = Family("Qwen3", _qwen3)
 QWEN3_MOE = Family("Qwen3Moe", _qwen3_moe, ignored=("mlp_bias", "layer_types"))
 QWEN3_5 = Family("Qwen3_5", _qwen3_5, _qwen3_5_names, norm_offset=1, ignored=("mlp_bias",))
-QWEN3_5_MOE = dataclasses.replace(
-    QWEN3_5, stem="Qwen3_5Moe", parts=_qwen3_5_moe, names=_qwen3_5_moe_names
-)
+QWEN3_5_MOE = dataclasses.replace(QWEN3_5, stem="Qwen3_5Moe", parts=_qwen3_5_moe)
 
 # Their RoPE too has three axes for images, and is plain for text.
 _NOT_IN_VL = "mlp_bias", "layer_types", "use_sliding_window"
@@ -131,6 +116,11 @@ QWEN3_VL = Family("Qwen3VL", _qwen3, ignored=_NOT_IN_VL)
 QWEN3_VL_MOE = Family(
     "Qwen3VLMoe",
     lambda fields: _qwen3_moe(Fields(fields, norm_topk_prob=True)),
-    _qwen3_vl_moe_names,
+    # The published stacks are transposed. transformers tells by their shapes, and so do we.
+    lambda config: any_of(
+        fused_experts("mlp.experts"),
+        fused_experts("mlp.experts", transposed=True),
+        SEPARATE_EXPERTS,
+    ),
     ignored=_NOT_IN_VL,
 )
