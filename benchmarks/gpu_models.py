@@ -20,7 +20,7 @@ from benchmarks.gpu_program import (
     compile_step_loop,
     compiled_table,
 )
-from jaxkv.llm.sizing import step_bytes
+from jaxkv.llm.memory import step_bytes
 from jaxkv.models.checkpoint.reading import format_for, may_be_quantized
 from jaxkv.models.decoder import abstract_decoder
 from jaxkv.models.sharding import weight_names

@@ -18,6 +18,7 @@ from jaxkv.layers import LayerSpec
 from jaxkv.llm import sizing
 from jaxkv.llm.handles import HandleMaker
 from jaxkv.llm.loading import load_parts
+from jaxkv.llm.memory import step_bytes
 from jaxkv.llm.messages import Messages, checked_messages
 from jaxkv.llm.options import Limits, Options, Salt
 from jaxkv.llm.prompts import (
@@ -131,7 +132,7 @@ class LLM:
             layers=weights.layers,
             num_checkpoints=num_checkpoints,
             replicas=replicas.count,
-            reserved=sizing.step_bytes(weights.matrices, tokens),
+            reserved=step_bytes(weights.matrices, tokens),
         )
         self._served = ServedModel(weights, config, replicas, token_budget, speculate)
         self._handles = HandleMaker(self._served, self._tokenizer, self._generation_config)

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxkv._xla.tuning import GPU_WIDENED_NUMBERS
 from jaxkv.attention import block_bytes_on
 from jaxkv.config import (
     CacheConfig,
@@ -25,18 +23,14 @@ from jaxkv.config import (
     state_bytes,
 )
 from jaxkv.layers import LayerSpec
+from jaxkv.llm.memory import advise_fraction, free_memory, unclaimed_bytes
 from jaxkv.models import Decoder, DecoderConfig
-from jaxkv.placement import Placement, device_of, free_bytes, from_first_process
-from jaxkv.products.weights import is_quantized
+from jaxkv.placement import Placement, from_first_process
 
 _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # A roomy device keeps the rest for other work, such as training. On a tight one the pool takes all
 # that a step leaves, until each slot has room for so many tokens.
 _SHARE_OF_DEVICE, _USUAL_TOKENS = 0.45, 2048
-_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-_USUAL_FRACTION, _HIGHEST_FRACTION = 0.75, 0.95  # Of a GPU's memory, that JAX may take.
-_LEAST_STEP_BYTES = 2**29  # For the passes of the portable attention.
-_SPARE_BYTES = 2**27  # For the queue, the bookkeeping, and the gaps that an allocator leaves.
 _FALLBACK_BUDGET = 2**30  # For each accelerator that does not say how much memory it has.
 _DEFAULT_MAX_SEQ_LEN = 4096  # For a model that does not say how many positions it was made for.
 
@@ -82,7 +76,7 @@ def pool_config(
     longest = limit if max_seq_len is None else max_seq_len
     slots = placement.tuning.max_seqs if max_seqs is None else max_seqs
     minimal = CacheConfig(layers, 1, slots, longest, block_size, dtype, num_checkpoints)
-    free, per_block = _free_memory(placement, replicas), block_bytes_on(minimal, placement)
+    free, per_block = free_memory(placement, replicas), block_bytes_on(minimal, placement)
     own = None if memory is None else memory / replicas
     # A `max_seq_len` that was given must fit. The default one shrinks to what the pool holds.
     wanted = block_size if max_seq_len is None else longest
@@ -91,7 +85,7 @@ def pool_config(
     limits = free, reserved, wanted
     budget = _default_budget(model, minimal, placement, *limits) if own is None else own
     given = f"{budget:,.0f}" + (f" for each of {replicas} replicas" if replicas > 1 else "")
-    advice = _advise_fraction(placement)
+    advice = advise_fraction(placement)
     if memory is None and free is not None and not placement.is_host:
         given += f", which is what the weights and a step leave{advice}"
     if budget < per_block:
@@ -129,51 +123,12 @@ def pool_config(
         raise ValueError(
             f"a sequence of {wanted:,} tokens needs a memory of {needed:,} bytes, got {given}"
         )
-    # With the rest of the card, so tight a pool would more than double.
-    is_tight = blocks < minimal.max_seqs * minimal.peak_blocks(min(longest, _USUAL_TOKENS))
-    if (
-        memory is None
-        and advice
-        and per_block
-        and is_tight
-        and _unclaimed_bytes(placement) > budget
-    ):
+    is_tight = per_block and blocks < _usual_blocks(minimal)
+    # With the rest of the card, the pool would more than double.
+    if memory is None and is_tight and advice and unclaimed_bytes(placement) > budget:
         tokens = blocks * block_size // len(groups_of(minimal))
         warnings.warn(f"the pool holds only {tokens:,} tokens{advice}", stacklevel=4)
     return dataclasses.replace(minimal, num_blocks=blocks, max_seq_len=fitting)
-
-
-def step_bytes(matrices: Sequence[Any], tokens: int) -> int:
-    """About the most that a step of so many tokens needs beside the weights and the pool.
-
-    A step that scores holds the logits of all its tokens, and the vocabulary is taken to be the
-    longest side of any matrix. A step also holds a few results of the next widest product, and a
-    widened piece of a quantised weight.
-    """
-    *_, widest, vocab_size = sorted(
-        {0, 1, *(size for each in matrices for size in each.shape[-2:])}
-    )
-    needed = 4 * tokens * (vocab_size + 3 * widest)
-    if quantized := list(filter(is_quantized, matrices)):
-        needed += max(min(w.size, GPU_WIDENED_NUMBERS) * w.dtype.itemsize for w in quantized)
-    return max(needed, _LEAST_STEP_BYTES) + _SPARE_BYTES
-
-
-def _advise_fraction(placement: Placement) -> str:
-    """A sentence to end a message with, where JAX was left to take only a part of a GPU."""
-    if placement.platform != "gpu" or not (unclaimed := _unclaimed_bytes(placement)):
-        return ""
-    return (
-        f". JAX takes {_USUAL_FRACTION:.0%} of a GPU: for {unclaimed / 2**30:.1f} GiB more, set "
-        f"{_FRACTION}={_HIGHEST_FRACTION} before it starts"
-    )
-
-
-def _unclaimed_bytes(placement: Placement) -> int:
-    if _FRACTION in os.environ or "XLA_CLIENT_MEM_FRACTION" in os.environ:
-        return 0
-    limit = (device_of(placement.mesh).memory_stats() or {}).get("bytes_limit", 0)
-    return int(limit * (_HIGHEST_FRACTION / _USUAL_FRACTION - 1)) * placement.shards
 
 
 def _default_budget(
@@ -196,13 +151,17 @@ def _default_budget(
         leaves = jax.tree.leaves(model)
         weight_bytes = sum(x.size * x.dtype.itemsize for x in leaves if hasattr(x, "dtype"))
         return min(max(2**30, weight_bytes // 2) + _states_bytes(config, placement), free // 2)
-    usual = config.max_seqs * config.peak_blocks(min(config.max_seq_len, _USUAL_TOKENS))
-    wanted = max(usual, config.peak_blocks(longest)) * block_bytes_on(config, placement)
-    wanted = max(wanted + _states_bytes(config, placement), int(free * _SHARE_OF_DEVICE))
+    blocks = max(_usual_blocks(config), config.peak_blocks(longest))
+    wanted = blocks * block_bytes_on(config, placement) + _states_bytes(config, placement)
+    wanted = max(wanted, int(free * _SHARE_OF_DEVICE))
     room = max(free - reserved * placement.shards, free // 8)
     # Rounded, so that the next run has the same shapes and finds its programs compiled.
     unit = 1 << max(min(wanted, room).bit_length() - 5, 0)
     return min(-(-wanted // unit), room // unit) * unit
+
+
+def _usual_blocks(config: CacheConfig) -> int:
+    return config.max_seqs * config.peak_blocks(min(config.max_seq_len, _USUAL_TOKENS))
 
 
 def _with_fewer_states(
@@ -230,14 +189,3 @@ def _with_fewer_states(
 def _states_bytes(config: CacheConfig, placement: Placement) -> int:
     """Of the live states and the checkpoints on all shards, each of which holds them whole."""
     return (config.max_seqs + checkpoint_count(config)) * state_bytes(config) * placement.shards
-
-
-def _free_memory(placement: Placement, replicas: int) -> int | None:
-    """What a replica's devices have left, if they say; on a CPU, its share of the RAM."""
-    if not placement.is_host:
-        free = free_bytes(device_of(placement.mesh))
-        return None if free is None else free * placement.shards
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // replicas
-    except (AttributeError, ValueError):  # Windows does not say.
-        return 2**40

@@ -25,7 +25,7 @@ from benchmarks.gpu_program import (
     gathered_bytes,
 )
 from jaxkv import ChunkedAttention, FullAttention, LatentAttention, SlidingWindow
-from jaxkv.llm.sizing import step_bytes
+from jaxkv.llm.memory import step_bytes
 from jaxkv.models.sharding import weight_shardings
 from jaxkv.products import ragged
 from jaxkv.products.weights import is_quantized

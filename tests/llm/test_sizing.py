@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxkv
-from jaxkv.llm import sizing
+from jaxkv.llm import memory, sizing
 from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.placement import Placement
 from tests.models.checkpoints import FIXTURES, TEXT_MODELS, no_warning
@@ -42,7 +42,7 @@ def hybrid(memory=None, max_seqs=None, num_checkpoints=None, max_seq_len=None, *
 
 
 def report(stats, monkeypatch):
-    monkeypatch.setattr(sizing, "device_of", lambda _: SimpleNamespace(memory_stats=lambda: stats))
+    monkeypatch.setattr(memory, "device_of", lambda _: SimpleNamespace(memory_stats=lambda: stats))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def llama_8b_on(limit_gib, monkeypatch, **given):
     report({"bytes_limit": int(limit_gib * 2**30), "bytes_in_use": 15 * 2**30}, monkeypatch)
     matrices = [jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (128_256, 14_336)]
     sizes = given.get("memory"), None, given.get("max_seq_len"), jnp.bfloat16, placement_on("h100")
-    layers, reserved = [jaxkv.FullAttention(8, 128)] * 32, sizing.step_bytes(matrices, 1024)
+    layers, reserved = [jaxkv.FullAttention(8, 128)] * 32, memory.step_bytes(matrices, 1024)
     return sizing.pool_config(None, *sizes, 16, layers, None, given.get("replicas", 1), reserved)
 
 

@@ -17,12 +17,13 @@ from jaxkv.layers import LayerSpec
 from jaxkv.models import families
 from jaxkv.models.checkpoint import adapters, hub, matching, names, reading
 from jaxkv.models.checkpoint.adapters import Adapter, Origin, Pinned
+from jaxkv.models.checkpoint.forms import StoredForm
 from jaxkv.models.checkpoint.hub import CheckpointError
 from jaxkv.models.checkpoint.quantized import join_scales
 from jaxkv.models.checkpoint.tensors import INDEX_FILE, Tensor, file_names, list_tensors
 from jaxkv.models.config import DecoderConfig
 from jaxkv.models.decoder import Decoder, abstract_decoder
-from jaxkv.models.sharding import sharding_of, weight_names
+from jaxkv.models.sharding import sharding_of
 from jaxkv.placement import Placement
 from jaxkv.products.quantizing import checked_format
 from jaxkv.products.weights import is_quantized
@@ -77,7 +78,7 @@ def load(
     Raises:
       CheckpointError: The model cannot be had, or cannot be run as its makers meant.
     """
-    dtype, wanted = checked_dtype(dtype, FLOAT_DTYPES), checked_format(quantize)
+    dtype, format = checked_dtype(dtype, FLOAT_DTYPES), checked_format(quantize)
     max_seq_len = whole_number_or_none("max_seq_len", max_seq_len)
     if mesh is not None:
         Placement.of(mesh, head_axis)  # This refuses a bad one before anything is downloaded.
@@ -94,37 +95,35 @@ def load(
     tensors = matching.text_model(read_tensors(folder), family.redundant(config))
     table = family.all_names(config)
     config = matching.settle_tables(config, tensors, f"{table['embedding']}.weight", adapter)
-    paths, treedef = jax.tree.flatten_with_path(abstract_decoder(config, dtype))
-    wanted_weights = []
-    for path, like in paths:
-        forms = names.forms_of(attributes := weight_names(path), config, table, family.norm_offset)
-        wanted_weights.append((attributes, matching.choose_form(forms, like.shape, tensors), like))
+    plain = abstract_decoder(config, dtype)
+    wanted = matching.find_weights(plain, tensors, table, family.norm_offset)
     if adapter is not None:
-        transposed = {names.unwrapped(f.name) for _, f, _ in wanted_weights if f.transposed}
-        adapter.merge_into(tensors, transposed)
-    shapes = {n: s for _, f, like in wanted_weights for n, s in f.stored_shapes(like.shape).items()}
-    tensors = matching.matched(folder, tensors, shapes)
+        adapter.merge_into(
+            tensors, {names.unwrapped(w.form.name) for w in wanted if w.form.transposed}
+        )
+    tensors = matching.matched(folder, tensors, wanted)
 
-    def read(attributes: list[str], form: Any, like: Any) -> Any:
+    def read(attributes: list[str], form: StoredForm, like: Any) -> Any:
         codes = None
         if reading.may_be_quantized(attributes):
-            codes = reading.read_codes(tensors, form, like, reading.format_for(attributes, wanted))
+            codes = reading.read_codes(tensors, form, like, reading.format_for(attributes, format))
         sharding = mesh and sharding_of(config, attributes, codes or like, mesh, head_axis)
         if codes is None:
             return reading.read_plain(tensors, form, like, sharding)
         return reading.put_codes(codes, sharding)
 
     weights = []
-    total = sum(like.size for _, like in paths)
+    total = sum(each.like.size for each in wanted)
     hidden = None if progress else True  # To tqdm, None is "shown only on a terminal".
     with tqdm(
         desc="Loading weights", total=total, unit="", unit_scale=True, leave=False, disable=hidden
     ) as bar:
-        for each in wanted_weights:
+        for each in wanted:
             # Without the wait, the host's copies would pile up behind a slow transfer.
             weights.append(jax.block_until_ready(read(*each)))
             bar.update(weights[-1].size)
-    return jax.tree.map(_freeze_codes, jax.tree.unflatten(treedef, weights), is_leaf=_is_parameter)
+    model = jax.tree.unflatten(jax.tree.structure(plain), weights)
+    return jax.tree.map(_freeze_codes, model, is_leaf=_is_parameter)
 
 
 def _is_parameter(part: Any) -> bool:

@@ -5,6 +5,9 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
 
 from jaxkv.models.checkpoint import names
 from jaxkv.models.checkpoint.adapters import Adapter
@@ -12,8 +15,18 @@ from jaxkv.models.checkpoint.forms import Shape, StoredForm
 from jaxkv.models.checkpoint.hub import CheckpointError
 from jaxkv.models.checkpoint.tensors import STORED_DTYPES, Tensor
 from jaxkv.models.config import DecoderConfig
+from jaxkv.models.decoder import Decoder
+from jaxkv.models.sharding import weight_names
 
 _HEAD = "lm_head.weight"
+
+
+class Wanted(NamedTuple):
+    """A weight of a decoder, and how this checkpoint stores it."""
+
+    attributes: list[str]  # The way to it from the model.
+    form: StoredForm
+    like: jax.ShapeDtypeStruct
 
 
 def text_model(tensors: Mapping[str, Tensor], redundant: str) -> dict[str, Tensor]:
@@ -55,6 +68,18 @@ def settle_tables(
     return dataclasses.replace(config, tie_embeddings=is_tied, vocab_size=rows)
 
 
+def find_weights(
+    model: Decoder, tensors: Mapping[str, Tensor], table: names.Names, norm_offset: int
+) -> list[Wanted]:
+    """Each weight of an abstract model, in the order of its leaves."""
+
+    def find(path: jax.tree_util.KeyPath, like: Any) -> Wanted:
+        forms = names.forms_of(attributes := weight_names(path), model.config, table, norm_offset)
+        return Wanted(attributes, choose_form(forms, like.shape, tensors), like)
+
+    return [find(*each) for each in jax.tree.leaves_with_path(model)]
+
+
 def choose_form(
     forms: Sequence[StoredForm], shape: Shape, tensors: Mapping[str, Tensor]
 ) -> StoredForm:
@@ -69,9 +94,10 @@ def choose_form(
 
 
 def matched(
-    folder: Path, tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape]
+    folder: Path, tensors: Mapping[str, Tensor], weights: Sequence[Wanted]
 ) -> dict[str, Tensor]:
-    """The tensors under the names in `shapes`, if they are exactly those and have those shapes."""
+    """The tensors by their forms' names, if they are exactly those and have the right shapes."""
+    shapes = {n: s for w in weights for n, s in w.form.stored_shapes(w.like.shape).items()}
     wanted = {names.unwrapped(name): name for name in shapes}
     if missing := [name for key, name in wanted.items() if key not in tensors]:
         raise CheckpointError(f"{folder} lacks {_first_few(missing)}, which config.json calls for")
