@@ -21,6 +21,11 @@ def exhaustive(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
+def exhaustive_but(usual, cases):
+    """Parameters for `cases`, of which all but the `usual` ones are exhaustive."""
+    return [case if case in usual else exhaustive(case) for case in cases]
+
+
 def share_of(cases, commit, shares=SHARES):
     """Those of the cases whose turn it is at the commit with this hash."""
     return cases[int(commit, 16) % shares :: shares]

@@ -13,7 +13,7 @@ from jaxkv.products.dense import project
 from jaxkv.products.quantizing import dequantize_on_host, quantize, quantize_on_host
 from jaxkv.products.tiles import accelerator_tile_rows, cut_tiles
 from jaxkv.products.weights import Quantized
-from tests.marks import slow_but
+from tests.marks import exhaustive_but, slow_but
 from tests.platforms import interpret_gpu_kernels, pretend_to_be_on
 
 FORMATS = "int8", "int4", "fp8", "whole fp8", "mxfp4"
@@ -106,7 +106,7 @@ def test_a_cpus_integers_keep_small_inputs_beside_a_huge_one_and_hide_nothing():
     assert not y[1].any() and not np.isfinite(y[2]).any()
 
 
-@pytest.mark.parametrize("format", slow_but(["plain", "mxfp4"], ["plain", *FORMATS]))
+@pytest.mark.parametrize("format", exhaustive_but(["plain", "mxfp4"], ["plain", *FORMATS]))
 @pytest.mark.parametrize("device", ["cpu", "gpu", "h100", "tpu"])
 @pytest.mark.parametrize(("sizes", "rows"), [([1, 0, 2, 0, 0], 4), ([35, 0, 1, 16, 0], 60)])
 def test_a_product_with_experts(format, device, sizes, rows, on):

@@ -18,9 +18,10 @@ from jaxkv.saving.restoring import read_fingerprint
 from tests.generation import toy
 from tests.llm.test_families import SIZES, assert_exact, loaded
 from tests.marks import exhaustive, slow
-from tests.models.checkpoints import TEXT_MODELS, fixture_model
+from tests.models.checkpoints import ADDED_SINCE_THE_RELEASE, TEXT_MODELS, fixture_model
 
 RELEASED, PROMPT = Path(__file__).with_name("released"), [4, 5, 6, 7, 8]
+FAMILIES = [name for name in TEXT_MODELS if name not in ADDED_SINCE_THE_RELEASE]
 
 
 def restored(llm, name):
@@ -29,14 +30,12 @@ def restored(llm, name):
     return llm
 
 
-@pytest.mark.parametrize("name", [n if n in ("llama3", "lfm2") else slow(n) for n in TEXT_MODELS])
+@pytest.mark.parametrize("name", [n if n in ("llama3", "lfm2") else slow(n) for n in FAMILIES])
 def test_the_file_of_each_family_opens_and_its_prefix_is_found(name, checkpoint):
     restored(loaded(name, checkpoint), name)
 
 
-@pytest.mark.parametrize(
-    "name", [slow(n) if n == "qwen3_5" else exhaustive(n) for n in TEXT_MODELS]
-)
+@pytest.mark.parametrize("name", [slow(n) if n == "qwen3_5" else exhaustive(n) for n in FAMILIES])
 def test_its_k_and_v_give_the_right_logprobs_also_once_saved_again(name, checkpoint, tmp_path):
     restored(loaded(name, checkpoint), name).save_cache(tmp_path / "cache")
     llm = loaded(name, checkpoint)

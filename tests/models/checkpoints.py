@@ -16,10 +16,11 @@ from safetensors.numpy import load_file, save_file
 from jaxkv import models
 
 FIXTURES = Path(__file__).parent / "fixtures"
+ADDED_SINCE_THE_RELEASE = "qwen3_5_moe", "gemma4_moe", "lfm3", "phi3", "granite", "ministral3"
 TEXT_MODELS = [
     *("llama3", "llama_linear", "mistral", "smollm3", "olmo3", "gemma2", "gemma3", "gemma4"),
     *("qwen2", "qwen3", "qwen3_moe", "qwen3_5", "lfm2", "gpt_oss", "deepseek_v3", "gpt2"),
-    *("qwen3_5_moe", "gemma4_moe", "lfm3", "phi3", "granite", "ministral3"),
+    *ADDED_SINCE_THE_RELEASE,
 ]
 MULTIMODAL_MODELS = [
     *("gemma3_vision", "gemma4_vision", "gemma4_unified", "ministral3_vision"),

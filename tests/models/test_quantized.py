@@ -16,7 +16,7 @@ import jaxkv
 from jaxkv import models
 from jaxkv.models.checkpoint.tensors import StoredTensor, tensors_in
 from jaxkv.products.weights import dequantized, is_quantized
-from tests.marks import slow, slow_but
+from tests.marks import exhaustive, exhaustive_but, slow, slow_but
 from tests.models.checkpoints import (
     FIXTURES,
     QUANTIZED_MODELS,
@@ -70,7 +70,7 @@ def test_a_published_format_decodes(name):
     assert_close(decoded_logits(fixture_model(name), tokens), logits[:, -1])
 
 
-@pytest.mark.parametrize("name", slow_but(["qwen3_moe", "gpt2"], TEXT_MODELS))
+@pytest.mark.parametrize("name", exhaustive_but(["qwen3_moe", "gpt2"], TEXT_MODELS))
 @pytest.mark.parametrize(("quantize", "error"), [("int8", 0.01), ("int4", 0.11)])
 def test_each_matrix_is_rounded_from_its_own_tensors(name, quantize, error):
     exact, rounded = fixture_model(name), models.load(FIXTURES / name, quantize=quantize)
@@ -83,7 +83,12 @@ def test_each_matrix_is_rounded_from_its_own_tensors(name, quantize, error):
 
 @pytest.mark.parametrize(
     ("name", "quantize"),
-    [("qwen3_moe", "int8"), ("gemma4", "int4"), slow("gemma4_moe", "int4"), slow("lfm3", "int8")],
+    [
+        ("qwen3_moe", "int8"),
+        ("gemma4", "int4"),
+        exhaustive("gemma4_moe", "int4"),
+        exhaustive("lfm3", "int8"),
+    ],
 )
 def test_a_quantised_model_computes_what_its_weights_stand_for(name, quantize):
     model, (tokens, _) = models.load(FIXTURES / name, quantize=quantize), expected(name)
@@ -124,7 +129,7 @@ def test_a_mesh_splits_codes_and_scales(kind):
     assert_close(decoded_logits(model, tokens, mesh=mesh), logits)
 
 
-@pytest.mark.parametrize("name", ["qwen3", slow("qwen3_5_moe_fp8"), slow("deepseek_v3_fp8")])
+@pytest.mark.parametrize("name", ["qwen3", exhaustive("qwen3_5_moe_fp8"), slow("deepseek_v3_fp8")])
 def test_a_mesh_replicates_a_matrix_whose_groups_do_not_divide(name):
     mesh, (tokens, _) = jax.make_mesh((4,), ("model",), devices=jax.devices("cpu")), expected(name)
     model, alone = (models.load(FIXTURES / name, quantize="int4", mesh=m) for m in (mesh, None))
