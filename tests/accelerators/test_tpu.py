@@ -218,11 +218,14 @@ def test_attend_alone_is_in_place_and_adds_no_collective(heads, spec, dtype, chi
     cache = abstract_cache([spec], mesh, dtype, **sizes)
     rows = np.arange(cache.config.max_seqs)
     _, step = jax.eval_shape(jaxkv.allocate, cache, rows, rows[:, None], rows)
-    by_head = NamedSharding(mesh, jax.P(None, None, "model"))
-    q, k = (
-        jax.ShapeDtypeStruct((len(rows), 1, count, spec.head_dim), jnp.bfloat16, sharding=by_head)
-        for count in (heads, spec.num_kv_heads)
-    )
+
+    def by_head(count):
+        split = NamedSharding(mesh, jax.P(None, None, None if count % chips else "model"))
+        return jax.ShapeDtypeStruct(
+            (len(rows), 1, count, spec.head_dim), "bfloat16", sharding=split
+        )
+
+    q, k = by_head(heads), by_head(spec.num_kv_heads)
 
     def attend(cache, step, q, k):
         return jaxkv.attend(cache, step, 0, q, k, -k, soft_cap=30.0)

@@ -7,7 +7,7 @@ import pytest
 import jaxkv
 from tests.llm import tiny
 from tests.marks import exhaustive
-from tests.models.checkpoints import FIXTURES, TEXT_MODELS, expected, fixture_model
+from tests.models.checkpoints import FIXTURES, TEXT_MODELS, expected
 
 LONGEST = 32
 SIZES = {"memory": "256KiB", "max_seqs": 2, "max_seq_len": LONGEST, "block_size": 4}
@@ -23,6 +23,10 @@ def assert_exact(model, prompt, result):
     table = exact_logprobs(model, prompt + result.tokens)[len(prompt) - 1 : -1]
     chosen = table[np.arange(len(table)), result.tokens]
     np.testing.assert_allclose(result.logprobs, chosen, atol=1e-4)
+
+
+def reference(name):
+    return jaxkv.models.load(FIXTURES / name, max_seq_len=LONGEST)
 
 
 def loaded(name, checkpoint, **options):
@@ -43,7 +47,7 @@ def test_a_hybrid_checkpoint_gives_transformers_logprobs_after_a_hit(checkpoint)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [n if n in UNLIKE else exhaustive(n) for n in TEXT_MODELS])
 def test_a_second_turn_resumes_from_a_saved_first(name, checkpoint, tmp_path):
-    llm, model, first = loaded(name, checkpoint), fixture_model(name), list(range(4, 15))
+    llm, model, first = loaded(name, checkpoint), reference(name), list(range(4, 15))
     (reply,) = llm.generate([first], 7, stop_tokens=())
     assert_exact(model, first, reply)
     llm.save_cache(tmp_path / "cache")
@@ -61,7 +65,7 @@ def test_a_second_turn_resumes_from_a_saved_first(name, checkpoint, tmp_path):
     "name", ["lfm2", "gpt2", *map(exhaustive, ["qwen3_5", "gemma4", "deepseek_v3"])]
 )
 def test_samples_and_scores_share_their_prompt(name, checkpoint):
-    llm, model, prompt = loaded(name, checkpoint), fixture_model(name), list(range(4, 18))
+    llm, model, prompt = loaded(name, checkpoint), reference(name), list(range(4, 18))
     (samples,) = llm.generate([prompt], 6, n=3, sampling=jaxkv.Sampling(), seed=0, stop_tokens=())
     assert len({tuple(sample.tokens) for sample in samples}) == 3
     assert llm.usage.computed_tokens <= 13 + 3 * 6 + 1

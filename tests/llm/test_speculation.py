@@ -13,9 +13,9 @@ from jaxkv.scheduler import shapes
 from tests.generation import toy
 from tests.llm.engines import assert_holds_nothing
 from tests.llm.test_engine import ENDLESS, LONG, make_llm
-from tests.llm.test_families import assert_exact, loaded
+from tests.llm.test_families import assert_exact, loaded, reference
 from tests.marks import exhaustive, slow
-from tests.models.checkpoints import TEXT_MODELS, fixture_model
+from tests.models.checkpoints import TEXT_MODELS
 
 SAMPLED = {"sampling": Sampling(0.7, top_k=20), "seed": 0, **ENDLESS}
 
@@ -105,5 +105,5 @@ def test_a_family_is_exact_after_refused_guesses_and_a_later_hit(name, checkpoin
     replies += llm.generate(prompts[2:], 4, **SAMPLED)
     assert replies[2].cached_tokens == 24
     for prompt, reply in zip(prompts, replies, strict=True):
-        assert_exact(fixture_model(name), prompt, reply)
+        assert_exact(reference(name), prompt, reply)
     jaxkv.check(llm.cache)
