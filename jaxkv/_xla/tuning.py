@@ -142,6 +142,9 @@ CPU_WIDENED_NUMBERS, GPU_WIDENED_NUMBERS = 2**22, 2**26
 
 # A GPU's attention kernel. `attention/gpu/blocking.py` derives its blocks from these.
 _SHARED_KIB: dict[tuple[int, ...], int] = {(8, 0): 163, (9, 0): 227}  # The others have an L4's 99.
+# Pallas indexes an array of up to 4 GiB with signed 32-bit offsets. In an 8-bit array of one of
+# these sizes, they do not reach the end.
+UNREACHABLE_BYTES = range(2**31 + 1, 2**32 + 1)
 KERNEL_TILE_QUERIES = 128
 KERNEL_CHUNK_KEYS = 128  # A tile is split into pieces only between KV chunks of this size.
 KERNEL_MERGED_NUMBERS = 2**12  # That one turn of a merge reads.

@@ -56,7 +56,7 @@ class Weights:
 
     @property
     def matrices(self) -> list[Any]:
-        """Its weights of two axes or more. A quantised one counts as one."""
+        """Its weights of two axes or more. A quantised one comes whole, and also as its arrays."""
         quantized = filter(is_quantized, jax.tree.leaves(self.model, is_leaf=is_quantized))
         return [*quantized, *(weight for weight in self.flat.weights if weight.ndim > 1)]
 

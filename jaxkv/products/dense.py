@@ -7,7 +7,7 @@ from jax import lax
 from jaxkv._xla.shardings import typed_sharding
 from jaxkv._xla.tuning import FEW_ROWS, WIDE_WEIGHT
 from jaxkv.products import quantized
-from jaxkv.products.weights import OneOf, Weight, any_of, is_quantized, with_weight
+from jaxkv.products.weights import OneOf, Weight, first_of, is_quantized, with_weight
 
 
 def project(x: jax.Array, weight: Weight | OneOf) -> jax.Array:
@@ -24,7 +24,7 @@ def project(x: jax.Array, weight: Weight | OneOf) -> jax.Array:
         return lax.optimization_barrier(with_weight(weight, lambda w: _product(w, rows))).T
 
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    if is_quantized(any_of(weight)):
+    if is_quantized(first_of(weight)):
         y = quantized.multiply(rows, weight)
     elif len(rows) > (FEW_ROWS if rows.shape[1] >= WIDE_WEIGHT else FEW_ROWS // 2):
         y = rows_first(rows)

@@ -2,11 +2,10 @@
 
 import jax
 
+from jaxkv._xla.tuning import UNREACHABLE_BYTES
 from jaxkv.placement import Placement
 from jaxkv.products.tiles import Tiles
 from jaxkv.products.weights import Quantized, Weight
-
-_UNREACHABLE_BYTES = range(2**31 + 1, 2**32 + 1)  # Pallas indexes these with signed 32-bit offsets.
 
 
 def has_kernels() -> bool:
@@ -20,7 +19,7 @@ def serves(weight: Weight) -> bool:
         return has_kernels()
     group = weight.shape[-1] // weight.groups
     fits_a_block = weight.groups == 1 or group in (8, 16, 32, 64, 128)
-    return has_kernels() and fits_a_block and weight.codes.size not in _UNREACHABLE_BYTES
+    return has_kernels() and fits_a_block and weight.codes.size not in UNREACHABLE_BYTES
 
 
 def multiply_tiles(rows: jax.Array, stack: Weight, tiles: Tiles) -> jax.Array:

@@ -20,7 +20,7 @@ from jaxkv._xla.tuning import (
 )
 from jaxkv.products import gpu
 from jaxkv.products.tiles import cut_tiles
-from jaxkv.products.weights import OneOf, Quantized, any_of, deal, dequantized, with_weight
+from jaxkv.products.weights import OneOf, Quantized, deal, dequantized, first_of, with_weight
 
 _LOW_STEPS = 254  # That the second int8 of a number has within one step of the first.
 _MOST_INTEGER_INPUTS = 2**31 // 127**2  # With more, a sum could overflow.
@@ -28,7 +28,7 @@ _MOST_INTEGER_INPUTS = 2**31 // 127**2  # With more, a sum could overflow.
 
 def multiply(rows: jax.Array, weight: Any) -> jax.Array:
     """`rows[R, inputs] @ weight.T` in float32. The rows have a gradient, and the weight none."""
-    like = any_of(weight)
+    like = first_of(weight)
     assert isinstance(like, Quantized)
     if not len(rows):
         return jnp.zeros((0, like.shape[0]), jnp.float32)
@@ -58,7 +58,7 @@ _multiply.defvjp(_forward, _backward)
 
 
 def _on_cpu(rows: jax.Array, weight: Any) -> jax.Array:
-    like: Any = any_of(weight)
+    like: Any = first_of(weight)
     is_int8 = like.format == "int8" and like.groups == 1 and like.shape[1] <= _MOST_INTEGER_INPUTS
     if is_int8 and len(rows) <= CPU_INTEGER_ROWS:
         return _in_integers(rows, weight)

@@ -25,9 +25,9 @@ from jaxkv.products.weights import (
     OneOf,
     Quantized,
     Weight,
-    any_of,
     deal,
     dequantized,
+    first_of,
     planes_of,
     with_weight,
 )
@@ -176,7 +176,7 @@ def _multiply_in_turn(
             result = lax.collapse(jnp.stack([product(w, tile, axes) for w in planes], 1), 0, 2)
         return lax.dynamic_update_slice_in_dim(y, result.T, tiles.start[nth], axis=0)
 
-    y = jnp.zeros((len(padded), any_of(stack).shape[OUTPUTS + INPUTS - axis]), jnp.float32)
+    y = jnp.zeros((len(padded), first_of(stack).shape[OUTPUTS + INPUTS - axis]), jnp.float32)
     return fori_loop(tiles.used, one_tile, y, max_steps=len(tiles.start))[: len(rows)]
 
 

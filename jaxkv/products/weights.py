@@ -99,8 +99,8 @@ def is_quantized(part: Any) -> bool:
     return isinstance(part, Quantized)
 
 
-def any_of(weight: Weight | OneOf) -> Weight:
-    """A weight with its shape and format."""
+def first_of(weight: Weight | OneOf) -> Weight:
+    """The weight, or the first of several, which all have one shape and format."""
     return weight.weights[0] if isinstance(weight, OneOf) else weight
 
 

@@ -81,7 +81,7 @@ def test_a_nan_reaches_exactly_the_queries_that_see_it():
 )
 def test_narrow_pools_of_layers_that_differ_in_shape(dtype, q_dtype, atol, in_pairs, monkeypatch):
     if in_pairs:  # As in a pool of 2 to 4 GiB.
-        monkeypatch.setattr(pallas_gpu, "_READ_IN_PAIRS", range(2**31))
+        monkeypatch.setattr(pallas_gpu, "UNREACHABLE_BYTES", range(2**31))
     layers = [SlidingWindow(3, 6, 5), LatentAttention(20, 4)]
     bare = kernel_over(dataclasses.replace(SHORT, layers=layers, num_blocks=60, dtype=dtype))
     for counts in [7, 2, 0], [7, 1, 6]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv._xla.tuning import KERNEL_CHUNK_KEYS, KERNEL_TILE_QUERIES
+from jaxkv._xla.tuning import KERNEL_CHUNK_KEYS, KERNEL_TILE_QUERIES, UNREACHABLE_BYTES
 from jaxkv.attention.gpu.blocking import MAX_DIM, Blocking
 from jaxkv.attention.options import AttentionCall, AttentionOptions
 from jaxkv.attention.plan.schedule import ChunkSchedule, schedule_rows
@@ -20,10 +20,6 @@ from jaxkv.batch import Batch
 from jaxkv.config import CacheConfig, groups_of, is_quantized
 from jaxkv.layers import PagedLayer
 from jaxkv.placement import Placement
-
-# Pallas indexes an array of up to 4 GiB with signed 32-bit offsets, which reach only 2**31 bytes
-# of an 8-bit pool. So the kernel reads a pool of these sizes as pairs of bytes.
-_READ_IN_PAIRS = range(2**31 + 1, 2**32 + 1)
 
 
 class PallasGpu:
@@ -88,6 +84,7 @@ class PallasGpu:
         return lax.bitcast_convert_type(values, dtype)
 
     def _reads_pairs(self, config: CacheConfig, placement: Placement) -> bool:
+        """Whether the kernel must read the pool as pairs of bytes, to reach all of it."""
         page = math.prod(self.layout(config, placement).page_shape)
         numbers = groups_of(config).size * config.num_blocks * page
-        return is_quantized(config) and numbers in _READ_IN_PAIRS
+        return is_quantized(config) and numbers in UNREACHABLE_BYTES

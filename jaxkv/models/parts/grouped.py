@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxkv._xla.loops import iota, sum_i32
 from jaxkv._xla.shardings import typed_sharding, with_auto_axes
 from jaxkv.products import ragged
-from jaxkv.products.weights import any_of
+from jaxkv.products.weights import first_of
 
 
 class GroupedLinear(nnx.Module):
@@ -46,7 +46,7 @@ class GroupedLinear(nnx.Module):
           max_rows: The most rows that one expert may have.
         """
         weight = self.weight.get_value()
-        stack = jax.tree.leaves(any_of(weight))[0]
+        stack = jax.tree.leaves(first_of(weight))[0]
         is_for = experts[:, None] == iota(len(stack))[None]
         # JAX 0.10 cannot type a ragged product on explicit axes, so they are left to XLA.
         multiply = with_auto_axes(
