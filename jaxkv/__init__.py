@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxkv import scheduler as scheduler
 from jaxkv.blocks.digest import make_salt
+from jaxkv.cache.attachments import Embeddings
 from jaxkv.cache.attention import attend, attention_backend, explain_backend, read, write
 from jaxkv.cache.audit import check
 from jaxkv.cache.inspection import (
@@ -68,6 +69,7 @@ __all__ = [
     "ChunkedAttention",
     "Completion",
     "Drafter",
+    "Embeddings",
     "Finish",
     "FullAttention",
     "Generation",

@@ -19,6 +19,8 @@ class Batch(struct.PyTreeNode):
     mask: jax.Array  # bool[N] Whether the token is accepted.
     width: int = struct.field(pytree_node=False)  # No row has more tokens. It is T, or less.
     packed: bool = struct.field(pytree_node=False)  # If not, row b starts at b * width.
+    # int32[N] The end of the token's bidirectional run, or its own position. None with no runs.
+    last_visible: jax.Array | None = None
 
     @property
     def is_mixed(self) -> bool:

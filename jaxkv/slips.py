@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, get_args
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_SAMPLING = "temperature top_k top_p min_p min_tokens"
+_SAMPLING = "temperature top_k top_p min_p min_tokens logit_bias"
 _PENALTIES = "repetition_penalty presence_penalty frequency_penalty"
 _TEMPLATE = "tools documents enable_thinking add_generation_prompt continue_final_message"
 
@@ -27,6 +27,10 @@ _HINTS = (
     ("seed", "key", "jax.random.key({1})"),
     ("key", "seed", "an_integer"),
     ("add_special_tokens", "after", "the_ids_so_far"),
+    ("response_format json_schema guided_json structured_outputs", "schema", "a_json_schema"),
+    ("guided_regex", "regex", "{1}"),
+    ("guided_choice", "choices", "{1}"),
+    ("inputs_embeds prompt_embeds", "embeddings", "jaxkv.Embeddings(vectors, positions)"),
     ("cache_salt", "salt", "{1}"),
     (_TEMPLATE, "template_args", '{{"{0}": {1}}}'),
     ("chat_template_kwargs", "template_args", "{1}"),

@@ -41,7 +41,7 @@ class Backend(Protocol):
         """A pytree of whatever it can work out once for all layers of a step."""
 
     def attend(self, call: AttentionCall, plan: Any) -> tuple[jax.Array, jax.Array | None]:
-        """Causal attention over what is written. Tokens of no row give any value.
+        """Attention over what is written. Tokens of no row give any value.
 
         Returns the output and, if the options need it, the float32 log-sum-exp `[N, heads]`.
         """
@@ -64,7 +64,7 @@ def explain(config: CacheConfig, placement: Placement) -> str:
     if reasons := kernel.pool_obstacles(config, placement):
         return f"{portable.name}. The kernel cannot serve this cache: {'; '.join(reasons)}."
     every_option = AttentionOptions(
-        1.0, soft_cap=1.0, needs_lse=True, score_mod=lambda score, *_: score
+        1.0, soft_cap=1.0, needs_lse=True, score_mod=lambda score, *_: score, bidirectional=True
     )
     specs = groups_of(config).distinct_specs
     limits = [why for spec in specs for why in kernel.call_obstacles([spec], every_option)]

@@ -21,6 +21,8 @@ class AttentionOptions(struct.PyTreeNode):
     soft_cap: float | None = struct.field(pytree_node=False, default=None)
     needs_lse: bool = struct.field(pytree_node=False, default=False)
     score_mod: Callable[..., jax.Array] | None = None  # A pytree, written for one score.
+    # Whether queries see as far as `Batch.last_visible`, which the step then has.
+    bidirectional: bool = struct.field(pytree_node=False, default=False)
 
     def scale_and_cap(self, products: jax.Array) -> jax.Array:
         """Products of queries and keys, after the scale and the soft cap."""

@@ -4,13 +4,25 @@ A model is known by its *identity*, a hash of its weights and settings. That is 
 digest, as a salt is, so each model has prefixes of its own and a change of model evicts nothing.
 """
 
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxkv.blocks.digest import LANES
+
+
+class Identity(NamedTuple):
+    """Hashes of a model, each `uint32[LANES]`.
+
+    What it does with attachments is known only from a call that has some. That is hashed apart, so
+    that the text before an image is found whether or not a call has images.
+    """
+
+    model: Any
+    of_inputs: Any = None
+    of_vectors: Any = None
 
 
 class LatestModel(struct.PyTreeNode):
@@ -23,21 +35,28 @@ class LatestModel(struct.PyTreeNode):
     identity: jax.Array  # uint32[LANES]
     adopter: jax.Array  # uint32[LANES] Zeros if there is none.
     awaits_adoption: jax.Array  # bool[]
+    of_inputs: jax.Array  # uint32[LANES] From the last call that had inputs.
+    of_vectors: jax.Array  # uint32[LANES]
 
     @classmethod
     def unknown(cls) -> Self:
-        return cls(jnp.zeros(LANES, jnp.uint32), jnp.zeros(LANES, jnp.uint32), jnp.zeros((), bool))
+        hashes = "identity", "adopter", "of_inputs", "of_vectors"
+        zeros = {name: jnp.zeros(LANES, jnp.uint32) for name in hashes}
+        return cls(**zeros, awaits_adoption=jnp.zeros((), bool))
 
     @property
     def offset(self) -> jax.Array:
         """`uint32[LANES]`: what the model adds to its digests."""
         return self.identity - self.adopter
 
+    def switch_to(self, identity: Identity) -> Self:
+        hashes = zip(("identity", "of_inputs", "of_vectors"), identity, strict=True)
+        return self.replace(**self._switch({name: x for name, x in hashes if x is not None}))
+
     @jax.jit
-    def switch_to(self, identity: jax.Array) -> Self:
+    def _switch(self, hashes: dict[str, jax.Array]) -> dict[str, jax.Array]:
         # Each new array comes from the old one, and so keeps its devices and its `shard_map` type.
-        return self.replace(
-            identity=self.identity * 0 + identity,
-            adopter=jnp.where(self.awaits_adoption, identity, self.adopter),
-            awaits_adoption=self.awaits_adoption & False,
-        )
+        return {name: getattr(self, name) * 0 + new for name, new in hashes.items()} | {
+            "adopter": jnp.where(self.awaits_adoption, hashes["identity"], self.adopter),
+            "awaits_adoption": self.awaits_adoption & False,
+        }

@@ -1,6 +1,5 @@
 """The prefix cache: finding a prompt's blocks, and making full blocks findable."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -11,7 +10,9 @@ from jaxkv._xla.loops import Items, branch, for_items, iota, running_total, sum_
 from jaxkv._xla.masked import NONE, at, gather_clipped
 from jaxkv._xla.tuning import HASH_CHUNK
 from jaxkv.blocks import digest, rows
+from jaxkv.blocks.attachments import NOTHING, Attachments
 from jaxkv.blocks.gaps import has_extra_gaps
+from jaxkv.blocks.marks import BlockReader, mark_prompts, seed_of
 from jaxkv.blocks.ranges import Ranges, TableEntries, share_ranges
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.config import recurrent_layers, table_width
@@ -21,14 +22,15 @@ from jaxkv.status import Status
 class PromptReader(NamedTuple):
     """B prompts, wherever they are kept. Only the blocks that are looked up get read."""
 
-    read: Callable[[jax.Array, jax.Array], jax.Array]  # (row[C], logical_block[C]) -> [C, size]
+    read: BlockReader  # Of their tokens.
     width: int  # No prompt is longer.
+    attached: Attachments
 
     @classmethod
-    def padded(cls, tokens: jax.Array, block_size: int) -> Self:
+    def padded(cls, tokens: jax.Array, block_size: int, attached: Attachments) -> Self:
         rows, width = tokens.shape
         blocks = jnp.pad(tokens, ((0, 0), (0, -width % block_size))).reshape(rows, -1, block_size)
-        return cls(lambda row, logical_block: gather_clipped(blocks, (row, logical_block)), width)
+        return cls(lambda *index: gather_clipped(blocks, index), width, attached)
 
 
 class Lookups(NamedTuple):
@@ -39,22 +41,33 @@ class Lookups(NamedTuple):
 
 
 @jax.jit
-def lookup(state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.Array) -> jax.Array:
+def lookup(
+    state: BlockState,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    salt: jax.Array,
+    attached: Attachments = NOTHING,
+) -> jax.Array:
     """`int32[B]`: the cached tokens that `admit` would reuse."""
-    prompts = PromptReader.padded(tokens, state.config.block_size)
+    prompts = PromptReader.padded(tokens, state.config.block_size, attached)
     status = rows.first_error(jnp.zeros_like(lengths), *_prompt_errors(state, prompts, lengths))
     reusable = _count_reusable(state, lengths, status == int(Status.OK))
-    hit, _ = _hit_and_match(state, _find(state, prompts, reusable, state.seed_for(salt)))
-    return hit * state.config.block_size
+    found = _find(state, prompts, reusable, seed_of(state, salt, attached.inputs))
+    return _hit_and_match(state, found, attached)[0] * state.config.block_size
 
 
 @jax.jit
 def admit(
-    state: BlockState, slots: jax.Array, tokens: jax.Array, lengths: jax.Array, salt: jax.Array
+    state: BlockState,
+    slots: jax.Array,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    salt: jax.Array,
+    attached: Attachments = NOTHING,
 ) -> tuple[BlockState, jax.Array, jax.Array, Copies]:
     """`admit_from`, for prompts that are padded to `tokens[B, T]`."""
     return admit_from(
-        state, slots, PromptReader.padded(tokens, state.config.block_size), lengths, salt
+        state, slots, PromptReader.padded(tokens, state.config.block_size, attached), lengths, salt
     )
 
 
@@ -71,9 +84,10 @@ def admit_from(
     )
     status = rows.first_error(slots, *errors)
     ok = rows.is_accepted(slots, status)
-    reusable, seed = _count_reusable(state, lengths, ok), state.seed_for(salt)
+    reusable = _count_reusable(state, lengths, ok)
+    seed = seed_of(state, salt, prompts.attached.inputs)
     found = _find(state, prompts, reusable, seed)
-    hit, match = _hit_and_match(state, found)
+    hit, match = _hit_and_match(state, found, prompts.attached)
     cached, last = hit * state.config.block_size, (iota(len(slots)), hit - 1)
     first = state.first_needed(cached)
 
@@ -103,7 +117,13 @@ def admit_from(
 
 
 def publish(
-    state: BlockState, slots: jax.Array, low: jax.Array, counts: jax.Array, most: int, usual: int
+    state: BlockState,
+    slots: jax.Array,
+    low: jax.Array,
+    counts: jax.Array,
+    most: int,
+    usual: int,
+    vector_terms: BlockReader | None = None,
 ) -> BlockState:
     """Makes newly filled blocks findable, and merges each with its duplicate if one is cached.
 
@@ -114,6 +134,7 @@ def publish(
       low: `int32[B]`: each row's first newly filled logical block.
       counts: `int32[B]`: how many it has filled.
       most, usual: A bound on the sum of `counts`, and a sum that is seldom passed.
+      vector_terms: What the step's vectors add to the digest of a row's block.
     """
 
     def visit(state: BlockState, items: Items) -> BlockState:
@@ -121,6 +142,8 @@ def publish(
         logical_block = gather_clipped(low, items.row) + items.nth
         blocks = state.blocks_at(slot, logical_block)
         terms = digest.term(state.key, logical_block, state.tokens_in(blocks[:, 0]))
+        if vector_terms is not None:
+            terms += vector_terms(items.row, logical_block)
         running, prefixes = _extend(state.seqs.digest, slot, terms, items)
         state = state.replace(seqs=state.seqs.replace(digest=running))
 
@@ -157,6 +180,7 @@ def _prompt_errors(
     return [
         ((lengths < 1) | (lengths > prompts.width), Status.BAD_LENGTH),
         (lengths > state.config.max_seq_len, Status.TOO_LONG),
+        *rows.attachment_errors(prompts.attached),
     ]
 
 
@@ -171,12 +195,15 @@ def _find(
     """Looks up the first `reusable[B]` blocks of each prompt. The rest count as misses."""
     size, groups = state.config.block_size, state.groups
     shape = len(reusable), min(-(-prompts.width // size), table_width(state.config))
+    read, vector_terms = mark_prompts(state, prompts.read, prompts.attached, shape[1])
 
     def visit(carry: tuple[jax.Array, Lookups], items: Items) -> tuple[jax.Array, Lookups]:
         running, (blocks, checkpoints) = carry
         index = items.row, items.nth
-        here = prompts.read(*index)
+        here = read(*index)
         terms = digest.term(state.key, items.nth, here)
+        if vector_terms is not None:
+            terms += gather_clipped(vector_terms, index)
         running, prefixes = _extend(running, items.row, terms, items)
         listed = state.pool.index.find(_in_each_group(state, prefixes, items.nth))
         listed = jnp.where(state.contains(listed, jnp.repeat(here, groups, axis=0)), listed, NONE)
@@ -194,7 +221,9 @@ def _find(
     return for_items(reusable, visit, start, platform=platform, most=most, usual=HASH_CHUNK)[1]
 
 
-def _hit_and_match(state: BlockState, found: Lookups) -> tuple[jax.Array, jax.Array]:
+def _hit_and_match(
+    state: BlockState, found: Lookups, attached: Attachments
+) -> tuple[jax.Array, jax.Array]:
     """Each prompt's hit and its match, as `int32[B]` boundaries.
 
     The hit is the last boundary from which every layer can resume. The match is how far the
@@ -217,12 +246,14 @@ def _hit_and_match(state: BlockState, found: Lookups) -> tuple[jax.Array, jax.Ar
         can_resume = (latest_miss < state.first_needed(boundary * size)).all(axis=2)
         can_resume &= ~missing.all(axis=2)
         match = last(can_resume) if state.trims.all() else match
-    elif recurrent_layers(state.config):
+    elif recurrent_layers(state.config) or attached.has_runs:
         can_resume = boundary <= match[:, None]
     else:
         return match, match
     if recurrent_layers(state.config):
         can_resume &= False if found.checkpoints is None else found.checkpoints != NONE
+    if attached.has_runs:
+        can_resume &= attached.can_cut(iota(len(match))[:, None], boundary * size)
     return last(can_resume), match
 
 

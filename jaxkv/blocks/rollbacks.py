@@ -40,7 +40,7 @@ def rollback(
     old, first = take_rows((state.seqs.length, state.seqs.first), slots)
     logical_block, offset = jnp.divmod(lengths, size)
     blocks, was_full = state.blocks_at(slots, logical_block), logical_block < old // size
-    running = _digest_before(state, slots, logical_block, blocks, was_full)
+    running = _digest_before(state, slots, lengths, blocks, was_full)
 
     needed, kept = state.first_needed(lengths), state.blocks_for(lengths)[:, None]
     is_lost = ((needed < first) & (needed < kept)).any(axis=1)
@@ -76,17 +76,17 @@ def rollback(
 
 
 def _digest_before(
-    state: BlockState,
-    slots: jax.Array,
-    logical_block: jax.Array,
-    blocks: jax.Array,
-    is_full: jax.Array,
+    state: BlockState, slots: jax.Array, lengths: jax.Array, blocks: jax.Array, is_full: jax.Array
 ) -> jax.Array:
-    """`uint32[B, LANES]`: the digest of each sequence's tokens before its `blocks[B, G]`."""
+    """`uint32[B, LANES]`: each sequence's running digest, once it is cut in `blocks[B, G]`.
+
+    The terms of those blocks' vectors stay in it, even of any that are cut away. See `marks`.
+    """
+    logical_block = lengths // state.config.block_size
     through, block = state.digest_through(blocks, logical_block)
     term = digest.term(state.key, logical_block, gather_clipped(state.tokens, block))
     before = jnp.where(is_full[:, None], through - term, gather_clipped(state.seqs.digest, slots))
-    return jnp.where(logical_block[:, None] > 0, before, gather_clipped(state.seqs.seed, slots))
+    return jnp.where(lengths[:, None] > 0, before, gather_clipped(state.seqs.seed, slots))
 
 
 def _checkpoint_at(

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, sum_i32
 from jaxkv._xla.masked import NONE, at, gather_clipped
+from jaxkv.blocks.attachments import Attachments
 from jaxkv.blocks.state import BlockState
 from jaxkv.status import Status
 
@@ -36,6 +37,14 @@ def resize_errors(state: BlockState, slots: jax.Array) -> list[Error]:
         (~can_change(state, slots), Status.BAD_SEQ),
         (gather_clipped(state.seqs.pending, slots) > 0, Status.UNCOMMITTED),
     ]
+
+
+def attachment_errors(attached: Attachments, *cuts: jax.Array) -> list[Error]:
+    """What is wrong with the rows' vectors, or with cutting the rows at some `cuts[B]`."""
+    if attached.vectors is None:
+        return []
+    inside_runs = (~attached.can_cut(iota(len(cut)), cut) for cut in cuts)
+    return [(found, Status.BAD_LENGTH) for found in (attached.ends == NONE, *inside_runs)]
 
 
 def first_error(slots: jax.Array, *errors: Error) -> jax.Array:

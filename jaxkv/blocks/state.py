@@ -51,7 +51,7 @@ class Sequences(struct.PyTreeNode):
     pending: jax.Array  # int32[max_seqs] Tokens of the open step; 0 if there is none.
     stamp: jax.Array  # uint32[max_seqs, 2] A count of the slot's steps, and a hash of their tokens.
     seed: jax.Array  # uint32[max_seqs, LANES] The digest of the empty prefix, under model and salt.
-    digest: jax.Array  # uint32[max_seqs, LANES] The digest of the full blocks.
+    digest: jax.Array  # uint32[max_seqs, LANES] Of the full blocks, and of all the vectors.
     publishes: jax.Array  # bool[max_seqs] Whether blocks become findable as they fill.
     resume: jax.Array  # int32[max_seqs, RESUME_POINTS] Its resume points, as boundaries.
 

@@ -1,19 +1,22 @@
 """Growing sequences: opening a step, and committing it."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxkv._xla.loops import branch, iota, row_of, running_total
-from jaxkv._xla.masked import NONE, at_least_two, gather_clipped, take_rows
+from jaxkv._xla.masked import NONE, at, at_least_two, gather_clipped, take_rows
 from jaxkv.batch import Batch
 from jaxkv.blocks import rows
 from jaxkv.blocks.appending import append, block_bounds
+from jaxkv.blocks.attachments import NOTHING, Attachments
 from jaxkv.blocks.checkpoints import AT_JUNCTION, AT_LATEST, AT_PROMPT_END, Checkpoints
 from jaxkv.blocks.endings import trim_live
 from jaxkv.blocks.gaps import find_gap_ends, mark_gaps
+from jaxkv.blocks.marks import StepVectors, mark_step
 from jaxkv.blocks.prefixes import publish
 from jaxkv.blocks.ranges import Ranges, free_ranges
 from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
@@ -30,6 +33,8 @@ class Allocation(struct.PyTreeNode):
     stamp: jax.Array  # uint32[B, 2] The slot's stamp while this step is open.
     gap_ends: jax.Array  # int32[B, layers] The position after the last gap before the step.
     config: CacheConfig = struct.field(pytree_node=False)  # That of the cache that made it.
+    inputs: Any = None  # A pytree of [B, ...].
+    vectors: StepVectors | None = None
 
     def is_current(self, state: BlockState) -> jax.Array:
         """`bool[B]`: whether a row's slot is still as `allocate` left it.
@@ -55,7 +60,11 @@ class Allocation(struct.PyTreeNode):
 
 @jax.jit
 def allocate(
-    state: BlockState, slots: jax.Array, tokens: jax.Array, counts: jax.Array
+    state: BlockState,
+    slots: jax.Array,
+    tokens: jax.Array,
+    counts: jax.Array,
+    attached: Attachments = NOTHING,
 ) -> tuple[BlockState, Allocation]:
     """Opens a step of padded `tokens[B, T]` or packed `tokens[T]`, and takes its new blocks."""
     config, width, packed = state.config, tokens.shape[-1], tokens.ndim == 1
@@ -73,6 +82,7 @@ def allocate(
         *rows.resize_errors(state, slots),
         ((counts < 0) | (counts > room), Status.BAD_LENGTH),
         (counts > config.max_seq_len - starts, Status.TOO_LONG),
+        *rows.attachment_errors(attached, starts, starts + counts),
     )
     new_blocks = state.blocks_for(starts + counts) - state.blocks_for(starts)
     new_blocks = jnp.where(rows.is_accepted(slots, status), new_blocks, 0)
@@ -87,10 +97,12 @@ def allocate(
     slots = jnp.where(ok, slots, 0)
     batch = Batch(slots, offsets, starts, counts, token_rows, positions, mask, width, packed)
 
-    state = append(state, batch, tokens.ravel(), jnp.where(ok, new_blocks, 0), demand - new_blocks)
+    stored, batch, vectors = mark_step(state, batch, tokens.ravel(), attached)
+    state = append(state, batch, stored, jnp.where(ok, new_blocks, 0), demand - new_blocks)
     state = state.with_seqs(slots, counts > 0, pending=counts)
     stamp = gather_clipped(state.seqs.stamp, slots)
-    allocation = Allocation(batch, status, asked, stamp, find_gap_ends(state, batch), config)
+    gap_ends = find_gap_ends(state, batch)
+    allocation = Allocation(batch, status, asked, stamp, gap_ends, config, attached.inputs, vectors)
     return rows.tally_refusals(state, status), allocation
 
 
@@ -114,11 +126,27 @@ def commit(
     state = mark_gaps(state, batch.replace(counts=counts, mask=is_token))
     state = state.with_seqs(batch.seqs, is_open, length=ends, pending=0)
     most, usual = block_bounds(batch, size)
-    low = batch.starts // size
-    state = publish(state, batch.seqs, low, ends // size - low, most, usual)
+    state = _extend_digests(state, batch.replace(counts=counts), step.vectors, most, usual)
     has_grown = counts > 0
     state, saves = _checkpoint(state, batch.seqs, has_grown & (ends % size == 0), ends // size)
     return trim_live(state, batch.seqs, has_grown, usual * state.groups) if trim else state, saves
+
+
+def _extend_digests(
+    state: BlockState, batch: Batch, vectors: StepVectors | None, most: int, usual: int
+) -> BlockState:
+    """Publishes the blocks that the step has filled. Later vectors join the running digest now."""
+    size = state.config.block_size
+    low, high = batch.starts // size, (batch.starts + batch.counts) // size
+    if vectors is None:
+        return publish(state, batch.seqs, low, high - low, most, usual)
+
+    def terms(row: jax.Array, logical_block: jax.Array) -> jax.Array:
+        return vectors.terms(batch, row, logical_block * size, (logical_block + 1) * size)
+
+    state = publish(state, batch.seqs, low, high - low, most, usual, terms)
+    running = at(state.seqs.digest, batch.seqs, batch.counts > 0).add(terms(iota(len(high)), high))
+    return state.replace(seqs=state.seqs.replace(digest=running))
 
 
 def _free_refused(state: BlockState, batch: Batch, kept: jax.Array, mask: jax.Array) -> BlockState:

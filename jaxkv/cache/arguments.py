@@ -41,6 +41,21 @@ def int_array(name: str, value: Any, *shapes: ShapePattern, dtype: Any = np.int3
     return array if array.dtype == dtype else array.astype(dtype)
 
 
+def on_host(array: Any) -> Any:
+    """`array` as NumPy's if it can be, as each new shape of an eager operation would compile."""
+    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", False):
+        return array
+    return np.array(array)
+
+
+def array_module(*arrays: Any) -> Any:
+    return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def float_array(name: str, value: Any) -> jax.Array:
     """`value` as an array, if it holds floats."""
     try:
@@ -69,7 +84,7 @@ def checked_salt(salt: Any, rows: int) -> jax.Array:
         raise TypeError(f"salt must be an array such as make_salt({salt!r}), got {salt!r}")
     salt = np.zeros(LANES, np.uint32) if salt is None else salt
     salt = int_array("salt", salt, (LANES,), (rows, LANES), dtype=np.uint32)
-    return (np if isinstance(salt, np.ndarray) else jnp).broadcast_to(salt, (rows, LANES))
+    return array_module(salt).broadcast_to(salt, (rows, LANES))
 
 
 def is_key(x: Any) -> bool:

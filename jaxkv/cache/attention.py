@@ -85,6 +85,7 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
     score_mod: ScoreMod | None = None,
     return_lse: bool = False,
     spec: PagedLayer | None = None,
+    bidirectional: bool = True,
 ) -> tuple[Any, ...]:
     """Writes the step's K and V, then runs causal attention over each sequence so far.
 
@@ -107,6 +108,8 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
         over the whole model, also on a mesh. -inf hides a key.
       return_lse: Whether to return the log-sum-exp too.
       spec: The entry of `CacheConfig.layers` that `layer` must have.
+      bidirectional: Whether the vectors of a bidirectional run see each other in this layer, as far
+        back as its window or chunk allows. If not, it is causal throughout.
 
     Returns:
       The cache, and the output in the shape and dtype of `q`, but `latent_dim` wide in a latent
@@ -131,6 +134,7 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
         soft_cap=None if soft_cap is None else _number("soft_cap", soft_cap, above=0),
         needs_lse=return_lse or sinks is not None,
         score_mod=None if score_mod is None else checked_score_mod(score_mod),
+        bidirectional=bool(bidirectional) and allocation_of(step).batch.last_visible is not None,
     )
     sinks = None if sinks is None else checked_sinks(sinks, q.shape[-2])
     chosen, state = choose_backend(backend, pages, specs, options), cache.block_state

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, row_of, running_total
-from jaxkv._xla.masked import NONE, gather_clipped
+from jaxkv._xla.masked import NONE, gather_clipped, take_rows
 from jaxkv.attention import make_plans
 from jaxkv.batch import Batch
 from jaxkv.blocks import prefixes, steps
+from jaxkv.blocks.attachments import Attachments, pick
 from jaxkv.blocks.state import PROMPT
 from jaxkv.cache.lifecycle import Admission, with_copies
 from jaxkv.cache.state import Cache
@@ -39,6 +40,7 @@ def admit_one(
     length: jax.Array,
     salt: jax.Array,
     transient: jax.Array,
+    attached: Attachments,
 ) -> tuple[Cache, Admission]:
     """`admit` for one prompt, whose tokens are given as a function of their positions.
 
@@ -49,6 +51,7 @@ def admit_one(
     prompts = prefixes.PromptReader(
         read=lambda _, logical_block: tokens_at(logical_block[:, None] * size + iota(size)[None]),
         width=cache.config.max_seq_len,
+        attached=attached,
     )
     state, cached, status, loads = prefixes.admit_from(
         cache.block_state, slot[None], prompts, length[None], salt[None]
@@ -60,10 +63,10 @@ def admit_one(
 
 
 def allocate_packed(
-    cache: Cache, seqs: jax.Array, tokens: jax.Array, counts: jax.Array
+    cache: Cache, seqs: jax.Array, tokens: jax.Array, counts: jax.Array, attached: Attachments
 ) -> tuple[Cache, Step]:
     """Opens a packed step with no attention plans. Pass it through `reshaped` for a model."""
-    state, allocation = steps.allocate(cache.block_state, seqs, tokens, counts)
+    state, allocation = steps.allocate(cache.block_state, seqs, tokens, counts, attached)
     return cache.replace(block_state=state), make_step(seqs, tokens, allocation, {}, 1)
 
 
@@ -71,6 +74,8 @@ def reshaped(cache: Cache, step: Step, shape: Shape) -> tuple[Step, jax.Array]:
     """A packed step in another shape, and `int32[B]`: the new row of each row that has tokens."""
     allocation, seqs, tokens = allocation_of(step), step.seqs, step.tokens
     batch, places = allocation.batch, iota(len(seqs))
+    # This step is never committed, so it needs no digests.
+    vectors = allocation.vectors and allocation.vectors._replace(totals=None)
     if shape.rows < len(seqs):
         ends = running_total(batch.counts > 0)
         kept, places = row_of(iota(shape.rows), ends), ends - 1
@@ -92,22 +97,28 @@ def reshaped(cache: Cache, step: Step, shape: Shape) -> tuple[Step, jax.Array]:
             asked=batch.counts,
             stamp=take(allocation.stamp),
             gap_ends=take(allocation.gap_ends),
+            inputs=take_rows(allocation.inputs, kept),
         )
     if not shape.packed:
         mask, rows = batch.counts > 0, iota(shape.rows)
         tokens = jnp.where(mask, gather_clipped(tokens, batch.offsets), 0)[:, None]
         positions = jnp.where(mask, batch.starts, 0)
+        index = jnp.where(mask, batch.offsets, NONE)
+        vectors = jax.tree.map(lambda column: pick(column, index), vectors)
         batch = Batch(batch.seqs, rows, batch.starts, batch.counts, rows, positions, mask, 1, False)
     elif shape.tokens is not None:
         width = shape.tokens
-        tokens = tokens[:width]
+        by_token = tokens, vectors, None if shape.is_tentative else batch.last_visible
+        tokens, vectors, last_visible = jax.tree.map(lambda column: column[:width], by_token)
         batch = batch.replace(
             offsets=jnp.minimum(batch.offsets, width),
             rows=batch.rows[:width],
             positions=batch.positions[:width],
             mask=batch.mask[:width],
             width=shape.num_logits if shape.is_tentative else width,
+            last_visible=last_visible,
         )
     plans = make_plans(cache.config, cache.placement, cache.block_state.seqs.tables, batch)
-    allocation, tentative = allocation.replace(batch=batch), shape.num_logits * shape.is_tentative
+    allocation = allocation.replace(batch=batch, vectors=vectors)
+    tentative = shape.num_logits * shape.is_tentative
     return make_step(seqs, tokens, allocation, plans, shape.num_logits, tentative), places

@@ -1,11 +1,14 @@
 """What a scheduler asks of a cache, in tokens, so that it need know nothing of blocks."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, sum_i32
 from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.blocks.digest import scramble
+from jaxkv.blocks.marks import seed_of
 from jaxkv.blocks.steps import next_checkpoint_length
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step, allocation_of
@@ -96,10 +99,11 @@ def lengths_after(cache: Cache, step: Step) -> jax.Array:
     return lengths_of(cache, step.seqs) + allocation_of(step).open_counts(cache.block_state)
 
 
-def is_stale(cache: Cache, slots: jax.Array, salts: jax.Array) -> jax.Array:
-    """Whether each slot's sequence, admitted with its salt, is not the latest model's."""
+def is_stale(cache: Cache, slots: jax.Array, salts: jax.Array, inputs: Any) -> jax.Array:
+    """Whether each slot's sequence, admitted with these, is not the latest model's."""
     state = cache.block_state
-    has_other_seed = (gather_clipped(state.seqs.seed, slots) != state.seed_for(salts)).any(axis=1)
+    seed = seed_of(state, salts, inputs)
+    has_other_seed = (gather_clipped(state.seqs.seed, slots) != seed).any(axis=1)
     return has_other_seed | ~gather_clipped(state.seqs.publishes, slots)
 
 

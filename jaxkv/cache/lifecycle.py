@@ -14,8 +14,10 @@ import numpy as np
 from jaxkv._xla.masked import NONE
 from jaxkv.attention import copy_blocks, make_plans
 from jaxkv.blocks import endings, forks, prefixes, rollbacks, steps
+from jaxkv.blocks.attachments import Attachments
 from jaxkv.blocks.state import BlockState, Copies
 from jaxkv.cache.arguments import checked_salt, int_array
+from jaxkv.cache.attachments import Embeddings, checked_attachments
 from jaxkv.cache.state import Cache, block_state_of
 from jaxkv.cache.step import Step, allocation_of, make_step, tentative_of
 from jaxkv.cache.taping import is_taped, replay_tapes, with_tapes
@@ -38,7 +40,15 @@ class Admission(NamedTuple):
     status: jax.Array
 
 
-def lookup(cache: Cache, tokens: Ints, lengths: Ints, *, salt: Ints | None = None) -> jax.Array:
+def lookup(
+    cache: Cache,
+    tokens: Ints,
+    lengths: Ints,
+    *,
+    salt: Ints | None = None,
+    inputs: Any = None,
+    embeddings: Embeddings | None = None,
+) -> jax.Array:
     """`int32[B]`: the cached tokens that `admit` would reuse. Changes nothing.
 
     Both find the prefixes of the model that `generate`, `score` or the scheduler last ran.
@@ -48,14 +58,24 @@ def lookup(cache: Cache, tokens: Ints, lengths: Ints, *, salt: Ints | None = Non
       tokens: `int32[B, T]` prompts, padded on the right.
       lengths: `int32[B]`. A length that `admit` would refuse gives 0.
       salt: `uint32[4]` or `uint32[B, 4]`, from `make_salt`.
+      inputs, embeddings: As for `admit`.
     """
     tokens = int_array("tokens", tokens, ("B", "T"))
     lengths = int_array("lengths", lengths, (len(tokens),))
-    return prefixes.lookup(block_state_of(cache), tokens, lengths, checked_salt(salt, len(tokens)))
+    state, salt = block_state_of(cache), checked_salt(salt, len(tokens))
+    attached = checked_attachments(inputs, embeddings, len(tokens), state.config.max_seq_len)
+    return prefixes.lookup(state, tokens, lengths, salt, attached)
 
 
 def admit(
-    cache: Cache, seqs: Ints, tokens: Ints, lengths: Ints, *, salt: Ints | None = None
+    cache: Cache,
+    seqs: Ints,
+    tokens: Ints,
+    lengths: Ints,
+    *,
+    salt: Ints | None = None,
+    inputs: Any = None,
+    embeddings: Embeddings | None = None,
 ) -> tuple[Cache, Admission]:
     """Starts sequences in empty slots, holding their cached prefixes and no other block.
 
@@ -68,14 +88,15 @@ def admit(
       tokens: `int32[B, T]` prompts, padded on the right.
       lengths: `int32[B]`.
       salt: `uint32[4]` or `uint32[B, 4]`, from `make_salt`. Only equal salts share prefixes.
+      inputs: A pytree of `[B, ...]`. Only equal inputs share prefixes.
+      embeddings: The prompts' vectors. A hit does not end inside a bidirectional run.
     """
     seqs = int_array("seqs", seqs, ("B",))
     tokens = int_array("tokens", tokens, (len(seqs), "T"))
     lengths = int_array("lengths", lengths, seqs.shape)
-    salt = checked_salt(salt, len(seqs))
-    state, cached, status, loads = prefixes.admit(
-        block_state_of(cache), seqs, tokens, lengths, salt
-    )
+    state, salt = block_state_of(cache), checked_salt(salt, len(seqs))
+    attached = checked_attachments(inputs, embeddings, len(seqs), state.config.max_seq_len)
+    state, cached, status, loads = prefixes.admit(state, seqs, tokens, lengths, salt, attached)
     return with_copies(cache, state, states=loads), Admission(cached, status)
 
 
@@ -88,6 +109,8 @@ def allocate(
     num_logits: int = 1,
     tentative: int = 0,
     model: Callable[[Cache, Step], Any] | None = None,
+    inputs: Any = None,
+    embeddings: Embeddings | None = None,
 ) -> tuple[Cache, Step]:
     """Makes room for each row's next tokens, evicting idle blocks as needed, and opens a step.
 
@@ -104,14 +127,20 @@ def allocate(
         layers, commit one such step before you allocate the next.
       model: `model(cache, step)`, which is traced and not run. A tentative step needs it if a
         model of your own calls `recur` inside a loop or a branch.
+      inputs: Each row's, for `step.inputs`. With others than `admit` had, nobody finds the
+        sequence's further blocks.
+      embeddings: Each row's, with positions that count from the start of its sequence. The step
+        takes those that fall in it. A row that would cut a bidirectional run is refused.
     """
     seqs = int_array("seqs", seqs, ("B",))
     tokens = int_array("tokens", tokens, (len(seqs), "T"), ("T",))
     counts = int_array("counts", counts, seqs.shape)
     num_logits = whole_number("num_logits", num_logits)
     tentative = whole_number("tentative", tentative, least=0)
+    state = block_state_of(cache)
+    attached = checked_attachments(inputs, embeddings, len(seqs), state.config.max_seq_len)
     state, step = _allocate(
-        block_state_of(cache), seqs, tokens, counts, num_logits, tentative, cache.placement
+        state, seqs, tokens, counts, attached, num_logits, tentative, cache.placement
     )
     cache = cache.replace(block_state=state, tapes=() if tentative else cache.tapes)
     return cache if model is None else with_tapes(model, cache, step), step
@@ -187,6 +216,7 @@ def rollback(cache: Cache, seqs: Ints, lengths: Ints) -> tuple[Cache, jax.Array]
     A cut inside a block that others hold takes a private copy of it, and so may need a block.
     Rows are served in order, each with the blocks that it and the earlier ones free. With recurrent
     layers, a length must be 0, the present one, or that of a checkpoint; any other is `TRIMMED`.
+    If the cut takes a vector out of the block that it falls in, nobody finds the further blocks.
     """
     seqs = int_array("seqs", seqs, ("B",))
     lengths = int_array("lengths", lengths, seqs.shape)
@@ -224,11 +254,12 @@ def _allocate(
     seqs: jax.Array,
     tokens: jax.Array,
     counts: jax.Array,
+    attached: Attachments,
     num_logits: int,
     tentative: int,
     placement: Placement,
 ) -> tuple[BlockState, Step]:
-    state, allocation = steps.allocate(state, seqs, tokens, counts)
+    state, allocation = steps.allocate(state, seqs, tokens, counts, attached)
     plans = make_plans(state.config, placement, state.seqs.tables, allocation.batch)
     return state, make_step(seqs, tokens, allocation, plans, num_logits, tentative)
 

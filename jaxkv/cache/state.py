@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxkv.attention import Pages, empty_pages
 from jaxkv.blocks.digest import LANES
+from jaxkv.blocks.latest_model import Identity
 from jaxkv.blocks.state import BlockState
 from jaxkv.cache.arguments import checked_key
 from jaxkv.config import CacheConfig, block_bytes, checkpoint_count, state_bytes
@@ -97,7 +98,7 @@ def with_written(cache: Cache, written: jax.Array, **storage: Pages | StatePool)
     return cache.replace(block_state=cache.block_state.replace(written=written), **storage)
 
 
-def with_model(cache: Cache, identity: ArrayLike) -> Cache:
+def with_model(cache: Cache, identity: Identity) -> Cache:
     """The cache, finding and publishing prefixes for the model of that identity from now on."""
     state = cache.block_state
     return cache.replace(block_state=state.replace(model=state.model.switch_to(identity)))

@@ -1,5 +1,7 @@
 """One step of a batch: what `allocate` hands to the model, to its layers and to `commit`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -49,6 +51,23 @@ class Step(struct.PyTreeNode):
     def rows(self) -> jax.Array:
         """In the shape of `tokens`: each one's row. Padding has one too, so mind `mask`."""
         return self._allocation.batch.rows.reshape(self.tokens.shape)
+
+    @property
+    def inputs(self) -> Any:
+        """Each row's inputs, a pytree of `[B, ...]`, or None. `inputs[rows]` gives each token's."""
+        return self._allocation.inputs
+
+    @property
+    def embeddings(self) -> jax.Array | None:
+        """`tokens.shape + (F,)`: each token's vector, or zeros. None if no request can have any."""
+        vectors = self._allocation.vectors
+        return None if vectors is None else vectors.values.reshape(*self.tokens.shape, -1)
+
+    @property
+    def is_embedded(self) -> jax.Array | None:
+        """In the shape of `tokens`: true where a vector stands for one. None with `embeddings`."""
+        vectors = self._allocation.vectors
+        return None if vectors is None else vectors.mask.reshape(self.tokens.shape)
 
     def last(self, x: jax.Array) -> jax.Array:
         """The features of each row's last tokens, so that only those need logits.

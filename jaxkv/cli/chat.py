@@ -2,13 +2,19 @@
 
 import argparse
 import contextlib
+import itertools
+import operator
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from jaxkv.cli import options, sampling
 from jaxkv.lines import read_lines
 from jaxkv.llm.results import PromptError
+
+_Pieces = Iterator[tuple[bool, str]]  # Whether each is of the thoughts, and its text.
 
 
 def add_parser(subparsers: Any) -> None:
@@ -31,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                stream = llm.stream(asked, template_args=arguments.template_args, **keywords)
+                request, pieces = _ask(llm, asked, arguments.template_args, keywords)
             except ValueError as error:
                 cause = error.cause if isinstance(error, PromptError) else str(error)
                 if history is not opening:
@@ -40,8 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
                     raise ValueError(f"the conversation up to {line!r:.40}: {cause}") from None
                 _note(f"the conversation was not sent: {cause}")
                 continue
-            history = [*asked, {"role": "assistant", "content": _print_reply(stream, is_live)}]
-            usage = llm.usage
+            _print_reply(request, pieces, is_live)
+            history, usage = [*asked, request.result().message], request.usage
             _note(
                 f"{usage.cached_tokens:,} of {usage.prompt_tokens:,} tokens reused; "
                 f"{usage.new_tokens:,} new at {usage.tokens_per_second:.1f} tokens/s"
@@ -61,18 +67,30 @@ def _typed() -> Iterator[str]:
             return
 
 
-def _print_reply(stream: Generator[str, None, None], may_interrupt: bool) -> str:
-    reply = ""
+def _ask(llm: Any, messages: Any, template_args: Any, keywords: Any) -> tuple[Any, _Pieces]:
+    reply = llm._handles.reply_to(messages, np.zeros(0, np.int32), template_args)
+    splits = keywords["skip_special_tokens"] and reply.can_split
+    keywords = keywords | {"skip_special_tokens": keywords["skip_special_tokens"] and not splits}
+    request = llm.submit(messages, template_args=template_args, **keywords)
+    reply.prompt = request._handle.prompts[0]
+    return request, reply.split(request) if splits else ((False, piece) for piece in request)
+
+
+def _print_reply(request: Any, pieces: _Pieces, may_interrupt: bool) -> None:
+    """Thoughts go to standard error, so that the output is the answers alone."""
     try:
-        with contextlib.closing(stream):
-            for piece in stream:
-                reply += piece
-                print(piece, end="", flush=True)
+        for is_thought, run in itertools.groupby(pieces, operator.itemgetter(0)):
+            file, texts = sys.stderr if is_thought else sys.stdout, (text for _, text in run)
+            for text in texts:
+                print(text, end="", file=file, flush=True)
+            if is_thought:
+                print(file=file)
     except KeyboardInterrupt:
         if not may_interrupt:
             raise
+    finally:
+        request.cancel()
     print(flush=True)
-    return reply
 
 
 def _note(text: str) -> None:

@@ -130,7 +130,7 @@ def _start(call: Any, task: Task, keywords: dict[str, Any]) -> Any:
     """What `call` gives for the task, or None if the task has an error, or gets one here."""
     try:
         return None if task.error else call(task.prompt, **keywords)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         task.error = f"{task.where}: {error.cause if isinstance(error, PromptError) else error}"
         return None
 

@@ -40,6 +40,7 @@ def format_records(task: Task, samples: Sequence[Completion]) -> str:
             "sample": number,
             **task.echo,
             "text": text,
+            **({"message": text.message} if _is_conversation(task.prompt) else {}),
             "finish": text.finish.name.lower(),
             "prompt_tokens": text.prompt_tokens,
             "cached_tokens": text.cached_tokens,
@@ -67,8 +68,12 @@ def _make_valid(value: Any) -> Any:
     return list(map(_make_valid, value)) if isinstance(value, list) else value
 
 
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list) and isinstance(prompt[-1], dict)
+
+
 def _find_title(prompt: Any) -> str:
-    if not (isinstance(prompt, list) and isinstance(prompt[-1], dict)):
+    if not _is_conversation(prompt):
         return str(prompt)
     content = prompt[-1].get("content") or ""
     parts = content if isinstance(content, list) else [content]

@@ -1,7 +1,6 @@
 """How `generate` and `chat` sample: as their flags say, or else a file's line or the checkpoint."""
 
 import argparse
-import dataclasses
 import reprlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import numpy as np
 from jaxkv import Sampling
 from jaxkv.checks import MAX_SAMPLES, whole_number
 from jaxkv.cli.options import positive
-from jaxkv.sampling.parameters import GREEDY, per_request
+from jaxkv.sampling.parameters import GREEDY, NUMBERS, per_request
 
 if TYPE_CHECKING:
     from jaxkv.llm.llm import LLM
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 Keywords = dict[str, Any]
 
 _MAX_NEW_TOKENS = 256
-_FIELDS = {field.name: field for field in dataclasses.fields(Sampling)}
 _IMPLY_SAMPLING = ("top_k", "top_p", "min_p", "seed")
 _HELP = {
     "temperature": "default: 1 with --top-k, --top-p, --min-p or --seed, or else 0",
@@ -44,7 +42,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="start from the settings in the model's generation_config.json",
     )
-    for name, field in _FIELDS.items():
+    for name, field in NUMBERS.items():
         kind, metavar = (int, "N") if field.metadata["range"].dtype is np.int32 else (float, "X")
         add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=_HELP.get(name))
     add("--seed", type=int, metavar="N", help="make the samples repeatable")
@@ -54,7 +52,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def from_flags(arguments: argparse.Namespace) -> Keywords:
     """The settings that flags gave, checked before the model is waited for."""
-    names = (*_FIELDS, "max_new_tokens", "n", "seed", "stop")
+    names = (*NUMBERS, "max_new_tokens", "n", "seed", "stop")
     flags = {name: v for name, v in vars(arguments).items() if name in names and v is not None}
     _check(flags)
     return flags | {"skip_special_tokens": not arguments.keep_special_tokens}
@@ -84,7 +82,7 @@ def choose_base(llm: "LLM", arguments: argparse.Namespace) -> Sampling:
 def to_keywords(settings: Keywords, base: Sampling) -> Keywords:
     """The keywords of `LLM.submit` or `stream`."""
     keywords = {"max_new_tokens": _MAX_NEW_TOKENS} | settings
-    fields = {name: keywords.pop(name) for name in _FIELDS if name in settings}
+    fields = {name: keywords.pop(name) for name in (*NUMBERS, "logit_bias") if name in settings}
     asks = settings.get("n", 1) > 1 or any(name in settings for name in _IMPLY_SAMPLING)
     if asks and not base.temperature:
         fields.setdefault("temperature", 1.0)
@@ -100,12 +98,12 @@ def _check(settings: Keywords) -> None:
                 if not all(stop and isinstance(stop, str) for stop in stops):
                     got = reprlib.repr(value)
                     raise ValueError(f"stop must be strings that are not empty, got {got}")
-            elif name not in _FIELDS:
+            elif name not in NUMBERS:
                 most = MAX_SAMPLES if name == "n" else 2**64 - 1
                 whole_number(name, value, 0 if name == "seed" else 1, most)
             elif type(value) not in (int, float) or (type(value) is int and abs(value) >= 2**31):
                 raise ValueError(f"{name} must be a number below 2**31, got {reprlib.repr(value)}")
-        if fields := {name: settings[name] for name in _FIELDS if name in settings}:
+        if fields := {name: settings[name] for name in NUMBERS if name in settings}:
             per_request(Sampling(**fields), 1)
     except TypeError as error:
         raise ValueError(str(error)) from None

@@ -10,6 +10,7 @@ from typing import Any
 from jaxkv.cli import sampling
 from jaxkv.lines import read_lines
 from jaxkv.request_files import BadLine, Defaults, RequestLine, scan_requests
+from jaxkv.request_files.constraints import options_of
 
 PROMPT_FIELDS: dict[type, str] = {str: "prompt", list: "messages", array.array: "prompt_token_ids"}
 
@@ -43,7 +44,7 @@ def read_tasks(arguments: argparse.Namespace) -> Iterator[Task]:
         echo[PROMPT_FIELDS[type(line.prompt)]] = _to_list(line.prompt)
         try:
             prompt, template_args = line.apply_defaults(defaults)
-            settings = sampling.for_line(line.settings, flags, index)
+            settings = sampling.for_line(line.settings, flags, index) | options_of(line.shaping)
             _refuse_unsupported(line, arguments.keep_special_tokens)
         except ValueError as error:
             yield Task(index, echo, f"{line.where}: {error}")

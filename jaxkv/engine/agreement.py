@@ -14,8 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxkv.cache.arguments import is_key
-from jaxkv.sampling.settings import on_host
+from jaxkv.cache.arguments import is_key, on_host
 
 _PROPOSED = 64  # Calls at a time.
 

@@ -91,6 +91,7 @@ class Compiler:
         optimizes = program in programs.COMPUTE_HEAVY or (
             program in programs.COPYING_STATES and state_bytes(cache.config) >= _LARGE_STATE
         )
+        optimizes |= program in programs.HASHING_VECTORS and arguments[1].vectors is not None
         own = self.home if replicas.count == 1 else replicas.sharding()
         result = self.home if program in programs.READ_BY_THE_HOST else own
         leaves, treedef = jax.tree.flatten(cache)

@@ -10,10 +10,14 @@ import numpy as np
 
 from jaxkv._xla.masked import NONE
 from jaxkv._xla.tuning import tuning_for
+from jaxkv.blocks.attachments import Vectors
+from jaxkv.blocks.latest_model import Identity
+from jaxkv.cache.attachments import PLAIN, Form
 from jaxkv.cache.batching import Shape
-from jaxkv.cache.state import Cache
+from jaxkv.cache.state import Cache, abstract_cache
 from jaxkv.engine import programs
 from jaxkv.engine.compiler import Compiler, Program
+from jaxkv.engine.probing import has_extras
 from jaxkv.engine.programs import Report
 from jaxkv.engine.replicas import Replicas
 from jaxkv.identity.flat import FlatModel
@@ -54,6 +58,8 @@ class DeviceQueue:
         self.model, self.weights = model, count_weights(model)
         self.tuning = tuning_for(replicas.placement.platform)
         self.sizes: Any = None
+        self.form, self.vector_room = PLAIN, 0
+        self._has_extras: bool | None = None
         self.first_drafter = drafter
         self._most_guesses = 0 if drafter is None else drafter.max_tokens
         self.drafter: Any = None  # As the replicas have it. It outlives their caches.
@@ -72,13 +78,14 @@ class DeviceQueue:
         self._queue: Any = None
         self._sampler: Any = None
         self._guesses: Any = None
+        self._vectors: Any = None
         self._prepared: set[Any] = set()
         self._is_settled = True
 
     def use_cache(self, cache: Cache, rows: int) -> None:
         """Gives each replica this cache, of whose slots it may use so many, and no queue."""
         self.drop_cache()
-        budget = self.token_budget or usual_token_budget(cache.placement.platform, rows)
+        budget = self._budget(rows)
         rows, tokens = min(rows, budget), usual_token_capacity(cache.config, 2 * rows)
         sizes = Sizes(
             cache.config, max(4 * rows, 256), tokens, rows, budget, True, self._most_guesses
@@ -98,15 +105,40 @@ class DeviceQueue:
     def forget_programs(self) -> None:
         self.compiler.forget()
         self._prepared.clear()
+        self._has_extras = None
 
-    def switch_model(self, identity: np.ndarray) -> None:
-        arguments = self.cache, None, None, self._to_all(identity)
-        self.cache = self.compiler.run(programs.switch_model, *arguments)[0]
+    @property
+    def has_extras(self) -> bool:
+        if self._has_extras is None:
+            cache = abstract_cache(self.sizes.config, self.replicas.placement)
+            self._has_extras = has_extras(self.model, cache, self.form)
+        return self._has_extras
 
-    def reset(self, stages: Stages) -> None:
-        """Replaces the queue, which must hold no sequence, by an empty one."""
-        self._queue = self._sampler = None
-        made = self.compiler.run(programs.empty, None, None, None, sizes=self.sizes, stages=stages)
+    def switch_model(self, identity: Identity) -> None:
+        arguments = self.cache, None, None, jax.tree.map(self._to_all, identity)
+        variant = jax.tree.structure(identity)
+        self.cache = self.compiler.run(programs.switch_model, *arguments, variant=variant)[0]
+
+    def serves(self, form: Form, vectors: int) -> bool:
+        return self.form.join(form) == self.form and vectors <= self.vector_room
+
+    def reset(self, stages: Stages, form: Form, vectors: int) -> None:
+        """Replaces the queue, which must hold no sequence, by an empty one for such requests."""
+        self._queue = self._sampler = self._vectors = None
+        sizes = self.sizes._replace(token_budget=self._budget(self.sizes.rows, form.run))
+        if (sizes, form, vectors) != (self.sizes, self.form, self.vector_room):
+            self.sizes, self.form, self.vector_room = sizes, form, vectors
+            self.forget_programs()
+        made = self.compiler.run(
+            programs.empty,
+            None,
+            None,
+            None,
+            sizes=sizes,
+            stages=stages,
+            form=form,
+            room=max(vectors, 1),
+        )
         self._keep_queue(made[1])
         self._sampler, self.stages = made[2], stages
 
@@ -116,6 +148,9 @@ class DeviceQueue:
 
     def append(self, chunks: Sequence[tuple[Requests, np.ndarray]]) -> None:
         self._run(programs.append, *self.replicas.to_each(chunks))
+
+    def add_vectors(self, chunks: Sequence[tuple[np.ndarray, Vectors]]) -> None:
+        self._run(programs.add_vectors, *self.replicas.to_each(chunks))
 
     def compact(self) -> None:
         self._run(programs.compact)
@@ -132,10 +167,10 @@ class DeviceQueue:
             self._run(programs.start, forks=self.forks)
 
     def run_loop(self, rows: int, steps: int) -> Report:
-        """Runs up to so many steps in one program. No entry may score, or have a processor."""
+        """Runs up to so many steps in one program. No entry may score, or shape its logits."""
         self._run(programs.run_loop, self.model, self._to_all(steps), rows=rows)
         self.is_drafting = self.drafter is not None
-        return self._run(programs.report, width=STEPS_AT_ONCE * self._step_width)
+        return self._report(STEPS_AT_ONCE * self._step_width)
 
     def prepare(self, rows: int, tokens: int) -> None:
         """Starts to compile what `step` needs to prefill so many tokens, the slowest first."""
@@ -143,10 +178,10 @@ class DeviceQueue:
             self._prepared.add((rows, self.stages))
             shapes = self._shapes(rows)
             shape = self._choose_shape(shapes, StepKind.PREFILL, tokens)
-            step, output = self._prepare_forward(shape, shapes)
+            step, output, extras = self._prepare_forward(shape, shapes)
             self._prepare(programs.start, forks=self.forks)
             self._prepare(programs.record, output, None, variant=(False, False))
-            self._prepare(programs.report, width=self._step_width)
+            self._prepare(programs.report, extras, variant=extras is None, width=self._step_width)
             self._prepare(programs.close_step, step)
 
     def step(self, rows: int, deliver: Callable[[Report], Any], process: Process | None) -> bool:
@@ -157,7 +192,7 @@ class DeviceQueue:
         planned = self.replicas.from_each(self._run(programs.start, forks=self.forks))
         kinds, tokens, guesses = planned.T
         if not tokens.any():
-            deliver(self._run(programs.report, width=self._step_width))
+            deliver(self._report(self._step_width))
             return False
         # All replicas run one shape. Those whose steps it cannot serve wait for the next turn.
         joins, is_alone = tokens > 0, kinds == StepKind.SCORE_ALONE
@@ -183,9 +218,13 @@ class DeviceQueue:
         output = self._run(
             programs.forward, self.model, step, draft=draft, shape=shape, scores=scores
         )
-        self._record(output._replace(tapes=()), draft, deliver, process)
-        width = max(self.sizes.token_budget * scores, self._step_width)
-        deliver(self._run(programs.report, width=width))
+        extras = [output.extras]
+
+        def report(width: int = self._step_width) -> None:
+            deliver(self._report(width, extras.pop() if extras else None))
+
+        self._record(output._replace(tapes=(), extras=None), draft, report, process)
+        report(max(self.sizes.token_budget * scores, self._step_width))
         is_warming_up = bool(shapes.shorter) and self._decodes < self._warm_up
         self.is_drafting |= self.drafter is not None and not is_warming_up and not scores
         if scores or not self.is_drafting:
@@ -204,7 +243,7 @@ class DeviceQueue:
         self,
         output: Any,
         draft: Shape | None,
-        deliver: Callable[[Report], Any],
+        report: Callable[[], None],
         process: Process | None,
     ) -> None:
         scores = output.scores is not None
@@ -216,7 +255,7 @@ class DeviceQueue:
             if nth and (ready == NONE).all():
                 break
             if nth:
-                deliver(self._run(programs.report, width=self._step_width))
+                report()
             if draft:
                 logits = self._run(programs.next_logits, output, draft=draft)
             one_each, processed = (
@@ -224,6 +263,12 @@ class DeviceQueue:
                 process(ready, logits),
             )
             self._run(programs.record, one_each, processed, draft=draft, variant=(scores, True))
+
+    def _report(self, width: int, extras: Any = None) -> Report:
+        return self._run(programs.report, extras, variant=extras is None, width=width)
+
+    def _budget(self, rows: int, run: int = 0) -> int:
+        return self.token_budget or usual_token_budget(self.replicas.placement.platform, rows, run)
 
     @property
     def _step_width(self) -> int:
@@ -243,7 +288,12 @@ class DeviceQueue:
         """
         if not shapes.shorter or kind >= StepKind.SCORE_LAST:
             return shapes.by_kind[kind]
-        suitable = (each.shape for each in shapes.shorter if tokens <= each.serves)
+        may_split = not self.form.run  # A bidirectional run must stay in one step.
+        suitable = (
+            each.shape
+            for each in shapes.shorter
+            if tokens <= (each.serves if may_split else each.tokens)
+        )
         prefill = next(suitable, shapes.by_kind[StepKind.PREFILL])
         first = self._first_shape or prefill
         if kind == StepKind.DECODE:
@@ -253,16 +303,17 @@ class DeviceQueue:
         is_cold = not self._decodes and self.cache.states is None
         return first if is_cold and first == shapes.by_kind[StepKind.PREFILL] else prefill
 
-    def _prepare_forward(self, shape: Shape, shapes: StepShapes) -> tuple[Any, Any]:
+    def _prepare_forward(self, shape: Shape, shapes: StepShapes) -> tuple[Any, Any, Any]:
         self._prepared.add(shape)
         step = self._prepare(programs.open_step, self._to_all([0, 0]))
         prepare = functools.partial(self._prepare, draft=shape if shape.is_tentative else None)
         output = prepare(programs.forward, self.model, step, shape=shape, scores=False)
+        output, extras = output._replace(extras=None), output.extras
         if shape.is_tentative:
             prepare(programs.record, output._replace(tapes=()), None, variant=(False, False))
             for each in output, output._replace(tapes=()):
                 self._close_and_propose(self._prepare, step, each, shapes)
-        return step, output
+        return step, output, extras
 
     def _to_all(self, value: Any) -> Any:
         dtype = getattr(value, "dtype", np.int32)
@@ -283,6 +334,8 @@ class DeviceQueue:
         queue, variant = self._queue, (draft, variant)
         if self._guesses is not None and (draft or program in programs.WITH_GUESSES):
             queue = queue.replace(guesses=self._guesses)
+        if self._vectors is not None and program in programs.WITH_VECTORS:
+            queue = queue.replace(vectors=self._vectors)
         if program in programs.WITHOUT_SAMPLER:
             return (cache, queue, None), variant
         if program is programs.close_and_propose:
@@ -295,6 +348,8 @@ class DeviceQueue:
     def _keep_queue(self, queue: Any) -> None:
         if queue.guesses is not None:
             self._guesses, queue = queue.guesses, queue.replace(guesses=None)
+        if queue.vectors is not None:
+            self._vectors, queue = queue.vectors, queue.replace(vectors=None)
         self._queue = queue
 
     def _prepare(

@@ -8,20 +8,21 @@ import numpy as np
 
 from jaxkv._xla.closures import is_tracing
 from jaxkv._xla.masked import NONE
+from jaxkv.blocks.attachments import Vectors
 from jaxkv.cache.arguments import is_key
-from jaxkv.cache.batching import Shape
+from jaxkv.cache.attachments import Form
 from jaxkv.cache.state import Cache
 from jaxkv.engine.compiler import Compiler
 from jaxkv.engine.device_queue import DeviceQueue, copy_arrays
 from jaxkv.engine.handle import Handle
+from jaxkv.engine.probing import has_extras, outputs_of
 from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.runner import Runner
 from jaxkv.identity.flat import FlatModel
-from jaxkv.sampling.settings import Stages
-from jaxkv.scheduler.queue import Queue, Sizes
+from jaxkv.scheduler.requests import Requests
 from jaxkv.scheduler.results import Samples
 from jaxkv.scheduler.shapes import power_of_four
-from jaxkv.scheduler.steps import forward, open_step
+from jaxkv.scheduler.vectors import split_vectors
 
 _USUAL_ROWS = 64  # Calls of up to so many samples share their programs.
 
@@ -36,13 +37,21 @@ def can_run_on_host(cache: Cache, model: FlatModel, arguments: Any) -> bool:
     return is_readable and (cache.placement.mesh is not None or has_one_home)
 
 
-def rows_of(prompts: Any, lengths: np.ndarray) -> list[np.ndarray]:
-    """The real tokens of each row of `prompts[R, T]`."""
-    return [row[:length] for row, length in zip(np.asarray(prompts), lengths.tolist(), strict=True)]
-
-
-def vocab_of(model: FlatModel, cache: Cache) -> int:
-    return jax.eval_shape(_logits_of_a_step, model, cache).shape[1]
+def make_handle(
+    cache: Cache,
+    prompts: Any,
+    requests: Requests,
+    vectors: Vectors | None,
+    order: str,
+    **options: Any,
+) -> Handle:
+    """That of the requests for the padded `prompts[R, T]`."""
+    lengths, own = requests.length.tolist(), split_vectors(vectors, *prompts.shape)
+    rows = [row[:length] for row, length in zip(np.asarray(prompts), lengths, strict=True)]
+    form = Form.of(requests.inputs, vectors)  # The model sees the same step as under `jit`.
+    handle = Handle(rows, requests, vectors=own, form=form, **options)
+    handle.sort(order, cache.config.block_size)
+    return handle
 
 
 def run_handle(
@@ -70,6 +79,8 @@ def run_handle(
     if handle.error is not None:
         raise handle.error
     runner.settle()
+    if not handle.usage.steps and has_extras(model, cache, handle.form):
+        handle.extras = outputs_of(model, cache, handle.form).extras
     return runner.device.cache, jax.device_put(result(), compiler.home), runner.device.drafter
 
 
@@ -108,10 +119,21 @@ def gather_samples(handle: Handle, width: int) -> Samples:
         top_tokens=per_token("top_tokens", NONE, np.int32, k) if k else None,
         top_logprobs=per_token("top_logprobs", 0, np.float32, k) if k else None,
         processor_state=jax.tree.map(per_sample, *(s.processor_state for s in samples)),
+        extras=jax.tree.map(
+            lambda x: x.reshape(*shape, *x.shape[1:]), gather_extras(handle, width)
+        ),
     )
 
 
-def _logits_of_a_step(model: FlatModel, cache: Cache) -> Any:
-    queue = Queue.empty(Sizes(cache.config, 1, 1, 1, 1), Stages())
-    cache, step = open_step(cache, queue)
-    return forward(model, cache, queue, step, Shape(1, packed=False))[1].logits
+def gather_extras(handle: Handle, width: int, starts: Any = 0) -> Any:
+    """A pytree of `[samples, width, ...]`, with each sample's extras from its start on."""
+
+    def place(like: Any, *own: np.ndarray) -> np.ndarray:
+        column = np.zeros((len(own), width, *like.shape), like.dtype)
+        for row, start, values in zip(column, np.broadcast_to(starts, len(own)), own, strict=True):
+            row[start:][: len(values)] = values
+        return column
+
+    if handle.extras is None:
+        return None
+    return jax.tree.map(place, handle.extras, *map(handle.extras_of, handle.samples))

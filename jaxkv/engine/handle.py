@@ -3,11 +3,15 @@
 import dataclasses
 import queue
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
+import jax
 import numpy as np
 
+from jaxkv.blocks.attachments import Vectors
+from jaxkv.cache.attachments import PLAIN, Form
 from jaxkv.sampling.processors import Processor
+from jaxkv.scheduler.order import likeness, ragged_order
 from jaxkv.scheduler.requests import Requests
 from jaxkv.scheduler.results import Finish
 
@@ -67,6 +71,21 @@ class HostSample:
     top_logprobs: list[list[float]] = dataclasses.field(default_factory=list)
     processor_state: Any = None
     is_greedy: bool = True
+    extras: list[Any] = dataclasses.field(default_factory=list)  # It may run ahead of `tokens`.
+
+
+class Constraint(Protocol):
+    """Says on the host which tokens each sample of a handle may get next."""
+
+    @property
+    def name(self) -> str:
+        """Equal constraints have the same in every process."""
+
+    def allowed(self, sample: HostSample) -> np.ndarray | None:
+        """A bit for each token, in `uint32` words from the lowest bit on. None allows all."""
+
+    def forget(self, sample: HostSample) -> None:
+        """Is called when a sample has ended."""
 
 
 class Handle:
@@ -78,8 +97,10 @@ class Handle:
     Args:
       prompts: The tokens of each of the `requests`.
       n: The samples of each request, or a list with a number for each.
-      order: The requests in the order in which they are to start.
+      vectors: Those of each request, with positions for places, or None.
+      form: That of its inputs and vectors.
       processor: A `snapshot` of the one that all its samples go through.
+      constraint: It has the last word, after the processor.
       ends_after: Is shown each sample that has new tokens. If the sample is to end, as at a stop
         string, it returns how many tokens that keeps, and otherwise None.
       stop_strings: Those that `ends_after` looks for, by which processes tell calls apart.
@@ -87,6 +108,8 @@ class Handle:
 
     Attributes:
       samples: Those of one request side by side, in the order of the prompts.
+      order: The requests in the order in which they are to start.
+      extras: The shapes of the model's extras for one token, once it has given any.
       owner: Whatever must live until it is over.
       listeners: Are called on the runner's thread at its end, and at each token if it is streamed.
       shown: How many tokens of a stream's sample may be read while it runs. None is a stop token.
@@ -100,7 +123,9 @@ class Handle:
         requests: Requests,
         n: int | Sequence[int] = 1,
         *,
-        order: Sequence[int] | None = None,
+        vectors: Sequence[Vectors | None] | None = None,
+        form: Form = PLAIN,
+        constraint: Constraint | None = None,
         processor: Processor | None = None,
         ends_after: Callable[[HostSample], int | None] | None = None,
         stop_strings: Sequence[Sequence[str]] = (),
@@ -109,8 +134,12 @@ class Handle:
         assert requests.settings is not None
         self.prompts, self.requests, self.settings = prompts, requests, requests.settings
         self.processor, self.ends_after, self.unseeded = processor, ends_after, unseeded
-        self.stop_strings = stop_strings
-        self.order = range(len(prompts)) if order is None else order
+        self.stop_strings, self.constraint = stop_strings, constraint
+        self.vectors, self.form = vectors or [None] * len(prompts), form
+        self.most_vectors = max(len(own or ()) for own in self.vectors)
+        self.kin, self.priority = requests.kin, int(requests.priority.min())
+        self.order: Sequence[int] = range(len(prompts))
+        self.extras: Any = None
         counts = [n] * len(prompts) if isinstance(n, int) else n
         self.siblings = [[HostSample(r, i) for i in range(n)] for r, n in enumerate(counts)]
         self.samples = [sample for siblings in self.siblings for sample in siblings]
@@ -129,6 +158,29 @@ class Handle:
         """Once it is paused, it stays ahead until the reader has caught up."""
         unread = 0 if self.read is None else self.shown - self.read
         return unread >= (1 if self.is_paused else _MOST_UNREAD)
+
+    @property
+    def shapes_logits(self) -> bool:
+        """Whether the host must see each token before the next can be drawn."""
+        return self.processor is not None or self.constraint is not None
+
+    def likeness(self, request: int) -> np.ndarray:
+        return likeness(self.prompts[request], self.vectors[request])
+
+    def sort(self, order: str, block_size: int) -> None:
+        prompts = list(map(self.likeness, range(len(self.prompts))))
+        self.order = ragged_order(order, prompts, self.kin, block_size)
+
+    def extras_of(self, sample: HostSample) -> Any:
+        """A pytree of `[tokens, ...]`, or None unless the model gave extras for each token."""
+        own = sample.extras[: len(sample.tokens)]
+        if self.extras is None or len(own) < len(sample.tokens):
+            return None
+        return jax.tree.map(
+            lambda like, *rows: np.array(rows, like.dtype).reshape(len(rows), *like.shape),
+            self.extras,
+            *own,
+        )
 
     def count_expected_tokens(self) -> int:
         """The most new tokens that it can have in the end."""

@@ -11,13 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv._xla.masked import NONE
+from jaxkv.blocks.attachments import Vectors
+from jaxkv.cache.attachments import Form
 from jaxkv.engine.handle import Handle, HostSample
 from jaxkv.sampling.settings import Stages
 from jaxkv.scheduler.queue import Sizes
 from jaxkv.scheduler.requests import Requests, blank_requests
 from jaxkv.scheduler.table import NEVER, RUNNING, WAITING
 
-_SAMPLES_PER_CHUNK, _TOKENS_PER_CHUNK = 64, 4096
+_SAMPLES_PER_CHUNK, _TOKENS_PER_CHUNK, VECTORS_PER_CHUNK = 64, 4096, 256
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -44,6 +47,10 @@ class Job:
     def rank(self) -> tuple[int, int]:
         return self.priority, self.arrival
 
+    @property
+    def vectors(self) -> Vectors | None:
+        return self.handle.vectors[self.sample.request]
+
 
 class Lane:
     """Keeps count of the queue's room, so that adding to it needs no answer from the device.
@@ -55,6 +62,7 @@ class Lane:
       is_queue_unsorted: Whether a job has entered that outranks one before it. Compacting sorts.
       seats: How many jobs run, if others have been waiting for them to end. Otherwise None.
       must_remove: Whether it would otherwise go on running one that is gone.
+      unsent: The vectors of jobs that have entered, each with its id. `next_vectors` takes them.
     """
 
     def __init__(self) -> None:
@@ -72,8 +80,8 @@ class Lane:
         """Whether the queue has given out so many ids that a new one is due."""
         return self._next_id > NEVER // 2
 
-    def forget_queue(self) -> None:
-        """For an empty queue, which the live jobs must enter again."""
+    def forget_queue(self, vectors: int = 0) -> None:
+        """For an empty queue with room for so many vectors. The live jobs must enter it again."""
         self.add(self.live.values())
         self.live.clear()
         self.gone: list[int] = []
@@ -82,7 +90,9 @@ class Lane:
         self._last: list[HostSample] | None = None  # The siblings of the last to have entered.
         self._siblings, self._was_held_up = 0, False
         self.seats: int | None = None
-        self._entries = self._tokens = 0
+        self._entries = self._tokens = self._vectors = 0
+        self._vector_room = vectors
+        self.unsent: collections.deque[tuple[int, Vectors]] = collections.deque()
         self._last_priority, self.is_queue_unsorted = -math.inf, False
 
     def take_gone(self, compacts: bool) -> list[int]:
@@ -91,6 +101,7 @@ class Lane:
         if compacts:
             self._entries = len(self.live)
             self._tokens = sum(job.size for job in self.live.values())
+            self._vectors = sum(len(job.vectors or ()) for job in self.live.values())
             self._last_priority = max((j.priority for j in self.live.values()), default=-math.inf)
             self.is_queue_unsorted = False
         return gone
@@ -136,8 +147,12 @@ class Lane:
     def has_room(self, sizes: Sizes) -> bool:
         """Whether there is a job in the backlog, and the first of them can enter."""
         self._sort()
-        fits = self._entries < sizes.capacity and self._next_id < NEVER - 1
-        return bool(self.backlog) and fits and self._tokens + self.backlog[0].size <= sizes.tokens
+        if not self.backlog or self._entries >= sizes.capacity or self._next_id >= NEVER - 1:
+            return False
+        tokens, vectors = self.backlog[0].size, len(self.backlog[0].vectors or ())
+        return (
+            self._tokens + tokens <= sizes.tokens and self._vectors + vectors <= self._vector_room
+        )
 
     def make_room(self, sizes: Sizes) -> bool:
         """Says if the queue should be compacted, for the first job of the backlog to enter.
@@ -155,7 +170,7 @@ class Lane:
         is_low = len(self.live) <= max(2 * sizes.rows, self._entries // 2)
         return self._entries > len(self.live) and is_low
 
-    def next_chunk(self, sizes: Sizes, stages: Stages) -> tuple[Requests, np.ndarray]:
+    def next_chunk(self, sizes: Sizes, stages: Stages, form: Form) -> tuple[Requests, np.ndarray]:
         """Makes live as many jobs as fit, and gives them and their prompts in fixed shapes."""
         tokens = np.zeros(max(sizes.config.max_seq_len + 1, _TOKENS_PER_CHUNK), np.int32)
         jobs: list[Job] = []
@@ -171,6 +186,8 @@ class Lane:
                     break
                 start, end = end, end + len(prompt) + len(output)
                 tokens[start:end] = np.concatenate([prompt, output])
+                if job.vectors is not None:
+                    self.unsent.append((self._next_id, job.vectors))
             self._siblings = self._siblings + 1 if is_sibling else 0
             self._last = None if output else job.handle.siblings[sample.request]
             done = len(sample.tokens)
@@ -182,10 +199,11 @@ class Lane:
             self.is_queue_unsorted |= job.priority < self._last_priority
             self._last_priority = max(self._last_priority, job.priority)
             self._entries, self._tokens = self._entries + 1, self._tokens + job.size
+            self._vectors += len(job.vectors or ())
             jobs.append(job)
 
         starts, resumed, known, indices, siblings = columns
-        rows = _gather_rows(jobs, stages)
+        rows = _gather_rows(jobs, stages, form)
         return rows.replace(
             start=starts,
             length=rows.length + resumed,
@@ -196,18 +214,32 @@ class Lane:
             sibling=siblings,
         ), tokens
 
+    def next_vectors(self, form: Form) -> tuple[np.ndarray, Vectors]:
+        """The first of those that are `unsent`, as `add_vectors` takes them, in fixed shapes."""
+        ids, end = np.full(VECTORS_PER_CHUNK, NONE, np.int32), 0
+        chunk: Any = form.blank_vectors(len(ids), np)
+        while self.unsent and end < len(ids):
+            id, own = self.unsent.popleft()
+            start, end = end, min(end + len(own), len(ids))
+            ids[start:end] = id
+            for column, values in zip(*map(jax.tree.leaves, (chunk, own)), strict=True):
+                column[start:end] = values[: end - start]
+            if len(own) > end - start:
+                self.unsent.appendleft((id, own.part(end - start, len(own))))
+        return ids, chunk
+
     def _sort(self) -> None:
         if not self._is_sorted:
             self.backlog = collections.deque(sorted(self.backlog, key=lambda job: job.rank))
             self._is_sorted = True
 
 
-def _gather_rows(jobs: list[Job], stages: Stages) -> Requests:
+def _gather_rows(jobs: list[Job], stages: Stages, form: Form) -> Requests:
     """Each job's row of its handle's requests, and then padding."""
     rows: dict[Handle, list[int]] = {}
     for place, job in enumerate(jobs):
         rows.setdefault(job.handle, []).append(place)
-    blank, treedef = _blank_chunk(stages)
+    blank, treedef = _blank_chunk(stages, form)
     columns = [column.copy() for column in blank]
     for handle, places in rows.items():
         requests = [jobs[place].sample.request for place in places]
@@ -222,5 +254,5 @@ def _gather_rows(jobs: list[Job], stages: Stages) -> Requests:
 
 
 @functools.lru_cache(maxsize=64)
-def _blank_chunk(stages: Stages) -> tuple[list[np.ndarray], Any]:
-    return jax.tree.flatten(blank_requests(_SAMPLES_PER_CHUNK, stages))
+def _blank_chunk(stages: Stages, form: Form) -> tuple[list[np.ndarray], Any]:
+    return jax.tree.flatten(blank_requests(_SAMPLES_PER_CHUNK, stages, form))

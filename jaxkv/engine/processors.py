@@ -1,4 +1,4 @@
-"""Running each call's processor in programs of its own, between the model and the draw.
+"""Running each call's processor and constraint in programs of their own, before the draw.
 
 They are given neither the cache nor the queue. So one that fails loses nothing but its call, any
 number of them share a batch, and a new one compiles only itself.
@@ -6,7 +6,7 @@ number of them share a batch, and a new one compiles only itself.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,34 @@ from jaxkv.scheduler.queue import Sizes
 from jaxkv.scheduler.shapes import power_of_four
 
 _KEPT_PROCESSORS = 8  # A compiled kernel takes some of the 65,530 mappings that Linux allows.
+
+
+def shape_logits(
+    logits: jax.Array,
+    ready: Mapping[Handle, Mapping[int, HostSample]],
+    processors: Mapping[Handle, "CallProcessor"],
+    fail: Callable[[Handle, Exception], None],
+) -> jax.Array:
+    """A copy of the logits, whose `ready` rows have been through processor and constraint."""
+    shaped, masks = jnp.copy(logits), dict[int, Any]()
+    for handle, samples in ready.items():
+        try:
+            if handle.constraint is not None:
+                masks |= {row: handle.constraint.allowed(own) for row, own in samples.items()}
+            if handle.processor is None:
+                continue
+            result = processors[handle].apply(logits, [*samples], [*samples.values()])
+        except Exception as error:
+            fail(handle, error)
+        else:
+            shaped = _put_logits(shaped, *result)
+    if not (masks := {row: mask for row, mask in masks.items() if mask is not None}):
+        return shaped
+    vocab = logits.shape[-1]
+    allowed = np.full((logits.size // vocab, -(-vocab // 32)), 2**32 - 1, np.uint32)
+    for row, mask in masks.items():
+        allowed[row] = mask[: allowed.shape[1]]
+    return _mask_logits(shaped, allowed)
 
 
 class CallProcessor:
@@ -109,18 +137,34 @@ def _apply(
     return jax.vmap(processor.apply)(ban(own, bans, seen.length), seen)
 
 
-def put_logits(logits: jax.Array, rows: np.ndarray, values: jax.Array) -> jax.Array:
+def _put_logits(logits: jax.Array, rows: np.ndarray, values: jax.Array) -> jax.Array:
     """`logits`, which is consumed, with these rows replaced. They count through all replicas."""
-    return _putter(logits.sharding if logits.committed else None)(logits, rows, values)
+    return _in_place(_put, logits)(logits, rows, values)
+
+
+def _put(logits: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    flat = replicated(logits).reshape(-1, logits.shape[-1])
+    return flat.at[rows].set(values).reshape(logits.shape)
+
+
+def _mask_logits(logits: jax.Array, allowed: np.ndarray) -> jax.Array:
+    """`logits`, which is consumed, with -inf where a bit of `allowed[rows, words]` is not set."""
+    return _in_place(_mask, logits)(logits, allowed)
+
+
+def _mask(logits: jax.Array, allowed: jax.Array) -> jax.Array:
+    bits = allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None] & 1
+    is_allowed = bits.reshape(len(bits), -1)[:, : logits.shape[-1]] > 0
+    return jnp.where(is_allowed.reshape(logits.shape), replicated(logits), -jnp.inf)
+
+
+def _in_place(function: Callable[..., jax.Array], logits: jax.Array) -> Any:
+    return _jit_in_place(function, logits.sharding if logits.committed else None)
 
 
 @functools.lru_cache(maxsize=16)
-def _putter(sharding: Any) -> Any:
-    def put(logits: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-        flat = replicated(logits).reshape(-1, logits.shape[-1])
-        return flat.at[rows].set(values).reshape(logits.shape)
-
-    return jax.jit(put, donate_argnums=0, out_shardings=sharding)
+def _jit_in_place(function: Callable[..., jax.Array], sharding: Any) -> Any:
+    return jax.jit(function, donate_argnums=0, out_shardings=sharding)
 
 
 def _stack(states: list[Any]) -> Any:

@@ -12,6 +12,9 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, sum_i32
 from jaxkv._xla.masked import NONE, gather_clipped
+from jaxkv.blocks.attachments import Vectors
+from jaxkv.blocks.latest_model import Identity
+from jaxkv.cache.attachments import Form
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.capacity import room
 from jaxkv.cache.state import Cache, with_model
@@ -27,7 +30,9 @@ from jaxkv.scheduler import (
     speculation,
     starts,
     steps,
+    vectors,
 )
+from jaxkv.scheduler.extras import StepExtras
 from jaxkv.scheduler.queue import Queue, SamplerState, Sizes
 from jaxkv.scheduler.reading import read_entries
 from jaxkv.scheduler.requests import Requests
@@ -43,14 +48,17 @@ class Report(NamedTuple):
     totals: Any  # int32[2] The steps and the most blocks in use, since the last report.
     entries: Any  # int32[E, 8] The id and status of each, its five counts, and `is_greedy`.
     newest: tuple[Any, ...]  # Each entry's last tokens, logprobs, top tokens and top logprobs.
+    extras: StepExtras | None  # Those of a step come with its first report. The queue keeps none.
 
 
-def switch_model(cache: Cache, _: None, __: None, identity: jax.Array) -> Outputs:
+def switch_model(cache: Cache, _: None, __: None, identity: Identity) -> Outputs:
     return with_model(cache, identity), None, None, None
 
 
-def empty(_: None, __: None, ___: None, *, sizes: Sizes, stages: Stages) -> Outputs:
-    return None, *Queue.empty(sizes, stages).split(), None
+def empty(
+    _: None, __: None, ___: None, *, sizes: Sizes, stages: Stages, form: Form, room: int
+) -> Outputs:
+    return None, *Queue.empty(sizes, stages, form, room).split(), None
 
 
 def extend(_: None, queue: Queue, sampler: SamplerState, *, stages: Stages) -> Outputs:
@@ -66,6 +74,10 @@ def append(
         *arrivals.append(queue.join(sampler), new, tokens, new.status != FREE)[0].split(),
         None,
     )
+
+
+def add_vectors(_: None, queue: Queue, __: None, ids: jax.Array, new: Vectors) -> Outputs:
+    return None, vectors.add_vectors(queue, ids, new), None, None
 
 
 def compact(_: None, queue: Queue, sampler: SamplerState) -> Outputs:
@@ -133,11 +145,13 @@ def run_loop(
 ) -> Outputs:
     """All the phases, for so many steps of entries that generate."""
     generating = queue.join(sampler).replace(sizes=queue.sizes._replace(scores=False))
-    cache, done = loop.run(model, cache, generating, count, rows=rows)
+    cache, done = loop.run(model, cache, generating, count, rows=rows, keeps_extras=False)
     return cache, *done.replace(sizes=queue.sizes).split(), None
 
 
-def report(cache: Cache, queue: Queue, sampler: SamplerState, *, width: int) -> Outputs:
+def report(
+    cache: Cache, queue: Queue, sampler: SamplerState, extras: StepExtras | None, *, width: int
+) -> Outputs:
     table, zero = queue.table, jnp.int32(0)
     everything = iota(len(table)), jnp.ones(len(table), bool)
     out = read_entries(queue.join(sampler), *everything, table.generated - width, width)
@@ -149,6 +163,7 @@ def report(cache: Cache, queue: Queue, sampler: SamplerState, *, width: int) -> 
             [table.id, table.status, *counts, table.is_greedy.astype(jnp.int32)], axis=1
         ),
         newest=(out.tokens, out.logprobs, out.top_tokens, out.top_logprobs),
+        extras=extras,
     )
     return cache, queue.replace(steps=zero, peak_blocks=zero), sampler, result
 
@@ -157,7 +172,10 @@ READ_BY_THE_HOST = start, ready_ids, report
 # All others only move integers about, or copy a block.
 COMPUTE_HEAVY = forward, next_logits, record, close_and_propose, run_loop
 COPYING_STATES = start, close_step
+HASHING_VECTORS = start, open_step
 # Others get the queue's guesses only in a step that checks some, as each array slows a launch.
 WITH_GUESSES = start, open_step, next_logits, close_and_propose, run_loop
-WITHOUT_CACHE = extend, append, compact, remove, ready_ids, next_logits
-WITHOUT_SAMPLER = remove, start, open_step, forward, close_step, ready_ids, next_logits
+# The model's own program is not among these, so that more room for vectors does not compile it.
+WITH_VECTORS = add_vectors, compact, start, open_step, run_loop
+WITHOUT_CACHE = extend, append, add_vectors, compact, remove, ready_ids, next_logits
+WITHOUT_SAMPLER = add_vectors, remove, start, open_step, forward, close_step, ready_ids, next_logits

@@ -49,8 +49,8 @@ class Router:
             jobs = lanes[most].take_waiting(count)
             lanes[least].add(jobs)
             for handle, request in dict.fromkeys((job.handle, job.sample.request) for job in jobs):
-                salt = handle.requests.salt[request]
-                self._remember(least, self._hash_prefixes(handle.prompts[request], salt))
+                prompt, salt = handle.likeness(request), handle.kin[request]
+                self._remember(least, self._hash_prefixes(prompt, salt))
 
     def _hash_prefixes(self, prompt: np.ndarray, salt: np.ndarray) -> list[int]:
         size, hashes = self._block_size, [hash(salt.tobytes())]

@@ -2,23 +2,27 @@
 
 import collections
 import itertools
+import operator
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.cache.attachments import Form
 from jaxkv.cache.state import Cache
 from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue
+from jaxkv.engine.forms import Forms
 from jaxkv.engine.handle import Handle, HostSample
 from jaxkv.engine.lane import Job, Lane
-from jaxkv.engine.processors import CallProcessor, put_logits
+from jaxkv.engine.processors import CallProcessor, shape_logits
 from jaxkv.engine.programs import Report
 from jaxkv.engine.routing import Router
 from jaxkv.sampling.settings import USUAL_STAGES
 from jaxkv.scheduler import shapes
+from jaxkv.scheduler.extras import StepExtras, of_one_token
+from jaxkv.scheduler.queue import round_run
 from jaxkv.scheduler.results import Finish
 from jaxkv.scheduler.shapes import power_of_four
 from jaxkv.scheduler.table import RUNNING, WAITING
@@ -37,12 +41,15 @@ class Runner:
       handles: Those that are not over, each with the reading of `_clock` that its usage is up to.
       has_computed: Whether the present cache has had tokens through the model.
       idle_seconds: The time that its thread has spent waiting for work, which no usage counts.
+      before_steps: Is told the form of the requests that are about to run.
     """
 
     def __init__(self, device: DeviceQueue) -> None:
         self.device, self.lanes = device, [Lane() for _ in range(device.replicas.count)]
         self.handles: dict[Handle, tuple[float, float, int]] = {}
         self.has_computed, self.idle_seconds = False, 0.0
+        self.before_steps: Callable[[Form], None] | None = None
+        self._forms = Forms()
         self._processors: dict[Handle, CallProcessor] = {}
         self._streams: dict[Handle, list[Job]] = {}  # Each with its jobs, while it is paused.
         self._unrouted: list[Handle] = []
@@ -101,13 +108,15 @@ class Runner:
         self._arrange_jobs()
         device, rows = self.device, self._choose_rows()
         self._fit_queue()
+        if self.before_steps is not None:
+            self.before_steps(device.form)
         first = self.lanes[0].backlog[0].handle if self.lanes[0].backlog else None
         if first is not None and not first.scores and not self._suits_loop(STEPS_AT_ONCE, ()):
             device.prepare(rows, first.usage.prompt_tokens)
         self._take_in()
         handles = self._live_handles()
         has_stops = any(handle.ends_after for handle in handles)
-        process = self._process if any(handle.processor for handle in handles) else None
+        process = self._process if any(handle.shapes_logits for handle in handles) else None
         most_steps = min(most_steps, _STEPS_TO_A_STOP_STRING) if has_stops else most_steps
         if self._suits_loop(most_steps, handles):
             goes_on = True
@@ -126,6 +135,8 @@ class Runner:
             self._steps += int(report.totals[:, 0].max())
             changed: dict[Handle, list[tuple[HostSample, bool]]] = collections.defaultdict(list)
             for replica, lane in enumerate(self.lanes):
+                if report.extras is not None:
+                    _read_extras(lane, jax.tree.map(operator.itemgetter(replica), report.extras))
                 self._read(lane, report.entries[replica], report.newest, replica, changed)
             for handle, samples in changed.items():
                 self._publish(handle, samples, int(report.totals[:, 1].sum()))
@@ -146,10 +157,11 @@ class Runner:
 
     def _suits_loop(self, steps: int, handles: Iterable[Handle]) -> bool:
         """Whether to run the whole loop as one program, or else one step as a program a phase."""
-        if any(handle.scores or handle.processor for handle in handles):
+        if any(handle.scores or handle.shapes_logits for handle in handles):
             return False
         is_worth_compiling = self._is_bulk and steps == STEPS_AT_ONCE and self.device.checks_guesses
-        return is_worth_compiling or not self.device.tuning.runs_steps_in_phases
+        wants_loop = is_worth_compiling or not self.device.tuning.runs_steps_in_phases
+        return wants_loop and not self.device.has_extras
 
     def _live_handles(self) -> set[Handle]:
         return {job.handle for lane in self.lanes for job in lane.live.values()}
@@ -169,6 +181,7 @@ class Runner:
             else:
                 self.lanes[self._choose_lane(handle, 0)].add(paused)
                 paused.clear()
+        self._forms.arrange(self.handles, self.lanes, self.device.sizes.rows, self._choose_lane)
         if self._router is not None:
             self._router.rebalance(self.lanes, self.device.sizes.rows)
 
@@ -192,7 +205,7 @@ class Runner:
         if self._router is None:
             return 0
         loads = [lane.load for lane in self.lanes]
-        return self._router.choose(handle.prompts[request], handle.requests.salt[request], loads)
+        return self._router.choose(handle.likeness(request), handle.kin[request], loads)
 
     def drop_dead_jobs(self) -> None:
         """Lets go of the handles that were cancelled or have failed."""
@@ -217,17 +230,20 @@ class Runner:
         return self._rows
 
     def _fit_queue(self) -> None:
-        """Gives the queue the stages that the handles use, and no others once it is empty."""
-        device, stages = self.device, self._stages
-        if any(lane.live for lane in self.lanes):
+        """Gives the queue the stages and the form that the handles use, and no more once empty."""
+        device, stages, vectors = self.device, self._stages, self._forms.vectors
+        form = self._forms.form._replace(run=round_run(self._forms.form.run))
+        if any(lane.live for lane in self.lanes) and device.serves(form, vectors):
             assert device.stages is not None
             if (stages := device.stages | stages) != device.stages:
                 device.extend(stages)
-        elif stages != device.stages or any(lane.is_low_on_ids for lane in self.lanes):
-            self.settle()
+            return
+        is_fit = (stages, form) == (device.stages, device.form) and device.serves(form, vectors)
+        if not is_fit or any(lane.is_low_on_ids for lane in self.lanes):
+            self.vacate()
             for lane in self.lanes:
-                lane.forget_queue()
-            device.reset(stages)
+                lane.forget_queue(vectors)
+            device.reset(stages, form, vectors)
 
     def _take_in(self) -> None:
         device, lanes, sizes = self.device, self.lanes, self.device.sizes
@@ -235,7 +251,9 @@ class Runner:
         if sum(lane.make_room(sizes) for lane in lanes):
             self._remove_gone(compacts=True)
         while any(lane.has_room(sizes) for lane in lanes):
-            device.append([lane.next_chunk(sizes, device.stages) for lane in lanes])
+            device.append([lane.next_chunk(sizes, device.stages, device.form) for lane in lanes])
+        while any(lane.unsent for lane in lanes):
+            device.add_vectors([lane.next_vectors(device.form) for lane in lanes])
         self._remove_gone(compacts=any(lane.is_queue_unsorted for lane in lanes))
 
     def _remove_gone(self, compacts: bool = False) -> None:
@@ -248,22 +266,14 @@ class Runner:
             self.device.compact()
 
     def _process(self, ids: np.ndarray, logits: jax.Array) -> jax.Array:
-        """The logits after each handle's processor. `ids` has those of the rows that are ready."""
+        """The logits as each handle shapes them. `ids` has those of the rows that are ready."""
         self.hand_out()  # A step that checks guesses may have given tokens already.
         ready: dict[Handle, dict[int, HostSample]] = collections.defaultdict(dict)
         for row, id in enumerate(ids.ravel().tolist()):
             job = self.lanes[row // ids.shape[1]].live.get(id)
-            if job is not None and job.handle in self._processors:
+            if job is not None and job.handle.shapes_logits and not job.handle.is_over:
                 ready[job.handle][row] = job.sample
-        processed = jnp.copy(logits)
-        for handle, samples in ready.items():
-            try:
-                result = self._processors[handle].apply(logits, [*samples], [*samples.values()])
-            except Exception as error:
-                self.end(handle, error)
-            else:
-                processed = put_logits(processed, *result)
-        return processed
+        return shape_logits(logits, ready, self._processors, self.end)
 
     def _read(
         self, lane: Lane, entries: np.ndarray, newest: Any, replica: int, changed: Any
@@ -313,6 +323,9 @@ class Runner:
             for sample in longer if handle.ends_after else ():
                 self._cut(handle, sample)
             ended = [sample for sample, _ in changed if sample.finish != Finish.RUNNING]
+            for sample in ended:
+                if handle.constraint is not None:
+                    handle.constraint.forget(sample)
             if processor is not None:
                 processor.update(longer)
                 for sample in ended:
@@ -351,3 +364,12 @@ class Runner:
         usage.compile_seconds += now[1] - before[1]
         usage.steps += now[2] - before[2]
         self.handles[handle] = now
+
+
+def _read_extras(lane: Lane, step: StepExtras) -> None:
+    """Puts a step's extras after those of each sample's tokens so far."""
+    one_token, ids = of_one_token(step.values), step.id.tolist()
+    for id, places in itertools.groupby(range(len(ids)), ids.__getitem__):
+        if (job := lane.live.get(id)) is not None and not job.handle.is_over:
+            new = [jax.tree.map(lambda leaf, n=n: leaf[n].copy(), step.values) for n in places]
+            job.sample.extras[len(job.sample.tokens) :], job.handle.extras = new, one_token

@@ -20,16 +20,19 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxkv.cache.state import Cache, init
+from jaxkv.blocks.latest_model import Identity
+from jaxkv.cache.attachments import PLAIN, Form
+from jaxkv.cache.state import Cache, abstract_cache, init
 from jaxkv.config import CacheConfig
 from jaxkv.engine.agreement import agree, name_call
 from jaxkv.engine.compiler import Compiler
 from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue, copy_arrays
 from jaxkv.engine.handle import Handle
+from jaxkv.engine.probing import needs_attachments
 from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.runner import Runner
 from jaxkv.identity.flat import FlatModel
-from jaxkv.identity.hashing import identify
+from jaxkv.identity.hashing import identify_for
 from jaxkv.placement import ThreadSettings, draw_secret
 
 T = TypeVar("T")
@@ -132,7 +135,9 @@ class Worker:
         self.is_closed = False
         self.stalled_at: float | None = None
         self._mesh = replicas.placement.mesh
-        self.identity: Any = None  # Of the model. It is found when first needed.
+        # The model's identity for requests of one form. It is found when first needed.
+        self._identity: tuple[Form, Identity | None] | None = None
+        self.runner.before_steps = self._bind if identifies else None
         self._has_peers = self._mesh is not None and self._mesh.is_multi_process
         # No token waits for the compiler. But processes would then see it at different times.
         self.compiler.before_waiting = None if self._has_peers else self.runner.hand_out
@@ -189,22 +194,51 @@ class Worker:
 
     def use_cache(self, cache: Cache) -> None:
         """Gives each replica this cache, which must hold no sequence, in place of its own."""
-        if self._identifies and self.identity is None:
+        if self._identifies and self._identity is None:
             with self.compiler.waiting():
-                self.identity = identify(self.runner.device.model, cache)
+                self._identity = self.identify(self.runner.device.model)
         self.runner.use_cache(cache, cache.config.max_seqs)
-        if self._identifies:
-            self.runner.device.switch_model(self.identity)
+        self._switch_model()
 
-    def use_model(self, model: FlatModel, identity: Any) -> None:
+    def identify(self, model: FlatModel) -> tuple[Form, Identity | None]:
+        """For the latest requests' form, if it takes that. None if it waits for attachments."""
+        cache = abstract_cache(self.config, self.replicas.placement)
+        form = PLAIN if self._identity is None else self._identity[0]
+        if form != PLAIN:
+            with contextlib.suppress(*[Exception] * (not self.runner.handles)):
+                return form, identify_for(form, model, cache)
+        try:
+            return PLAIN, identify_for(PLAIN, model, cache)
+        except Exception:
+            if not needs_attachments(model, cache):
+                raise
+        return PLAIN, None
+
+    def has_identity(self, identity: tuple[Form, Identity | None]) -> bool:
+        if self._identity is None or self._identity[0] != identity[0]:
+            return False
+        return np.array_equal(jax.tree.leaves(self._identity[1]), jax.tree.leaves(identity[1]))
+
+    def use_model(self, model: FlatModel, identity: tuple[Form, Identity | None]) -> None:
         """If its identity is new, the samples under way compute their tokens anew."""
-        is_new = not np.array_equal(identity, self.identity)
+        is_new = not self.has_identity(identity)
         self.runner.device.use_model(model)
-        self.identity, self.stalled_at = identity, None
+        self._identity, self.stalled_at = identity, None
         if is_new and self.has_cache:
             with self.guarded():
                 self.runner.vacate()
-                self.runner.device.switch_model(identity)
+                self._switch_model()
+
+    def _bind(self, form: Form) -> None:
+        if self._identity is None or self._identity[0] != form._replace(run=0):
+            form, cache = form._replace(run=0), abstract_cache(self.config, self.replicas.placement)
+            with self.compiler.waiting():
+                self._identity = form, identify_for(form, self.runner.device.model, cache)
+            self._switch_model()
+
+    def _switch_model(self) -> None:
+        if self._identity is not None and self._identity[1] is not None:
+            self.runner.device.switch_model(self._identity[1])
 
     @property
     def has_cache(self) -> bool:
@@ -259,7 +293,7 @@ class Worker:
                 self._serve_once()
         except BaseException as error:  # Nobody may be left waiting, whatever went wrong.
             failure = error
-        self.is_closed, self.compiler.before_waiting = True, None
+        self.is_closed, self.compiler.before_waiting, self.runner.before_steps = True, None, None
         self.runner.use_cache(None)
         device: Any = self.runner.device
         device.model = device.drafter = device.first_drafter = None
@@ -348,7 +382,8 @@ def _name_command(command: _Command) -> int:
         return name_call(command.verb, handle and handle.serial)
     sizes = len(handle.samples), handle.settings.stages.top_logprobs
     code = handle.stop_strings, handle.processor, jax.tree.structure(handle.processor)
-    return name_call(list(handle.prompts), handle.requests, sizes, code)
+    constraint = handle.constraint and handle.constraint.name
+    return name_call(list(handle.prompts), handle.requests, handle.vectors, sizes, code, constraint)
 
 
 @atexit.register

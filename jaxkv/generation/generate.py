@@ -7,22 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.blocks.attachments import Vectors
+from jaxkv.cache.attachments import Embeddings, Form, checked_embeddings
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import check_samples, whole_number, whole_number_or_none
 from jaxkv.drafting.drafter import Drafter, checked_drafter
 from jaxkv.engine import eager
-from jaxkv.engine.handle import Handle
+from jaxkv.engine.probing import outputs_of
 from jaxkv.identity.flat import Model
 from jaxkv.identity.hashing import bind
+from jaxkv.sampling.biases import check_in_vocabulary
 from jaxkv.sampling.parameters import GREEDY, Sampling
 from jaxkv.sampling.processors import Rules, checked_processor, snapshot
 from jaxkv.scheduler import shapes
 from jaxkv.scheduler.loop import run
-from jaxkv.scheduler.order import checked_order, ragged_order
+from jaxkv.scheduler.order import checked_order
 from jaxkv.scheduler.reading import read_entries
 from jaxkv.scheduler.requests import Requests, checked_prompts, checked_requests, one_for_each
 from jaxkv.scheduler.results import Generation, as_generation
-from jaxkv.scheduler.whole import fill_queue
+from jaxkv.scheduler.vectors import vectors_of
+from jaxkv.scheduler.whole import fill_queue, run_to_hold
 from jaxkv.slips import explains_slips
 
 
@@ -48,6 +52,8 @@ def generate(
     priority: Any = 0,
     speculate: Drafter | None = None,
     same_weights: bool = False,
+    inputs: Any = None,
+    embeddings: Embeddings | None = None,
 ) -> tuple[Cache, Generation]:
     """Generates for any number of prompts, with continuous batching.
 
@@ -60,7 +66,8 @@ def generate(
     Args:
       model: A pytree callable as `model(cache, step) -> (cache, logits[B, 1, vocab])`, on padded
         and packed steps: a module of NNX or Equinox, or
-        `jax.tree_util.Partial(apply, params)`.
+        `jax.tree_util.Partial(apply, params)`. It may return a third value, its *extras*: a pytree
+        of `[B, 1, ...]`.
       cache: The cache. The prefixes that this model made are reused, and new ones are left in it.
       prompts: `int32[R, T]`, padded on the right.
       lengths: `int32[R]`.
@@ -76,7 +83,7 @@ def generate(
         a fixed order of `batch_order`. Static.
       token_budget: The most tokens in one step. Static. By default 128 on a CPU and 1,024
         elsewhere, or twice the rows if that is more. Under `jit` on a CPU, a large model with
-        prompts at least 512 wide gets 512.
+        prompts at least 512 wide gets 512. The default grows to hold a bidirectional run.
       logprobs: "model" for the model's own, "tempered" for those after the temperature alone, or
         "sampling" for those of the distribution that each token was drawn from. Static.
       top_logprobs: How many of the likeliest tokens to report at each place. Static.
@@ -88,6 +95,9 @@ def generate(
         each row, as it does if it computes them from `step.last`.
       same_weights: True is your word that the model is that of the cache's last call. It saves
         the check, which under `jit` reads every weight once. Static.
+      inputs: A pytree of `[R, ...]`, such as each request's adapter. The model sees its rows' as
+        `step.inputs`. Requests share prefixes only if their inputs are equal.
+      embeddings: Vectors that stand for some of the prompts' tokens.
 
     Returns:
       The cache, and a `Generation` in the order of the prompts.
@@ -108,19 +118,26 @@ def generate(
         stop_tokens=stop_tokens,
         salt=salt,
         priority=priority,
+        inputs=inputs,
         logprobs=logprobs,
         top_logprobs=top_logprobs,
     )
     check_samples(len(prompts), n)
     processor, drafter = checked_processor(processor), checked_drafter(speculate)
-    flat, cache = bind(model, cache, same_weights)
+    embeddings = checked_embeddings(embeddings, len(prompts))
+    requests, vectors = vectors_of(requests, embeddings, prompts.shape[1], token_budget)
+    form = Form.of(requests.inputs, vectors)
+    flat, cache = bind(model, cache, same_weights, form)
+    outputs = functools.partial(outputs_of, flat, cache, form)
+    if requests.settings is not None and requests.settings.stages.biases:
+        check_in_vocabulary(requests.settings.biases, outputs().vocab)
 
-    if eager.can_run_on_host(cache, flat, (prompts, requests, drafter)):
-        config, rows = cache.config, eager.rows_of(prompts, lengths)
+    if eager.can_run_on_host(cache, flat, (prompts, requests, vectors, drafter)):
         if processor is not None:
-            processor = snapshot(processor, eager.vocab_of(flat, cache), config.max_seq_len)
-        starts = ragged_order(order, rows, requests.salt, config.block_size)
-        handle = Handle(rows, requests, n, order=starts, processor=processor)
+            processor = snapshot(processor, outputs().vocab, cache.config.max_seq_len)
+        handle = eager.make_handle(
+            cache, prompts, requests, vectors, order, n=n, processor=processor
+        )
 
         def result() -> Generation:
             return as_generation(
@@ -131,26 +148,29 @@ def generate(
         return cache, out._replace(drafter=drafter)
     samples = requests.to_samples(n, prompts.shape[1], processor)
     rules = processor and Rules.of(processor).forget_traces()
-    return _generate(flat, cache, prompts, samples, rules, drafter, width, order, token_budget)
+    static = width, order, token_budget, run_to_hold(vectors, len(prompts))
+    return _generate(flat, cache, prompts, samples, vectors, rules, drafter, *static)
 
 
-@functools.partial(jax.jit, static_argnames=("width", "order", "token_budget"))
+@functools.partial(jax.jit, static_argnames=("width", "order", "token_budget", "longest_run"))
 def _generate(
     model: Model,
     cache: Cache,
     prompts: jax.Array,
     samples: Requests,
+    vectors: Vectors | None,
     rules: Rules | None,
     drafter: Drafter | None,
     width: int,
     order: str,
     token_budget: int | None,
+    longest_run: int,
 ) -> tuple[Cache, Generation]:
     count, size = len(prompts), len(samples)
     if token_budget is None and _gains_by_long_steps(model, cache, prompts.shape[1]):
-        token_budget = max(shapes.LONG_STEP, 2 * min(size, cache.config.max_seqs))
+        token_budget = max(shapes.LONG_STEP, 2 * min(size, cache.config.max_seqs), longest_run)
     queue, entries = fill_queue(
-        cache, prompts, samples, width, order, token_budget, drafter=drafter
+        cache, prompts, samples, width, order, token_budget, False, drafter, vectors, longest_run
     )
     cache, queue = run(model, cache, queue.replace(rules=rules), forks=size > count)
     out = read_entries(queue, entries, jnp.ones(size, bool), jnp.zeros_like(entries), width)

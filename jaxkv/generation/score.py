@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv._xla.loops import iota
+from jaxkv.blocks.attachments import Vectors
+from jaxkv.cache.attachments import Embeddings, Form, checked_embeddings
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number_or_none
 from jaxkv.engine import eager
@@ -15,11 +17,11 @@ from jaxkv.engine.handle import Handle
 from jaxkv.identity.flat import Model
 from jaxkv.identity.hashing import bind
 from jaxkv.scheduler.loop import run
-from jaxkv.scheduler.order import ragged_order
 from jaxkv.scheduler.reading import read_entries
 from jaxkv.scheduler.requests import Requests, checked_prompts, checked_requests, one_for_each
 from jaxkv.scheduler.results import Finish, Scores
-from jaxkv.scheduler.whole import fill_queue
+from jaxkv.scheduler.vectors import vectors_of
+from jaxkv.scheduler.whole import fill_queue, run_to_hold
 from jaxkv.slips import explains_slips
 
 
@@ -34,6 +36,8 @@ def score(
     salt: Any = None,
     token_budget: int | None = None,
     same_weights: bool = False,
+    inputs: Any = None,
+    embeddings: Embeddings | None = None,
 ) -> tuple[Cache, Scores]:
     """The model's logprob of each token of some texts, from a start on.
 
@@ -50,6 +54,8 @@ def score(
       salt: `uint32[4]` or `uint32[R, 4]`, from `make_salt`.
       token_budget: The most tokens in one step, as for `generate`. Static.
       same_weights: As for `generate`. Static.
+      inputs, embeddings: As for `generate`. A text cannot end in a bidirectional run, as its last
+        token is never fed: it is `REJECTED`.
 
     Returns:
       The cache, and `Scores` in the order of the texts.
@@ -61,16 +67,23 @@ def score(
     is_valid = (starts >= 0) & (starts <= lengths) & (lengths <= cache.config.max_seq_len)
     lengths = lengths * is_valid.astype(np.int32)
     limits = (lengths - starts.clip(min=1)).clip(min=0)
-    requests = checked_requests(lengths, limits, salt=salt, scores=True, reserves=True)
-    flat, cache = bind(model, cache, same_weights)
+    requests = checked_requests(
+        lengths, limits, salt=salt, scores=True, reserves=True, inputs=inputs
+    )
+    embeddings = checked_embeddings(embeddings, len(tokens))
+    requests, vectors = vectors_of(requests, embeddings, tokens.shape[1], token_budget)
+    if vectors is not None:
+        requests = requests.replace(limit=limits * (requests.length > 0))
+    flat, cache = bind(model, cache, same_weights, Form.of(requests.inputs, vectors))
 
-    if eager.can_run_on_host(cache, flat, (tokens, requests)):
-        rows = eager.rows_of(tokens, lengths)
-        order = ragged_order("prefix", rows, requests.salt, cache.config.block_size)
-        handle = Handle(rows, requests, order=order)
+    if eager.can_run_on_host(cache, flat, (tokens, requests, vectors)):
+        handle = eager.make_handle(cache, tokens, requests, vectors, "prefix")
         result = functools.partial(_gather_scores, handle, tokens.shape[1])
         return eager.run_handle(flat, cache, handle, result, token_budget)[:2]
-    return _score(flat, cache, tokens, requests.to_samples(1, tokens.shape[1]), token_budget)
+    texts = requests.to_samples(1, tokens.shape[1])
+    return _score(
+        flat, cache, tokens, texts, vectors, token_budget, run_to_hold(vectors, len(tokens))
+    )
 
 
 def _gather_scores(handle: Handle, width: int) -> Scores:
@@ -83,19 +96,30 @@ def _gather_scores(handle: Handle, width: int) -> Scores:
     is_greedy = np.array([sample.is_greedy for sample in handle.samples]) & (
         finish == Finish.LENGTH
     )
-    return Scores(logprobs, is_greedy, finish)  # type: ignore[arg-type]
+    extras = eager.gather_extras(handle, width, starts)
+    return Scores(logprobs, is_greedy, finish, extras)  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnames="token_budget")
+@functools.partial(jax.jit, static_argnames=("token_budget", "longest_run"))
 def _score(
-    model: Model, cache: Cache, tokens: jax.Array, texts: Requests, token_budget: int | None
+    model: Model,
+    cache: Cache,
+    tokens: jax.Array,
+    texts: Requests,
+    vectors: Vectors | None,
+    token_budget: int | None,
+    longest_run: int,
 ) -> tuple[Cache, Scores]:
     count, width = tokens.shape
-    queue, entries = fill_queue(cache, tokens, texts, width, "prefix", token_budget, scores=True)
+    queue, entries = fill_queue(
+        cache, tokens, texts, width, "prefix", token_budget, True, None, vectors, longest_run
+    )
     cache, queue = run(model, cache, queue, forks=False)
     starts, position = texts.length - texts.limit, iota(width)[None]
     out = read_entries(queue, entries, jnp.ones(count, bool), -starts, width)
     is_past_the_scores = position >= (starts + out.lengths)[:, None]
     is_nan = is_past_the_scores & (position < texts.length[:, None])
     is_greedy = queue.table.is_greedy[entries] & (out.finish == int(Finish.LENGTH))
-    return cache, Scores(jnp.where(is_nan, jnp.nan, out.logprobs), is_greedy, out.finish)
+    return cache, Scores(
+        jnp.where(is_nan, jnp.nan, out.logprobs), is_greedy, out.finish, out.extras
+    )

@@ -16,7 +16,7 @@ from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step
 from jaxkv.identity.captures import find_captures, static_parts
 
-Model = Callable[[Cache, Step], tuple[Cache, jax.Array]]
+Model = Callable[[Cache, Step], tuple[Cache, jax.Array] | tuple[Cache, jax.Array, Any]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

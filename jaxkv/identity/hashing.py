@@ -10,7 +10,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +19,8 @@ from jax.sharding import AbstractMesh, Mesh, Sharding
 
 from jaxkv._xla.closures import is_tracing
 from jaxkv.blocks.digest import make_salt
+from jaxkv.blocks.latest_model import Identity
+from jaxkv.cache.attachments import PLAIN, Form
 from jaxkv.cache.lifecycle import allocate
 from jaxkv.cache.state import Cache, abstract_cache, with_model
 from jaxkv.cache.step import Step
@@ -34,27 +36,54 @@ COMPILES_ANEW = (
 _PROBE_LENGTH = 256  # The `max_seq_len` of the cache that models are traced on.
 
 _described: weakref.WeakKeyDictionary[Any, tuple[bytes, list[Any]]] = weakref.WeakKeyDictionary()
+# JAX remembers a trace, but not one that has failed.
+_refused: weakref.WeakKeyDictionary[Skeleton, set[Any]] = weakref.WeakKeyDictionary()
 
 
-def bind(model: Model, cache: Cache, same_weights: bool) -> tuple[FlatModel, Cache]:
+class Description(NamedTuple):
+    """Texts that stand for all of a model but its arrays. Such a model gives no extras."""
+
+    architecture: str
+    of_attachments: str  # What it does with them.
+
+
+def bind(
+    model: Model, cache: Cache, same_weights: bool, form: Form = PLAIN
+) -> tuple[FlatModel, Cache]:
     """The model as programs take it, and the cache with that model's prefixes alone in view."""
     if not isinstance(same_weights, bool | np.bool_):
         raise TypeError(f"same_weights must be a Python bool, got {type(same_weights).__name__}")
     flat = FlatModel.of(model)
     if not flat.skeleton.keeps_programs and not is_tracing():
         warnings.warn(COMPILES_ANEW, stacklevel=4)  # The caller of one that `explains_slips`.
-    return flat, cache if same_weights else with_model(cache, identify(flat, cache))
+    return flat, cache if same_weights else with_model(cache, identify_for(form, flat, cache))
 
 
-def identify(model: FlatModel, cache: Cache) -> Any:
-    """`uint32[4]`. Of the cache, which may be abstract, only what its layers store counts."""
-    shapes = tuple(
-        jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
-        for x in model.weights
+def identify_for(form: Form, model: FlatModel, cache: Cache) -> Identity:
+    """The model's identity, with what it does with attachments of this form."""
+    form, shapes = form._replace(run=0), shapes_of(model)
+    without_vectors = form._replace(vector=None)
+
+    def hash_reader(*forms: Form) -> Any:
+        if (description := ask_description(model.skeleton, shapes)) is not None:
+            return make_salt(description.of_attachments)
+        return hash_model(*_trace(model, cache, *forms), cache.placement)
+
+    return Identity(
+        identify(model, cache, without_vectors, form),
+        None if form.inputs is None else hash_reader(without_vectors, form),
+        None if form.vector is None else hash_reader(form),
     )
-    if (architecture := _ask_architecture(model.skeleton, shapes)) is not None:
-        return hash_model(architecture, model.weights, cache.placement)
-    program, constants = _trace(model, model.replace(weights=list(shapes)), cache)
+
+
+def identify(model: FlatModel, cache: Cache, *forms: Form) -> Any:
+    """`uint32[4]`. Of the cache, which may be abstract, only what its layers store counts.
+
+    A model that cannot do without attachments is traced with the first of `forms` that it takes.
+    """
+    if (description := ask_description(model.skeleton, shapes_of(model))) is not None:
+        return hash_model(description.architecture, model.weights, cache.placement)
+    program, constants = _trace(model, cache, PLAIN, *forms)
     return hash_model(program, [*model.weights, *constants], cache.placement)
 
 
@@ -66,22 +95,42 @@ def hash_model(architecture: str | bytes, arrays: list[Any], where: Placement | 
     return static + checksum_on_host(arrays)
 
 
+def shapes_of(model: FlatModel) -> tuple[Any, ...]:
+    return tuple(
+        jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
+        for x in model.weights
+    )
+
+
 @functools.lru_cache(maxsize=64)
-def _ask_architecture(skeleton: Skeleton, shapes: tuple[Any, ...]) -> Any:
-    """The text that stands for all of a model but its arrays, or None if it has none."""
+def ask_description(skeleton: Skeleton, shapes: tuple[Any, ...]) -> Description | None:
+    """That of a model which has one, and so need not be traced."""
     model = skeleton.fill(list(shapes))
-    return model._jaxkv_architecture() if hasattr(model, "_jaxkv_architecture") else None
+    architecture = model._jaxkv_architecture() if hasattr(model, "_jaxkv_architecture") else None
+    return None if architecture is None else Description(architecture, model._jaxkv_attachments())
 
 
-def _trace(model: FlatModel, shapes: FlatModel, cache: Cache) -> tuple[bytes, list[Any]]:
-    """A hash of the model's program, and the arrays that the program holds."""
+def _trace(model: FlatModel, cache: Cache, *forms: Form) -> tuple[bytes, list[Any]]:
+    """A hash of the model's program for the first form that it takes, and the arrays in that."""
+    *simpler, fullest = dict.fromkeys(forms)
+    refused = _refused.setdefault(model.skeleton, set())
+    for form in simpler:
+        if (key := (form, shapes_of(model), cache.config)) not in refused:
+            with contextlib.suppress(Exception):  # If it is at fault, the fullest form shows that.
+                return _trace_form(model, cache, form)
+            refused.add(key)
+    return _trace_form(model, cache, fullest)
+
+
+def _trace_form(model: FlatModel, cache: Cache, form: Form) -> tuple[bytes, list[Any]]:
     sizes = {"num_blocks": 2, "max_seqs": 1, "max_seq_len": _PROBE_LENGTH, "num_checkpoints": 0}
+    shapes = model.replace(weights=list(shapes_of(model)))
     # One and the same cache stands in for the caller's, so that its sizes and devices do not count.
     # A model that is written for those very sizes or that mesh cannot be traced there.
     with contextlib.suppress(Exception), _no_mesh(), jax.default_matmul_precision(None):
-        probe = _make_probe(dataclasses.replace(cache.config, **sizes))  # type: ignore[arg-type]
+        probe = _make_probe(dataclasses.replace(cache.config, **sizes), form)  # type: ignore[arg-type]
         return _describe(jax.make_jaxpr(_call)(shapes, *probe))
-    return _describe(jax.make_jaxpr(_call)(model, *jax.eval_shape(_open_steps, cache)))
+    return _describe(jax.make_jaxpr(_call)(model, *open_steps.eval_shape(cache, form)))
 
 
 def _no_mesh() -> contextlib.AbstractContextManager[Any]:
@@ -89,15 +138,16 @@ def _no_mesh() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.lru_cache(maxsize=64)
-def _make_probe(config: CacheConfig) -> tuple[Cache, list[Step]]:
+def _make_probe(config: CacheConfig, form: Form) -> tuple[Cache, list[Step]]:
     """The shapes of a cache and its steps for the portable path, as a CPU takes it."""
-    return jax.eval_shape(_open_steps, abstract_cache(config, REFERENCE_PLACEMENT))
+    return open_steps.eval_shape(abstract_cache(config, REFERENCE_PLACEMENT), form)
 
 
-def _open_steps(cache: Cache) -> tuple[Cache, list[Step]]:
+@functools.partial(jax.jit, static_argnames="form")
+def open_steps(cache: Cache, form: Form) -> tuple[Cache, list[Step]]:
     """A model may decode in one way, and prefill in another."""
     tokens = np.zeros((1, 1), np.int32), np.zeros(8, np.int32)
-    return cache, [allocate(cache, [0], each, [1])[1] for each in tokens]
+    return cache, [allocate(cache, [0], each, [1], **form.example())[1] for each in tokens]
 
 
 def _call(model: FlatModel, cache: Cache, steps: list[Step]) -> Any:

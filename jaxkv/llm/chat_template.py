@@ -9,6 +9,7 @@ from typing import Any
 from jaxkv import Finish
 from jaxkv.llm.control_tokens import escape
 from jaxkv.llm.messages import Message, checked_data
+from jaxkv.llm.reply_formats import THOUGHT_FIELDS
 from jaxkv.llm.results import Completion
 from jaxkv.llm.sandbox import Sandbox, TemplateRefusal
 from jaxkv.llm.template_forms import Forms, example_call, simplify
@@ -23,7 +24,7 @@ _FORM_OF_RESULT = {
     *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict"),
     *("return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens"),
 }
-_REPLY_FIELDS = ("content", "reasoning_content", "thinking", "reasoning")
+_REPLY_FIELDS = ("content", *THOUGHT_FIELDS)
 
 
 class ChatTemplate:
@@ -174,12 +175,12 @@ def _checked_arguments(template_args: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("continue_final_message and add_generation_prompt rule each other out")
     if isinstance(tools := arguments.get("tools"), list | tuple):
         arguments["tools"] = [
-            _describe(tool) if inspect.isroutine(tool) else tool for tool in tools
+            describe_tool(tool) if inspect.isroutine(tool) else tool for tool in tools
         ]
     return checked_data(arguments, "template_args")
 
 
-def _describe(function: Callable[..., Any]) -> dict[str, Any]:
+def describe_tool(function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return import_transformers().utils.get_json_schema(function)
     except Exception as error:  # Its errors have no narrower class in common.

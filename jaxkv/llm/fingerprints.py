@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from jaxkv.cache.arguments import is_key
 from jaxkv.identity.hashing import hash_model
 from jaxkv.models import Decoder
-from jaxkv.models.architecture import architecture_text
+from jaxkv.models.architecture import UNHASHED, architecture_text
 
 # The fields that version 1 shows even where they have their defaults.
 _ALWAYS_SHOWN = {
@@ -43,7 +43,7 @@ def fingerprint(model: Any, weights: list[jax.Array], like: str = "2:") -> str:
 
 def _version_1(config: Any, weights: list[jax.Array]) -> str:
     fields = {} if config is None else _shown_fields(config)
-    fields.pop("max_positions", None)
+    fields = {name: value for name, value in fields.items() if name not in UNHASHED}
     text = ", ".join(f"({name!r}, {value})" for name, value in sorted(fields.items()))
     digest = hashlib.sha256(f"[{text}]".encode())
     for weight in weights:

@@ -1,24 +1,30 @@
 """From the arguments of an `LLM`'s call to the handle that its engine takes."""
 
-import functools
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxkv.cache.attachments import Form, checked_inputs
 from jaxkv.checks import check_samples, whole_number
 from jaxkv.engine.handle import Handle
 from jaxkv.llm import options
+from jaxkv.llm.constraints import Grammars, Matchers
 from jaxkv.llm.detokenizer import TextOptions
+from jaxkv.llm.embeddings import check_inside, list_each
 from jaxkv.llm.generation_config import GenerationConfig
-from jaxkv.llm.prompts import Encoder, Pair, Prompt, TemplateArgs, is_token_ids
+from jaxkv.llm.grammars import checked_tool_choice, is_constrained, write_grammar
+from jaxkv.llm.messages import checked_messages
+from jaxkv.llm.prompts import Encoder, Pair, Prompt, TemplateArgs, as_prompt_error, is_token_ids
+from jaxkv.llm.replies import Reply
 from jaxkv.llm.served import ServedModel
 from jaxkv.llm.texts import Texts
 from jaxkv.llm.tokenizer import Tokenizer
+from jaxkv.sampling.biases import check_in_vocabulary
 from jaxkv.sampling.picking import check_top_logprobs
 from jaxkv.sampling.processors import checked_processor, snapshot
-from jaxkv.scheduler.order import ragged_order
-from jaxkv.scheduler.requests import Requests, checked_requests
+from jaxkv.scheduler.requests import checked_requests
 
 
 class HandleMaker:
@@ -31,7 +37,7 @@ class HandleMaker:
         self, served: ServedModel, tokenizer: Tokenizer, checkpoint: GenerationConfig
     ) -> None:
         self._served, self._tokenizer, self._checkpoint = served, tokenizer, checkpoint
-        self._encoder = Encoder(tokenizer, served.vocab_size, served.config.max_seq_len)
+        self._matchers: Matchers | None = None
 
     def to_generate(
         self,
@@ -46,72 +52,164 @@ class HandleMaker:
         template_args: Any = None,
         skip_special_tokens: bool = True,
         processor: Any = None,
+        inputs: Any = None,
+        embeddings: Any = None,
+        schema: Any = None,
+        regex: Any = None,
+        choices: Any = None,
+        tool_choice: Any = None,
         **others: Any,
     ) -> tuple[Handle, Texts]:
-        longest, vocab = self._served.config.max_seq_len, self._served.vocab_size
-        count = len(prompts)
-        template_args = options.template_args_of(template_args, count)
-        ids = self._encoder.prompts(prompts, template_args)
+        count, longest = len(prompts), self._served.config.max_seq_len
+        inputs, vectors, form, encoder = self._attach(inputs, embeddings, count)
+        template_args, vocab = (
+            options.for_each("template_args", template_args, count),
+            encoder.vocab_size,
+        )
+        ids = encoder.prompts(prompts, template_args)
+        check_inside(vectors, lengths := _lengths(ids), scores=False)
+        replies = list(map(self.reply_to, prompts, ids, template_args))
+        grammars = self._write_grammars(replies, vocab, schema, regex, choices, tool_choice)
+
         stops = options.stop_strings_of(stop, count)
         if stop_tokens is None:
-            stop_tokens = sorted(self._tokenizer.stop_tokens | self._checkpoint.stop_tokens)
+            stop_tokens = sorted(self._end_tokens)
             stops = [strings + self._checkpoint.stop_strings for strings in stops]
-        lengths, (keys, unseeded) = _lengths(ids), options.keys_of(seed, count)
+        stop_ids: Any = options.stop_tokens_of(stop_tokens)
+        constraint = None
+        if any(grammars) and self._matchers is not None:
+            constraint = Grammars(self._matchers, grammars, stop_ids)
+            stop_ids = constraint.stop_tokens_of_each()
+        keys, unseeded = options.keys_of(seed, count)
         requests = checked_requests(
             lengths,
             np.minimum(options.limits_of(max_new_tokens, count, longest), longest - lengths),
             salt=options.salts_of(salt, count),
             reserves=count > 1,
             transient=self._transient_tokens(prompts, template_args),
+            inputs=inputs,
             key=keys,
-            stop_tokens=options.stop_tokens_of(stop_tokens),
-            bans=self._bans,
+            stop_tokens=stop_ids,
+            bans=self._bans(vocab),
             **others,
         )
         assert requests.settings is not None
         check_top_logprobs(requests.settings.stages.top_logprobs, vocab)
+        check_in_vocabulary(requests.settings.biases, vocab)
         check_samples(count, n := 1 if n is None else whole_number("n", n))
-        each = zip(
-            prompts,
-            template_args,
-            stops,
-            requests.settings.sampling.min_tokens.tolist(),
-            strict=True,
-        )
+        min_tokens = requests.settings.sampling.min_tokens.tolist()
+        # A grammar sees the space that starts a reply, so the text must keep it.
         text_options = [
-            TextOptions(_continues(prompt, args), skip_special_tokens, strings, least)
-            for prompt, args, strings, least in each
+            TextOptions(
+                bool(grammar) or _continues(prompt, reply), skip_special_tokens, stop, least
+            )
+            for prompt, reply, grammar, stop, least in zip(
+                prompts, replies, grammars, stops, min_tokens, strict=True
+            )
         ]
-        texts = Texts(self._tokenizer, text_options, self._served.weights.dtype)
+        texts = Texts(self._tokenizer, text_options, replies, self._served.weights.dtype)
         processor = checked_processor(processor)
-        return Handle(
+        handle = Handle(
             ids,
             requests,
             n,
-            order=self._order(ids, requests),
+            vectors=vectors,
+            form=form,
+            constraint=constraint,
             processor=processor and snapshot(processor, vocab, longest),
             ends_after=texts.find_stop if any(stops) else None,
             stop_strings=stops,
             unseeded=unseeded,
-        ), texts
+        )
+        handle.sort("prefix", self._served.config.block_size)
+        return handle, texts
 
-    def to_score(self, pairs: list[Pair], salt: Any, template_args: Any, **others: Any) -> Handle:
+    def to_score(
+        self,
+        pairs: list[Pair],
+        salt: Any,
+        template_args: Any,
+        inputs: Any,
+        embeddings: Any,
+        **others: Any,
+    ) -> Handle:
         count = len(pairs)
-        encoded = self._encoder.pairs(pairs, options.template_args_of(template_args, count))
+        inputs, vectors, form, encoder = self._attach(inputs, embeddings, count)
+        encoded = encoder.pairs(pairs, options.for_each("template_args", template_args, count))
         ids, starts = zip(*encoded, strict=True)
         lengths, salt = _lengths(ids), options.salts_of(salt, count)
+        check_inside(vectors, lengths, scores=True)
         # No row is kept vacant for the other choices of a question: steps would be half empty.
         limits = lengths - np.array(starts, np.int32)
-        requests = checked_requests(lengths, limits, salt=salt, scores=True, **others)
-        return Handle(ids, requests, order=self._order(ids, requests))
+        requests = checked_requests(
+            lengths, limits, salt=salt, scores=True, inputs=inputs, **others
+        )
+        handle = Handle(ids, requests, vectors=vectors, form=form)
+        handle.sort("prefix", self._served.config.block_size)
+        return handle
 
-    @functools.cached_property
-    def _bans(self) -> dict[int, int]:
-        known = range(self._served.vocab_size)
-        return {id: until for id, until in self._checkpoint.bans.items() if id in known}
+    def reply_to(self, prompt: Prompt, ids: np.ndarray, template_args: TemplateArgs) -> Reply:
+        args, prefill = template_args if isinstance(template_args, Mapping) else {}, None
+        is_turn = not isinstance(prompt, str) and not is_token_ids(prompt)
+        if is_turn and args.get("continue_final_message"):
+            content = checked_messages(prompt)[-1]["content"]
+            prefill = (
+                content
+                if isinstance(content, str)
+                else "".join(part.get("text", "") for part in content)
+            )
+        return Reply(self._tokenizer, ids, is_turn, args, prefill)
 
-    def _order(self, ids: Any, requests: Requests) -> list[int]:
-        return ragged_order("prefix", ids, requests.salt, self._served.config.block_size)
+    @property
+    def _end_tokens(self) -> set[int]:
+        return self._tokenizer.stop_tokens | self._checkpoint.stop_tokens
+
+    def _attach(self, inputs: Any, embeddings: Any, count: int) -> tuple[Any, Any, Form, Encoder]:
+        """The checked inputs, each prompt's vectors, their form, and an encoder for the model."""
+        served, inputs = self._served, checked_inputs(inputs, count)
+        longest = served.config.max_seq_len
+        vectors, form = list_each(
+            embeddings, count, Form.of(inputs, None), longest + 1, served.token_budget
+        )
+        return inputs, vectors, form, Encoder(self._tokenizer, served.vocab_size(form), longest)
+
+    def _write_grammars(
+        self,
+        replies: list[Reply],
+        vocab: int,
+        schema: Any,
+        regex: Any,
+        choices: Any,
+        tool_choice: Any,
+    ) -> list[str | None]:
+        """Each prompt's, or None. All have been compiled."""
+        count = len(replies)
+        grammars: list[str | None] = [None] * count
+        each = (
+            options.for_each("tool_choice", tool_choice, count),
+            options.for_each("schema", schema, count),
+            options.for_each("regex", regex, count),
+            options.choices_of(choices, count),
+        )
+        for index, (reply, choice, *answer) in enumerate(zip(replies, *each, strict=True)):
+            if choice is None and all(part is None for part in answer):
+                continue
+            with as_prompt_error(index):
+                reply.tool_choice = checked_tool_choice(choice, reply.tools)
+                if not is_constrained(reply, *answer):
+                    continue
+                self._matchers = self._matchers or Matchers(
+                    self._tokenizer, vocab, self._end_tokens
+                )
+                # Equal grammars are kept once, as a schema may be long and the prompts many.
+                grammar = grammars[index] = sys.intern(
+                    write_grammar(reply, self._matchers.special, *answer)
+                )
+                self._matchers.check(grammar)
+        return grammars
+
+    def _bans(self, vocab: int) -> dict[int, int]:
+        return {id: until for id, until in self._checkpoint.bans.items() if id in range(vocab)}
 
     def _transient_tokens(
         self, prompts: list[Prompt], template_args: list[TemplateArgs]
@@ -130,8 +228,8 @@ def _lengths(prompts: Any) -> np.ndarray:
     return np.array([len(prompt) for prompt in prompts], np.int32)
 
 
-def _continues(prompt: Prompt, template_args: TemplateArgs) -> bool:
+def _continues(prompt: Prompt, reply: Reply) -> bool:
     """Whether the output goes on from the prompt's text, rather than starting a reply."""
     if isinstance(prompt, str):
         return prompt != ""
-    return is_token_ids(prompt) or bool((template_args or {}).get("continue_final_message"))
+    return not reply.is_turn or reply.prefill is not None

@@ -20,7 +20,7 @@ from jaxkv.llm.handles import HandleMaker
 from jaxkv.llm.loading import load_parts
 from jaxkv.llm.memory import step_bytes
 from jaxkv.llm.messages import Messages, checked_messages
-from jaxkv.llm.options import Limits, Options, Salt
+from jaxkv.llm.options import EachEmbeddings, Limits, Options, Salt
 from jaxkv.llm.prompts import (
     Pair,
     Prompt,
@@ -68,7 +68,8 @@ class LLM:
         4,096 for any other model, or what the pool holds if that is less.
       block_size: Tokens in a block. Prefixes are reused in whole blocks.
       token_budget: The most tokens in one step: 128 on a CPU and 1,024 elsewhere. More suits long
-        prompts, and makes the requests that are decoding wait longer for each token.
+        prompts, and makes the requests that are decoding wait longer for each token. The
+        default grows to hold a bidirectional run.
       speculate: A drafter, whose guesses let a step give several tokens, or None. By default a
         `SuffixDrafter` for a `Decoder` of 268 million weights or more on a CPU.
       kv_dtype: Of K and V. By default that of the weights.
@@ -235,8 +236,9 @@ class LLM:
     ) -> Any:
         """Continues a prompt, or any number of them with continuous batching.
 
-        `max_new_tokens`, `seed`, `salt`, `template_args`, `priority` and each field of `sampling`
-        may be a list with a value for each prompt, and `stop` a list with a list for each.
+        `max_new_tokens`, `seed`, `salt`, `template_args`, `priority`, `embeddings`, `schema`,
+        `regex`, `tool_choice` and each field of `sampling` may be a list with a value for each
+        prompt. `stop` and `choices` may be a list with a list for each.
 
         Args:
           prompts: A string, or a list of strings, conversations and lists of token ids.
@@ -249,13 +251,21 @@ class LLM:
           salt: Calls reuse each other's prefixes only if their salts are equal.
           template_args: More arguments for the chat template, such as `tools`.
           skip_special_tokens: If false, the text keeps them, but for the stop token.
+          schema: A JSON schema, or a class with `model_json_schema`, for the answer to follow. A
+            model's thoughts come before that. A reply is whole if its `finish` is `STOP`.
+          regex, choices: In its place: a pattern for the whole answer, or the strings it may be.
+          tool_choice: As in OpenAI's API: "auto", "none", "required", or the tool to call.
+          embeddings: An `Embeddings` without the axis R. Positions count the ids of `encode`.
+          inputs: A pytree with a leading axis of prompts, also if there is one prompt. Calls whose
+            inputs differ in structure take turns.
           logprobs, top_logprobs, processor, priority: As for `jaxkv.generate`.
 
         Returns:
           The new text as a `Completion`, or a list with that of each prompt.
 
         Raises:
-          ValueError: A prompt is empty, too long or malformed. Nothing has run then.
+          ValueError: A prompt is empty, too long or malformed, or has a constraint that cannot be
+            enforced. Nothing has run then.
         """
         if not (listed := listed_prompts(prompts)):
             self.usage = Usage()
@@ -338,6 +348,8 @@ class LLM:
         salt: Salt | Sequence[Salt] = None,
         template_args: TemplateArgs | Sequence[TemplateArgs] = None,
         priority: int | Sequence[int] = 0,
+        inputs: Any = None,
+        embeddings: EachEmbeddings = None,
     ) -> list[Likelihood]:
         """How likely the model finds each continuation. What contexts share is computed once.
 
@@ -345,7 +357,7 @@ class LLM:
           pairs: Of a context and its continuation. A context is any prompt, and a continuation is
             a string or token ids. Two strings are tokenized as one text. Spaces at the end of
             the context are scored, and so is a token that spans the two.
-          salt, template_args, priority: As for `generate`.
+          salt, template_args, priority, inputs, embeddings: As for `generate`.
 
         Raises:
           ValueError: A context is empty, or a pair is too long or malformed. Nothing has run then.
@@ -353,7 +365,9 @@ class LLM:
         if not (listed := listed_pairs(pairs)):
             self.usage = Usage()
             return []
-        handle = self._handles.to_score(listed, salt, template_args, priority=priority)
+        handle = self._handles.to_score(
+            listed, salt, template_args, inputs, embeddings, priority=priority
+        )
         self.usage = handle.usage
         scores = functools.partial(likelihoods, handle, self._served.weights.dtype)
         return Request(self._served, handle, scores, None, self._progress)._run("Scoring")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxkv.lines import MAX_NESTING
+from jaxkv.llm.results import Completion
 
 Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -76,6 +77,11 @@ def holds_data(message: Message) -> bool:
     return not kinds or not all(kind in _TEXT_TYPES or _is_medium(kind) for kind in kinds)
 
 
+def parts_of(reply: Message) -> str:
+    """A reply's thoughts and calls as text, by which a later change to them shows."""
+    return json.dumps([reply.get("reasoning_content"), reply.get("tool_calls")], sort_keys=True)
+
+
 def text_part(text: str) -> Message:
     return {"type": "text", "text": text}
 
@@ -104,6 +110,13 @@ def _as_builtin(value: Any, name: str) -> Any:
 
 def _checked_message(given: Any) -> Message:
     message = _fields(given)
+    reply = message.get("content")
+    if (
+        message.get("role") == "assistant"
+        and isinstance(reply, Completion)
+        and reply._has_lost_signs
+    ):
+        message = reply.message | message | {"content": reply.message["content"]}
     if medium := next((name for name in _MEDIA_FIELDS if message.get(name)), None):
         raise ValueError(f'a message must be text, got one with "{medium}"')
     calls = message.pop("tool_calls", [])

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import jax
 import numpy as np
 
-from jaxkv import Sampling, make_salt
+from jaxkv import Embeddings, Sampling, make_salt
 from jaxkv.cache.arguments import checked_salt
 from jaxkv.checks import whole_number
 from jaxkv.llm.prompts import TemplateArgs
@@ -15,6 +15,7 @@ from jaxkv.sampling.draws import Keys
 Limits = int | Sequence[int]
 Salt = str | bytes | int | np.ndarray | jax.Array | None
 Stop = str | Sequence[str] | None
+EachEmbeddings = Embeddings | Sequence[Embeddings | None] | None
 
 
 class Options(TypedDict, total=False):
@@ -31,6 +32,12 @@ class Options(TypedDict, total=False):
     top_logprobs: int
     processor: Any
     priority: int | Sequence[int]
+    inputs: Any
+    embeddings: EachEmbeddings
+    schema: Any
+    regex: str | Sequence[str | None] | None
+    choices: Sequence[str] | Sequence[Sequence[str] | None] | None
+    tool_choice: Any
 
 
 def limits_of(max_new_tokens: Any, count: int, max_seq_len: int) -> np.ndarray:
@@ -97,13 +104,25 @@ def stop_strings_of(stop: Any, count: int) -> list[tuple[str, ...]]:
             raise ValueError("a stop string must not be empty")
         return strings
 
-    if isinstance(stop, list | tuple) and any(isinstance(s, list | tuple | None) for s in stop):
+    if _holds_lists(stop):
         return list(map(one, _each("stop", stop, count) or ()))
     return [one(stop)] * count
 
 
-def template_args_of(template_args: Any, count: int) -> list[TemplateArgs]:
-    return _each("template_args", template_args, count) or [template_args] * count
+def choices_of(choices: Any, count: int) -> list[Any]:
+    """A list of strings holds for all prompts. A list that holds lists has one for each."""
+    return for_each("choices", choices, count) if _holds_lists(choices) else [choices] * count
+
+
+def for_each(name: str, value: Any, count: int) -> list[Any]:
+    """An option's value for each prompt, if it was given once or in a list."""
+    return _each(name, value, count) or [value] * count
+
+
+def _holds_lists(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(
+        isinstance(x, list | tuple | None) for x in value
+    )
 
 
 def _each(name: str, value: Any, count: int) -> list[Any] | None:

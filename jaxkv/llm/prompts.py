@@ -36,7 +36,7 @@ class Encoder:
     def prompts(self, prompts: Sequence[Any], args: Sequence[TemplateArgs]) -> list[np.ndarray]:
         encoded = []
         for index, (prompt, template_args) in enumerate(zip(prompts, args, strict=True)):
-            with _as_prompt_error(index):
+            with as_prompt_error(index):
                 ids = self._context(prompt, template_args)
                 if len(ids) >= self.max_seq_len:
                     raise ValueError(
@@ -52,7 +52,7 @@ class Encoder:
         """The ids of each whole text, and where in them its continuation starts."""
         encoded = []
         for index, (pair, template_args) in enumerate(zip(pairs, args, strict=True)):
-            with _as_prompt_error(index):
+            with as_prompt_error(index):
                 ids, start = self._pair(*pair, template_args)
                 if len(ids) > self.max_seq_len + 1:
                     raise ValueError(
@@ -186,7 +186,7 @@ def _is_number(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _as_prompt_error(index: int) -> Iterator[None]:
+def as_prompt_error(index: int) -> Iterator[None]:
     try:
         yield
     except CheckpointError:

@@ -1,6 +1,7 @@
 """What `LLM` gives back."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -21,6 +22,7 @@ class Completion(str):
       top_tokens: For each token, the `top_logprobs` likeliest ones. None unless asked for.
       top_logprobs: Their logprobs.
       processor_state: The processor's last state, or None.
+      extras: The model's, as a pytree of `[len(tokens), ...]`, or None.
     """
 
     tokens: list[int]
@@ -32,6 +34,35 @@ class Completion(str):
     top_logprobs: list[list[float]] | None = None
     processor_state: Any = None
     stop_string: str | None = None
+    extras: Any = None
+    _reply: Any = None  # What reads its message, and the tokens to read.
+    _written: Any = None  # In a message's content: the whole reply, and its other fields as JSON.
+
+    @functools.cached_property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message, to append to its conversation.
+
+        It has a `role` and the answer as `content`. Any thoughts are in `reasoning_content`, and
+        any calls in `tool_calls`. One that is malformed or cut short is not among those.
+        """
+        if self._reply is None:
+            return {"role": "assistant", "content": str(self)}
+        return self._reply[0].read(self, self._reply[1])
+
+    @functools.cached_property
+    def _has_lost_signs(self) -> bool:
+        return self._reply is not None and self._reply[0].has_lost_signs(self, self._reply[1])
+
+    def _with_text(self, text: str) -> "Completion":
+        """A part of it. The tokens show a chat template which of its markers are mere text."""
+        part = Completion(text)
+        part.tokens, part.finish = self.tokens, self.finish
+        return part
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has its message ready, and so needs no tokenizer."""
+        ready = {"message": self.message, "_has_lost_signs": self._has_lost_signs}
+        return vars(self) | (ready | {"_reply": None} if self._reply else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +74,14 @@ class Likelihood:
       logprobs: One for each. They are NaN from where the model's logits were.
       is_greedy: Whether greedy decoding would have given every one of them.
       cached_tokens: How many tokens of the context were reused, and not computed.
+      extras: The model's, with a row for each token that was scored, or None.
     """
 
     tokens: list[int]
     logprobs: list[float]
     is_greedy: bool
     cached_tokens: int
+    extras: Any = dataclasses.field(default=None, compare=False)
 
     @property
     def total(self) -> float:

@@ -10,7 +10,9 @@ import numpy as np
 
 import jaxkv
 from jaxkv import Cache, CacheConfig
+from jaxkv.cache.attachments import Form
 from jaxkv.cache.state import abstract_cache
+from jaxkv.engine.probing import needs_attachments
 from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.thread import Engine, Worker
 from jaxkv.identity.hashing import COMPILES_ANEW
@@ -34,7 +36,8 @@ class ServedModel:
     ) -> None:
         self.weights, self.config, self._replicas = weights, config, replicas
         self._abstract_cache = abstract_cache(config, replicas.placement)
-        self.vocab_size = weights.vocab_size(self._abstract_cache)
+        self._vocab_size = self._probe(weights)
+        self.token_budget = token_budget
         drafter = choose_drafter(speculate, weights.model, replicas.placement.platform)
         self._guesses_unasked = is_auto(speculate) and drafter is not None
         self.engine = Engine(weights.flat, config, replicas, token_budget, drafter=drafter)
@@ -44,6 +47,11 @@ class ServedModel:
     @property
     def cache(self) -> Cache:
         return self.engine.call("cache", Worker.read_cache)
+
+    def vocab_size(self, form: Form) -> int:
+        """It raises if the model cannot take this form, before a call could harm any other."""
+        self._vocab_size = self.weights.vocab_size(self._abstract_cache, form._replace(run=0))
+        return self._vocab_size
 
     def follow_model(self) -> None:
         """Takes up what has changed in place, as under an optimizer of NNX."""
@@ -86,6 +94,15 @@ class ServedModel:
         self.follow_model()
         self.engine.call("restore", restore)
 
+    def _probe(self, weights: Weights) -> int | None:
+        """The model's vocabulary, or None if only a call with attachments can show that."""
+        try:
+            return weights.vocab_size(self._abstract_cache)
+        except Exception:
+            if not needs_attachments(weights.flat, self._abstract_cache):
+                raise
+        return None
+
     def _has_room_for_a_pool(self) -> bool:
         where, leaves = self._replicas.placement, jax.tree.leaves(self._abstract_cache)
         free = free_bytes(device_of(where.mesh))
@@ -96,13 +113,14 @@ class ServedModel:
         """Says if it compiles anew only because the model is no pytree."""
         old = self.weights
         new = Weights(model, self.config.layers, self._replicas, old)
-        if (vocab_size := new.vocab_size(self._abstract_cache)) != self.vocab_size:
+        if len({self._vocab_size, vocab_size := self._probe(new)} - {None}) > 1:
             raise ValueError(
-                f"the model must have a vocabulary of {self.vocab_size}, got {vocab_size}"
+                f"the model must have a vocabulary of {self._vocab_size}, got {vocab_size}"
             )
-        identity = new.identify(self._abstract_cache)
+        new.check_alive()
+        identity = worker.identify(new.flat)
         loses_programs = not new.flat.skeleton.keeps_programs and worker.has_cache
-        is_same = model is old.model and np.array_equal(identity, worker.identity)
+        is_same = model is old.model and worker.has_identity(identity)
         if loses_programs and is_same and not old.is_donated:
             return False  # Nothing that it closes over has changed, so its programs still serve.
         self.weights = new

@@ -8,11 +8,12 @@ template mangles the form that it came in.
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Container
 from typing import Any
 
 from jaxkv.lines import parse_json
-from jaxkv.llm.messages import Message, holds_data, text_of, text_part
+from jaxkv.llm.messages import Message, holds_data, parts_of, text_of, text_part
 from jaxkv.llm.sandbox import TemplateRefusal
 
 Render = Callable[[list[Message]], str]
@@ -58,7 +59,25 @@ class Forms:
                 message | {"role": "system"} if message["role"] == "developer" else message
                 for message in _join_instructions(messages, ["developer"])
             ]
+        messages = [each for message in messages for each in self._place_parts(message)]
         return [self._fitted(each) for message in messages for each in self._split(message)]
+
+    def _place_parts(self, message: Message) -> list[Message]:
+        """A reply's thoughts and calls, where this template looks for them."""
+        source, role, content = self._source, message["role"], message["content"]
+        lacks_thoughts = "reasoning_content" in message and "reasoning_content" not in source
+        if lacks_thoughts and "thinking" not in message and re.search(r"\.thinking\b", source):
+            renamed = {"thinking" if n == "reasoning_content" else n: x for n, x in message.items()}
+            if not (content and "tool_calls" in message):
+                return [renamed]
+            # gpt-oss's template has one place for both a call's thoughts and the text beside it.
+            return [{"role": role, "content": content}, renamed | {"content": ""}]
+        # One with no field for them, such as SmolLM3's, takes the reply as the model wrote it.
+        lacks_field = "tool_calls" not in source if "tool_calls" in message else lacks_thoughts
+        written, parts = getattr(content, "_written", None) or (None, None)
+        if lacks_field and parts == parts_of(message):
+            return [{"role": role, "content": written}]
+        return [message]
 
     def _split(self, message: Message) -> list[Message]:
         """A text and the calls beside it, as two messages if the template would show only one."""

@@ -8,7 +8,9 @@ import numpy as np
 
 from jaxkv import Finish
 from jaxkv.engine.handle import Handle, HostSample
+from jaxkv.llm.constraints import Grammars
 from jaxkv.llm.detokenizer import Detokenizer, TextOptions, decode_whole
+from jaxkv.llm.replies import Reply
 from jaxkv.llm.results import Completion, Likelihood
 from jaxkv.llm.tokenizer import Tokenizer
 
@@ -17,9 +19,14 @@ class Texts:
     """The samples of one call as text. Each prompt's `options` say how they become that."""
 
     def __init__(
-        self, tokenizer: Tokenizer, options: Sequence[TextOptions], dtype: np.dtype
+        self,
+        tokenizer: Tokenizer,
+        options: Sequence[TextOptions],
+        replies: Sequence[Reply],
+        dtype: np.dtype,
     ) -> None:
         self.tokenizer, self.options, self.dtype = tokenizer, options, dtype
+        self._replies = replies
         self._running: dict[HostSample, Detokenizer] = {}
 
     def find_stop(self, sample: HostSample) -> int | None:
@@ -59,6 +66,9 @@ class Texts:
             text.top_tokens, text.top_logprobs = sample.top_tokens, sample.top_logprobs
         if sample.processor_state is not None:
             text.processor_state = sample.processor_state
+        if handle.extras is not None:
+            text.extras = handle.extras_of(sample)
+        text._reply = self._replies[sample.request], tokens
         return text
 
 
@@ -98,7 +108,8 @@ def likelihoods(handle: Handle, dtype: np.dtype) -> list[Likelihood]:
     def likelihood(sample: HostSample, text: np.ndarray, count: int) -> Likelihood:
         logprobs = sample.logprobs + [math.nan] * (count - len(sample.logprobs))
         is_greedy = sample.is_greedy and sample.finish == Finish.LENGTH
-        return Likelihood(text[len(text) - count :].tolist(), logprobs, is_greedy, sample.cached)
+        scored = text[len(text) - count :].tolist()
+        return Likelihood(scored, logprobs, is_greedy, sample.cached, handle.extras_of(sample))
 
     _warn_of_errors(handle, dtype)
     return list(map(likelihood, handle.samples, handle.prompts, handle.requests.limit.tolist()))
@@ -112,10 +123,19 @@ def _text_tokens(handle: Handle, sample: HostSample) -> list[int]:
 
 
 def _warn_of_errors(handle: Handle, dtype: np.dtype) -> None:
+    grammars = handle.constraint if isinstance(handle.constraint, Grammars) else None
+    if grammars is not None and (cut := sum(map(grammars.is_cut, handle.samples))):
+        warnings.warn(
+            f"the token limit cut {cut} of {len(handle.samples)} replies short of what their "
+            "constraint asks for, so they ended as Finish.LENGTH: raise max_new_tokens",
+            stacklevel=2,
+        )
     if failed := sum(sample.finish == Finish.ERROR for sample in handle.samples):
         cause = "the model gave NaN logits"
-        if handle.processor is not None or handle.settings.stages.bans:
+        if handle.shapes_logits or handle.settings.stages.bans or handle.settings.stages.biases:
             cause += ", or no token was allowed"
+        if grammars is not None and grammars.error:
+            cause = f"a constraint could not be followed ({grammars.error})"
         outcome = "pairs have NaN logprobs" if handle.scores else "samples ended as Finish.ERROR"
         if dtype == np.float16:
             outcome += ". It may overflow float16: try float32"

@@ -12,6 +12,7 @@ import tokenizers
 from jaxkv.llm.chat_template import SANDBOX, ChatTemplate
 from jaxkv.llm.control_tokens import count_unbroken, split_at_breaks
 from jaxkv.llm.messages import Messages, checked_messages
+from jaxkv.llm.reply_formats import ReplyFormat
 from jaxkv.llm.tokenizer_files import read_tokenizer
 from jaxkv.models.checkpoint import hub
 from jaxkv.models.checkpoint.hub import CheckpointError
@@ -56,6 +57,7 @@ class Tokenizer:
         place = next((i for i in range(len(framed)) if framed[i : i + size] == self.word), 0)
         self._bos: list[int] = framed[:place]  # What it puts before every text. It may be empty.
         self._templates: dict[str, ChatTemplate] = {}  # By source.
+        self._formats: dict[str, ReplyFormat] = {}
         if pretrained.chat_template is not None:
             SANDBOX.start()  # So that it is ready when the weights are.
 
@@ -145,6 +147,16 @@ class Tokenizer:
         lasting = next((n for n, id in enumerate(first) if second[n : n + 1] != [id]), len(first))
         # A template that rewrites earlier messages too leaves no such point near the end.
         return 0 if (transient := len(first) - lasting) > _MAX_TRANSIENT else transient
+
+    def reply_format(self, template_args: Mapping[str, Any]) -> ReplyFormat:
+        own, tools = map(template_args.get, ("chat_template", "tools"))
+        has_template = own is not None or self.pretrained.chat_template is not None
+        source = self.pretrained.get_chat_template(own, tools) if has_template else ""
+        stated = getattr(self.pretrained, "response_template", None)
+        if source not in self._formats or self._formats[source].own is not stated:
+            added = set(self.pretrained.get_added_vocab())
+            self._formats[source] = ReplyFormat.of(source, added, stated)
+        return self._formats[source]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv import Cache
+from jaxkv.cache.attachments import PLAIN, Form
 from jaxkv.config import FLOAT_DTYPES, checked_layers
-from jaxkv.engine import eager
 from jaxkv.engine.device_queue import structure
+from jaxkv.engine.probing import outputs_of
 from jaxkv.engine.replicas import Replicas
 from jaxkv.identity.flat import FlatModel
-from jaxkv.identity.hashing import identify
 from jaxkv.layers import LayerSpec
 from jaxkv.llm.fingerprints import fingerprint
 from jaxkv.models import Decoder
@@ -45,6 +45,7 @@ class Weights:
     ) -> None:
         flat = FlatModel.of(model)
         self._given = list(map(weakref.ref, flat.weights))
+        self._vocab_sizes: dict[Form, int] = {}
         self.model, self.layers = model, _layers_of(model, layers)
         self.is_reshaped = previous is not None and structure(previous.flat) != structure(flat)
         before = [] if previous is None else previous.flat.weights
@@ -77,26 +78,27 @@ class Weights:
     def is_donated(self) -> bool:
         return any(weight.is_deleted() for weight in self.flat.weights)
 
-    def vocab_size(self, cache: Cache) -> int:
-        """The width of its logits. It raises if the model does not suit this abstract cache."""
+    def vocab_size(self, cache: Cache, form: Form = PLAIN) -> int:
+        """The width of its logits. It raises if the model does not suit this cache or this form."""
+        if form not in self._vocab_sizes:
+            self._vocab_sizes[form] = self._find_vocab_size(cache, form)
+        return self._vocab_sizes[form]
+
+    def _find_vocab_size(self, cache: Cache, form: Form) -> int:
         if isinstance(self.model, Decoder):
             config = cache.config
             sizes = config.num_blocks, config.max_seqs, config.max_seq_len, config.block_size
             self.model.cache_config(*sizes, config.dtype)
             # A replacement of another structure is traced, so that a faulty one is refused here.
-            if not self.is_reshaped:
+            if not self.is_reshaped and form == PLAIN and type(self.model) is Decoder:
                 return self.model.config.vocab_size
-        return eager.vocab_of(self.flat, cache)
+        return outputs_of(self.flat, cache, form).vocab
 
     def check_alive(self) -> None:
         if self.is_donated:
             raise ValueError(
                 "the weights were donated, as to a training step: write llm.model = the new ones"
             )
-
-    def identify(self, cache: Cache) -> np.ndarray:
-        self.check_alive()
-        return identify(self.flat, cache)
 
     def fingerprint(self, like: str = "2:") -> str:
         self.check_alive()

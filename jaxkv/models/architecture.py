@@ -7,15 +7,24 @@ from typing import Any
 from jaxkv.layers import LayerSpec
 from jaxkv.models.config import DecoderConfig
 
+UNHASHED = ("max_positions", "vectors")
+
 
 def architecture_text(config: DecoderConfig) -> str:
-    """Canonical JSON of all that decides K and V.
+    """Canonical JSON of all that decides K and V of tokens.
 
     A field that has its default is left out, at any depth, so a new field changes no text. To
     rename one, or to change its default, takes a migration.
     """
-    fields = _as_json(config)
-    fields.pop("max_positions", None)
+    return _as_text({name: x for name, x in _as_json(config).items() if name not in UNHASHED})
+
+
+def vectors_text(config: DecoderConfig) -> str:
+    """The same for what else decides K and V of vectors."""
+    return _as_text(_as_json(config.vectors))
+
+
+def _as_text(fields: Any) -> str:
     return json.dumps(fields, sort_keys=True, separators=(",", ":"))
 
 

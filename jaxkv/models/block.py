@@ -49,16 +49,17 @@ class Block(nnx.Module):
         *,
         block_input: jax.Array | None = None,
         kv: KeysAndValues | None = None,
+        **runs: jax.Array,
     ) -> tuple[Any, jax.Array]:
         """Takes its token mixer's arguments, and its part of what `BlockInputs` makes.
 
-        With no cache, blocks that share K and V are given them in `kv`.
+        With no cache, blocks that share K and V are given them in `kv`. Any `runs` go to the mixer.
         """
         y = _normalize(self.attention_norm, x)
         if kv is None:
-            cache, y = self.attention(cache, step, layer, y)
+            cache, y = self.attention(cache, step, layer, y, **runs)
         else:
-            y = self._sharing_attention.attend_over(kv, y)
+            y = self._sharing_attention.attend_over(kv, y, **runs)
         x += _normalize(self.attention_post_norm, y) * self.residual_scale
 
         y = _normalize(self.mlp_norm, x)
@@ -111,6 +112,7 @@ def _build_token_mixer(config: DecoderConfig, index: int, dtype: DTypeLike, rngs
     options["k_as_v"] &= isinstance(spec, FullAttention)
     return Attention(
         **options,
+        bidirectional=not (config.vectors.causal_full_layers and isinstance(spec, FullAttention)),
         shares_kv=index >= len(config.layers),
         qk_norm=config.qk_norm,
         norm_eps=config.norm_eps,

@@ -10,6 +10,7 @@ from jaxkv.config import checked_layers
 from jaxkv.layers import LatentAttention, LayerSpec, MultiHeadLayer, SlidingWindow
 from jaxkv.models.parts.attention import AttentionConfig
 from jaxkv.models.parts.delta_net import DeltaNetConfig
+from jaxkv.models.parts.embeddings import VectorsConfig
 from jaxkv.models.parts.experts import ExpertsConfig
 from jaxkv.models.parts.latent import LatentConfig
 from jaxkv.models.parts.mlp import ACTIVATIONS
@@ -24,7 +25,8 @@ class DecoderConfig:
     """The architecture of a `Decoder`. Frozen and hashable. The defaults make a Llama.
 
     `load_config` gives that of any family, and `dataclasses.replace` changes it. The parts in
-    `attention`, `latent`, `recurrent` and `experts` come from there: their classes are not public.
+    `attention`, `latent`, `recurrent`, `experts` and `vectors` come from there, and their classes
+    are not public.
 
     Attributes:
       vocab_size: Token ids run from 0 to `vocab_size - 1`.
@@ -64,6 +66,7 @@ class DecoderConfig:
       block_scales: Whether each block ends by multiplying the stream by a number of its own.
       residual_scale: Multiplies what attention and the MLP add to the stream.
       logit_scale: Multiplies the logits, before any soft cap.
+      vectors: How it treats `Embeddings`. Nothing else depends on this.
     """
 
     vocab_size: int
@@ -101,6 +104,7 @@ class DecoderConfig:
     block_scales: bool = False
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    vectors: VectorsConfig = VectorsConfig()  # noqa: RUF009 (frozen)
 
     def __post_init__(self) -> None:
         settle = functools.partial(object.__setattr__, self)

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkv import Cache, Step
+from jaxkv import Cache, Embeddings, Step
 from jaxkv._xla.loops import iota
-from jaxkv._xla.masked import NONE
+from jaxkv._xla.masked import NONE, at
 from jaxkv._xla.shardings import shard_like
+from jaxkv.cache.attachments import checked_embeddings
 from jaxkv.cache.step import is_sampled, repeats_tokens
 from jaxkv.cache.taping import with_tapes
 from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES, CacheConfig
 from jaxkv.models import rounding
-from jaxkv.models.architecture import architecture_text
+from jaxkv.models.architecture import architecture_text, vectors_text
 from jaxkv.models.block import Block, build_stream_norm
 from jaxkv.models.config import DecoderConfig, block_layers
 from jaxkv.models.parts.embeddings import BlockInputs, build_table, look_up
@@ -82,15 +83,20 @@ class Decoder(nnx.Module):
             )
         if self.config.rope is not None:
             self._check_positions("max_seq_len", cache.config.max_seq_len)
+        if step.embeddings is not None:
+            self._check_vectors(step.embeddings)
         rounding.check_pool_once(self.config, self.blocks, cache.config.dtype)
         return _run_with_cache(self, cache, step)
 
-    def forward(self, tokens: ArrayLike) -> jax.Array:
+    def forward(self, tokens: ArrayLike, *, embeddings: Embeddings | None = None) -> jax.Array:
         """`float32[B, T, vocab]` logits for `tokens[B, T]`, with no cache. Differentiable.
 
         Pad on the right, with -1 as `generate` does or with any id of the vocabulary. The logits
         of padding are finite and mean nothing. Any other id, and a -1 before a token, gives NaN
         from its position on.
+
+        A vector of `embeddings` takes the place of its token's embedding, `embedding_scale`
+        included. A row with a position that is repeated or outside it gives NaN.
         """
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or not tokens.size:
@@ -98,7 +104,9 @@ class Decoder(nnx.Module):
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise TypeError(f"tokens must be integers, got {tokens.dtype}")
         self._check_positions("T", tokens.shape[1])
-        return _run_without_cache(self, tokens)
+        if (embeddings := checked_embeddings(embeddings, len(tokens))) is not None:
+            self._check_vectors(embeddings.vectors)
+        return _run_without_cache(self, tokens, embeddings)
 
     def cache_config(
         self,
@@ -145,6 +153,16 @@ class Decoder(nnx.Module):
         formats = sorted({f" {w.format} {w.dtype}" for w in weights if is_quantized(w)})
         return architecture_text(self.config) + "".join(formats)
 
+    def _jaxkv_attachments(self) -> str:
+        return vectors_text(self.config)
+
+    def _check_vectors(self, vectors: jax.Array) -> None:
+        if (width := vectors.shape[-1]) != self.config.hidden_size:
+            raise ValueError(
+                f"vectors must have this model's hidden_size of {self.config.hidden_size} "
+                f"features, got {width}"
+            )
+
     def _check_positions(self, name: str, length: int) -> None:
         if self.config.learned_positions and length > self.config.max_positions:
             raise ValueError(
@@ -161,10 +179,14 @@ class Decoder(nnx.Module):
         return look_up(self.embedding, tokens) * self.config.embedding_scale
 
     def _inputs(
-        self, tokens: jax.Array, positions: jax.Array
+        self, tokens: jax.Array, positions: jax.Array, vectors: Any = None, is_embedded: Any = None
     ) -> tuple[jax.Array, jax.Array | None]:
         """The start of the residual stream, and the blocks' own inputs if they have any."""
+        if vectors is not None:
+            tokens = jnp.where(is_embedded, self.config.vectors.token, tokens)
         x = self._embed(tokens)
+        if vectors is not None:
+            x = jnp.where(is_embedded[..., None], vectors.astype(x.dtype), x)
         if self.position_embedding is not None:
             x += look_up(self.position_embedding, positions)
         return x, None if self.block_inputs is None else self.block_inputs(tokens, x)
@@ -184,7 +206,8 @@ def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
 
 @jax.jit
 def _run_with_cache(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
-    x, inputs = model._inputs(jnp.where(step.mask, step.tokens, 0), step.positions)
+    tokens = jnp.where(step.mask, step.tokens, 0)
+    x, inputs = model._inputs(tokens, step.positions, step.embeddings, step.is_embedded)
     run = functools.partial(run_blocks, model.blocks, _layers(model), x=x, block_inputs=inputs)
     cache, x = run(with_tapes(run, cache, step), step)
     if repeats_tokens(step):
@@ -198,23 +221,43 @@ def _run_with_cache(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, ja
 
 
 @jax.jit
-def _run_without_cache(model: Decoder, tokens: jax.Array) -> jax.Array:
+def _run_without_cache(
+    model: Decoder, tokens: jax.Array, embeddings: Embeddings | None
+) -> jax.Array:
     config, tokens = model.config, tokens.astype(jnp.int32)
     position, length = iota(tokens.shape[1])[None], tokens.shape[1]
     known = (tokens >= 0) & (tokens < config.vocab_size)
+    vectors, is_embedded, runs = None, None, {}
+    if embeddings is not None:
+        vectors, is_embedded, is_valid = _spread(embeddings, length)
+        known = (known | is_embedded) & is_valid[:, None]
+        runs = {"runs": is_embedded} if embeddings.bidirectional else {}
     # A NaN on the way would reach every weight's gradient, even under a loss that masks it.
-    x, inputs = model._inputs(jnp.where(known, tokens, 0), position)
+    x, inputs = model._inputs(jnp.where(known, tokens, 0), position, vectors, is_embedded)
     shared: dict[int, Any] = {}  # By layer: the K and V that later blocks read.
     for index, (block, layer) in enumerate(zip(model.blocks, _layers(model), strict=True)):
         if index in config.shared_layers:
             shared[index] = block.project_kv(x)
         kv = {"kv": shared[layer]} if layer in shared else {}
-        _, x = call_jitted(block, None, None, 0, x, **kv, **own_input(inputs, index))
+        _, x = call_jitted(block, None, None, 0, x, **kv, **runs, **own_input(inputs, index))
 
     last_token = jnp.where(tokens != NONE, position, -1).max(axis=1, keepdims=True)
     is_mistake = ~known & (position <= last_token)
     first_mistake = jnp.where(is_mistake, position, length).min(axis=1, keepdims=True)
     return jnp.where((position < first_mistake)[..., None], model._logits(x), jnp.nan)
+
+
+def _spread(embeddings: Embeddings, length: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each token's vector or zeros, whether it has one, and whether each row is well formed."""
+    positions, (rows, _, features) = embeddings.positions, embeddings.vectors.shape
+    index, is_real = (
+        (jnp.broadcast_to(iota(rows)[:, None], positions.shape), positions),
+        positions != NONE,
+    )
+    zeros = jnp.zeros((rows, length, features), embeddings.vectors.dtype)
+    is_embedded = at(jnp.zeros((rows, length), bool), index, is_real).set(True)
+    is_valid = is_embedded.sum(axis=1) == is_real.sum(axis=1)
+    return at(zeros, index, is_real).set(embeddings.vectors), is_embedded, is_valid
 
 
 def _is_variable(part: Any) -> bool:

@@ -46,6 +46,7 @@ class Attention(TokenMixer):
       soft_cap: Bounds the scaled scores to `soft_cap * tanh(scores / soft_cap)`.
       sinks: Whether each head has a learned sink, in the attribute `sinks`. They start at 0.
       alibi: Whether scores get ALiBi's penalty for distance. Models with it use `rope=None`.
+      bidirectional: Whether the vectors of a bidirectional run see each other in this layer.
       qkv_bias: Whether `q_proj`, `k_proj`, `v_proj` and `gate_proj` have a bias.
       out_bias: Whether `o_proj` has one.
       dtype: Of the projections' weights, which are `[outputs, inputs]`, and of q, k and v.
@@ -77,6 +78,7 @@ class Attention(TokenMixer):
         soft_cap: float | None = None,
         sinks: bool = False,
         alibi: bool = False,
+        bidirectional: bool = True,
         qkv_bias: bool = False,
         out_bias: bool = False,
         dtype: DTypeLike = jnp.float32,
@@ -94,6 +96,7 @@ class Attention(TokenMixer):
         self.soft_cap = None if soft_cap is None else positive_number("soft_cap", soft_cap)
         self.sinks = nnx.Param(jnp.zeros(num_heads, jnp.float32)) if sinks else None
         self.alibi, self.joint_qk_norm = bool(alibi), bool(joint_qk_norm)
+        self.bidirectional = bool(bidirectional)
         self.query_growth = query_growth and (
             positive_number("query_growth's beta", query_growth[0]),
             whole_number("query_growth's span", query_growth[1]),
@@ -128,24 +131,32 @@ class Attention(TokenMixer):
         return k, (v if self.v_norm is None else self.v_norm(v)).astype(self.dtype)
 
     def attend_over(
-        self, kv: KeysAndValues, x: jax.Array, positions: ArrayLike | None = None
+        self,
+        kv: KeysAndValues,
+        x: jax.Array,
+        positions: ArrayLike | None = None,
+        *,
+        runs: ArrayLike | None = None,
     ) -> jax.Array:
         """`forward`, over the K and V that some layer's `project_kv` gave."""
         span = dataclasses.asdict(self.spec)  # Such as its window.
         del span["num_kv_heads"], span["head_dim"]
         q, (k, v) = self._project_q(x, self._locate_tokens(x, positions)), kv
-        y = causal_attention(q, k, v, **span, **self._options())
+        y = causal_attention(
+            q, k, v, **span, **self._options(), runs=runs if self.bidirectional else None
+        )
         return self._project_out(x, y).astype(x.dtype)
 
     def _mix_with_cache(
         self, cache: Cache, step: Step, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Cache, jax.Array]:
         q, k, v = self._heads(x, step.positions)
-        cache, y = attend(cache, step, layer, q, k, v, spec=self.spec, **self._options())
+        options: Any = self._options() | {"spec": self.spec, "bidirectional": self.bidirectional}
+        cache, y = attend(cache, step, layer, q, k, v, **options)
         return cache, self._project_out(x, y)
 
-    def _mix_without_cache(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        return self.attend_over(self.project_kv(x, positions), x, positions)
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array, **runs: Any) -> jax.Array:
+        return self.attend_over(self.project_kv(x, positions), x, positions, **runs)
 
     def _options(self) -> dict[str, Any]:
         """What both ways of attending are told."""

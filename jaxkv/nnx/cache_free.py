@@ -33,6 +33,7 @@ def causal_attention(
     sinks: ArrayLike | None = None,
     score_mod: ScoreMod | None = None,
     return_lse: bool = False,
+    runs: ArrayLike | None = None,
 ) -> Any:
     """What `jaxkv.attend` computes, over whole sequences and with no cache. Differentiable.
 
@@ -45,6 +46,8 @@ def causal_attention(
       scale: Multiplies the scores. The default is `head_dim ** -0.5`.
       soft_cap: Bounds the scaled scores to `soft_cap * tanh(scores / soft_cap)`.
       sinks, score_mod, return_lse: As for `jaxkv.attend`.
+      runs: `bool[..., T]`. Consecutive tokens for which it is true see each other, as bidirectional
+        `Embeddings` do.
 
     Returns:
       An array of `q`'s shape and dtype, but as wide as `v`. The softmax and the sums are in
@@ -87,9 +90,10 @@ def causal_attention(
     first = (
         query if is_diagonal else spec_of(kv_heads, head_dim, window, chunk).first_visible(query)
     )
+    last = query if runs is None else last_visible(runs, q.shape[:-2])[..., None, None, :, None]
     # A score_mod need not be defined on hidden keys, where its NaN would reach the gradients.
-    scores = options.to_scores(products, head, query, jnp.clip(key, first, query))
-    scores = jnp.where((first <= key) & (key <= query), scores, -jnp.inf)
+    scores = options.to_scores(products, head, query, jnp.clip(key, first, last))
+    scores = jnp.where((first <= key) & (key <= last), scores, -jnp.inf)
     weights, lse = _softmax(scores)
     hidden_or_finite = (scores == -jnp.inf) | jnp.moveaxis(finite_key, -3, -1)[..., None, :]
     is_defined = jnp.moveaxis(hidden_or_finite.all(-1), -1, -3).reshape(q.shape[:-1])
@@ -141,6 +145,16 @@ def spec_of(
     if window is None:
         return FullAttention(num_kv_heads, head_dim)
     return SlidingWindow(num_kv_heads, head_dim, window)
+
+
+def last_visible(runs: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    """For tokens of this shape `[..., T]`: the end of each one's run, or its own position."""
+    runs = jnp.asarray(runs)
+    if runs.dtype != bool or runs.shape != shape:
+        raise ValueError(f"runs must be bool{list(shape)}, got {runs.dtype}{list(runs.shape)}")
+    position, length = jnp.broadcast_to(iota(shape[-1]), shape), shape[-1]
+    goes_on = runs & jnp.roll(runs, -1, axis=-1) & (position < length - 1)
+    return jax.lax.cummin(jnp.where(goes_on, length, position), len(shape) - 1, reverse=True)
 
 
 def is_finite(x: jax.Array) -> jax.Array:

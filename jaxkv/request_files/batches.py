@@ -1,11 +1,10 @@
 """The lines of OpenAI's batch files: an envelope, and in its `body` a request to an API."""
 
-import dataclasses
 import reprlib
 
 from jaxkv.request_files import conversations
 from jaxkv.request_files.request import Fields
-from jaxkv.sampling.parameters import Sampling
+from jaxkv.sampling.parameters import NUMBERS
 
 # Each field that says how to sample, and the name that it has in `LLM`. Of two, the later wins.
 SETTINGS = {
@@ -13,8 +12,7 @@ SETTINGS = {
         ["max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens"],
         "max_new_tokens",
     ),
-    **{field.name: field.name for field in dataclasses.fields(Sampling)},
-    **{name: name for name in ["n", "seed", "stop"]},
+    **{name: name for name in [*NUMBERS, "n", "seed", "stop"]},
 }
 # These change neither the prompt nor the output. Logprobs are always given.
 BOOKKEEPING = {

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any
 
-from jaxkv.request_files import batches, conversations, prompts
+from jaxkv.request_files import batches, constraints, conversations, prompts
 from jaxkv.request_files.request import Fields, FinalTurn, RequestLine, has_system
 
 _SYSTEM_FIELDS = ("system", "system_prompt")
@@ -50,10 +50,9 @@ _NEUTRAL = {
 }
 # Outside a batch's body, a field that is not known here is a data set's own column.
 _UNSUPPORTED = {
-    *("response_format", "tool_choice", "parallel_tool_calls", "logit_bias", "best_of"),
+    *("parallel_tool_calls", "best_of", "guided_grammar"),
     *("stop_token_ids", "ignore_eos", "bad_words", "allowed_token_ids", "skip_special_tokens"),
     *("sampling_params", "use_beam_search", "typical_p", "no_repeat_ngram_size"),
-    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 }
 # transformers takes these for itself, or sets them. Tokens such as `bos_token` are among them too.
 _NO_VARIABLES = {
@@ -87,10 +86,10 @@ def from_object(line: Fields, where: str, is_trace: bool) -> RequestLine:
     if not isinstance(salt := fields.get("cache_salt"), str | None):
         raise ValueError(f'"cache_salt" must be a string, got {reprlib.repr(salt)}')
 
-    settings, unsupported = _settings(fields, line if is_batch else fields)
+    settings, shaping, unsupported = _settings(fields, line if is_batch else fields)
     final_turn = FinalTurn.HISTORY if is_batch else _final_turn(fields, source)
-    custom_id = line.get("custom_id")
-    return RequestLine(prompt, where, args, final_turn, salt, custom_id, settings, unsupported)
+    asked = line.get("custom_id"), settings, unsupported, shaping
+    return RequestLine(prompt, where, args, final_turn, salt, *asked)
 
 
 def _final_turn(fields: Fields, source: str) -> FinalTurn:
@@ -177,8 +176,8 @@ def _check_special_tokens(fields: Fields, prompt: Any) -> None:
         )
 
 
-def _settings(fields: Fields, outside: Fields) -> tuple[Fields, tuple[str, ...]]:
-    """The sampling settings, and the names of the fields that ask for more than those can say.
+def _settings(fields: Fields, outside: Fields) -> tuple[Fields, Fields, tuple[str, ...]]:
+    """The sampling settings, the fields that shape the reply, and the names of any others.
 
     Args:
       outside: The fields that are not in the body of a request to an API.
@@ -192,5 +191,14 @@ def _settings(fields: Fields, outside: Fields) -> tuple[Fields, tuple[str, ...]]
         for name, ours in batches.SETTINGS.items()
         if fields.get(name) not in (None, "", [])
     }
-    known = _USED | batches.SETTINGS.keys() | batches.BOOKKEEPING | columns
-    return settings, tuple(name for name in fields if name not in known and _is_set(fields, name))
+    # A data set's own "function_call" is an answer, and asks for nothing.
+    asked = (
+        n for n in constraints.FIELDS if n in fields and (n != "function_call" or n not in columns)
+    )
+    shaping = {name: fields[name] for name in asked if _is_set(fields, name)}
+    known = _USED | batches.SETTINGS.keys() | batches.BOOKKEEPING | columns | shaping.keys()
+    return (
+        settings,
+        shaping,
+        tuple(name for name in fields if name not in known and _is_set(fields, name)),
+    )

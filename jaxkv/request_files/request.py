@@ -55,6 +55,7 @@ class RequestLine:
       settings: How the line asks to be sampled, under the names of `LLM.generate`'s options
         and `Sampling`'s fields. The values are not checked.
       unsupported: Its other fields that would change the output. Only a replay can do without.
+      shaping: Its fields for `constraints.options_of`, unchecked too.
     """
 
     prompt: str | Messages | array.array | Hashes
@@ -65,6 +66,7 @@ class RequestLine:
     custom_id: Any = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     unsupported: tuple[str, ...] = ()
+    shaping: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def apply_defaults(self, defaults: Defaults, is_trace: bool = False) -> tuple[Any, Fields]:
         """Exactly the prompt and the template arguments to be tokenized.

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
+from jaxkv.cache.arguments import is_traced
+
 
 class Range(NamedTuple):
     """The values that an option of a request may take."""
@@ -46,7 +48,7 @@ def _parameter(default: float, range: Range, stage: str | None = None) -> Any:
 class Sampling:
     """How to pick each token. A pytree, so a change of value compiles nothing.
 
-    Each field is one number for all requests, or `[R]`, one for each. The last four apply first,
+    Each field is one number for all requests, or `[R]`, one for each. The last five apply first,
     to greedy requests too, and are compiled only if they are set. The first four then apply in
     their order, and tokens that tie at a cut are all kept.
 
@@ -61,6 +63,8 @@ class Sampling:
       frequency_penalty: Is subtracted once for each time that a token is in the output so far.
       min_tokens: No stop token is picked until the output has this many tokens, unless a
         processor allows no other.
+      logit_bias: A dict from token id to what is added to its logit, before the penalties. -inf
+        rules a token out. A list has a dict or None for each request.
     """
 
     temperature: Any = _parameter(1.0, _AT_LEAST_0)
@@ -71,6 +75,7 @@ class Sampling:
     presence_penalty: Any = _parameter(0.0, _FINITE, "penalties")
     frequency_penalty: Any = _parameter(0.0, _FINITE, "penalties")
     min_tokens: Any = _parameter(0, _COUNT, "min_tokens")
+    logit_bias: Any = None
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -86,7 +91,7 @@ class Sampling:
 
 def _set_fields(sampling: Sampling) -> dict[str, Any]:
     values = vars(sampling).items()
-    return {name: v for name, v in values if not isinstance(v, _UnsetFloat | _UnsetInt)}
+    return {name: v for name, v in values if not isinstance(v, _UnsetFloat | _UnsetInt | None)}
 
 
 serialization.register_serialization_state(
@@ -94,13 +99,13 @@ serialization.register_serialization_state(
 )
 
 GREEDY = Sampling(temperature=0.0)
-_FIELDS = {field.name: field for field in dataclasses.fields(Sampling)}
+NUMBERS = {field.name: field for field in dataclasses.fields(Sampling) if field.metadata}
 
 
 def per_request(sampling: Sampling, requests: int) -> Sampling:
-    """The same settings, with every field a checked `[R]` array: NumPy's, unless it is traced."""
+    """The same `NUMBERS`, each as a checked `[R]` array: NumPy's, unless it is traced."""
     _check_type(sampling)
-    ranges = ((name, field.metadata["range"]) for name, field in _FIELDS.items())
+    ranges = ((name, field.metadata["range"]) for name, field in NUMBERS.items())
     return Sampling(*(as_column(n, getattr(sampling, n), range, requests) for n, range in ranges))
 
 
@@ -110,15 +115,16 @@ def stages_of(sampling: Sampling, counts_neutral: bool = False) -> set[str]:
     return {
         stage
         for name, value in _set_fields(sampling).items()
-        if (stage := _FIELDS[name].metadata["stage"])
-        and (counts_neutral or may_differ(value, _FIELDS[name].default))
+        if name in NUMBERS
+        and (stage := NUMBERS[name].metadata["stage"])
+        and (counts_neutral or may_differ(value, NUMBERS[name].default))
     }
 
 
 def may_differ(values: Any, neutral: Any) -> bool:
     if isinstance(values, int | float):
         return values != neutral
-    return _is_traced(values) or bool((np.asarray(values) != neutral).any())
+    return is_traced(values) or bool((np.asarray(values) != neutral).any())
 
 
 def as_column(name: str, value: Any, range: Range, requests: int) -> Any:
@@ -127,8 +133,7 @@ def as_column(name: str, value: Any, range: Range, requests: int) -> Any:
     plain = (int, _UnsetInt) if dtype is np.int32 else (int, float, _UnsetFloat)
     if type(value) in plain and lowest <= value <= highest:  # It is ten times as quick.
         return np.full(requests, value, dtype)
-    is_traced = _is_traced(value)
-    xp: Any = jnp if is_traced else np
+    xp: Any = jnp if is_traced(value) else np
     array = xp.asarray(value)
     if array.shape not in ((), (requests,)):
         raise ValueError(f"{name} must have shape [] or [{requests}], got {list(array.shape)}")
@@ -136,7 +141,7 @@ def as_column(name: str, value: Any, range: Range, requests: int) -> Any:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in kinds):
         kind = "an integer" if dtype is np.int32 else "a number"
         raise TypeError(f"{name} must be {kind}, got {value!r}")
-    if not is_traced and not np.all((np.float64(array) >= lowest) & (np.float64(array) <= highest)):
+    if xp is np and not np.all((np.float64(array) >= lowest) & (np.float64(array) <= highest)):
         raise ValueError(f"{name} must be {expected}, got {value}")
     return xp.broadcast_to(array.astype(dtype), (requests,))
 
@@ -144,7 +149,3 @@ def as_column(name: str, value: Any, range: Range, requests: int) -> Any:
 def _check_type(sampling: Sampling) -> None:
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a jaxkv.Sampling, got {type(sampling).__name__}")
-
-
-def _is_traced(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))

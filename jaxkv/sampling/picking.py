@@ -1,4 +1,4 @@
-"""The sampler's stages in their order: bans, processor, penalties, `min_tokens`, and the draw."""
+"""The sampler's stages in order: bans, processor, biases, penalties, `min_tokens`, draw."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv._xla.masked import NONE
+from jaxkv.sampling.biases import add_biases
 from jaxkv.sampling.draws import below_highest, draw, temper
 from jaxkv.sampling.history import History
 from jaxkv.sampling.penalties import Bans, ban, penalize
@@ -55,6 +56,7 @@ def pick(
         processed = rules.logits(ban(logits, settings.bans, history.generated), processing, history)
     # A processor may have undone the bans.
     shaped = ban(logits if processed is None else processed, settings.bans, history.generated)
+    shaped = add_biases(shaped, settings.biases)
     if "penalties" in stages.names:
         shaped = penalize(shaped, sampling, history, mask, platform)
     if "min_tokens" in stages.names:

@@ -11,8 +11,9 @@ import numpy as np
 from flax import struct
 
 from jaxkv._xla.masked import NONE
-from jaxkv.cache.arguments import checked_key, int_array, is_key
+from jaxkv.cache.arguments import array_module, checked_key, int_array, is_key, on_host
 from jaxkv.checks import whole_number
+from jaxkv.sampling.biases import Biases, checked_biases
 from jaxkv.sampling.draws import Keys
 from jaxkv.sampling.parameters import GREEDY, Sampling, may_differ, per_request, stages_of
 from jaxkv.sampling.penalties import Bans
@@ -32,15 +33,17 @@ class Stages:
     stop_tokens: int = 1
     bans: int = 0
     top_logprobs: int = 0
+    biases: int = 0
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  # It is a small value.
     def __or__(self, other: "Stages") -> "Stages":
-        """Those that serve both. Stop tokens are rounded up, so that few widths are compiled."""
+        """Those that serve both. Some widths are rounded up, so that few are compiled."""
         return Stages(
             self.names | other.names,
-            1 << (max(self.stop_tokens, other.stop_tokens) - 1).bit_length(),
+            _power_of_two(max(self.stop_tokens, other.stop_tokens)),
             max(self.bans, other.bans),
             max(self.top_logprobs, other.top_logprobs),
+            _power_of_two(max(self.biases, other.biases)),
         )
 
 
@@ -55,6 +58,7 @@ class Settings(struct.PyTreeNode):
     keys: Keys
     stop_tokens: Any  # int32[B, stages.stop_tokens]
     bans: Bans
+    biases: Biases
     logprobs: Any  # int32[B] An index into `LOGPROBS`.
     stages: Stages = struct.field(pytree_node=False)
     processing: Processing | None = None  # Only where a processor is compiled into the sampler.
@@ -68,6 +72,7 @@ class Settings(struct.PyTreeNode):
         return self.replace(
             stop_tokens=pad_columns(self.stop_tokens, stages.stop_tokens),
             bans=Bans(*(pad_columns(column, stages.bans) for column in self.bans)),
+            biases=Biases(*(pad_columns(column, stages.biases) for column in self.biases)),
             stages=stages,
         )
 
@@ -104,26 +109,23 @@ def checked_settings(
     elif may_differ(sampling.temperature, 0):
         names.add("draws")
     stops = _checked_stop_tokens(stop_tokens, count)
+    biases = checked_biases(sampling.logit_bias, count)
     top_logprobs = whole_number("top_logprobs", top_logprobs, least=0)
     return Settings(
         sampling=columns,
         keys=key if isinstance(key, Keys) else _checked_keys(key, count),
         stop_tokens=stops,
         bans=Bans(*np.array([[list(bans)], [list(bans.values())]], np.int32).repeat(count, 1)),
+        biases=biases,
         logprobs=np.full(count, LOGPROBS.index(logprobs), np.int32),
-        stages=Stages(frozenset(names), stops.shape[1], len(bans), top_logprobs),
+        stages=Stages(
+            frozenset(names), stops.shape[1], len(bans), top_logprobs, biases.tokens.shape[1]
+        ),
     )
 
 
-def on_host(array: Any) -> Any:
-    """`array` as NumPy's if it can be, as each new shape of an eager operation would compile."""
-    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", False):
-        return array
-    return np.array(array)
-
-
-def array_module(array: Any) -> Any:
-    return np if isinstance(array, np.ndarray) else jnp
+def _power_of_two(width: int) -> int:
+    return width and 1 << (width - 1).bit_length()
 
 
 def _checked_keys(key: Any, count: int) -> Keys:

@@ -155,6 +155,8 @@ def _load_blocks(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
     pool.clock[()] = saved.clock[0]
     state.model.identity[:], state.model.adopter[:] = saved.model, saved.adopter
     state.model.awaits_adoption[()] = saved.awaits_adoption[0]
+    state.model.of_inputs[:] = saved.model_of_inputs
+    state.model.of_vectors[:] = saved.model_of_vectors
     return state.replace(pool=pool), blocks
 
 

@@ -43,6 +43,8 @@ def contents_layout(
         model=("uint32", 4),
         adopter=("uint32", 4),
         awaits_adoption=("uint8", 1),
+        model_of_inputs=("uint32", 4),
+        model_of_vectors=("uint32", 4),
         clock=("uint32", 1),
         totals=("uint64", len(TOTALS)),
         block_state=("uint8", blocks),
@@ -115,7 +117,7 @@ def saved_contents(reader: Reader, config: CacheConfig) -> SimpleNamespace:
     rows = {name: tensor.shape[0] for name, tensor in reader.tensors.items()}
     blocks, seqs, entries, checkpoints = (rows.get(name, 0) for name in COUNTED)
     layout = contents_layout(config, blocks, seqs, entries, checkpoints)
-    lacking = {} if int(reader.metadata["version"]) >= 3 else _before_version_3(layout)
+    lacking = _stand_ins(reader, layout)
     stored = {name: tensor for name, tensor in layout.items() if name not in lacking}
     reader.expect(stored)
     saved = SimpleNamespace(**{name: reader.whole(name) for name in stored}, **lacking)
@@ -153,9 +155,11 @@ def table_mask(config: CacheConfig, first: np.ndarray, length: np.ndarray) -> np
     return (logical_block >= first[..., None]) & is_reached
 
 
-def _before_version_3(layout: dict[str, Tensor]) -> dict[str, np.ndarray]:
-    """What stands in for the tensors that such a file lacks. It names no model and no gaps."""
-    fills = {"model": 0, "adopter": 0, "awaits_adoption": 1, "block_gaps": 0}
+def _stand_ins(reader: Reader, layout: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    """What stands in for the tensors that a file may lack."""
+    fills = {n: 0 for n in ("model_of_inputs", "model_of_vectors") if n not in reader.tensors}
+    if int(reader.metadata["version"]) < 3:  # It names no model and no gaps.
+        fills |= {"model": 0, "adopter": 0, "awaits_adoption": 1, "block_gaps": 0}
     return {name: np.full(layout[name].shape, n, layout[name].dtype) for name, n in fills.items()}
 
 

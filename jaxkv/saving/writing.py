@@ -171,6 +171,8 @@ def _tabulate_blocks(state: Any, slots: np.ndarray) -> Tables:
         "model": state.model.identity,
         "adopter": state.model.adopter,
         "awaits_adoption": np.reshape(state.model.awaits_adoption, 1),
+        "model_of_inputs": state.model.of_inputs,
+        "model_of_vectors": state.model.of_vectors,
         "clock": np.reshape(pool.clock, 1),
         "totals": np.array([exact_total(state.totals, name) for name in schema.TOTALS], "u8"),
         "block_state": block_state,

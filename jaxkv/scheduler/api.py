@@ -7,8 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv._xla.loops import when
 from jaxkv.cache.arguments import int_array
+from jaxkv.cache.attachments import (
+    Embeddings,
+    Form,
+    checked_embeddings,
+    checked_inputs,
+    is_list_of_numbers,
+)
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number
 from jaxkv.config import CacheConfig
@@ -16,18 +22,24 @@ from jaxkv.drafting.drafter import Drafter, checked_drafter
 from jaxkv.identity.flat import Model
 from jaxkv.identity.hashing import bind
 from jaxkv.placement import Placement
+from jaxkv.sampling.biases import checked_biases
 from jaxkv.sampling.parameters import GREEDY, Sampling, stages_of
 from jaxkv.sampling.processors import Rules, checked_processor
 from jaxkv.sampling.settings import USUAL_STAGES, Settings, Stages
-from jaxkv.scheduler import arrivals, handover, loop
+from jaxkv.scheduler import handover, loop
+from jaxkv.scheduler.extras import with_room_for
 from jaxkv.scheduler.queue import Queue, Sizes, usual_token_budget, usual_token_capacity
 from jaxkv.scheduler.reading import read_entries
-from jaxkv.scheduler.requests import Requests, checked_prompts, checked_requests, one_for_each
+from jaxkv.scheduler.requests import checked_prompts, checked_requests, one_for_each
 from jaxkv.scheduler.results import Samples
-from jaxkv.scheduler.table import FREE, NEVER, RUNNING, Table
+from jaxkv.scheduler.submitting import add_requests
+from jaxkv.scheduler.table import NEVER
+from jaxkv.scheduler.vectors import vectors_of
 from jaxkv.slips import explains_slips
 
-_OPTIONS_WITH_COLUMNS = {"sampling", "stop_tokens", "logprobs", "top_logprobs", "processor"}
+_OPTIONS_WITH_COLUMNS = {
+    *("sampling", "stop_tokens", "logprobs", "top_logprobs", "processor", "inputs", "embeddings")
+}
 
 
 def init(
@@ -38,6 +50,7 @@ def init(
     token_capacity: int | None = None,
     token_budget: int | None = None,
     speculate: Drafter | None = None,
+    extras: Any = None,
     **options: Any,
 ) -> Queue:
     """An empty queue, for caches with this config.
@@ -51,9 +64,12 @@ def init(
       token_budget: The most tokens in one step. By default 128 on a CPU and 1,024 elsewhere, or
         twice the rows if that is more.
       speculate: A drafter, as for `generate`. It lives on in the queue, as `queue.drafter`.
-      **options: `sampling`, `stop_tokens`, `logprobs`, `top_logprobs` or `processor`, as later
-        given to `submit`. They set no defaults. The first `submit` that uses a penalty or such an
-        option changes the queue's structure, which the carry of a loop must have from the start.
+      extras: The model's extras for one token, or their shapes. Without them, the first `advance`
+        makes room for those of `token_capacity` tokens, which changes the queue's structure.
+      **options: `sampling`, `stop_tokens`, `logprobs`, `top_logprobs`, `processor`, `inputs` or
+        `embeddings`, as later given to `submit`. They set no defaults. The first `submit` that uses
+        a penalty or such an option changes the queue's structure, which the carry of a loop must
+        have from the start. Each sample gets room for the S vectors of these `embeddings`.
     """
     if not isinstance(config, CacheConfig):
         raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
@@ -66,8 +82,9 @@ def init(
     rows = min(config.max_seqs, capacity)
     if max_seqs is not None:
         rows = min(rows, whole_number("max_seqs", max_seqs))
+    form, vectors = _form_of(options.pop("inputs", None), options.pop("embeddings", None))
     if token_budget is None:
-        token_budget = usual_token_budget(Placement.of().platform, rows)
+        token_budget = usual_token_budget(Placement.of().platform, rows, form.run)
     token_budget = whole_number("token_budget", token_budget)
     drafter, rows = checked_drafter(speculate), min(rows, token_budget)
     guesses = 0 if drafter is None else drafter.max_tokens
@@ -75,11 +92,15 @@ def init(
 
     # A made-up request with these options shows what the queue needs. A field of `sampling` that
     # is set counts even if it is neutral, as it may be traced later.
-    asked = Stages(frozenset(stages_of(options.pop("sampling", GREEDY), counts_neutral=True)))
+    sampling = options.pop("sampling", GREEDY)
+    names, biases = stages_of(sampling, counts_neutral=True), sampling.logit_bias
+    biases = checked_biases(biases, len(biases) if isinstance(biases, list | tuple) else 1)
+    asked = Stages(frozenset(names), biases=biases.tokens.shape[1])
     processor = checked_processor(options.pop("processor", None))
     ones = np.ones(np.shape(options.get("stop_tokens", ()))[:-1] or 1, np.int32)
     like = checked_requests(ones, ones, **options).to_samples(1, 1, processor).settings
-    queue = _empty(sizes, USUAL_STAGES | asked, like)
+    queue = _empty(sizes, USUAL_STAGES | asked, form, min(capacity * vectors, token_capacity), like)
+    queue = with_room_for(queue, jax.eval_shape(lambda tree: tree, extras))
     # They are copied, so that the queue can be donated.
     rules, drafter = jax.tree.map(jnp.array, (processor and Rules.of(processor), drafter))
     return queue.replace(rules=rules, drafter=drafter)
@@ -101,6 +122,8 @@ def submit(
     top_logprobs: int = 0,
     processor: Any = None,
     priority: Any = 0,
+    inputs: Any = None,
+    embeddings: Embeddings | None = None,
 ) -> tuple[Queue, jax.Array]:
     """Adds requests, which start in a later `advance` and give what `generate` would give.
 
@@ -115,6 +138,9 @@ def submit(
       n: If given, each request gets so many samples, which share one prefill. Static.
       processor: A queue has one, which requests may use or not. While any that use it are
         unfinished, there is no room for requests that bring it other arrays.
+      inputs: All requests of a queue have inputs of one structure, or none have any.
+      embeddings: The room for vectors doubles as needed. Under `jit` it cannot: there the first
+        call makes room for S vectors a sample, unless `init` has.
 
     Returns:
       The queue, and the samples' ids: `int32[R]`, or `int32[R, n]`. They are -1 for padding, and
@@ -136,18 +162,17 @@ def submit(
         stop_tokens=stop_tokens,
         salt=salt,
         priority=priority,
+        inputs=inputs,
         logprobs=logprobs,
         top_logprobs=top_logprobs,
     )
+    embeddings = checked_embeddings(embeddings, len(prompts))
+    requests, vectors = vectors_of(requests, embeddings, prompts.shape[1], queue.sizes.token_budget)
     processor = checked_processor(processor)
     samples = requests.to_samples(count, prompts.shape[1], processor)
     rules = None if processor is None else Rules.of(processor)
-    _check_same_processor(queue, rules, samples)
-    # Requests that the queue already serves then share one program.
-    assert samples.settings is not None
-    settings = samples.settings.extend(queue.settings.stages | samples.settings.stages)
     shape = (len(prompts),) if n is None else (len(prompts), count)
-    return _submit(queue, prompts, samples.replace(settings=settings), rules, shape)
+    return add_requests(queue, prompts, samples, vectors, rules, shape)
 
 
 @explains_slips
@@ -168,7 +193,7 @@ def advance(
     """
     _check_pair(cache, queue)
     steps = int_array("steps", NEVER if steps is None else steps, ())
-    return _advance(*bind(model, cache, same_weights), queue, steps)
+    return _advance(*bind(model, cache, same_weights, queue.form), queue, steps)
 
 
 def read(queue: Queue, ids: Any, *, width: int | None = None) -> Samples:
@@ -199,41 +224,9 @@ def remove(cache: Cache, queue: Queue, ids: Any) -> tuple[Cache, Queue]:
     return cache.replace(block_state=bookkeeping.block_state), bare.join(sampler)
 
 
-@functools.partial(jax.jit, static_argnames=("sizes", "stages"))
-def _empty(sizes: Sizes, stages: Stages, like: Settings) -> Queue:
-    return Queue.empty(sizes, stages).extend(like.stages, like.processing)
-
-
-@functools.partial(jax.jit, static_argnames="shape")
-def _submit(
-    queue: Queue, prompts: jax.Array, samples: Requests, rules: Rules | None, shape: tuple[int, ...]
-) -> tuple[Queue, jax.Array]:
-    assert samples.settings is not None
-    queue = queue.extend(samples.settings.stages, samples.settings.processing)
-    settings = samples.settings.extend(queue.settings.stages, queue.settings.processing)
-    n = len(samples) // len(prompts)
-    new = Table.of(queue.sizes.config, samples.replace(settings=settings), len(queue.outputs) // n)
-    lacks_room = (arrivals.accept(queue, new, n) != (new.status != FREE)).any()
-    queue = when(lacks_room, arrivals.compact, queue)
-    mask = arrivals.accept(queue, new, n)
-    if rules is not None:
-        queue, may_join = _with_rules(queue, rules)
-        mask &= may_join
-    queue, ids = arrivals.append(queue, new, prompts.ravel(), mask)
-    return when(arrivals.is_unsorted(queue), arrivals.sort_entries, queue), ids.reshape(shape)
-
-
-def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
-    """The queue with this processor's arrays, unless unfinished samples use others.
-
-    Also returns whether the queue then has those arrays, so that the new requests may join.
-    """
-    assert queue.settings.processing is not None
-    status = queue.table.status
-    is_unused = ~(queue.settings.processing.is_on & (status != FREE) & (status <= RUNNING)).any()
-    kept = jax.tree.map(functools.partial(jnp.where, is_unused), rules, queue.rules or rules)
-    equal = jax.tree.map(lambda a, b: ((a == b) | ((a != a) & (b != b))).all(), rules, kept)
-    return queue.replace(rules=kept), jnp.array(jax.tree.leaves(equal), bool).all()
+@functools.partial(jax.jit, static_argnames=("sizes", "stages", "form", "vectors"))
+def _empty(sizes: Sizes, stages: Stages, form: Form, vectors: int, like: Settings) -> Queue:
+    return Queue.empty(sizes, stages, form, vectors).extend(like.stages, like.processing)
 
 
 @jax.jit
@@ -257,6 +250,21 @@ def _remove(cache: Cache, queue: Queue, ids: jax.Array) -> tuple[Cache, Queue]:
     return handover.vacate(cache, handover.free_entries(handover.take_back(cache, queue), ids))
 
 
+def _form_of(inputs: Any, embeddings: Any) -> tuple[Form, int]:
+    """That of these options of `submit`, and the vectors that one of its requests may have."""
+
+    def count_rows(tree: Any) -> int:
+        leaves = jax.tree.leaves(tree, is_leaf=is_list_of_numbers)
+        return next((len(leaf) for leaf in leaves if np.ndim(leaf)), 1)
+
+    form = Form.of(checked_inputs(inputs, count_rows(inputs)), None)
+    if (embeddings := checked_embeddings(embeddings, count_rows(embeddings))) is None:
+        return form, 0
+    _, count, features = embeddings.vectors.shape
+    vector = jax.ShapeDtypeStruct((features,), embeddings.vectors.dtype)
+    return form._replace(vector=vector, run=count * embeddings.bidirectional), count
+
+
 def _checked_queue(queue: Queue) -> Queue:
     if not isinstance(queue, Queue):
         raise TypeError(f"queue must be a Queue from scheduler.init, got {type(queue).__name__}")
@@ -272,20 +280,3 @@ def _checked_ids(ids: Any) -> Any:
     if (isinstance(ids, list | tuple) and not ids) or getattr(ids, "size", None) == 0:
         return np.zeros(np.shape(ids), np.int32)
     return int_array("ids", ids, (), ("R",), ("R", "n"), ("calls", "R", "n"))
-
-
-def _check_same_processor(queue: Queue, rules: Rules | None, samples: Requests) -> None:
-    if rules is None or queue.rules is None:
-        return
-
-    def form(rules: Rules, settings: Any) -> Any:
-        arrays = jax.tree.map(lambda x: (jnp.shape(x), jnp.result_type(x)), rules)
-        states = jax.tree.map(lambda x: (x.shape[1:], x.dtype), settings.processing.state)
-        return jax.tree.flatten((arrays, states))
-
-    if form(rules, samples.settings) != form(queue.rules, queue.settings):
-        raise ValueError(
-            "a queue has one processor, and this one has other functions or shapes than the first. "
-            "Define the functions once, and pass their arrays through jax.tree_util.Partial or "
-            "keep them in the state"
-        )

@@ -9,15 +9,16 @@ from jaxkv._xla.loops import fori_loop, iota, running_total, sum_i32
 from jaxkv._xla.masked import NONE, gather_clipped, put_rows, take_rows
 from jaxkv.scheduler.queue import Action, Queue
 from jaxkv.scheduler.table import FREE, NEVER, Table
+from jaxkv.scheduler.vectors import follow_prompts, index_by_place
 
 _TOKENS_PER_PASS = 1024
 
 
-def accept(queue: Queue, new: Table, n: int) -> jax.Array:
+def accept(queue: Queue, new: Table, n: int, vectors: jax.Array | None) -> jax.Array:
     """Which new entries there is room for. Padding needs none, and is never accepted.
 
     Each `n` in a row are one request, and are taken or refused together. After the first request
-    that is refused, all others are too.
+    that is refused, all others are too. `vectors[R]` is the running total of the requests' own.
     """
     is_real = new.status != FREE
     count = running_total(is_real)
@@ -25,6 +26,8 @@ def accept(queue: Queue, new: Table, n: int) -> jax.Array:
     too_long = running_total(_own_prompts(new)) > len(queue.prompts) - queue.prompts_end
     too_long |= running_total(new.request.limit) > len(queue.outputs) - queue.outputs_end
     refused = (too_many | too_long).reshape(-1, n).any(axis=1)
+    if vectors is not None and queue.vectors is not None:
+        refused |= vectors > len(queue.vectors) - queue.vectors.count
     return is_real & jnp.repeat(running_total(refused) == 0, n)
 
 
@@ -83,14 +86,19 @@ def compact(queue: Queue) -> Queue:
         return _copy(jax.tree.map(jnp.zeros_like, source), to, source, start, sizes)
 
     generated = jnp.where(old.status == FREE, 0, old.generated)
-    outputs, logprobs = move(
-        (queue.outputs, queue.logprobs), old.output_start, new.output_start, generated
+    outputs, logprobs, extras = move(
+        (queue.outputs, queue.logprobs, queue.extras), old.output_start, new.output_start, generated
+    )
+    prompts, index = move(
+        (queue.prompts, index_by_place(queue)), old.request.start, new.request.start, sizes
     )
     return queue.replace(
         table=new,
-        prompts=move(queue.prompts, old.request.start, new.request.start, sizes),
+        prompts=prompts,
+        vectors=follow_prompts(queue.vectors, index),
         outputs=outputs,
         logprobs=logprobs,
+        extras=extras,
         prompts_end=sum_i32(sizes),
         outputs_end=sum_i32(old.request.limit),
     )

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxkv._xla.masked import NONE, gather_clipped
+from jaxkv._xla.masked import NONE, gather_clipped, take_rows
 from jaxkv.cache.capacity import fingerprints, is_stale
 from jaxkv.cache.lifecycle import release
 from jaxkv.cache.state import Cache
@@ -40,8 +40,8 @@ def take_back(cache: Cache, queue: Queue) -> Queue:
 def restart_stale(cache: Cache, queue: Queue) -> Queue:
     """Makes an entry wait again if another model began its sequence, or `invalidate` came since."""
     rows = queue.rows
-    salts = gather_clipped(queue.table.request.salt, rows.entry)
-    return _restart(queue, is_stale(cache, rows.slot, salts))
+    request = take_rows(queue.table.request, rows.entry)
+    return _restart(queue, is_stale(cache, rows.slot, request.salt, request.inputs))
 
 
 def _restart(queue: Queue, mask: jax.Array) -> Queue:

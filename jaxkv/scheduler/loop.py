@@ -1,6 +1,7 @@
 """Decisions, starts and steps, joined in one compiled loop."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jaxkv._xla.loops import one_of, sum_i32, while_loop
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
 from jaxkv.identity.flat import Model
+from jaxkv.scheduler.extras import of_one_token, with_room_for
 from jaxkv.scheduler.planning import fits_room, keep_guesses, shorten
 from jaxkv.scheduler.queue import Action, Queue
 from jaxkv.scheduler.shapes import StepKind, StepShapes, count_weights
@@ -36,6 +38,7 @@ def run(
     forks: bool = True,
     rows: int | None = None,
     may_split: jax.Array | bool = True,
+    keeps_extras: bool = True,
 ) -> State:
     """Runs until no entry is left, or until the next thing to do is a step too many.
 
@@ -45,9 +48,14 @@ def run(
       forks: Whether a request may have two samples.
       rows: The most entries that can run at once, if that is less than the queue's rows.
       may_split: Whether a step may leave some of its planned tokens to the next, to save padding.
+      keeps_extras: Whether the queue gets room for any that the model gives.
     """
     platform = cache.placement.platform
     shapes = StepShapes.of(queue.sizes, rows or len(queue.rows), count_weights(model), platform)
+    cache, may_split = cache.replace(tapes=()), False if queue.has_runs else may_split
+    if keeps_extras:
+        shape = shapes.scoring[0] if queue.sizes.scores else shapes.generating[0]
+        queue = with_room_for(queue, describe_step(model, cache, queue, shape)[1])
 
     def goes_on(state: State) -> jax.Array:
         return state[1].action == int(Action.DECIDE)
@@ -60,7 +68,19 @@ def run(
     # Each iteration but the last runs a step, which feeds the first-ranked entry a token or more.
     most = len(queue.table) * cache.config.max_seq_len + 1
     queue = queue.then(Action.DECIDE).replace(steps=jnp.int32(0))
-    return while_loop(goes_on, iteration, (cache.replace(tapes=()), queue), max_steps=most)
+    return while_loop(goes_on, iteration, (cache, queue), max_steps=most)
+
+
+def describe_step(model: Model, cache: Cache, queue: Queue, shape: Shape) -> tuple[int, Any]:
+    """The model's vocabulary, and the shapes of its extras for one token. It is only traced."""
+    output = _open_and_run.eval_shape(model, cache, queue.split()[0], shape)
+    return output.logits.shape[1], output.extras and of_one_token(output.extras.values)
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _open_and_run(model: Model, cache: Cache, queue: Queue, shape: Shape) -> Any:
+    cache, step = open_step(cache, queue)
+    return forward(model, cache, queue, step, shape, queue.sizes.scores)[1]
 
 
 def run_steps(
@@ -97,7 +117,7 @@ def run_steps(
             # XLA would give each shape's logits a layout of their own, unless they are flat.
             output = jax.tree.map(jnp.ravel, output)
             if not shape.is_tentative:
-                output = carry[1]._replace(logits=output.logits, scores=output.scores)
+                output = output._replace(guess_logits=carry[1].guess_logits, tapes=carry[1].tapes)
             return cache, output
 
         runs = [functools.partial(in_shape, shape) for shape in every_shape]

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxkv._xla.loops import fori_loop, iota
+from jaxkv.blocks.attachments import Vectors
 from jaxkv.blocks.digest import scramble
 from jaxkv.checks import whole_number
 
@@ -69,6 +70,15 @@ def prefix_order(
     salts = scramble(salt, iota(salt.shape[1])[None]).sum(axis=1, dtype=jnp.uint32)
     prefix = fori_loop(depths, lambda depth, sums: sums + hashed(depth), salts, max_steps=most)
     return fori_loop(depths, sort_by_block, (prefix, iota(count)), max_steps=most)[1]
+
+
+def likeness(prompt: np.ndarray, vectors: Vectors | None) -> np.ndarray:
+    """One prompt's tokens with the hints of its vectors added, so that two images tell apart."""
+    if vectors is None or not len(prompt):
+        return prompt
+    hinted = prompt.copy()
+    hinted[vectors.place] += vectors.hint
+    return hinted
 
 
 def ragged_order(

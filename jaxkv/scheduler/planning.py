@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv._xla.loops import sum_i32
+from jaxkv._xla.loops import iota, sum_i32
 from jaxkv._xla.masked import gather_clipped
 from jaxkv.cache.capacity import can_take, grant, next_checkpoint, serve_in_turn
 from jaxkv.cache.state import Cache
@@ -19,13 +19,14 @@ def plan(cache: Cache, queue: Queue) -> tuple[Queue, jax.Array]:
 
     The pool serves rows by rank, so the first always advances.
     """
-    rows, budget = queue.rows, queue.sizes.token_budget
+    rows = queue.rows
     is_scored = rows.running & queue.is_scored(rows.entry)
     if queue.sizes.scores:
         wanted, goes_alone = _wanted_with_scores(cache, queue, is_scored)
     else:
-        wanted = _within_budget(_wanted(cache, queue, 1), rows, budget)
+        wanted = _share_budget(queue, _wanted(cache, queue, 1))
     counts = grant(cache, rows.slot, wanted, rows.entry[None] < rows.entry[:, None])
+    counts = _whole_runs(queue, counts)
     kind = jnp.where(counts.max() > 1, int(StepKind.PREFILL), int(StepKind.DECODE))
     if queue.sizes.scores:
         # Logits take a third of a step's time, and a context or a one-letter answer needs few.
@@ -84,14 +85,21 @@ def _wanted_with_scores(
     """The tokens that each row is to be fed, and whether they are all the first row's.
 
     Among many rows, each has only a few logits. One or two long texts go faster alone, but no row
-    that generates is made to wait for that.
+    that generates is made to wait for that. Only a bidirectional run that needs more logits goes
+    alone in any case.
     """
     rows, budget = queue.rows, queue.sizes.token_budget
     num_logits = jnp.where(is_scored, jnp.int32(budget // len(rows)), 1)
-    together = _within_budget(_wanted(cache, queue, num_logits), rows, budget)
-    is_first = rows.entry == jnp.where(rows.running, rows.entry, NEVER).min()
+    wanted = _wanted(cache, queue, num_logits)
+    together, is_stuck = _share_budget(queue, wanted), is_scored & (wanted == 0)
+    must = is_stuck.any() if queue.has_runs else None
+    is_first = _is_first(
+        rows, rows.running if must is None else jnp.where(must, is_stuck, rows.running)
+    )
     alone = jnp.where(is_first, jnp.minimum(_wanted(cache, queue, budget), budget), 0)
+    alone = _whole_runs(queue, alone)
     goes_alone = (sum_i32(alone) > sum_i32(together)) & (is_scored == rows.running).all()
+    goes_alone = goes_alone if must is None else goes_alone | must
     return jnp.where(goes_alone, alone, together), goes_alone
 
 
@@ -103,21 +111,48 @@ def _wanted(cache: Cache, queue: Queue, num_logits: jax.Array | int) -> jax.Arra
     # A prefill pauses where waiting siblings will fork from it, and where a checkpoint is wanted.
     fork_point, following = queue.context_length(rows.entry) - 1, rows.entry + 1
     has_sibling = queue.is_new(following) & (queue.request_of(following) == rows.request)
+    has_sibling &= queue.can_fork(rows.entry)
     goal = jnp.where(has_sibling & (rows.computed < fork_point), fork_point, goal)
-    goal = jnp.minimum(goal, next_checkpoint(cache, rows.slot))
-    return jnp.where(rows.running, goal - rows.computed, 0)
+    pause = queue.attachments(rows.entry).run_end(
+        iota(len(rows)), next_checkpoint(cache, rows.slot)
+    )
+    return _whole_runs(queue, jnp.where(rows.running, jnp.minimum(goal, pause) - rows.computed, 0))
 
 
-def _within_budget(wanted: jax.Array, rows: Rows, budget: jax.Array | int) -> jax.Array:
+def _whole_runs(queue: Queue, counts: jax.Array) -> jax.Array:
+    """The rows' counts, less any bidirectional run that they would end in."""
+    if not queue.has_runs:
+        return counts
+    rows = queue.rows
+    ends = queue.attachments(rows.entry).run_start(iota(len(rows)), rows.computed + counts)
+    return jnp.maximum(ends - rows.computed, 0)
+
+
+def _share_budget(queue: Queue, wanted: jax.Array) -> jax.Array:
+    """`_within_budget`, in which the first prefill gets all of a run that it stands at."""
+    rows, least = queue.rows, None
+    if queue.has_runs:
+        ends = queue.attachments(rows.entry).run_end(iota(len(rows)), rows.computed + 1)
+        least = ends - rows.computed
+    return _whole_runs(queue, _within_budget(wanted, rows, queue.sizes.token_budget, least))
+
+
+def _is_first(rows: Rows, mask: jax.Array) -> jax.Array:
+    return rows.entry == jnp.where(mask, rows.entry, NEVER).min()
+
+
+def _within_budget(
+    wanted: jax.Array, rows: Rows, budget: jax.Array | int, least: jax.Array | None = None
+) -> jax.Array:
     """Each decoding row gets its token, and the first prefill half of what is left.
 
     The rest goes to the shortest prefills first. So a long prompt neither starves nor keeps a
     short one waiting.
     """
     entry, wanted = rows.entry, jnp.minimum(wanted, budget + 1)
-    is_first = entry == jnp.where(wanted > 1, entry, NEVER).min()
     half = (budget - sum_i32(wanted == 1) + 1) // 2
-    head_start = jnp.where(is_first, jnp.minimum(wanted, half), 0)
+    half = half if least is None else jnp.maximum(half, least)
+    head_start = jnp.where(_is_first(rows, wanted > 1), jnp.minimum(wanted, half), 0)
     theirs, own = wanted[None], wanted[:, None]
     is_ahead = (theirs < own) | ((theirs == own) & (entry[None] < entry[:, None]))
     return head_start + serve_in_turn(wanted - head_start, budget - sum_i32(head_start), is_ahead)

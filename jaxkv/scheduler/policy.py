@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, sum_i32, while_loop
-from jaxkv._xla.masked import NONE, gather_clipped
+from jaxkv._xla.masked import NONE, gather_clipped, take_rows
 from jaxkv.cache import capacity
 from jaxkv.cache.lifecycle import release
 from jaxkv.cache.state import Cache
@@ -126,7 +126,7 @@ def _siblings(queue: Queue) -> jax.Array:
     """`bool[B]`: the rows of the same request as the candidate, if that may fork."""
     entry = queue.cursor
     has_failed = gather_clipped(queue.table.id, entry) == queue.unforkable
-    may_fork = queue.is_new(entry) & ~queue.has_preempted & ~has_failed
+    may_fork = queue.is_new(entry) & ~queue.has_preempted & ~has_failed & queue.can_fork(entry)
     request = queue.rows.request
     return may_fork & (request != NONE) & (request == queue.request_of(entry))
 
@@ -162,17 +162,18 @@ def _common_prefixes(queue: Queue, mask: jax.Array) -> jax.Array:
     It compares only as far as some row agrees.
     """
     asked, own, theirs = queue.table.request, queue.cursor, queue.rows.entry
-    same_salt = (gather_clipped(asked.salt, theirs) == gather_clipped(asked.salt, own)[None]).all(1)
+    is_kin = (take_rows(asked, theirs).kin == take_rows(asked, own[None]).kin).all(axis=1)
     most = jnp.minimum(gather_clipped(asked.length, theirs), fork_point(queue))
 
     def compare(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start, common = state
         positions = start + iota(_CHUNK)[None]
-        ours = gather_clipped(queue.prompts, gather_clipped(asked.start, own) + positions)
+        ours = queue.likeness_at(gather_clipped(asked.start, own) + positions)
         starts = gather_clipped(asked.start, theirs)[:, None]
-        differs = gather_clipped(queue.prompts, starts + positions) != ours
+        differs = queue.likeness_at(starts + positions) != ours
         return start + _CHUNK, jnp.minimum(common, jnp.where(differs, positions, NEVER).min(axis=1))
 
-    state = jnp.int32(0), jnp.where(mask & same_salt, most, 0)
+    state = jnp.int32(0), jnp.where(mask & is_kin, most, 0)
     passes = queue.sizes.config.max_seq_len // _CHUNK + 1
-    return while_loop(lambda s: s[0] < s[1].max(), compare, state, max_steps=passes)[1]
+    common = while_loop(lambda s: s[0] < s[1].max(), compare, state, max_steps=passes)[1]
+    return queue.attachments(own[None]).run_start(jnp.int32(0), common)

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxkv._xla.loops import iota
-from jaxkv._xla.masked import NONE, gather_clipped
+from jaxkv._xla.masked import NONE, gather_clipped, take_rows
 from jaxkv._xla.tuning import tuning_for
+from jaxkv.blocks.attachments import Attachments, Vectors, pick
+from jaxkv.cache.attachments import PLAIN, Form
 from jaxkv.config import CacheConfig
 from jaxkv.sampling.picking import Logprobs
 from jaxkv.sampling.processors import Processing, Rules
@@ -88,6 +90,7 @@ class SamplerState(NamedTuple):
     logprobs: Logprobs
     rules: Rules | None
     drafter: Any
+    extras: Any
 
 
 class Queue(struct.PyTreeNode, repr=False):
@@ -102,6 +105,8 @@ class Queue(struct.PyTreeNode, repr=False):
     prompts: jax.Array  # int32[tokens] All prompts, back to back.
     outputs: jax.Array  # int32[tokens] The new tokens of all samples.
     logprobs: Logprobs  # Laid out as `outputs` is.
+    extras: Any  # Likewise: a pytree of what the model gives beside its logits, or None.
+    vectors: Vectors | None  # Their places are those in `prompts`.
     rules: Rules | None
     drafter: Any
     guesses: Guesses | None
@@ -123,8 +128,10 @@ class Queue(struct.PyTreeNode, repr=False):
     sizes: Sizes = struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, sizes: Sizes, stages: Stages) -> Self:
-        blank = jax.tree.map(lambda x: jnp.repeat(x, sizes.capacity, 0), blank_requests(1, stages))
+    def empty(cls, sizes: Sizes, stages: Stages, form: Form = PLAIN, vectors: int = 1) -> Self:
+        """One for requests of this form, which have no more than so many `vectors` in all."""
+        blank = blank_requests(1, stages, form)
+        blank = jax.tree.map(lambda x: jnp.repeat(x, sizes.capacity, 0), blank)
         ends = "size", "prompts_end", "outputs_end", "next_id"
         zeros = *ends, "cursor", "reserved", "action", "kind", "steps", "peak_blocks"
         return cls(
@@ -134,6 +141,8 @@ class Queue(struct.PyTreeNode, repr=False):
             prompts=jnp.zeros(sizes.tokens, jnp.int32),
             outputs=jnp.full(sizes.tokens, NONE, jnp.int32),
             logprobs=Logprobs.empty(sizes.tokens, stages.top_logprobs),
+            extras=None,
+            vectors=form.blank_vectors(vectors),
             rules=None,
             drafter=None,
             guesses=Guesses.none(sizes.rows, sizes.guesses) if sizes.guesses else None,
@@ -153,16 +162,26 @@ class Queue(struct.PyTreeNode, repr=False):
         assert self.table.request.settings is not None, "the queue has been split"
         return self.table.request.settings
 
+    @property
+    def form(self) -> Form:
+        return Form.of(self.table.request.inputs, self.vectors)
+
+    @property
+    def has_runs(self) -> bool:
+        return self.vectors is not None and self.vectors.has_runs
+
     def split(self) -> tuple[Self, SamplerState]:
         """The part that decides each step, and the rest. A new option changes only the rest."""
         table = self.table.with_request(settings=None)
-        bare = self.replace(table=table, logprobs=None, rules=None, drafter=None)
-        return bare, SamplerState(self.settings, self.logprobs, self.rules, self.drafter)
+        bare = self.replace(table=table, logprobs=None, rules=None, drafter=None, extras=None)
+        rest = self.settings, self.logprobs, self.rules, self.drafter, self.extras
+        return bare, SamplerState(*rest)
 
     def join(self, sampler: SamplerState) -> Self:
-        settings, logprobs, rules, drafter = sampler
-        table = self.table.with_request(settings=settings)
-        return self.replace(table=table, logprobs=logprobs, rules=rules, drafter=drafter)
+        fields = sampler._asdict()
+        return self.replace(
+            table=self.table.with_request(settings=fields.pop("settings")), **fields
+        )
 
     def extend(self, stages: Stages, processing: Processing | None = None) -> Self:
         """The same queue, which also serves requests with these stages and such a processor."""
@@ -222,6 +241,29 @@ class Queue(struct.PyTreeNode, repr=False):
             gather_clipped(self.outputs, gather_clipped(table.output_start, entries) + place),
         )
 
+    def likeness_at(self, places: jax.Array) -> jax.Array:
+        """The prompts' tokens at these places, each with the hint of any vector added."""
+        tokens = gather_clipped(self.prompts, places)
+        return (
+            tokens
+            if self.vectors is None
+            else tokens + pick(self.vectors.hint, self.vectors.find(places))
+        )
+
+    def can_fork(self, entries: jax.Array) -> jax.Array | bool:
+        """False if a prompt ends in a vector. To fork before that would lose its digests."""
+        if self.vectors is None:
+            return True
+        request = take_rows(self.table.request, entries)
+        return self.vectors.find(request.start + request.length - 1) == NONE
+
+    def attachments(self, entries: jax.Array) -> Attachments:
+        request = self.table.request
+        spans = () if self.vectors is None else (request.start, request.length)
+        return Attachments(
+            take_rows(request.inputs, entries), self.vectors, *take_rows(spans, entries)
+        )
+
     def stop(self, mask: jax.Array, status: jax.Array | int) -> Self:
         """Gives the entries in the rows under the mask a status, and takes them out of the rows."""
         table = self.table.update(self.rows.entry, mask, status=status)
@@ -247,8 +289,14 @@ class Queue(struct.PyTreeNode, repr=False):
         return self.replace(action=jnp.int32(action))
 
 
-def usual_token_budget(platform: str, rows: int) -> int:
-    return max(tuning_for(platform).token_budget, 2 * rows)
+def usual_token_budget(platform: str, rows: int, run: int = 0) -> int:
+    """One that also holds a bidirectional `run` of so many vectors."""
+    return max(tuning_for(platform).token_budget, 2 * rows, round_run(run))
+
+
+def round_run(run: int) -> int:
+    """A run's length, rounded up so that few budgets are compiled."""
+    return -(-run // 64) * 64
 
 
 def usual_token_capacity(config: CacheConfig, samples: int) -> int:

@@ -25,11 +25,12 @@ def read_entries(
     is_real = (place >= 0) & (place < lengths[:, None])
 
     def window(column: jax.Array, padding: int) -> Any:
-        if not column.size:
-            return None
         values = take_rows(column, own.output_start[:, None] + place)
-        return jnp.where(jnp.expand_dims(is_real, range(2, values.ndim)), values, padding)
+        return jnp.where(
+            jnp.expand_dims(is_real, range(2, values.ndim)), values, values.dtype.type(padding)
+        )
 
+    has_top = queue.logprobs.top.size > 0
     processing = queue.settings.processing
     state = take_rows(processing and processing.state, entries)
     return Samples(
@@ -41,7 +42,8 @@ def read_entries(
         computed=jnp.where(exists, own.computed, 0),
         drafted=jnp.where(exists, own.drafted, 0),
         accepted=jnp.where(exists, own.accepted, 0),
-        top_tokens=window(queue.logprobs.top_tokens, NONE),
-        top_logprobs=window(queue.logprobs.top, 0),
+        top_tokens=window(queue.logprobs.top_tokens, NONE) if has_top else None,
+        top_logprobs=window(queue.logprobs.top, 0) if has_top else None,
         processor_state=select_rows(exists, state, jax.tree.map(jnp.zeros_like, state)),
+        extras=jax.tree.map(lambda column: window(column, 0), queue.extras),
     )

@@ -8,11 +8,13 @@ import numpy as np
 from flax import struct
 
 from jaxkv._xla.masked import NONE
-from jaxkv.cache.arguments import checked_salt, int_array
+from jaxkv.blocks.attachments import hint_of
+from jaxkv.cache.arguments import array_module, checked_salt, int_array, on_host
+from jaxkv.cache.attachments import PLAIN, Form, checked_inputs
 from jaxkv.checks import check_samples
 from jaxkv.sampling.parameters import Range, as_column
 from jaxkv.sampling.processors import Processor, start_processing
-from jaxkv.sampling.settings import Settings, Stages, array_module, checked_settings, on_host
+from jaxkv.sampling.settings import Settings, Stages, checked_settings
 
 _PRIORITIES = Range(np.int32, -(2**31), 2**31 - 1, "an int32")
 
@@ -35,9 +37,15 @@ class Requests(struct.PyTreeNode):
     sample: Any  # Which of its request's samples it is.
     sibling: Any  # How many of its siblings came into the queue just before it.
     settings: Settings | None  # None only in a queue that has been split.
+    inputs: Any = None  # A pytree of [R, ...], for the model.
 
     def __len__(self) -> int:
         return len(self.length)
+
+    @property
+    def kin(self) -> Any:
+        """`uint32[R, 4]`: equal for requests that may share prefixes, and seldom for others."""
+        return self.salt if self.inputs is None else self.salt + hint_of(self.inputs)[:, None]
 
     def take(self, rows: np.ndarray) -> Self:
         return jax.tree.map(lambda column: column[rows], self)
@@ -64,6 +72,7 @@ def checked_requests(
     scores: bool = False,
     reserves: bool = False,
     transient: np.ndarray | None = None,
+    inputs: Any = None,
     **options: Any,
 ) -> Requests:
     """The requests with these `int32[R]` lengths and limits. `generate` describes the options."""
@@ -86,14 +95,15 @@ def checked_requests(
         sample=zeros,
         sibling=zeros,
         settings=settings,
+        inputs=checked_inputs(inputs, count),
     )
 
 
-def blank_requests(count: int, stages: Stages) -> Requests:
-    """So many rows of padding, as a queue with these stages has them."""
+def blank_requests(count: int, stages: Stages, form: Form = PLAIN) -> Requests:
+    """So many rows of padding, as a queue with these stages and this form has them."""
     blank = checked_requests(np.full(count, NONE, np.int32), np.zeros(count, np.int32))
     assert blank.settings is not None
-    return blank.replace(settings=blank.settings.extend(stages))
+    return blank.replace(settings=blank.settings.extend(stages), inputs=form.blank_inputs(count))
 
 
 def checked_prompts(name: str, prompts: Any, lengths: Any, pads: bool = False) -> tuple[Any, Any]:

@@ -14,8 +14,9 @@ class Finish(enum.IntEnum):
 
     A request is `REJECTED` if it is empty, longer than `max_seq_len` or its row of `prompts`, or
     too large for the pool, if the cache has no empty slot, or if it has a traced temperature
-    above 0 and no key. So is a sample that cannot go on, because the model did not return the
-    cache that it was given.
+    above 0 and no key. So is one whose vectors have repeated positions or lie outside its prompt,
+    or whose bidirectional run no step can hold. So is a sample that cannot go on, because the model
+    did not return the cache that it was given.
 
     A sample ends in `ERROR`, with no further token, if its logits are NaN or allow no token.
     """
@@ -30,7 +31,7 @@ class Finish(enum.IntEnum):
 class Generation(NamedTuple):
     """What `generate` returns, in the order of the prompts.
 
-    `top_tokens`, `top_logprobs`, `processor_state` and `drafter` are None unless asked for.
+    `top_tokens`, `top_logprobs`, `processor_state`, `drafter` and `extras` may be None.
 
     Attributes:
       tokens: `int32[R, n, max_new_tokens]`, a stop token included, then -1.
@@ -46,6 +47,8 @@ class Generation(NamedTuple):
       drafted_tokens: `int32[]`: the guesses that the model checked.
       accepted_tokens: `int32[]`: those that were kept.
       drafter: With all that it has now seen. Pass it as the next call's `speculate`.
+      extras: The model's, as `[R, n, max_new_tokens, ...]`: for each new token those of the
+        position that predicted it, then zeros.
     """
 
     tokens: jax.Array
@@ -61,6 +64,7 @@ class Generation(NamedTuple):
     drafted_tokens: Any = None
     accepted_tokens: Any = None
     drafter: Any = None
+    extras: Any = None
 
 
 class Samples(struct.PyTreeNode):
@@ -78,6 +82,7 @@ class Samples(struct.PyTreeNode):
       top_tokens: `int32[R, width, k]`, or None if no request has asked for `top_logprobs`.
       top_logprobs: `float32[R, width, k]`, or None.
       processor_state: Each sample's state, or None.
+      extras: The model's for each token, as `[R, width, ...]`, or None.
     """
 
     tokens: jax.Array
@@ -91,6 +96,7 @@ class Samples(struct.PyTreeNode):
     top_tokens: jax.Array | None = None
     top_logprobs: jax.Array | None = None
     processor_state: Any = None
+    extras: Any = None
 
 
 def as_generation(samples: Samples, steps: Any, drafter: Any) -> Generation:
@@ -99,8 +105,8 @@ def as_generation(samples: Samples, steps: Any, drafter: Any) -> Generation:
     computed, drafted, accepted = (each.sum(dtype=each.dtype) for each in counts)
     per_sample = samples.tokens, samples.logprobs, samples.lengths, samples.finish
     asked_for = samples.top_tokens, samples.top_logprobs, samples.processor_state
-    speculation = steps, drafted, accepted, drafter
-    return Generation(*per_sample, samples.cached[:, 0], computed, *asked_for, *speculation)
+    rest = steps, drafted, accepted, drafter, samples.extras
+    return Generation(*per_sample, samples.cached[:, 0], computed, *asked_for, *rest)
 
 
 class Scores(NamedTuple):
@@ -111,8 +117,11 @@ class Scores(NamedTuple):
         elsewhere. NaN for the tokens from `starts` on that could not be scored.
       is_greedy: `bool[R]`: whether greedy decoding would have given every scored token.
       finish: `int32[R]`: `Finish.LENGTH` if the whole text was scored, or `REJECTED` or `ERROR`.
+      extras: The model's, as `[R, T, ...]`: for each scored token those of the position that
+        predicted it, and zeros elsewhere. None if it gives none.
     """
 
     logprobs: jax.Array
     is_greedy: jax.Array
     finish: jax.Array
+    extras: Any = None

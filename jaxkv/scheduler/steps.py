@@ -18,6 +18,7 @@ from jaxkv.cache.step import Step, allocation_of, sampled_if
 from jaxkv.cache.taping import with_tapes
 from jaxkv.identity.flat import Model
 from jaxkv.placement import replicated
+from jaxkv.scheduler.extras import StepExtras, keep_extras, list_extras
 from jaxkv.scheduler.planning import needs_preemption, plan
 from jaxkv.scheduler.policy import has_woken
 from jaxkv.scheduler.queue import Action, Queue
@@ -39,7 +40,8 @@ def open_step(cache: Cache, queue: Queue) -> tuple[Cache, Step]:
         nth = positions - gather_clipped(rows.computed + rows.count, row)
         tokens = jnp.where(nth < 0, tokens, gather_clipped(queue.guesses.tokens, (row, nth)))
     seqs = jnp.where(counts > 0, rows.slot, NONE)
-    return allocate_packed(cache, seqs, jnp.where(index < ends[-1], tokens, 0), counts)
+    tokens = jnp.where(index < ends[-1], tokens, 0)
+    return allocate_packed(cache, seqs, tokens, counts, queue.attachments(rows.entry))
 
 
 class Output(NamedTuple):
@@ -49,6 +51,7 @@ class Output(NamedTuple):
     scores: TokenScores | None
     guess_logits: jax.Array | None = None  # float32[guesses, V] Row by row.
     tapes: Any = ()  # The cache's, which is handed on without them, so that its structure stays.
+    extras: StepExtras | None = None
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "scores"))
@@ -62,7 +65,8 @@ def forward(
         is_last = rows.computed + rows.count == queue.num_tokens(rows.entry)
         step = sampled_if(step, (is_last & (rows.count > 0)).any())
     cache = with_tapes(model, cache, step)
-    cache, logits = _checked_output(model(cache, step), cache, shape)
+    cache, logits, extras = _checked_output(model(cache, step), cache, shape)
+    extras = None if extras is None else list_extras(queue, extras, places)
     logits = replicated(logits.astype(jnp.float32))
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.manual_axes and mesh.auto_axes:
@@ -77,9 +81,9 @@ def forward(
         own, guessed = (
             gather_clipped(logits, i) for i in [(places, last_own), (place, column + 1 + nth)]
         )
-        return cache.replace(tapes=()), Output(own, None, guessed, cache.tapes)
+        return cache.replace(tapes=()), Output(own, None, guessed, cache.tapes, extras)
     last = gather_clipped(logits[:, -1], places) if shape.rows < len(places) else logits[:, -1]
-    return cache, Output(last, token_scores(queue, logits) if scores else None)
+    return cache, Output(last, token_scores(queue, logits) if scores else None, extras=extras)
 
 
 def count_step(cache: Cache, queue: Queue, step: Step) -> Queue:
@@ -105,6 +109,7 @@ def count_step(cache: Cache, queue: Queue, step: Step) -> Queue:
 
 def record(cache: Cache, queue: Queue, output: Output, processed: jax.Array | None = None) -> Queue:
     """Keeps what `forward` gave."""
+    queue = keep_extras(queue, output.extras)
     if output.logits is not None:
         queue = record_tokens(
             queue, output.logits, output.guess_logits, processed, cache.placement.platform
@@ -130,18 +135,28 @@ def plan_next(cache: Cache, done: Queue, had_preempted: jax.Array) -> Queue:
     return queue.then(jnp.where(must_decide, int(Action.DECIDE), int(Action.STEP)))
 
 
-def _checked_output(output: Any, given: Cache, shape: Shape) -> tuple[Cache, jax.Array]:
-    if not (isinstance(output, tuple) and len(output) == 2 and isinstance(output[0], Cache)):
+def _checked_output(output: Any, given: Cache, shape: Shape) -> tuple[Cache, jax.Array, Any]:
+    if not (isinstance(output, tuple) and len(output) in (2, 3) and isinstance(output[0], Cache)):
         parts = output if isinstance(output, tuple) else (output,)
         got = ", ".join(type(part).__name__ for part in parts)
-        raise TypeError(f"the model must return (cache, logits), got ({got})")
+        raise TypeError(
+            f"the model must return (cache, logits) or (cache, logits, extras), got ({got})"
+        )
     if output[1].ndim != 3 or output[1].shape[:2] != (shape.rows, shape.num_logits):
         raise ValueError(
             f"the model's logits must have shape [{shape.rows}, {shape.num_logits}, vocab], got "
             f"{list(output[1].shape)}: compute them from step.last(x)"
         )
+    extras = output[2] if jax.tree.leaves(output[2:]) else None
+    for path, leaf in jax.tree.leaves_with_path(extras):
+        if jnp.shape(leaf)[:2] != output[1].shape[:2]:
+            raise ValueError(
+                f"the model's extras{jax.tree_util.keystr(path)} must have shape [{shape.rows}, "
+                f"{shape.num_logits}, ...], got {list(jnp.shape(leaf))}: compute them from "
+                "step.last(x)"
+            )
     before, after = (jax.tree.leaves((c.pages, c.states)) for c in (given, output[0]))
     if all(map(operator.is_, before, after)):
         message = "the model wrote no K or V and no state: return the cache that its layers give"
         warnings.warn(message, stacklevel=1)
-    return output
+    return output[0], output[1], jax.tree.map(jnp.asarray, extras)

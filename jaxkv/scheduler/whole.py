@@ -6,12 +6,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota
-from jaxkv._xla.masked import take_rows
+from jaxkv._xla.masked import at, take_rows
+from jaxkv.blocks.attachments import Vectors
+from jaxkv.cache.attachments import Form
 from jaxkv.cache.state import Cache
 from jaxkv.scheduler.order import batch_order, prefix_order
-from jaxkv.scheduler.queue import Queue, Sizes, usual_token_budget
+from jaxkv.scheduler.queue import Queue, Sizes, round_run, usual_token_budget
 from jaxkv.scheduler.requests import Requests
 from jaxkv.scheduler.table import Table
+
+
+def run_to_hold(vectors: Vectors | None, requests: int) -> int:
+    """The `run` for `fill_queue`. It is rounded up, as it is static."""
+    if vectors is None:
+        return 0
+    return round_run(min(Form.of(None, vectors).run, len(vectors) // requests))
 
 
 def fill_queue(
@@ -23,21 +32,27 @@ def fill_queue(
     token_budget: int | None,
     scores: bool = False,
     drafter: Any = None,
+    vectors: Vectors | None = None,
+    run: int = 0,
 ) -> tuple[Queue, jax.Array]:
     """A queue of exactly these samples, and the entry that each of them got.
 
     It reads the prompts where they are, and has room for so many `outputs` of each sample.
+    The default budget holds a bidirectional `run` of so many vectors.
     """
     assert samples.settings is not None
     config, (count, width), size = cache.config, prompts.shape, len(samples)
     rows, n = min(config.max_seqs, size), size // count
-    budget = token_budget or usual_token_budget(cache.placement.platform, rows)
+    budget = token_budget or usual_token_budget(cache.placement.platform, rows, run)
     rows = min(rows, budget)
     guesses = 0 if drafter is None else drafter.max_tokens
     budget = min(budget, rows * max(width, guesses + 1))
     sizes = Sizes(config, size, size * outputs, rows, budget, scores, guesses)
     if order == "prefix":
-        ranked = prefix_order(prompts, samples.length[::n], samples.salt[::n], config.block_size)
+        likeness = prompts
+        if vectors is not None:
+            likeness = at(prompts, jnp.divmod(vectors.place, width), True).add(vectors.hint)
+        ranked = prefix_order(likeness, samples.length[::n], samples.kin[::n], config.block_size)
     else:
         ranked = jnp.asarray(batch_order(count, order))
     ranked = ranked[jnp.argsort(samples.priority[::n][ranked], stable=True)]
@@ -46,6 +61,7 @@ def fill_queue(
     queue = Queue.empty(sizes, samples.settings.stages).replace(
         table=take_rows(table, sources).replace(id=iota(size)),
         prompts=prompts.ravel(),
+        vectors=vectors,
         size=jnp.int32(size),
         drafter=drafter,
     )

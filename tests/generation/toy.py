@@ -32,7 +32,12 @@ def cell(state, x, xp=jnp):
 
 
 def paged(params, cache, step):
-    x = jnp.asarray(params["embed"])[step.tokens] + jnp.asarray(params["position"])[step.positions]
+    cache, last = run_layers(params, cache, step, jnp.asarray(params["embed"])[step.tokens])
+    return cache, last @ params["head"]
+
+
+def run_layers(params, cache, step, x):
+    x += jnp.asarray(params["position"])[step.positions]
     for layer, (spec, qkv) in enumerate(zip(cache.config.layers, params["qkv"], strict=True)):
         q, k, v = jnp.split((x @ qkv)[..., None, :], 3, axis=-1)
         if spec == STATE:
@@ -43,7 +48,7 @@ def paged(params, cache, step):
         else:
             cache, y = jaxkv.attend(cache, step, layer, q, k, v)
         x = jnp.tanh(x + y.reshape(x.shape))
-    return cache, step.last(x) @ params["head"]
+    return cache, step.last(x)
 
 
 def model(params):
@@ -52,8 +57,13 @@ def model(params):
 
 def logprobs(params, layers, tokens):
     """`[len(tokens), VOCAB]`, in float64 and with no cache."""
-    position = np.arange(len(tokens))
-    x = np.float64(params["embed"][tokens] + params["position"][position])
+    hidden = run_dense(params, layers, params["embed"][tokens], np.arange(len(tokens)))
+    return log_softmax(hidden @ params["head"])
+
+
+def run_dense(params, layers, x, last_visible):
+    position = np.arange(len(x))
+    x = np.float64(x + params["position"][position])
     for spec, qkv in zip(layers, params["qkv"], strict=True):
         q, k, v = np.split(x @ qkv, 3, axis=-1)
         if spec == STATE:
@@ -62,11 +72,14 @@ def logprobs(params, layers, tokens):
                 state, y[token] = cell(state, v[token], np)
         else:
             first = np.array([first_seen(spec, p) for p in position])
-            seen = (first[:, None] <= position) & (position <= position[:, None])
+            seen = (first[:, None] <= position) & (position <= last_visible[:, None])
             scores = np.where(seen, np.exp(q @ k.T / np.sqrt(DIM)), 0)
             y = scores / scores.sum(1, keepdims=True) @ v
         x = np.tanh(x + y)
-    logits = x @ params["head"]
+    return x
+
+
+def log_softmax(logits):
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 

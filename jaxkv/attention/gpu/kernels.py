@@ -84,12 +84,13 @@ def attend_tiles(
     rows = schedule.tiling.block_q * blocking.group
     slots = 2 * blocking.extra_pieces, shape.heads, rows
     sizes = slots, slots, (*slots, shape.value_dim)
+    last_visible = call.batch.last_visible if call.options.bidirectional else None
     partials = _Softmax(*(lax.empty(size, jnp.float32) for size in sizes))
     result, partials = triton.launch(
         functools.partial(_attend_piece, blocking, call.options),
         grid=(tiles + blocking.extra_pieces, shape.heads, pl.cdiv(rows, blocking.block_m)),
         updated=(result, partials),
-        read=(schedule, view, pages, call.q),
+        read=(schedule, view, pages, call.q, last_visible),
         warps=blocking.warps,
         stages=blocking.stages,
     )
@@ -114,6 +115,7 @@ def _attend_piece(
     view: LayerView,
     pages: Pages,
     q: Ref,
+    last_visible: Ref | None,
 ) -> None:
     (result, partials), block_m, block_k = outputs, blocking.block_m, blocking.block_k
     view = view.replace(numbers=[view.numbers[n] for n in range(4)])  # Read once, not each turn.
@@ -128,7 +130,12 @@ def _attend_piece(
         position = (piece.start + rows.query)[:, None]
         first_visible = view.first_visible(position)
         low = jnp.maximum(piece.low, view.first_visible(piece.start + first_query))
-        high = jnp.minimum(piece.high, piece.start + jnp.minimum(last_query + 1, piece.queries))
+        queries = jnp.minimum(last_query + 1, piece.queries)
+        last, end = position, piece.start + queries
+        if last_visible is not None:
+            last = triton.load(last_visible, (rows.token,), rows.is_real)[:, None]
+            end = last_visible[piece.offset + queries - 1] + 1
+        high = jnp.minimum(piece.high, end)
 
         def absorb(masks: bool, turn: jax.Array, softmax: _Softmax) -> _Softmax:
             key = low + turn * block_k + iota(block_k)
@@ -141,7 +148,7 @@ def _attend_piece(
                 products += _apply_scales(triton.dot(q_for_values, v.T), v_scales)
             key, scores = key[None, :], options.scale_and_cap(products)
             if masks:
-                visible = (first_visible <= key) & (key <= jnp.minimum(position, high - 1))
+                visible = (first_visible <= key) & (key <= jnp.minimum(last, high - 1))
                 scores = jnp.where(visible, scores, -jnp.inf)
 
             row_max = jnp.maximum(softmax.row_max, scores.max(axis=1))

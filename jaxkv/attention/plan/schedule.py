@@ -68,6 +68,8 @@ class ChunkSchedule(struct.PyTreeNode):
             gather_clipped(x, row) + nth * block_q for x in (batch.starts, batch.offsets)
         )
         seq, last = gather_clipped(batch.seqs, row), (start + queries - 1) // size
+        if batch.last_visible is not None:
+            last = gather_clipped(batch.last_visible, offset + queries - 1) // size
 
         by_spec = []
         for index, spec in enumerate(groups_of(config).distinct_specs):

@@ -140,7 +140,9 @@ def _add_prefixes(layer: _Layer, schedule: ChunkSchedule, own: _Output) -> _Outp
 def _run(layer: _Layer, schedule: ChunkSchedule, result: _Output) -> _Output:
     """Adds to `result` the queries of one schedule."""
     pages, tiling, tiles = layer.pages, schedule.tiling, len(schedule.ends)
-    seen = max_pages_seen(pages.config, layer.view.specs, tiling.block_q)
+    # A tile in a bidirectional run sees as far as the rest of its row would.
+    reach = tiling.block_q if layer.batch.last_visible is None else layer.batch.width
+    seen = max_pages_seen(pages.config, layer.view.specs, reach)
     max_chunks = tiles * -(-seen // tiling.pages_per_chunk)
     if schedule.shared_tokens is not None:
         tiles = shared_chunks_per_pass(layer.batch, tiling)
@@ -245,7 +247,10 @@ def _mask_scores(layer: _Layer, chunks: Chunks, page: jax.Array, products: jax.A
     """The scores, from the products of the queries with the keys in `page`."""
     head = layer.heads.reshape(1, products.shape[1], 1, -1, 1)
     query, key = chunks.q_positions[:, None, :, None, None], chunks.k_positions[:, None, None, None]
-    visible = (layer.view.first_visible(query) <= key) & (key <= query)
+    last = query
+    if layer.options.bidirectional and layer.batch.last_visible is not None:
+        last = gather_clipped(layer.batch.last_visible, chunks.tokens)[:, None, :, None, None]
+    visible = (layer.view.first_visible(query) <= key) & (key <= last)
     scores = layer.options.to_scores(products, head, query, key)
     if chunks.query_seqs is not None:
         # A step from another cache may claim that rows share what they do not. Those end as NaN.

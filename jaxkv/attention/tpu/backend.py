@@ -60,6 +60,7 @@ class PallasTpu:
         needs = {
             f"it serves full and window layers, got {others}": not others,
             "it takes no score_mod": options.score_mod is None,
+            "it is causal, and the step may have bidirectional runs": not options.bidirectional,
             "it gives no log-sum-exp, which sinks and return_lse need": not options.needs_lse,
         }
         return [reason for reason, is_met in needs.items() if not is_met]

@@ -19,8 +19,9 @@ from jaxkv.integrations.lm_eval.answers import Answers
 from jaxkv.llm.control_tokens import split_at_breaks
 from jaxkv.models import Decoder
 from jaxkv.placement import Placement
+from jaxkv.sampling.parameters import NUMBERS
 
-_SAMPLING_FIELDS = {field.name for field in dataclasses.fields(Sampling)}
+_SAMPLING_FIELDS = set(NUMBERS)
 _USUAL_TOP_K = 50  # What transformers samples with, if neither a task nor a checkpoint says.
 _BATCHES_AT_RISK = 8  # With `--use_cache`, an interrupt loses the results of at most so many.
 

@@ -11,6 +11,7 @@ from jaxkv.models.families.family import Family, Options, layers_of, like_llama
 from jaxkv.models.families.fields import MAX_EXPERTS, Fields
 from jaxkv.models.families.rope import FULL, SLIDING
 from jaxkv.models.parts.attention import AttentionConfig
+from jaxkv.models.parts.embeddings import VectorsConfig
 from jaxkv.models.parts.experts import ExpertsConfig
 from jaxkv.models.parts.routing import SoftmaxRouting
 
@@ -84,6 +85,9 @@ def _gemma4(fields: Fields) -> Options:
         "sharing_mlp_size": 2 * fields.count("intermediate_size") if is_wider else None,
         "block_input_size": input_size,
         "block_scales": True,
+        "vectors": VectorsConfig(
+            causal_full_layers=True, token=fields.count("pad_token_id", 0, least=0)
+        ),
         "experts": _gemma4_experts(fields, is_wider) if fields.flag("enable_moe_block") else None,
     }
 

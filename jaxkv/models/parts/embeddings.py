@@ -1,5 +1,6 @@
 """Tables of tokens and of positions, and Gemma 4's further embedding for each block."""
 
+import dataclasses
 import functools
 
 import jax
@@ -11,6 +12,19 @@ from jaxkv._xla.shardings import typed_sharding
 from jaxkv.models.parts.mlp import ACTIVATIONS
 from jaxkv.nnx.linear import Linear
 from jaxkv.products.weights import Quantized
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VectorsConfig:
+    """How a family treats the vectors that stand for tokens.
+
+    Attributes:
+      causal_full_layers: Whether a bidirectional run sees itself only in the window layers.
+      token: The one whose own inputs each block gets for a vector.
+    """
+
+    causal_full_layers: bool = False
+    token: int = 0
 
 
 def build_table(rows: int, features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:

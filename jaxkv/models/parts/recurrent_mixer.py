@@ -55,7 +55,7 @@ class RecurrentMixer(TokenMixer):
             y = run(jax.tree.map(unshard_rows, inputs))
         return self._project_out(y, gate)
 
-    def _sees_only(self, chosen: jax.Array) -> jax.Array:
+    def _sees_only(self, chosen: jax.Array, runs: Any = None) -> jax.Array:
         length = chosen.shape[-2]
         token, reach = jnp.broadcast_to(iota(length)[:, None], chosen.shape), self.reach or length
         last_other = jax.lax.cummax(jnp.where(chosen, -reach, token), chosen.ndim - 2)
