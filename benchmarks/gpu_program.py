@@ -93,13 +93,16 @@ def compile_attend(
     heads: int = LLAMA_HEADS,
     tokens: tuple[int, ...] = (ROWS, 1),
     dtype: Any = None,
+    has_runs: bool = False,
     **options: Any,
 ) -> Program:
     """One `attend`, its write included, of a step whose tokens have the shape `tokens`."""
     mesh, spec = cache.placement.mesh, cache.config.layers[0]
     rows = _ints(tokens[0] if len(tokens) == 2 else ROWS)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        _, step = jax.eval_shape(jaxkv.allocate, cache, rows, _ints(*tokens), rows)
+        vectors = jax.ShapeDtypeStruct((len(rows), 8, 8), jnp.float32)
+        runs = jaxkv.Embeddings(vectors, _ints(len(rows), 8), True) if has_runs else None
+        _, step = jax.eval_shape(jaxkv.allocate, cache, rows, _ints(*tokens), rows, embeddings=runs)
 
     def by_head(count: int) -> jax.ShapeDtypeStruct:
         split = jax.P(*[None] * len(tokens), None if count % mesh.size else "model")

@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import itertools
-import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -46,8 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
                     raise ValueError(f"the conversation up to {line!r:.40}: {cause}") from None
                 _note(f"the conversation was not sent: {cause}")
                 continue
-            _print_reply(request, pieces, is_live)
-            history, usage = [*asked, request.result().message], request.usage
+            history, usage = [*asked, _print_reply(request, pieces, is_live)], request.usage
             _note(
                 f"{usage.cached_tokens:,} of {usage.prompt_tokens:,} tokens reused; "
                 f"{usage.new_tokens:,} new at {usage.tokens_per_second:.1f} tokens/s"
@@ -76,21 +73,24 @@ def _ask(llm: Any, messages: Any, template_args: Any, keywords: Any) -> tuple[An
     return request, reply.split(request) if splits else ((False, piece) for piece in request)
 
 
-def _print_reply(request: Any, pieces: _Pieces, may_interrupt: bool) -> None:
-    """Thoughts go to standard error, so that the output is the answers alone."""
+def _print_reply(request: Any, pieces: _Pieces, may_interrupt: bool) -> dict[str, Any]:
+    """Returns its message. Thoughts go to standard error, so that the output is the answers."""
+    answer, was_thought = "", False
     try:
-        for is_thought, run in itertools.groupby(pieces, operator.itemgetter(0)):
-            file, texts = sys.stderr if is_thought else sys.stdout, (text for _, text in run)
-            for text in texts:
-                print(text, end="", file=file, flush=True)
-            if is_thought:
-                print(file=file)
+        for is_thought, text in pieces:
+            if was_thought and not is_thought:
+                print(file=sys.stderr)
+            answer, was_thought = answer + text * (not is_thought), is_thought
+            print(text, end="", file=sys.stderr if is_thought else sys.stdout, flush=True)
+        message = request.result().message
     except KeyboardInterrupt:
         if not may_interrupt:
             raise
+        message = {"role": "assistant", "content": answer}
     finally:
         request.cancel()
     print(flush=True)
+    return message
 
 
 def _note(text: str) -> None:

@@ -59,10 +59,8 @@ class Grammars:
       error: Why a matcher gave up, if one has. Its sample then ends as `Finish.ERROR`.
     """
 
-    def __init__(
-        self, matchers: Matchers, grammars: Sequence[str | None], stop_tokens: Collection[int]
-    ) -> None:
-        self._matchers, self._grammars, self._stop_tokens = matchers, grammars, stop_tokens
+    def __init__(self, matchers: Matchers, grammars: Sequence[str | None]) -> None:
+        self._matchers, self._grammars = matchers, grammars
         self._running: dict[HostSample, tuple[llguidance.LLMatcher, int]] = {}
         self.error: str | None = None
 
@@ -70,11 +68,11 @@ class Grammars:
     def name(self) -> str:
         return hashlib.sha256(ascii(self._grammars).encode()).hexdigest()
 
-    def stop_tokens_of_each(self) -> np.ndarray:
-        """`int[R, stops]`. A reply ends where its grammar does, whatever else it stops at."""
-        ends = [token for token in self._matchers.end_tokens if token not in self._stop_tokens]
-        own = (ends if grammar else [NONE] * len(ends) for grammar in self._grammars)
-        return np.array([[*self._stop_tokens, *each] for each in own])
+    def stop_tokens_of_each(self, asked: list[int]) -> np.ndarray:
+        """`int32[R, stops]`. A reply that has a grammar ends where that does, and nowhere else."""
+        stops = np.full((2, len(asked) + len(ends := self._matchers.end_tokens)), NONE, np.int32)
+        stops[0, : len(asked)], stops[1, : len(ends)] = asked, ends
+        return stops[[int(grammar is not None) for grammar in self._grammars]]
 
     def allowed(self, sample: HostSample) -> np.ndarray | None:
         if (grammar := self._grammars[sample.request]) is None:
@@ -87,9 +85,9 @@ class Grammars:
         if matcher.is_error():  # It would allow the end, and the reply would pass for a whole one.
             self.error = _first_lines(matcher.get_error())
             return np.zeros_like(words)
-        if not matcher.is_accepting():  # A stop token may be ordinary text, such as a newline.
-            for token in self._stop_tokens:
-                words[token // 32 : token // 32 + 1] &= ~np.uint32(1 << token % 32)
+        if not matcher.is_accepting():  # An end token may be ordinary text too.
+            for token in self._matchers.end_tokens:
+                words[token // 32] &= ~np.uint32(1 << token % 32)
         return words
 
     def is_cut(self, sample: HostSample) -> bool:

@@ -61,13 +61,13 @@ class HandleMaker:
         **others: Any,
     ) -> tuple[Handle, Texts]:
         count, longest = len(prompts), self._served.config.max_seq_len
-        inputs, vectors, form, encoder = self._attach(inputs, embeddings, count)
+        inputs, form, encoder = self._attach(inputs, embeddings, count)
         template_args, vocab = (
             options.for_each("template_args", template_args, count),
             encoder.vocab_size,
         )
         ids = encoder.prompts(prompts, template_args)
-        check_inside(vectors, lengths := _lengths(ids), scores=False)
+        check_inside(encoder.vectors, lengths := _lengths(ids), scores=False)
         replies = list(map(self.reply_to, prompts, ids, template_args))
         grammars = self._write_grammars(replies, vocab, schema, regex, choices, tool_choice)
 
@@ -78,8 +78,8 @@ class HandleMaker:
         stop_ids: Any = options.stop_tokens_of(stop_tokens)
         constraint = None
         if any(grammars) and self._matchers is not None:
-            constraint = Grammars(self._matchers, grammars, stop_ids)
-            stop_ids = constraint.stop_tokens_of_each()
+            constraint = Grammars(self._matchers, grammars)
+            stop_ids = constraint.stop_tokens_of_each(stop_ids)
         keys, unseeded = options.keys_of(seed, count)
         requests = checked_requests(
             lengths,
@@ -113,7 +113,7 @@ class HandleMaker:
             ids,
             requests,
             n,
-            vectors=vectors,
+            vectors=encoder.vectors,
             form=form,
             constraint=constraint,
             processor=processor and snapshot(processor, vocab, longest),
@@ -134,17 +134,17 @@ class HandleMaker:
         **others: Any,
     ) -> Handle:
         count = len(pairs)
-        inputs, vectors, form, encoder = self._attach(inputs, embeddings, count)
+        inputs, form, encoder = self._attach(inputs, embeddings, count)
         encoded = encoder.pairs(pairs, options.for_each("template_args", template_args, count))
         ids, starts = zip(*encoded, strict=True)
         lengths, salt = _lengths(ids), options.salts_of(salt, count)
-        check_inside(vectors, lengths, scores=True)
+        check_inside(encoder.vectors, lengths, scores=True)
         # No row is kept vacant for the other choices of a question: steps would be half empty.
         limits = lengths - np.array(starts, np.int32)
         requests = checked_requests(
             lengths, limits, salt=salt, scores=True, inputs=inputs, **others
         )
-        handle = Handle(ids, requests, vectors=vectors, form=form)
+        handle = Handle(ids, requests, vectors=encoder.vectors, form=form)
         handle.sort("prefix", self._served.config.block_size)
         return handle
 
@@ -164,14 +164,14 @@ class HandleMaker:
     def _end_tokens(self) -> set[int]:
         return self._tokenizer.stop_tokens | self._checkpoint.stop_tokens
 
-    def _attach(self, inputs: Any, embeddings: Any, count: int) -> tuple[Any, Any, Form, Encoder]:
-        """The checked inputs, each prompt's vectors, their form, and an encoder for the model."""
+    def _attach(self, inputs: Any, embeddings: Any, count: int) -> tuple[Any, Form, Encoder]:
+        """The checked inputs, the call's form, and an encoder that has each prompt's vectors."""
         served, inputs = self._served, checked_inputs(inputs, count)
         longest = served.config.max_seq_len
         vectors, form = list_each(
             embeddings, count, Form.of(inputs, None), longest + 1, served.token_budget
         )
-        return inputs, vectors, form, Encoder(self._tokenizer, served.vocab_size(form), longest)
+        return inputs, form, Encoder(self._tokenizer, served.vocab_size(form), longest, vectors)
 
     def _write_grammars(
         self,

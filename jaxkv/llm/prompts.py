@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxkv._xla.masked import NONE
+from jaxkv.blocks.attachments import Vectors
 from jaxkv.config import MAX_INDEX
 from jaxkv.llm.messages import Messages
 from jaxkv.llm.results import PromptError
@@ -27,17 +28,22 @@ _LISTS = list | tuple | range | np.ndarray | jax.Array
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """Tokenizes prompts and pairs, or raises a `PromptError` for the first that cannot be run."""
+    """Tokenizes prompts and pairs, or raises a `PromptError` for the first that cannot be run.
+
+    Attributes:
+      vectors: Each prompt's, or None. An id at a vector's position may lie past the vocabulary.
+    """
 
     tokenizer: Tokenizer
     vocab_size: int
     max_seq_len: int
+    vectors: Sequence[Vectors | None]
 
     def prompts(self, prompts: Sequence[Any], args: Sequence[TemplateArgs]) -> list[np.ndarray]:
         encoded = []
         for index, (prompt, template_args) in enumerate(zip(prompts, args, strict=True)):
             with as_prompt_error(index):
-                ids = self._context(prompt, template_args)
+                ids = self._context(prompt, template_args, self.vectors[index])
                 if len(ids) >= self.max_seq_len:
                     raise ValueError(
                         f"it must be shorter than max_seq_len={self.max_seq_len}, got {len(ids)} "
@@ -53,7 +59,7 @@ class Encoder:
         encoded = []
         for index, (pair, template_args) in enumerate(zip(pairs, args, strict=True)):
             with as_prompt_error(index):
-                ids, start = self._pair(*pair, template_args)
+                ids, start = self._pair(*pair, template_args, self.vectors[index])
                 if len(ids) > self.max_seq_len + 1:
                     raise ValueError(
                         "all but the last token of a pair must fit in "
@@ -62,7 +68,9 @@ class Encoder:
             encoded.append((ids, start))
         return encoded
 
-    def _pair(self, context: Any, continuation: Any, args: TemplateArgs) -> tuple[np.ndarray, int]:
+    def _pair(
+        self, context: Any, continuation: Any, args: TemplateArgs, vectors: Vectors | None
+    ) -> tuple[np.ndarray, int]:
         if isinstance(context, str) and isinstance(continuation, str) and continuation:
             # Most tokens begin with their space. Were it scored only where it is part of one,
             # "4" would seem likelier beside "four" than it is.
@@ -74,7 +82,7 @@ class Encoder:
             raise TypeError(
                 f"a continuation is a string or token ids, got {reprlib.repr(continuation)}"
             )
-        head = self._context(context, args)
+        head = self._context(context, args, vectors)
         if not isinstance(continuation, str):
             return np.concatenate([head, self._from_caller(continuation)]), len(head)
         if isinstance(context, str):
@@ -86,9 +94,11 @@ class Encoder:
         tail = self.tokenizer.encode_after(head.tolist(), continuation, self.max_seq_len)
         return np.concatenate([head, self._from_tokenizer(tail)]), len(head)
 
-    def _context(self, prompt: Any, args: TemplateArgs) -> np.ndarray:
+    def _context(
+        self, prompt: Any, args: TemplateArgs, vectors: Vectors | None = None
+    ) -> np.ndarray:
         if is_token_ids(prompt):
-            return self._from_caller(prompt)
+            return self._from_caller(prompt, vectors)
         if isinstance(prompt, _LISTS) and getattr(prompt, "ndim", 1) == 1 and len(prompt) == 0:
             raise ValueError("it must have at least one message or token id, got none")
         if is_list_of_strings(prompt):
@@ -107,9 +117,11 @@ class Encoder:
             )
         return np.array(ids, np.int32)
 
-    def _from_caller(self, value: Any) -> np.ndarray:
-        ids = _checked_ids(value)
-        if (outside := np.flatnonzero((ids < 0) | (ids >= self.vocab_size))).size:
+    def _from_caller(self, value: Any, vectors: Vectors | None = None) -> np.ndarray:
+        ids, limit = _checked_ids(value), np.asarray(self.vocab_size)
+        if vectors is not None:
+            limit = np.where(np.isin(np.arange(len(ids)), vectors.place), MAX_INDEX, limit)
+        if (outside := np.flatnonzero((ids < 0) | (ids >= limit))).size:
             hint = ". Leave the padding out" if ids[outside[0]] == NONE else ""
             raise ValueError(
                 f"token ids must be in 0 .. {self.vocab_size - 1}, got {ids[outside[0]]} at index "

@@ -71,6 +71,23 @@ def generate(cache, model, prompts, lengths):
     return jaxkv.generate(model, cache, prompts, lengths, 32, 2, sampling, jax.random.key(0), [2])
 
 
+def generate_with_attachments(cache, model, prompts, lengths, positions):
+    """With bidirectional runs, inputs and extras."""
+
+    def apply(model, cache, step):
+        cache, logits = model(cache, step)
+        return cache, logits, logits.max(axis=2) + step.inputs[:, None]
+
+    vectors = jnp.sin(jnp.float32(positions))[..., None].repeat(model.config.hidden_size, 2)
+    options = {
+        "inputs": jnp.float32(lengths),
+        "embeddings": jaxkv.Embeddings(vectors, positions, True),
+    }
+    return jaxkv.generate(
+        jax.tree_util.Partial(apply, model), cache, prompts, lengths, 32, **options
+    )
+
+
 # By name: a function of the cache, the model and these further arguments.
 PROGRAMS = {
     "functions": (every_cache_function, (ints(4), ints(4, 64), ints(4))),
@@ -78,4 +95,5 @@ PROGRAMS = {
     "packed": (model_step, (ints(8), ints(512), ints(8))),
     "prefill": (model_step, (ints(1), ints(1, 2048), ints(1))),
     "generate": (generate, (ints(6, 256), ints(6))),
+    "attachments": (generate_with_attachments, (ints(6, 256), ints(6), ints(6, 64))),
 }

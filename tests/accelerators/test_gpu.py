@@ -95,6 +95,7 @@ def test_a_layer_decodes_in_six_launches(card, rows, max_seq_len):
     ("card", "spec", "pool", "call"),
     [
         ("L4", FullAttention(8, 128), {}, {"tokens": (1, 2048)}),
+        ("L4", SlidingWindow(4, 256, 1024), {}, {"heads": 8, "tokens": (512,), "has_runs": True}),
         ("L4", FullAttention(1, 512), {"dtype": jnp.float32}, {"heads": 8, "dtype": jnp.float32}),
         ("L4", FullAttention(4, 256), {}, {"heads": 8, "tokens": (512,), "soft_cap": 30.0}),
         ("L4", LatentAttention(512, 64), {"dtype": jnp.int8}, {"heads": 128}),

@@ -20,6 +20,7 @@ from jaxkv.attention.gpu import backend as pallas_gpu
 from tests import platforms
 from tests.accelerators import tiny
 from tests.attention.oracle import Bare, Session
+from tests.attention.runs import assert_runs_see_each_other
 from tests.marks import slow
 
 LONG = CacheConfig([FullAttention(2, 24), SlidingWindow(2, 24, 200)], 1300, 3, 1050, block_size=5)
@@ -199,3 +200,7 @@ def test_short_rows_are_split_into_no_more_pieces_than_they_have_kv_chunks(monke
     monkeypatch.setattr("jaxkv.attention.gpu.kernels.attend_tiles", attend_tiles)
     jax.eval_shape(decode)
     assert [blocking.extra_pieces for blocking in blockings] == [3]
+
+
+def test_bidirectional_runs_that_span_tiles_and_pieces():
+    assert_runs_see_each_other("pallas")

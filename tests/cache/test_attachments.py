@@ -76,7 +76,12 @@ def test_one_bit_of_a_vector_changes_all_lanes_and_padding_none():
 def test_the_digests_of_saved_caches_stay_as_they_are():
     run = RUN.replace(vectors=np.arange(56, dtype=np.float32).reshape(1, 7, 8))
     options = {"inputs": {"adapter": [3]}, "embeddings": run}
-    assert digest(feed(admitted(**options), 24, **options)).tolist() == [406047586, 3098848764, 2214625502, 3598017099]
+    assert digest(feed(admitted(**options), 24, **options)).tolist() == [
+        406047586,
+        3098848764,
+        2214625502,
+        3598017099,
+    ]
 
 
 def test_neither_a_step_nor_a_hit_ends_inside_a_run():
@@ -86,7 +91,7 @@ def test_neither_a_step_nor_a_hit_ends_inside_a_run():
     with pytest.raises(jaxkv.CacheError, match="bidirectional run in one step"):
         jaxkv.raise_for_status(step)
     cache = feed(admitted(), 6, 13, 24, embeddings=RUN)
-    assert [hit(cache, TOKENS + (TOKENS == at), embeddings=RUN) for at in (12, 14, 16)] == [
+    assert [hit(cache, TOKENS + (at == TOKENS), embeddings=RUN) for at in (12, 14, 16)] == [
         4,
         4,
         16,

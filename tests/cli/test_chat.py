@@ -10,6 +10,7 @@ import pytest
 from jaxkv.cli import main
 from jaxkv.engine.runner import Runner
 from jaxkv.llm.llm import LLM
+from jaxkv.llm.requests import Request
 from tests.llm import tiny
 from tests.llm.tiny import user
 
@@ -53,14 +54,14 @@ def test_a_typed_control_token_is_text(on_tiny):
 
 def test_a_terminal_outlives_ctrl_c_and_a_long_message(checkpoint, monkeypatch, capsys):
     def interrupted(*_, **__):
-        monkeypatch.setattr(LLM, "_read_stream", pieces)
+        monkeypatch.setattr(Request, "__iter__", pieces)
         yield "par"
         raise KeyboardInterrupt
 
-    pieces, terminal = LLM._read_stream, io.StringIO(f"hi\n{'a' * 2000}\nagain\n")
+    pieces, terminal = Request.__iter__, io.StringIO(f"hi\n{'a' * 2000}\nagain\n")
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", terminal)
-    monkeypatch.setattr(LLM, "_read_stream", interrupted)
+    monkeypatch.setattr(Request, "__iter__", interrupted)
     assert main(["chat", str(checkpoint), "--memory", tiny.MEMORY, "--max-new-tokens", "4"]) == 0
     out, err = capsys.readouterr()
     assert "par\n" in out and "not sent" in err

@@ -266,3 +266,36 @@ def test_mistakes_are_named():
         dataclasses.replace(model.config, num_heads=3)
     with pytest.raises(ValueError, match=r"activation must be one of silu, .* got 'tanh'"):
         dataclasses.replace(model.config, activation="tanh")
+
+
+@pytest.mark.parametrize("name", slow_but(["gemma4"], ["gemma4", "deepseek_v3", "qwen3_5", "gpt2"]))
+def test_vectors_give_the_same_through_the_cache_and_without(name):
+    model, tokens = fixture_model(name), expected(name)[0]
+    vectors = np.random.default_rng(0).standard_normal((2, 8, model.config.hidden_size), np.float32)
+    positions = np.array([[3, 4, 5, 6, 7, 8, 9, 10], [20, 0, 1, 23, 22, -1, -1, 11]])
+    embeddings = jaxkv.Embeddings(vectors, positions, bidirectional=True)
+    tokens = np.where(np.isin(np.arange(24), positions[0]) & [[True], [False]], 10**6, tokens)
+    cache = jaxkv.admit(jaxkv.init(model.cache_config(64, 2, 24, 4)), [0, 1], tokens, [24, 24])[0]
+    cache, step = jaxkv.allocate(
+        cache, [0, 1], tokens, [24, 24], num_logits=24, embeddings=embeddings
+    )
+    logits = model.forward(tokens, embeddings=embeddings)
+    assert_close(model(cache, step)[1], logits)
+    causal = model.forward(tokens, embeddings=embeddings.replace(bidirectional=False))
+    assert_close(causal[0, :3], logits[0, :3])
+    assert np.abs(causal[0, 3] - logits[0, 3]).max() > 1e-3
+
+
+def test_forward_gives_vectors_a_gradient_and_a_malformed_row_nan():
+    model, tokens = fixture_model("qwen3"), expected("qwen3")[0]
+    vectors = np.ones((2, 2, model.config.hidden_size), np.float32)
+
+    def logits(vectors, positions):
+        return model.forward(tokens, embeddings=jaxkv.Embeddings(vectors, np.array(positions)))
+
+    gradient = jax.grad(lambda vectors: logits(vectors, [[0, 1], [0, -1]])[:, -1, 0].sum())(vectors)
+    assert np.abs(gradient).max(axis=2).astype(bool).tolist() == [[True, True], [True, False]]
+    for bad in [1, 1], [1, 24], [1, -2]:
+        assert np.isnan(logits(vectors, [[0, 1], bad])).all(axis=(1, 2)).tolist() == [False, True]
+    with pytest.raises(ValueError, match="hidden_size of 24 features, got 5"):
+        logits(vectors[..., :5], [[0, 1]] * 2)
