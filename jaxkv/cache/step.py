@@ -60,14 +60,12 @@ class Step(struct.PyTreeNode):
     @property
     def embeddings(self) -> jax.Array | None:
         """`tokens.shape + (F,)`: each token's vector, or zeros. None if no request can have any."""
-        vectors = self._allocation.vectors
-        return None if vectors is None else vectors.values.reshape(*self.tokens.shape, -1)
+        return vectors_of(self)[0]
 
     @property
     def is_embedded(self) -> jax.Array | None:
         """In the shape of `tokens`: true where a vector stands for one. None with `embeddings`."""
-        vectors = self._allocation.vectors
-        return None if vectors is None else vectors.mask.reshape(self.tokens.shape)
+        return vectors_of(self)[1]
 
     def last(self, x: jax.Array) -> jax.Array:
         """The features of each row's last tokens, so that only those need logits.
@@ -106,6 +104,14 @@ def allocation_of(step: Step) -> Allocation:
     if not isinstance(step, Step):
         raise TypeError(f"step must be the Step that allocate returned, got {type(step).__name__}")
     return step._allocation
+
+
+def vectors_of(step: Step) -> tuple[jax.Array | None, jax.Array | None]:
+    """`step.embeddings` and `step.is_embedded`."""
+    if (vectors := step._allocation.vectors) is None:
+        return None, None
+    shape = step.tokens.shape
+    return vectors.values.reshape(*shape, -1), vectors.mask.reshape(shape)
 
 
 def tentative_of(step: Step) -> int:

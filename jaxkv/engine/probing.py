@@ -33,7 +33,10 @@ def has_extras(model: FlatModel, cache: Cache, form: Form) -> bool:
 
 
 def needs_attachments(model: FlatModel, cache: Cache) -> bool:
-    """Whether a model that has failed on plain tokens had asked the step for more than those."""
+    """Whether a model that has failed on plain tokens had asked the step for more than those.
+
+    A `Decoder` needs no more, so it reads a step's vectors in a way that does not count.
+    """
 
     def run(model: FlatModel, cache: Cache, steps: list[Step]) -> Any:
         return model(cache, _WatchedStep(**vars(steps[0])))

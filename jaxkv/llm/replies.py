@@ -75,7 +75,7 @@ class Reply:
         written = self.lead + self.tokenizer.decode(tokens, skip_special_tokens=False)
         fields: Message = {"content": (self.prefill or "") + text}
         if self._may_have_parts(written):
-            parsed = self._parse(tokens, text.stop_string)
+            parsed = self._parse(tokens, text.stop_string, self._ends_in_a_call(written))
             if parsed is not None and parsed != {"content": fields["content"].strip()}:
                 fields = parsed
         message: Message = {"role": "assistant"} | {
@@ -133,7 +133,14 @@ class Reply:
     def _prefix(self) -> Any:
         return self.prompt.tolist() if self.format.own and self.is_turn else self.lead
 
-    def _parse(self, tokens: list[int], stop_string: str | None) -> Message | None:
+    def _ends_in_a_call(self, written: str) -> bool:
+        """JSON shows that it is cut, but other arguments could pass for whole ones."""
+        calls = self.format.calls
+        return not calls.is_json and (
+            written.rfind(calls.signs[0]) > written.rfind(calls.field["close"])
+        )
+
+    def _parse(self, tokens: list[int], stop_string: str | None, is_cut: bool) -> Message | None:
         """A call that is malformed or cut short stays in the text."""
         if not _can_parse():
             warnings.warn(
@@ -142,7 +149,7 @@ class Reply:
                 stacklevel=5,
             )
             return None
-        for has_calls in dict.fromkeys([self._has_calls, False]):
+        for has_calls in dict.fromkeys([self._has_calls and not is_cut, False]):
             with contextlib.suppress(Exception):  # The parser's errors have no narrower class.
                 parsed = self.tokenizer.pretrained.parse_response(
                     tokens or "",

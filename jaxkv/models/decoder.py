@@ -14,7 +14,7 @@ from jaxkv._xla.loops import iota
 from jaxkv._xla.masked import NONE, at
 from jaxkv._xla.shardings import shard_like
 from jaxkv.cache.attachments import checked_embeddings
-from jaxkv.cache.step import is_sampled, repeats_tokens
+from jaxkv.cache.step import is_sampled, repeats_tokens, vectors_of
 from jaxkv.cache.taping import with_tapes
 from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES, CacheConfig
@@ -83,8 +83,8 @@ class Decoder(nnx.Module):
             )
         if self.config.rope is not None:
             self._check_positions("max_seq_len", cache.config.max_seq_len)
-        if step.embeddings is not None:
-            self._check_vectors(step.embeddings)
+        if (vectors := vectors_of(step)[0]) is not None:
+            self._check_vectors(vectors)
         rounding.check_pool_once(self.config, self.blocks, cache.config.dtype)
         return _run_with_cache(self, cache, step)
 
@@ -207,7 +207,7 @@ def abstract_decoder(config: DecoderConfig, dtype: DTypeLike) -> Decoder:
 @jax.jit
 def _run_with_cache(model: Decoder, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
     tokens = jnp.where(step.mask, step.tokens, 0)
-    x, inputs = model._inputs(tokens, step.positions, step.embeddings, step.is_embedded)
+    x, inputs = model._inputs(tokens, step.positions, *vectors_of(step))
     run = functools.partial(run_blocks, model.blocks, _layers(model), x=x, block_inputs=inputs)
     cache, x = run(with_tapes(run, cache, step), step)
     if repeats_tokens(step):
@@ -250,10 +250,8 @@ def _run_without_cache(
 def _spread(embeddings: Embeddings, length: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each token's vector or zeros, whether it has one, and whether each row is well formed."""
     positions, (rows, _, features) = embeddings.positions, embeddings.vectors.shape
-    index, is_real = (
-        (jnp.broadcast_to(iota(rows)[:, None], positions.shape), positions),
-        positions != NONE,
-    )
+    index = jnp.broadcast_to(iota(rows)[:, None], positions.shape), positions
+    is_real = positions != NONE
     zeros = jnp.zeros((rows, length, features), embeddings.vectors.dtype)
     is_embedded = at(jnp.zeros((rows, length), bool), index, is_real).set(True)
     is_valid = is_embedded.sum(axis=1) == is_real.sum(axis=1)

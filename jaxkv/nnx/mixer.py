@@ -59,10 +59,8 @@ class TokenMixer(nnx.Module):
         positions = self._locate_tokens(x, positions)
         # A token that is not finite would reach the projections' gradients, whatever the loss. It
         # goes in as zeros, and the queries that see it get NaN afterwards.
-        finite, given = (
-            is_finite(x),
-            {"runs": runs} if self.bidirectional and runs is not None else {},
-        )
+        finite = is_finite(x)
+        given = {"runs": runs} if self.bidirectional and runs is not None else {}
         y = self._mix_without_cache(jnp.where(finite, x, 0), positions, **given)
         return jnp.where(self._sees_only(finite, **given), y, jnp.nan).astype(x.dtype)
 

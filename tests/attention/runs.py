@@ -30,9 +30,9 @@ def assert_runs_see_each_other(backend):
     is_embedded = np.array([[any(p in run for run in runs) for p in range(330)] for runs in RUNS])
     positions = np.where(is_embedded, np.arange(330), -1)
     embeddings = jaxkv.Embeddings(np.ones((3, 330, 1), np.float32), positions, True)
-    cache = jaxkv.admit(jaxkv.init(CONFIG), [0, 1, 2], np.zeros((3, 1), np.int32), [1] * 3)[0]
+    cache = jaxkv.admit(jaxkv.init(CONFIG), [0, 1, 2], [[0], [1], [2]], [1] * 3)[0]
     for counts in [20] * 3, np.subtract(LENGTHS, 20):
-        tokens = np.zeros(500, np.int32)
+        tokens = random.integers(1000, size=500)  # Rows with equal tokens would share their blocks.
         cache, step = jaxkv.allocate(cache, [0, 1, 2], tokens, counts, embeddings=embeddings)
         index, mask = (np.asarray(step.rows), np.asarray(step.positions)), np.asarray(step.mask)
         for layer, window, sees_runs in (0, None, True), (1, WINDOW, True), (1, WINDOW, False):

@@ -77,7 +77,7 @@ def completed(stated: Mapping[str, Any]) -> Fields:
         raise ValueError(
             f"transformers cannot read it ({type(error).__name__}: {cause})"
         ) from error
-    return Fields(fields, model_type=stated["model_type"])
+    return Fields(fields, model_type=stated["model_type"], pad_token_id=stated.get("pad_token_id"))
 
 
 @functools.cache

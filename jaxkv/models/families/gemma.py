@@ -62,6 +62,12 @@ def _gemma3(fields: Fields) -> Options:
     return _gemma2(fields) | {"qk_norm": True, "attention_soft_cap": None}
 
 
+def _pad_token(fields: Fields) -> int:
+    """A text needs none, so an id such as -1 must not keep a checkpoint from loading."""
+    token = fields["pad_token_id"]
+    return token if type(token) is int and 0 <= token < fields.count("vocab_size") else 0
+
+
 def _gemma4(fields: Fields) -> Options:
     specs, types = _gemma4_layers(fields), fields["layer_types"]
     own = len(specs) - fields.count("num_kv_shared_layers", 0, least=0)
@@ -85,9 +91,7 @@ def _gemma4(fields: Fields) -> Options:
         "sharing_mlp_size": 2 * fields.count("intermediate_size") if is_wider else None,
         "block_input_size": input_size,
         "block_scales": True,
-        "vectors": VectorsConfig(
-            causal_full_layers=True, token=fields.count("pad_token_id", 0, least=0)
-        ),
+        "vectors": VectorsConfig(causal_full_layers=True, token=_pad_token(fields)),
         "experts": _gemma4_experts(fields, is_wider) if fields.flag("enable_moe_block") else None,
     }
 
