@@ -4,6 +4,7 @@ import sys
 
 from benchmarks import (
     admissions,
+    attachments,
     attention,
     bookkeeping,
     engine,
@@ -43,6 +44,7 @@ PARTS = {
         admissions,
         files,
         engine,
+        attachments,
         evaluation,
         tunix_rollouts,
         replay,

@@ -25,16 +25,14 @@ class Matchers:
     """
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, end_tokens: Collection[int]) -> None:
-        self.end_tokens, backend = (
-            sorted(token for token in end_tokens if token < vocab),
-            tokenizer.backend,
-        )
+        self.end_tokens = sorted(token for token in end_tokens if token < vocab)
         if not self.end_tokens:
             raise ValueError(
                 "a constrained reply needs a token to end on, and the tokenizer has no EOS"
             )
         from llguidance.hf import from_tokenizer  # It imports transformers, which takes seconds.
 
+        backend = tokenizer.backend
         size = max(vocab, max(backend.get_vocab().values()) + 1)
         indexed = from_tokenizer(tokenizer.pretrained, size, self.end_tokens)
         added = backend.get_added_tokens_decoder().items()

@@ -62,10 +62,8 @@ class HandleMaker:
     ) -> tuple[Handle, Texts]:
         count, longest = len(prompts), self._served.config.max_seq_len
         inputs, form, encoder = self._attach(inputs, embeddings, count)
-        template_args, vocab = (
-            options.for_each("template_args", template_args, count),
-            encoder.vocab_size,
-        )
+        template_args = options.for_each("template_args", template_args, count)
+        vocab = encoder.vocab_size
         ids = encoder.prompts(prompts, template_args)
         check_inside(encoder.vectors, lengths := _lengths(ids), scores=False)
         replies = list(map(self.reply_to, prompts, ids, template_args))

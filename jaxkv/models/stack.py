@@ -106,14 +106,14 @@ def _entry(column: np.ndarray, nth: jax.Array) -> BlockNumber:
 
 
 def _select(index: jax.Array, blocks: Sequence[AnyBlock]) -> AnyBlock:
-    """`blocks[index]` for a traced index. Vectors are gathered, and matrices stay in place."""
+    """`blocks[index]` for a traced index. The projections' matrices stay in place."""
 
     def is_product(part: Any) -> bool:
         return isinstance(part, Linear | GroupedLinear)
 
     def select(*parts: Any) -> Any:
         if not is_product(parts[0]):
-            return jnp.stack(parts)[index]
+            return _select_array(index, parts)
         rank = parts[0].weight.ndim
         return jax.tree.map(
             lambda *w: OneOf(index, w) if w[0].ndim == rank else select(*w),
@@ -122,6 +122,15 @@ def _select(index: jax.Array, blocks: Sequence[AnyBlock]) -> AnyBlock:
         )
 
     return jax.tree.map(select, *blocks, is_leaf=is_product)
+
+
+def _select_array(index: jax.Array, arrays: Sequence[jax.Array]) -> jax.Array:
+    if all(array is arrays[0] for array in arrays):
+        return arrays[0]
+    if arrays[0].ndim < 2:
+        return jnp.stack(arrays)[index]
+    # Stacking all blocks' adapters at every step would take a third of its time.
+    return jax.lax.switch(index, [lambda array=array: array for array in arrays])
 
 
 def _group_like_blocks(blocks: Sequence[AnyBlock]) -> list[list[int]]:

@@ -184,10 +184,8 @@ def test_thoughts_that_the_prompt_has_opened_or_closed(checkpoint):
 
 
 def test_a_sign_that_is_only_spelled_stays_text(checkpoint):
-    tokenizer, text = (
-        Tokenizer(with_signs(checkpoint, TAGS, tiny.TEMPLATE)),
-        f"<tool_call>{JSON_CALL}</tool_call>",
-    )
+    tokenizer = Tokenizer(with_signs(checkpoint, TAGS, tiny.TEMPLATE))
+    text = f"<tool_call>{JSON_CALL}</tool_call>"
     spelled = [tiny.VOCAB.index(f"<0x{byte:02X}>") for byte in text.encode()]
     assert read(reply_of(tokenizer), "", spelled) == {"role": "assistant", "content": text}
 

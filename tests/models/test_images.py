@@ -72,16 +72,12 @@ def test_logits_are_transformers_cold_warm_and_beside_other_requests(case, tmp_p
     theirs = build(*CASES[case])
     theirs.save_pretrained(tmp_path)
     ours = models.load(tmp_path)
-    model, cache = (
-        jax.tree_util.Partial(with_logits, ours),
-        jaxkv.init(ours.cache_config(256, 4, 32, 4)),
-    )
+    model = jax.tree_util.Partial(with_logits, ours)
+    cache = jaxkv.init(ours.cache_config(256, 4, 32, 4))
 
     # Two questions about one image, and the first about two others.
-    seeds, prompts = (
-        [0, 0, 1, 2],
-        np.random.default_rng(0).integers(48, size=(1, LENGTH)).repeat(4, 0),
-    )
+    seeds = [0, 0, 1, 2]
+    prompts = np.random.default_rng(0).integers(48, size=(1, LENGTH)).repeat(4, 0)
     prompts[1, 17:] = prompts[1, 17:][::-1] ^ 1
     prompts[:, START : START + VECTORS] = theirs.config.image_token_id
     vectors = np.stack([features(theirs, seed) for seed in seeds])
