@@ -280,7 +280,7 @@ def test_a_hybrid_decodes_with_no_wait_and_its_states_in_place():
 
 @slow
 @pytest.mark.parametrize("card", ["H100", "T4"])
-@pytest.mark.parametrize("name", ["functions", "prefill", "generate"])
+@pytest.mark.parametrize("name", ["functions", "prefill", "generate", "attachments"])
 def test_every_program_keeps_its_pool_in_place(card, name):
     mesh, (function, arguments) = mesh_of(CARDS[card]), PROGRAMS[name]
     layers = [SlidingWindow(4, 128, 512), FullAttention(4, 128)]
@@ -289,7 +289,6 @@ def test_every_program_keeps_its_pool_in_place(card, name):
     cache = abstract_cache(mesh, layers, jnp.float16, max_seqs=8)
     program = compile_for(mesh, function, cache, model, *arguments)
     assert_in_place(program, cache)
-    if (
-        name != "generate" and card != "T4"
-    ):  # Only a rollback has to settle, round by round, which rows fit.
+    if name in ("functions", "prefill") and card != "T4":
+        # Only a rollback has to settle, round by round, which rows fit.
         assert [loop for loop in program.open_loops if "rollback" not in loop] == []

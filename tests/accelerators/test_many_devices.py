@@ -62,6 +62,25 @@ def test_generate_on_four_devices_gives_one_devices_tokens_and_compiles_once(mod
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "jitted"),
+    [(AxisType.Auto, False), (AxisType.Explicit, True), (AxisType.Explicit, False)],
+)
+def test_attachments_on_a_mesh_give_what_one_device_does(model, kind, jitted):
+    mesh, (function, _) = mesh_of((2,), kind=kind), PROGRAMS["attachments"]
+    rows, width = tiny.PROMPTS.shape
+    arguments = tiny.PROMPTS, np.full(rows, width), np.tile(np.arange(2, 7), (rows, 1))
+    _, expected = function(jaxkv.init(tiny.CONFIG), model, *arguments)
+    with jax.set_mesh(mesh):
+        run, cache = jax.jit(function) if jitted else function, jaxkv.init(tiny.CONFIG, mesh=mesh)
+        for _ in range(2):
+            cache, out = run(cache, tiny.sharded(model, mesh), *arguments)
+            np.testing.assert_array_equal(out.tokens, expected.tokens)
+            np.testing.assert_allclose(out.extras, expected.extras, atol=1e-4)
+    assert out.cached.tolist() == [8] * rows
+
+
+@pytest.mark.slow
 def test_attend_on_an_explicit_mesh_is_right_and_adds_no_collective():
     mesh = mesh_of((2, 2), ("data", "heads"), AxisType.Explicit)
     layers = [jaxkv.FullAttention(2, 16), jaxkv.SlidingWindow(4, 4, 3)]
@@ -208,6 +227,7 @@ def test_two_processes_give_one_devices_tokens(model):
     [
         ("functions", "cpu", "portable"),
         slow("functions", "gpu", "portable"),
+        slow("attachments", "h100", "pallas"),
         ("decode", "cpu", "portable"),
         slow("decode", "gpu", "portable"),
         ("decode", "h100", "pallas"),
