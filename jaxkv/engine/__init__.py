@@ -7,5 +7,6 @@ the number of prompts, their lengths, their limits and n compile nothing. From t
   Worker       The thread, like vLLM's engine core. It obeys commands between two turns.
   Runner       Takes the turns: feeds the queues, sets them going, and hands out their tokens.
   Lane         One replica's waiting and running samples, each of them a `Job`.
+  Stepper      Runs one step as a program for each phase.
   DeviceQueue  The caches and the queues themselves, and the programs that run on them.
 """

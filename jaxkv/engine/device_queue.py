@@ -1,7 +1,6 @@
 """The caches and the queues on the devices, as one mutable object."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,27 +21,20 @@ from jaxkv.engine.programs import Report
 from jaxkv.engine.replicas import Replicas
 from jaxkv.identity.flat import FlatModel
 from jaxkv.sampling.settings import Stages
-from jaxkv.scheduler.planning import fits_room
 from jaxkv.scheduler.queue import Sizes, usual_token_budget, usual_token_capacity
 from jaxkv.scheduler.requests import Requests
-from jaxkv.scheduler.shapes import StepKind, StepShapes, count_weights
+from jaxkv.scheduler.shapes import count_weights
 
 STEPS_AT_ONCE = 16  # In the program that has the whole loop.
-
-# Given the id in each row that gets a token, or NONE, and the logits: those that it is drawn from.
-Process = Callable[[np.ndarray, jax.Array], jax.Array]
 
 
 class DeviceQueue:
     """Owns the cache that it is given. Each method runs the same programs on every replica.
 
-    An argument that differs between the replicas is a list. Only `step` waits for the device.
+    An argument that differs between the replicas is a list.
 
     Args:
       drafter: Each replica gets a copy of it.
-      warm_up: A large model whose first step was a short one decodes so many steps in that shape,
-        which is nearly as quick. Its text then flows while the decode step compiles. Its
-        drafter starts only then.
     """
 
     def __init__(
@@ -52,7 +44,6 @@ class DeviceQueue:
         compiler: Compiler,
         token_budget: int | None,
         drafter: Any = None,
-        warm_up: int = 0,
     ) -> None:
         self.replicas, self.compiler, self.token_budget = replicas, compiler, token_budget
         self.model, self.weights = model, count_weights(model)
@@ -66,10 +57,7 @@ class DeviceQueue:
         self.is_drafting = False  # It lasts, as guesses that were chosen must also be checked.
         self.checks_guesses = True  # False for a model that may not be able to.
         self.forks = False  # Whether siblings may come. Their code takes a second to compile.
-        self._serves_alone = False
-        self._first_shape: Shape | None = None
         self._constants: dict[Any, jax.Array] = {}
-        self._decodes, self._warm_up = 0, warm_up
         self.drop_cache()
 
     def drop_cache(self) -> None:
@@ -79,7 +67,7 @@ class DeviceQueue:
         self._sampler: Any = None
         self._guesses: Any = None
         self._vectors: Any = None
-        self._prepared: set[Any] = set()
+        self.prepared: set[Any] = set()  # What has been set to compile ahead of its use.
         self._is_settled = True
 
     def use_cache(self, cache: Cache, rows: int) -> None:
@@ -104,7 +92,7 @@ class DeviceQueue:
 
     def forget_programs(self) -> None:
         self.compiler.forget()
-        self._prepared.clear()
+        self.prepared.clear()
         self._has_extras = None
 
     @property
@@ -115,7 +103,7 @@ class DeviceQueue:
         return self._has_extras
 
     def switch_model(self, identity: Identity) -> None:
-        arguments = self.cache, None, None, jax.tree.map(self._to_all, identity)
+        arguments = self.cache, None, None, jax.tree.map(self.to_all, identity)
         variant = jax.tree.structure(identity)
         self.cache = self.compiler.run(programs.switch_model, *arguments, variant=variant)[0]
 
@@ -143,183 +131,51 @@ class DeviceQueue:
         self._sampler, self.stages = made[2], stages
 
     def extend(self, stages: Stages) -> None:
-        self._run(programs.extend, stages=stages)
+        self.run(programs.extend, stages=stages)
         self.stages = stages
 
     def append(self, chunks: Sequence[tuple[Requests, np.ndarray]]) -> None:
-        self._run(programs.append, *self.replicas.to_each(chunks))
+        self.run(programs.append, *self.replicas.to_each(chunks))
 
     def add_vectors(self, chunks: Sequence[tuple[np.ndarray, Vectors]]) -> None:
-        self._run(programs.add_vectors, *self.replicas.to_each(chunks))
+        self.run(programs.add_vectors, *self.replicas.to_each(chunks))
 
     def compact(self) -> None:
-        self._run(programs.compact)
+        self.run(programs.compact)
 
     def remove(self, ids: Sequence[Sequence[int]]) -> None:
         padded = [
             np.array([*own, *[NONE] * (self.sizes.capacity - len(own))], np.int32) for own in ids
         ]
-        self._run(programs.remove, self.replicas.to_each(padded))
+        self.run(programs.remove, self.replicas.to_each(padded))
 
     def settle(self) -> None:
         """Releases the sequences of the entries that have ended or were removed."""
         if not self._is_settled:
-            self._run(programs.start, forks=self.forks)
+            self.run(programs.start, forks=self.forks)
 
     def run_loop(self, rows: int, steps: int) -> Report:
         """Runs up to so many steps in one program. No entry may score, or shape its logits."""
-        self._run(programs.run_loop, self.model, self._to_all(steps), rows=rows)
+        self.run(programs.run_loop, self.model, self.to_all(steps), rows=rows)
         self.is_drafting = self.drafter is not None
-        return self._report(STEPS_AT_ONCE * self._step_width)
+        return self.report(STEPS_AT_ONCE * self.step_width)
 
-    def prepare(self, rows: int, tokens: int) -> None:
-        """Starts to compile what `step` needs to prefill so many tokens, the slowest first."""
-        if (rows, self.stages) not in self._prepared:
-            self._prepared.add((rows, self.stages))
-            shapes = self._shapes(rows)
-            shape = self._choose_shape(shapes, StepKind.PREFILL, tokens)
-            step, output, extras = self._prepare_forward(shape, shapes)
-            self._prepare(programs.start, forks=self.forks)
-            self._prepare(programs.record, output, None, variant=(False, False))
-            self._prepare(programs.report, extras, variant=extras is None, width=self._step_width)
-            self._prepare(programs.close_step, step)
-
-    def step(self, rows: int, deliver: Callable[[Report], Any], process: Process | None) -> bool:
-        """Starts all that can start, and runs a step in its phases. Says if there was one.
-
-        It delivers a report of the step, and others before it if `process` is called again.
-        """
-        planned = self.replicas.from_each(self._run(programs.start, forks=self.forks))
-        kinds, tokens, guesses = planned.T
-        if not tokens.any():
-            deliver(self._report(self._step_width))
-            return False
-        # All replicas run one shape. Those whose steps it cannot serve wait for the next turn.
-        joins, is_alone = tokens > 0, kinds == StepKind.SCORE_ALONE
-        if is_alone.any() and (joins & ~is_alone).any():
-            self._serves_alone = not self._serves_alone
-            joins &= is_alone == self._serves_alone
-        kind, shapes = int(kinds[joins].max()), self._shapes(rows)
-        shape, scores = self._choose_shape(shapes, kind, tokens.max()), kind >= StepKind.SCORE_LAST
-        fits = kind == StepKind.DECODE and fits_room(shapes.room, tokens, guesses).all()
-        if fits and guesses.any() and shapes.draft is not None:
-            shape = shapes.draft
-        if shapes.shorter and self._decodes and not scores:
-            # The others compile while this one decodes. Each takes a while to trace.
-            for other in [each for each in shapes.generating if each not in self._prepared][:1]:
-                self._prepare_forward(other, shapes)
-        self._first_shape = self._first_shape or (None if scores else shape)
-        self._decodes += kind == StepKind.DECODE
-
-        most = np.where(joins, shape.tokens or self.sizes.token_budget, 0)
-        limits = tuple((int(own), shape.is_tentative) for own in most)
-        step = self._run(programs.open_step, self._constant(limits, np.int32))
-        draft = shape if shape.is_tentative else None
-        output = self._run(
-            programs.forward, self.model, step, draft=draft, shape=shape, scores=scores
-        )
-        extras = [output.extras]
-
-        def report(width: int = self._step_width) -> None:
-            deliver(self._report(width, extras.pop() if extras else None))
-
-        self._record(output._replace(tapes=(), extras=None), draft, report, process)
-        report(max(self.sizes.token_budget * scores, self._step_width))
-        is_warming_up = bool(shapes.shorter) and self._decodes < self._warm_up
-        self.is_drafting |= self.drafter is not None and not is_warming_up and not scores
-        if scores or not self.is_drafting:
-            self._run(programs.close_step, step)
-        else:
-            self._close_and_propose(self._run, step, output, shapes)
-        return True
-
-    def _close_and_propose(self, call: Any, step: Any, output: Any, shapes: StepShapes) -> None:
-        """`call` is `_run` or `_prepare`."""
-        room = self._constant((shapes.room,) * self.replicas.count, np.float32)
-        draft, vocab = shapes.draft if output.tapes else None, output.logits.shape[-1]
-        call(programs.close_and_propose, step, output.tapes, room, draft=draft, vocab=vocab)
-
-    def _record(
-        self,
-        output: Any,
-        draft: Shape | None,
-        report: Callable[[], None],
-        process: Process | None,
-    ) -> None:
-        scores = output.scores is not None
-        if process is None:
-            return self._run(programs.record, output, None, draft=draft, variant=(scores, False))
-        # A processor must see each token before it shapes the logits of the next.
-        for nth in range(draft.num_logits if draft else 1):
-            ready, logits = self.replicas.from_each(self._run(programs.ready_ids)), output.logits
-            if nth and (ready == NONE).all():
-                break
-            if nth:
-                report()
-            if draft:
-                logits = self._run(programs.next_logits, output, draft=draft)
-            one_each, processed = (
-                output._replace(logits=logits, guess_logits=None),
-                process(ready, logits),
-            )
-            self._run(programs.record, one_each, processed, draft=draft, variant=(scores, True))
-
-    def _report(self, width: int, extras: Any = None) -> Report:
-        return self._run(programs.report, extras, variant=extras is None, width=width)
+    def report(self, width: int, extras: Any = None) -> Report:
+        return self.run(programs.report, extras, variant=extras is None, width=width)
 
     def _budget(self, rows: int, run: int = 0) -> int:
         return self.token_budget or usual_token_budget(self.replicas.placement.platform, rows, run)
 
     @property
-    def _step_width(self) -> int:
+    def step_width(self) -> int:
         """The most tokens that a step gives one sample."""
         return self._most_guesses + 1
 
-    def _shapes(self, rows: int) -> StepShapes:
-        sizes = self.sizes if self.checks_guesses else self.sizes._replace(guesses=0)
-        return StepShapes.of(sizes, rows, self.weights, self.replicas.placement.platform)
-
-    def _choose_shape(self, shapes: StepShapes, kind: int, tokens: int) -> Shape:
-        """The quickest for so many tokens, but the first tokens wait for one shape alone.
-
-        A first prompt of 9 tokens takes the shape of 16, and so does its warm-up. One of 300 takes
-        that of 128 three times, though its last 44 tokens would later take three steps of 16. The
-        choice never depends on which program is ready, as a shape shows in the logits' last bits.
-        """
-        if not shapes.shorter or kind >= StepKind.SCORE_LAST:
-            return shapes.by_kind[kind]
-        may_split = not self.form.run  # A bidirectional run must stay in one step.
-        suitable = (
-            each.shape
-            for each in shapes.shorter
-            if tokens <= (each.serves if may_split else each.tokens)
-        )
-        prefill = next(suitable, shapes.by_kind[StepKind.PREFILL])
-        first = self._first_shape or prefill
-        if kind == StepKind.DECODE:
-            is_warming_up = self._decodes < self._warm_up and first == shapes.shorter[0].shape
-            return first if is_warming_up else shapes.by_kind[kind]
-        # With recurrent layers every prompt ends in a short step, after its checkpoint.
-        is_cold = not self._decodes and self.cache.states is None
-        return first if is_cold and first == shapes.by_kind[StepKind.PREFILL] else prefill
-
-    def _prepare_forward(self, shape: Shape, shapes: StepShapes) -> tuple[Any, Any, Any]:
-        self._prepared.add(shape)
-        step = self._prepare(programs.open_step, self._to_all([0, 0]))
-        prepare = functools.partial(self._prepare, draft=shape if shape.is_tentative else None)
-        output = prepare(programs.forward, self.model, step, shape=shape, scores=False)
-        output, extras = output._replace(extras=None), output.extras
-        if shape.is_tentative:
-            prepare(programs.record, output._replace(tapes=()), None, variant=(False, False))
-            for each in output, output._replace(tapes=()):
-                self._close_and_propose(self._prepare, step, each, shapes)
-        return step, output, extras
-
-    def _to_all(self, value: Any) -> Any:
+    def to_all(self, value: Any) -> Any:
         dtype = getattr(value, "dtype", np.int32)
         return self.replicas.to_each([np.asarray(value, dtype)] * self.replicas.count)
 
-    def _constant(self, rows: tuple[Any, ...], dtype: Any) -> jax.Array:
+    def constant(self, rows: tuple[Any, ...], dtype: Any) -> jax.Array:
         """An argument that recurs, with a row for each replica. It goes to the device only once."""
         if (rows, dtype) not in self._constants:
             self._constants[rows, dtype] = jnp.asarray(self.replicas.to_each(np.array(rows, dtype)))
@@ -352,7 +208,7 @@ class DeviceQueue:
             self._vectors, queue = queue.vectors, queue.replace(vectors=None)
         self._queue = queue
 
-    def _prepare(
+    def prepare(
         self,
         program: Program,
         *arguments: Any,
@@ -363,7 +219,7 @@ class DeviceQueue:
         state, variant = self._state_for(program, draft, variant)
         return self.compiler.prepare(program, *state, *arguments, variant=variant, **static)
 
-    def _run(
+    def run(
         self,
         program: Program,
         *arguments: Any,

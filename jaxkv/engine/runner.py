@@ -19,6 +19,7 @@ from jaxkv.engine.lane import Job, Lane
 from jaxkv.engine.processors import CallProcessor, shape_logits
 from jaxkv.engine.programs import Report
 from jaxkv.engine.routing import Router
+from jaxkv.engine.stepping import Stepper
 from jaxkv.sampling.settings import USUAL_STAGES
 from jaxkv.scheduler import shapes
 from jaxkv.scheduler.extras import StepExtras, of_one_token
@@ -44,12 +45,12 @@ class Runner:
       before_steps: Is told the form of the requests that are about to run.
     """
 
-    def __init__(self, device: DeviceQueue) -> None:
+    def __init__(self, device: DeviceQueue, warm_up: int = 0) -> None:
         self.device, self.lanes = device, [Lane() for _ in range(device.replicas.count)]
         self.handles: dict[Handle, tuple[float, float, int]] = {}
         self.has_computed, self.idle_seconds = False, 0.0
         self.before_steps: Callable[[Form], None] | None = None
-        self._forms = Forms()
+        self._forms, self._stepper = Forms(), Stepper(device, warm_up)
         self._processors: dict[Handle, CallProcessor] = {}
         self._streams: dict[Handle, list[Job]] = {}  # Each with its jobs, while it is paused.
         self._unrouted: list[Handle] = []
@@ -112,7 +113,7 @@ class Runner:
             self.before_steps(device.form)
         first = self.lanes[0].backlog[0].handle if self.lanes[0].backlog else None
         if first is not None and not first.scores and not self._suits_loop(STEPS_AT_ONCE, ()):
-            device.prepare(rows, first.usage.prompt_tokens)
+            self._stepper.prepare(rows, first.usage.prompt_tokens)
         self._take_in()
         handles = self._live_handles()
         has_stops = any(handle.ends_after for handle in handles)
@@ -122,7 +123,7 @@ class Runner:
             goes_on = True
             self._reports.append(device.run_loop(rows, most_steps))
         else:
-            goes_on = device.step(rows, self._reports.append, process)
+            goes_on = self._stepper.step(rows, self._reports.append, process)
             # A first token is handed out at once.
             goes_on &= all(handle.usage.new_tokens for handle in handles)
         # The next step cannot be set going if it depends on what the host makes of this one.

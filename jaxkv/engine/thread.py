@@ -130,8 +130,8 @@ class Worker:
     ) -> None:
         self.config, self.replicas, self._identifies = config, replicas, identifies
         self.compiler = Compiler(replicas, model)
-        device = DeviceQueue(model, replicas, self.compiler, token_budget, drafter, _WARM_UP)
-        self.runner = Runner(device)
+        device = DeviceQueue(model, replicas, self.compiler, token_budget, drafter)
+        self.runner = Runner(device, _WARM_UP)
         self.is_closed = False
         self.stalled_at: float | None = None
         self._mesh = replicas.placement.mesh
