@@ -92,6 +92,11 @@ def checked_inputs(inputs: Any, rows: int) -> Any:
     def column(path: Any, leaf: Any) -> Any:
         name = f"inputs{jax.tree_util.keystr(path)}"
         array = _numbers(name, leaf)
+        if not array.ndim and path and isinstance(inputs, list | tuple):
+            raise ValueError(
+                f"{name} must have a leading axis of {rows}. If these are one value for each "
+                "request, stack them into arrays"
+            )
         if array.shape[:1] not in ((), (rows,)):
             raise ValueError(
                 f"{name} must have a leading axis of {rows}, one for each request, got the shape "

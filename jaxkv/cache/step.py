@@ -60,12 +60,12 @@ class Step(struct.PyTreeNode):
     @property
     def embeddings(self) -> jax.Array | None:
         """`tokens.shape + (F,)`: each token's vector, or zeros. None if no request can have any."""
-        return vectors_of(self)[0]
+        return self._vectors()[0]
 
     @property
     def is_embedded(self) -> jax.Array | None:
         """In the shape of `tokens`: true where a vector stands for one. None with `embeddings`."""
-        return vectors_of(self)[1]
+        return self._vectors()[1]
 
     def last(self, x: jax.Array) -> jax.Array:
         """The features of each row's last tokens, so that only those need logits.
@@ -85,6 +85,12 @@ class Step(struct.PyTreeNode):
         picked = gather_clipped(x, self._allocation.batch.offsets[:, None] + nth)
         exists = jnp.expand_dims(nth >= 0, range(2, picked.ndim))
         return jnp.where(exists, picked, jnp.zeros((), x.dtype))
+
+    def _vectors(self) -> tuple[jax.Array | None, jax.Array | None]:
+        if (vectors := self._allocation.vectors) is None:
+            return None, None
+        shape = self.tokens.shape
+        return vectors.values.reshape(*shape, -1), vectors.mask.reshape(shape)
 
 
 def make_step(
@@ -107,11 +113,8 @@ def allocation_of(step: Step) -> Allocation:
 
 
 def vectors_of(step: Step) -> tuple[jax.Array | None, jax.Array | None]:
-    """`step.embeddings` and `step.is_embedded`."""
-    if (vectors := step._allocation.vectors) is None:
-        return None, None
-    shape = step.tokens.shape
-    return vectors.values.reshape(*shape, -1), vectors.mask.reshape(shape)
+    """`step.embeddings` and `step.is_embedded`, for a model that can do without them."""
+    return step._vectors()
 
 
 def tentative_of(step: Step) -> int:

@@ -6,13 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from jaxkv.cli import options, sampling
 from jaxkv.lines import read_lines
 from jaxkv.llm.results import PromptError
-
-_Pieces = Iterator[tuple[bool, str]]  # Whether each is of the thoughts, and its text.
 
 
 def add_parser(subparsers: Any) -> None:
@@ -35,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                request, pieces = _ask(llm, asked, arguments.template_args, keywords)
+                request = llm.submit(asked, template_args=arguments.template_args, **keywords)
             except ValueError as error:
                 cause = error.cause if isinstance(error, PromptError) else str(error)
                 if history is not opening:
@@ -44,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
                     raise ValueError(f"the conversation up to {line!r:.40}: {cause}") from None
                 _note(f"the conversation was not sent: {cause}")
                 continue
-            history, usage = [*asked, _print_reply(request, pieces, is_live)], request.usage
+            history, usage = [*asked, _print_reply(request, is_live)], request.usage
             _note(
                 f"{usage.cached_tokens:,} of {usage.prompt_tokens:,} tokens reused; "
                 f"{usage.new_tokens:,} new at {usage.tokens_per_second:.1f} tokens/s"
@@ -64,20 +60,11 @@ def _typed() -> Iterator[str]:
             return
 
 
-def _ask(llm: Any, messages: Any, template_args: Any, keywords: Any) -> tuple[Any, _Pieces]:
-    reply = llm._handles.reply_to(messages, np.zeros(0, np.int32), template_args)
-    splits = keywords["skip_special_tokens"] and reply.can_split
-    keywords = keywords | {"skip_special_tokens": keywords["skip_special_tokens"] and not splits}
-    request = llm.submit(messages, template_args=template_args, **keywords)
-    reply.prompt = request._handle.prompts[0]
-    return request, reply.split(request) if splits else ((False, piece) for piece in request)
-
-
-def _print_reply(request: Any, pieces: _Pieces, may_interrupt: bool) -> dict[str, Any]:
+def _print_reply(request: Any, may_interrupt: bool) -> dict[str, Any]:
     """Returns its message. Thoughts go to standard error, so that the output is the answers."""
     answer, was_thought = "", False
     try:
-        for is_thought, text in pieces:
+        for is_thought, text in request._split():
             if was_thought and not is_thought:
                 print(file=sys.stderr)
             answer, was_thought = answer + text * (not is_thought), is_thought

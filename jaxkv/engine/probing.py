@@ -1,16 +1,16 @@
 """What a model takes and gives, found by tracing it."""
 
 import functools
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxkv.cache.attachments import PLAIN, Form
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
-from jaxkv.cache.step import Step
+from jaxkv.identity.asking import checking_attachments
 from jaxkv.identity.flat import FlatModel
-from jaxkv.identity.hashing import ask_description, open_steps, shapes_of
+from jaxkv.identity.hashing import ask_description, shapes_of
 from jaxkv.sampling.settings import Stages
 from jaxkv.scheduler.loop import describe_step
 from jaxkv.scheduler.queue import Queue, Sizes
@@ -24,40 +24,13 @@ class Outputs(NamedTuple):
 def outputs_of(model: FlatModel, cache: Cache, form: Form = PLAIN) -> Outputs:
     """It raises if the model does not suit this cache, which may be abstract, or this form."""
     queue = _smallest_queue.eval_shape(Sizes(cache.config, 1, 1, 1, 1), form._replace(run=0))
-    return Outputs(*describe_step(model, cache, queue, Shape(1, packed=False)))
+    with checking_attachments(model, cache, form):
+        return Outputs(*describe_step(model, cache, queue, Shape(1, packed=False)))
 
 
 def has_extras(model: FlatModel, cache: Cache, form: Form) -> bool:
     is_described = ask_description(model.skeleton, shapes_of(model)) is not None
     return not is_described and outputs_of(model, cache, form).extras is not None
-
-
-def needs_attachments(model: FlatModel, cache: Cache) -> bool:
-    """Whether a model that has failed on plain tokens had asked the step for more than those.
-
-    A `Decoder` needs no more, so it reads a step's vectors in a way that does not count.
-    """
-
-    def run(model: FlatModel, cache: Cache, steps: list[Step]) -> Any:
-        return model(cache, _WatchedStep(**vars(steps[0])))
-
-    try:
-        jax.eval_shape(run, model, *open_steps.eval_shape(cache, PLAIN))
-    except Exception as error:
-        return isinstance(error, _AskedForAttachments)
-    return False
-
-
-class _AskedForAttachments(Exception):
-    pass
-
-
-def _refuse(_: Step) -> NoReturn:
-    raise _AskedForAttachments
-
-
-class _WatchedStep(Step):
-    inputs = embeddings = is_embedded = property(_refuse)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -28,9 +28,9 @@ from jaxkv.engine.agreement import agree, name_call
 from jaxkv.engine.compiler import Compiler
 from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue, copy_arrays
 from jaxkv.engine.handle import Handle
-from jaxkv.engine.probing import needs_attachments
 from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.runner import Runner
+from jaxkv.identity.asking import needs_attachments
 from jaxkv.identity.flat import FlatModel
 from jaxkv.identity.hashing import identify_for
 from jaxkv.placement import ThreadSettings, draw_secret
@@ -205,8 +205,11 @@ class Worker:
         cache = abstract_cache(self.config, self.replicas.placement)
         form = PLAIN if self._identity is None else self._identity[0]
         if form != PLAIN:
-            with contextlib.suppress(*[Exception] * (not self.runner.handles)):
+            try:
                 return form, identify_for(form, model, cache)
+            except Exception:
+                if self.runner.handles:  # They could not go on.
+                    raise
         try:
             return PLAIN, identify_for(PLAIN, model, cache)
         except Exception:

@@ -21,10 +21,10 @@ from jaxkv._xla.closures import is_tracing
 from jaxkv.blocks.digest import make_salt
 from jaxkv.blocks.latest_model import Identity
 from jaxkv.cache.attachments import PLAIN, Form
-from jaxkv.cache.lifecycle import allocate
 from jaxkv.cache.state import Cache, abstract_cache, with_model
 from jaxkv.cache.step import Step
 from jaxkv.config import CacheConfig
+from jaxkv.identity.asking import checking_attachments, open_steps
 from jaxkv.identity.checksum import checksum_in_program, checksum_on_host
 from jaxkv.identity.flat import FlatModel, Model, Skeleton
 from jaxkv.placement import REFERENCE_PLACEMENT, Placement
@@ -56,7 +56,10 @@ def bind(
     flat = FlatModel.of(model)
     if not flat.skeleton.keeps_programs and not is_tracing():
         warnings.warn(COMPILES_ANEW, stacklevel=4)  # The caller of one that `explains_slips`.
-    return flat, cache if same_weights else with_model(cache, identify_for(form, flat, cache))
+    if same_weights:
+        return flat, cache
+    with checking_attachments(flat, cache, form):
+        return flat, with_model(cache, identify_for(form, flat, cache))
 
 
 def identify_for(form: Form, model: FlatModel, cache: Cache) -> Identity:
@@ -141,13 +144,6 @@ def _no_mesh() -> contextlib.AbstractContextManager[Any]:
 def _make_probe(config: CacheConfig, form: Form) -> tuple[Cache, list[Step]]:
     """The shapes of a cache and its steps for the portable path, as a CPU takes it."""
     return open_steps.eval_shape(abstract_cache(config, REFERENCE_PLACEMENT), form)
-
-
-@functools.partial(jax.jit, static_argnames="form")
-def open_steps(cache: Cache, form: Form) -> tuple[Cache, list[Step]]:
-    """A model may decode in one way, and prefill in another."""
-    tokens = np.zeros((1, 1), np.int32), np.zeros(8, np.int32)
-    return cache, [allocate(cache, [0], each, [1], **form.example())[1] for each in tokens]
 
 
 def _call(model: FlatModel, cache: Cache, steps: list[Step]) -> Any:

@@ -106,5 +106,7 @@ def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMa
 
 def _first_lines(error: str) -> str:
     """llguidance's message, without its pointers into a grammar that the user did not write."""
+    if "NoExtensionBias" in error:
+        return "no text can follow it"
     cause = re.split(r"\n +\d+ \|", re.sub(r"^at \d+\(\d+\): ", "", error))[0]
     return " ".join(cause.split())[:300]

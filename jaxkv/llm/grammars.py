@@ -17,6 +17,9 @@ from jaxkv.llm.replies import Reply
 
 # Given free whitespace, a model can write it for ever. This is how `json.dumps` sets JSON out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Otherwise a text with no alternative must come as the tokenizer would cut it. If that gives an
+# added token, such as "<think>", which no text matches, the reply is stuck.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY_TEXT = "/(?s:.*)/"
 _NO_ARGUMENTS = {"additionalProperties": False}
 
@@ -54,11 +57,11 @@ def write_grammar(
     if thoughts is not None and (starts_anew or reply.starts_in_thoughts):
         rest = f"{rules.text_up_to(thoughts.closing)} {'' if thoughts.answer else rules.gap}"
         thinking = f"({rules.literal(thoughts.opening)} {rest})?" if starts_anew else rest
-    return "\n".join([f"start: {thinking} ({' | '.join(endings)})", *rules.lines])
+    return "\n".join([_OPTIONS, f"start: {thinking} ({' | '.join(endings)})", *rules.lines])
 
 
 def checked_tool_choice(choice: Any, tools: list[Any]) -> Any:
-    """ "auto", "none", "required", or the `function` of the one tool that OpenAI's form names."""
+    """A word, or the `function` of the one tool that OpenAI's form names."""
     if choice is None or choice in ("auto", "none"):
         return choice or "auto"
     name = None
@@ -108,6 +111,8 @@ class _Rules:
                 "schema must be a JSON schema or a class with model_json_schema, got "
                 f"{reprlib.repr(schema)}"
             )
+        if schema.keys() & {"schema", "json_schema"} and not schema.keys() & {"type", "properties"}:
+            raise ValueError(f"schema must be a JSON schema, got one inside {reprlib.repr(schema)}")
         styled = {"x-guidance": _JSON_STYLE} | checked_data(schema, "a schema")
         return self.define(f"%json {json.dumps(styled, allow_nan=False)}")
 
@@ -145,7 +150,9 @@ def _answer(rules: _Rules, schema: Any, regex: Any, choices: Any) -> str | None:
     if schema is not None:
         return rules.json(schema)
     if regex is not None:
-        if isinstance(regex, re.Pattern) and regex.flags == re.UNICODE:
+        if isinstance(regex, re.Pattern):
+            if regex.flags & ~re.compile(regex.pattern).flags:
+                raise ValueError(f'write the flags of {regex!r:.60} into its pattern, as "(?i)"')
             regex = regex.pattern
         if not isinstance(regex, str):
             raise TypeError(f"regex must be a string, got {reprlib.repr(regex)}")
@@ -198,4 +205,4 @@ def _functions(tools: list[Any]) -> list[Any]:
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

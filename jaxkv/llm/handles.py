@@ -66,7 +66,7 @@ class HandleMaker:
         vocab = encoder.vocab_size
         ids = encoder.prompts(prompts, template_args)
         check_inside(encoder.vectors, lengths := _lengths(ids), scores=False)
-        replies = list(map(self.reply_to, prompts, ids, template_args))
+        replies = list(map(self._reply_to, prompts, ids, template_args))
         grammars = self._write_grammars(replies, vocab, schema, regex, choices, tool_choice)
 
         stops = options.stop_strings_of(stop, count)
@@ -146,7 +146,7 @@ class HandleMaker:
         handle.sort("prefix", self._served.config.block_size)
         return handle
 
-    def reply_to(self, prompt: Prompt, ids: np.ndarray, template_args: TemplateArgs) -> Reply:
+    def _reply_to(self, prompt: Prompt, ids: np.ndarray, template_args: TemplateArgs) -> Reply:
         args, prefill = template_args if isinstance(template_args, Mapping) else {}, None
         is_turn = not isinstance(prompt, str) and not is_token_ids(prompt)
         if is_turn and args.get("continue_final_message"):
@@ -169,7 +169,7 @@ class HandleMaker:
         vectors, form = list_each(
             embeddings, count, Form.of(inputs, None), longest + 1, served.token_budget
         )
-        return inputs, form, Encoder(self._tokenizer, served.vocab_size(form), longest, vectors)
+        return inputs, form, Encoder(self._tokenizer, served.check_form(form), longest, vectors)
 
     def _write_grammars(
         self,
@@ -204,6 +204,7 @@ class HandleMaker:
                     write_grammar(reply, self._matchers.special, *answer)
                 )
                 self._matchers.check(grammar)
+                reply.is_exact = any(part is not None for part in answer)
         return grammars
 
     def _bans(self, vocab: int) -> dict[int, int]:

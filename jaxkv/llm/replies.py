@@ -27,6 +27,7 @@ class Reply:
       is_turn: Whether they are a turn of a conversation, and do not just go on from a text.
       prefill: The start of the answer, if the conversation has that.
       tool_choice: "auto", "none", "required", or the one tool that must be called.
+      is_exact: Whether the answer follows a grammar, so that the spaces at its ends count.
     """
 
     tokenizer: Tokenizer
@@ -35,6 +36,7 @@ class Reply:
     template_args: Mapping[str, Any]
     prefill: str | None = None
     tool_choice: Any = "auto"
+    is_exact: bool = False
 
     @functools.cached_property
     def format(self) -> ReplyFormat:
@@ -157,16 +159,17 @@ class Reply:
                     prefix=self._prefix(),
                     tools=self.tools,
                 )
-                return _as_fields(parsed, stop_string)
+                return _as_fields(parsed, stop_string, self.is_exact)
         return None
 
 
-def _as_fields(parsed: Message, stop_string: str | None) -> Message:
-    def trim(text: str) -> str:
-        return (text.rsplit(stop_string, 1)[0] if stop_string else text).strip()
+def _as_fields(parsed: Message, stop_string: str | None, is_exact: bool) -> Message:
+    def cut(*names: str) -> str:
+        text = next((parsed[name] for name in names if name in parsed), "")
+        return text.rsplit(stop_string, 1)[0] if stop_string else text
 
-    fields = {"content": trim(parsed.get("content", ""))}
-    if thoughts := trim(next((parsed[name] for name in THOUGHT_FIELDS if name in parsed), "")):
+    fields = {"content": cut("content").lstrip("\n") if is_exact else cut("content").strip()}
+    if thoughts := cut(*THOUGHT_FIELDS).strip():
         fields[THOUGHT_FIELDS[0]] = thoughts
     if not (calls := parsed.get("tool_calls")):
         return fields

@@ -33,7 +33,7 @@ class Request(Generic[Result]):
         served: ServedModel,
         handle: Handle,
         result: Callable[[], Result],
-        pieces: Callable[[], Pieces] | None = None,
+        pieces: Callable[[bool], Pieces] | None = None,
         shows_progress: bool = False,
     ) -> None:
         self._handle, self._result, self._pieces = handle, result, pieces
@@ -115,11 +115,16 @@ class Request(Generic[Result]):
         handle.listeners.append(listen)
         listen()
 
-    def _start_streaming(self) -> Pieces:
+    def _split(self) -> Iterator[tuple[bool, str]]:
+        """Its text in pieces, each with whether it is of the model's thoughts."""
+        texts = self._read_pieces(pieces := self._start_streaming(splits=True))
+        return pieces.reply.split(texts) if pieces.splits else ((False, text) for text in texts)
+
+    def _start_streaming(self, splits: bool = False) -> Pieces:
         if self._pieces is None:
             raise ValueError("a request with n cannot be iterated over: call its result()")
         self._handle.is_streamed = True
-        return self._pieces()
+        return self._pieces(splits)
 
     def _read_pieces(self, pieces: Pieces) -> Iterator[str]:
         while not pieces.is_whole:

@@ -12,9 +12,9 @@ import jaxkv
 from jaxkv import Cache, CacheConfig
 from jaxkv.cache.attachments import Form
 from jaxkv.cache.state import abstract_cache
-from jaxkv.engine.probing import needs_attachments
 from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.thread import Engine, Worker
+from jaxkv.identity.asking import needs_attachments
 from jaxkv.identity.hashing import COMPILES_ANEW
 from jaxkv.llm.speculation import Speculate, choose_drafter, gains_by_guesses, is_auto
 from jaxkv.llm.weights import Weights
@@ -48,8 +48,8 @@ class ServedModel:
     def cache(self) -> Cache:
         return self.engine.call("cache", Worker.read_cache)
 
-    def vocab_size(self, form: Form) -> int:
-        """It raises if the model cannot take this form, before a call could harm any other."""
+    def check_form(self, form: Form) -> int:
+        """The vocabulary's size. A form that the model cannot take raises here, in no batch."""
         self._vocab_size = self.weights.vocab_size(self._abstract_cache, form._replace(run=0))
         return self._vocab_size
 

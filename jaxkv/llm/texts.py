@@ -1,5 +1,6 @@
 """From the tokens that a handle has gathered to what `LLM` gives back."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ class Texts:
         dtype: np.dtype,
     ) -> None:
         self.tokenizer, self.options, self.dtype = tokenizer, options, dtype
-        self._replies = replies
+        self.replies = replies
         self._running: dict[HostSample, Detokenizer] = {}
 
     def find_stop(self, sample: HostSample) -> int | None:
@@ -68,7 +69,7 @@ class Texts:
             text.processor_state = sample.processor_state
         if handle.extras is not None:
             text.extras = handle.extras_of(sample)
-        text._reply = self._replies[sample.request], tokens
+        text._reply = self.replies[sample.request], tokens
         return text
 
 
@@ -77,11 +78,16 @@ class Pieces:
 
     Attributes:
       is_whole: Whether all of it has been taken.
+      splits: Whether it keeps the special tokens, for `reply.split`.
     """
 
-    def __init__(self, texts: Texts, handle: Handle) -> None:
+    def __init__(self, texts: Texts, handle: Handle, splits: bool = False) -> None:
         self._handle, self._dtype, self.is_whole = handle, texts.dtype, False
-        self._text = Detokenizer(texts.tokenizer, texts.options[0])
+        options, self.reply = texts.options[0], texts.replies[0]
+        self.splits = splits and options.skip_special_tokens and self.reply.can_split
+        if self.splits:
+            options = dataclasses.replace(options, skip_special_tokens=False)
+        self._text = Detokenizer(texts.tokenizer, options)
 
     def has_more(self) -> bool:
         return self._handle.shown > self._text.count

@@ -15,6 +15,11 @@ FIELDS = (
 _VLLM = {"json": "schema", "regex": "regex", "choice": "choices"}
 
 
+def is_empty_one(name: str, value: Any) -> bool:
+    """Whether an empty value is a constraint all the same: the schema {} asks for any JSON."""
+    return name in ("guided_json", "guided_choice") and value not in (None, "")
+
+
 def options_of(fields: Mapping[str, Any]) -> Fields:
     """Those that some of the `FIELDS` ask for."""
     options: Fields = {}

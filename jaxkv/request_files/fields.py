@@ -192,10 +192,12 @@ def _settings(fields: Fields, outside: Fields) -> tuple[Fields, Fields, tuple[st
         if fields.get(name) not in (None, "", [])
     }
     # A data set's own "function_call" is an answer, and asks for nothing.
-    asked = (
-        n for n in constraints.FIELDS if n in fields and (n != "function_call" or n not in columns)
-    )
-    shaping = {name: fields[name] for name in asked if _is_set(fields, name)}
+    asked = fields.keys() - (columns & {"function_call"})
+    shaping = {
+        name: fields[name]
+        for name in constraints.FIELDS
+        if name in asked and (_is_set(fields, name) or constraints.is_empty_one(name, fields[name]))
+    }
     known = _USED | batches.SETTINGS.keys() | batches.BOOKKEEPING | columns | shaping.keys()
     return (
         settings,

@@ -16,7 +16,6 @@ from jaxkv.sampling.processors import Rules
 from jaxkv.scheduler import arrivals
 from jaxkv.scheduler.queue import Queue
 from jaxkv.scheduler.requests import Requests
-from jaxkv.scheduler.results import Finish
 from jaxkv.scheduler.table import FREE, RUNNING, Table
 from jaxkv.scheduler.vectors import add_vectors, with_vectors
 
@@ -35,7 +34,7 @@ def add_requests(
 ) -> tuple[Queue, jax.Array]:
     """The queue, and the samples' ids in this shape."""
     _check_same_processor(queue, rules, samples)
-    _check_same_form(queue, Form.of(samples.inputs, vectors))
+    queue = _fit_form(queue, Form.of(samples.inputs, vectors))
     if vectors is not None:
         queue = _make_room(queue, vectors, len(prompts))
     # Requests that the queue already serves then share one program.
@@ -55,8 +54,6 @@ def _add(
 ) -> tuple[Queue, jax.Array]:
     assert samples.settings is not None
     queue = queue.extend(samples.settings.stages, samples.settings.processing)
-    if samples.inputs is not None and queue.table.request.inputs is None:
-        queue = _with_inputs(queue, Form.of(samples.inputs, None))
     settings = samples.settings.extend(queue.settings.stages, queue.settings.processing)
     (count, width), n = prompts.shape, len(samples) // len(prompts)
     new = Table.of(queue.sizes.config, samples.replace(settings=settings), len(queue.outputs) // n)
@@ -91,14 +88,6 @@ def _make_room(queue: Queue, new: Vectors, requests: int) -> Queue:
     return with_vectors(queue, new, max(1 << (needed - 1).bit_length(), _LEAST_VECTORS))
 
 
-def _with_inputs(queue: Queue, form: Form) -> Queue:
-    """The queue with columns for inputs. Unfinished samples, which have none, cannot go on."""
-    queue = queue.abandon(queue.rows.running, int(Finish.REJECTED))
-    status = jnp.where(_is_unfinished(queue), int(Finish.REJECTED), queue.table.status)
-    inputs = jax.tree.map(jnp.asarray, form.blank_inputs(len(queue.table)))
-    return queue.replace(table=queue.table.replace(status=status).with_request(inputs=inputs))
-
-
 def _with_rules(queue: Queue, rules: Rules) -> tuple[Queue, jax.Array]:
     """The queue with this processor's arrays, unless unfinished samples use others.
 
@@ -115,16 +104,22 @@ def _is_unfinished(queue: Queue) -> jax.Array:
     return (queue.table.status != FREE) & (queue.table.status <= RUNNING)
 
 
-def _check_same_form(queue: Queue, new: Form) -> None:
-    old = queue.form
-    if old.inputs is None and new.inputs is not None:
-        is_busy = _is_unfinished(queue).any()
-        old = old if not is_traced(is_busy) and is_busy else old._replace(inputs=new.inputs)
-    if old.join(new) is None:
+def _fit_form(queue: Queue, new: Form) -> Queue:
+    """The queue for requests of this form. Only one that is known to be idle can change."""
+    if (old := queue.form).join(new) is not None:
+        return queue
+    is_busy = _is_unfinished(queue).any()
+    if is_traced(is_busy) or is_busy:
+        remedy = "Submit them once its samples have ended, or to another queue"
+        if is_traced(is_busy):
+            remedy = "Under jit, give scheduler.init these inputs and embeddings too"
         raise ValueError(
             f"the requests of a queue share its steps, and these cannot: it has {old}, and got "
-            f"{new}. Give all requests inputs of one structure, and vectors of one width and dtype"
+            f"{new}. {remedy}"
         )
+    inputs = jax.tree.map(jnp.asarray, new.blank_inputs(len(queue.table)))
+    vectors = queue.vectors if new.vector in (None, old.vector) else None
+    return queue.replace(table=queue.table.with_request(inputs=inputs), vectors=vectors)
 
 
 def _check_same_processor(queue: Queue, rules: Rules | None, samples: Requests) -> None:

@@ -54,14 +54,14 @@ def test_a_typed_control_token_is_text(on_tiny):
 
 def test_a_terminal_outlives_ctrl_c_and_a_long_message(checkpoint, monkeypatch, capsys):
     def interrupted(*_, **__):
-        monkeypatch.setattr(Request, "__iter__", pieces)
+        monkeypatch.setattr(Request, "_read_pieces", pieces)
         yield "par"
         raise KeyboardInterrupt
 
-    pieces, terminal = Request.__iter__, io.StringIO(f"hi\n{'a' * 2000}\nagain\n")
+    pieces, terminal = Request._read_pieces, io.StringIO(f"hi\n{'a' * 2000}\nagain\n")
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", terminal)
-    monkeypatch.setattr(Request, "__iter__", interrupted)
+    monkeypatch.setattr(Request, "_read_pieces", interrupted)
     assert main(["chat", str(checkpoint), "--memory", tiny.MEMORY, "--max-new-tokens", "4"]) == 0
     out, err = capsys.readouterr()
     assert "par\n" in out and "not sent" in err

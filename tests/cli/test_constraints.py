@@ -56,6 +56,7 @@ def test_each_line_gets_what_it_asks_for(run_batch):
     truth, *rest = (record["message"]["content"] for record in records)
     assert code == 0 and truth in ("true", "false") and rest == ["Six", "aaa", "xxx", "", "{}"]
     assert records[4]["message"]["tool_calls"] == [CALL]
+    assert "one string or more" in run_batch({"guided_choice": []})[1][0]["error"]
     format = {"type": "json_schema", "name": "b", "schema": BOOLEAN}
     assert run_batch({"text": {"format": format}}, url="/v1/responses")[1][0]["text"] == truth
 

@@ -175,15 +175,30 @@ def test_a_queue_is_the_carry_of_a_loop_if_it_is_told_of_its_attachments():
 def test_a_queue_refuses_requests_that_cannot_share_its_steps():
     queue = scheduler.init(cache_for("attention").config, 4, token_budget=BUDGET)
     submit = functools.partial(scheduler.submit, prompts=PROMPTS[:1], lengths=[30])
-    plain, ids = submit(queue)
+    plain, _ = submit(queue)
     with pytest.raises(ValueError, match=r"it has no inputs, and got inputs of int32\[\]"):
         submit(plain, inputs=[3])
-    traced, _ = jax.jit(functools.partial(submit, inputs=[3]))(plain)
-    assert scheduler.read(traced, ids).finish == Finish.REJECTED
+    with pytest.raises(ValueError, match=r"give scheduler\.init these inputs"):
+        jax.jit(functools.partial(submit, inputs=[3]))(plain)
     with pytest.raises(ValueError, match="and got no inputs"):
         submit(submit(queue, inputs=[3])[0])
     with pytest.raises(ValueError, match="Pass token_budget=13 or more"):
         submit(queue, embeddings=stack(image(0, 2, 13)))
+    busy, ids = submit(queue, inputs=[3])
+    idle = scheduler.remove(cache_for("attention"), busy, ids)[1]
+    assert submit(idle)[1] == submit(idle, inputs=[0.5])[1] == 1
+
+
+def test_attachments_that_a_model_ignores_or_lacks_are_named():
+    run = functools.partial(jaxkv.generate, cache=cache_for("attention"), prompts=PROMPTS[:2])
+    run = functools.partial(run, lengths=[30, 30])
+    with pytest.raises(ValueError, match=r"never reads step\.embeddings"):
+        run(toy.model(PARAMS["attention"]), embeddings=stack(*[image(0, 2, 3)] * 2))
+    with pytest.raises(TypeError, match="asked the step for inputs or embeddings"):
+        run(jax.tree_util.Partial(lambda cache, step: step.inputs[0]))
+    for each in [{"a": 0}, {"a": 3}], (0, 3), list(jnp.arange(2)):
+        with pytest.raises(ValueError, match="stack them"):
+            run(attached.model(PARAMS["attention"]), inputs=each)
 
 
 def test_malformed_vectors_get_their_request_rejected_and_no_other():

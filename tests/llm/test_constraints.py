@@ -77,6 +77,12 @@ def test_no_other_option_gets_round_a_grammar(llm):
     assert "".join(llm.stream("hi", sampling=biased, choices=["abc"], stop_tokens=[])) == "abc"
 
 
+def test_an_answer_may_spell_a_special_token_or_hold_any_character(llm):
+    for text in "a</s>b", "a\x7f\0b":
+        assert llm.generate("a", choices=[text]) == text
+        assert json.loads(llm.generate("a", schema={"const": text[:2]})) == text[:2]
+
+
 def test_a_reply_that_is_cut_says_so(llm):
     with pytest.warns(UserWarning, match="the token limit cut 1 of 1 replies"):
         reply = llm.generate("a", 5, schema=SCHEMA)
@@ -105,7 +111,9 @@ def test_a_matcher_that_gives_up_ends_its_sample_in_an_error(llm, monkeypatch):
         ({"schema": "{"}, "schema"),
         ({"schema": int}, "must be a JSON schema"),
         ({"regex": "(?=a)b"}, "look-around"),
-        ({"regex": re.compile("a", re.IGNORECASE)}, "regex must be a string"),
+        ({"regex": re.compile("a", re.IGNORECASE)}, "write the flags"),
+        ({"regex": r"[^\s\S]"}, "no text can follow it"),
+        ({"schema": {"name": "a", "schema": SCHEMA}}, "got one inside"),
         ({"choices": []}, "one string or more"),
         ({"choices": "ab"}, "one string or more"),
         ({"choices": ["a"], "regex": "a"}, "one of schema, regex and choices"),

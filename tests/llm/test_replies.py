@@ -178,6 +178,8 @@ def test_thoughts_that_the_prompt_has_opened_or_closed(checkpoint):
     }
     assert read(opened, "Hm") == {"role": "assistant", "content": "", "reasoning_content": "Hm"}
     assert accepts(opened, "Hm.</think>\n\nSix", ["Six"]) and not accepts(opened, "Six", ["Six"])
+    exact = read(dataclasses.replace(opened, is_exact=True), "Hm.</think>\n\n Six\n")
+    assert exact["content"] == " Six\n"
     assert read(closed, "Six") == {"role": "assistant", "content": "Six"}
     assert accepts(closed, "Six", ["Six"]) and not accepts(closed, THINK + "Six", ["Six"])
     assert read(reply_of(tokenizer, prefill="It is "), "six")["content"] == "It is six"
