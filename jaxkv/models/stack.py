@@ -127,9 +127,9 @@ def _select(index: jax.Array, blocks: Sequence[AnyBlock]) -> AnyBlock:
 def _select_array(index: jax.Array, arrays: Sequence[jax.Array]) -> jax.Array:
     if all(array is arrays[0] for array in arrays):
         return arrays[0]
-    if arrays[0].ndim < 2:
+    if arrays[0].ndim < 3:
         return jnp.stack(arrays)[index]
-    # Stacking all blocks' adapters at every step would take a third of its time.
+    # Stacking every block's several adapters at each step would take a third of its time.
     return jax.lax.switch(index, [lambda array=array: array for array in arrays])
 
 
