@@ -73,7 +73,7 @@ def score(
     embeddings = checked_embeddings(embeddings, len(tokens))
     requests, vectors = vectors_of(requests, embeddings, tokens.shape[1], token_budget)
     if vectors is not None:
-        requests = requests.replace(limit=limits * (requests.length > 0))
+        requests = requests.replace(limit=limits * (requests.length > 0).astype(np.int32))
     flat, cache = bind(model, cache, same_weights, Form.of(requests.inputs, vectors))
 
     if eager.can_run_on_host(cache, flat, (tokens, requests, vectors)):

@@ -26,7 +26,7 @@ from tests.accelerators import tiny
 from tests.accelerators.programs import PROGRAMS, abstract_model
 from tests.attention.oracle import Session
 from tests.examples.pages import run_page
-from tests.marks import slow
+from tests.marks import exhaustive, slow
 from tests.platforms import pretend_to_be_on
 
 COLLECTIVE = re.compile(r"all-(?:gather|reduce|to-all)|collective-permute|reduce-scatter")
@@ -64,7 +64,11 @@ def test_generate_on_four_devices_gives_one_devices_tokens_and_compiles_once(mod
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "jitted"),
-    [(AxisType.Auto, False), (AxisType.Explicit, True), (AxisType.Explicit, False)],
+    [
+        exhaustive(AxisType.Auto, False),
+        (AxisType.Explicit, True),
+        exhaustive(AxisType.Explicit, False),
+    ],
 )
 def test_attachments_on_a_mesh_give_what_one_device_does(model, kind, jitted):
     mesh, (function, _) = mesh_of((2,), kind=kind), PROGRAMS["attachments"]

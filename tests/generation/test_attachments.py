@@ -11,6 +11,7 @@ import jaxkv
 from jaxkv import Finish, scheduler
 from tests.generation import attached, toy
 from tests.generation.attached import image, row, stack
+from tests.marks import exhaustive, slow
 
 LAYERS = {
     "attention": (toy.FULL, toy.WINDOW, toy.LATENT, toy.CHUNKED),
@@ -69,8 +70,8 @@ def generate(kind, cache, images, **options):
     [
         ("attention", 16, False, True),
         ("hybrid", 20, True, False),
-        pytest.param("attention", 16, True, True, marks=pytest.mark.slow),
-        pytest.param("hybrid", 20, False, True, marks=pytest.mark.slow),
+        exhaustive("attention", 16, True, True),
+        exhaustive("hybrid", 20, False, True),
     ],
 )
 def test_samples_follow_the_model_through_preemption_forks_and_guesses(
@@ -110,7 +111,7 @@ def test_equal_vectors_hit_and_a_changed_one_misses_from_where_it_counts(bidirec
     assert cached(changed)[0] == hit and cached(None)[0] == 28
 
 
-@pytest.mark.parametrize("jits", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("jits", [False, slow(True)])
 def test_scores_and_their_extras_cover_a_run(jits):
     model, starts = attached.model(PARAMS["attention"]), np.array([1, 12, 22, 5, 29, 2])
 

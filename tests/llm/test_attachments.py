@@ -8,12 +8,13 @@ import pytest
 from jax.sharding import AxisType, Mesh
 
 import jaxkv
+from jaxkv import LLM  # Its modules must bind the real device before a test pretends to another.
 from jaxkv.llm.tokenizer import Tokenizer
 from tests.generation import attached, toy
 from tests.generation.attached import image
 from tests.llm import tiny
 from tests.llm.engines import assert_holds_nothing, held
-from tests.marks import slow
+from tests.marks import exhaustive, slow
 from tests.platforms import pretend_to_be_on
 
 LAYERS = [toy.FULL, toy.WINDOW]
@@ -29,9 +30,7 @@ def serve(checkpoint):
     def make(model=None, **options):
         model = model or attached.model(jax.device_put(PARAMS))
         usual = {"layers": LAYERS, "memory": "256KiB", "max_seq_len": 512, "block_size": 4}
-        made.append(
-            jaxkv.LLM(model, tokenizer=Tokenizer.load(checkpoint).pretrained, **usual | options)
-        )
+        made.append(LLM(model, tokenizer=Tokenizer.load(checkpoint).pretrained, **usual | options))
         return made[-1]
 
     yield make
@@ -48,7 +47,7 @@ def assert_follows(result, prompt=PROMPT, shift=0.0, embeddings=None):
     np.testing.assert_allclose(result.extras["hidden"], hidden[before], atol=1e-4)
 
 
-@pytest.mark.parametrize("where", ["cpu", slow("gpu"), slow("replicas"), slow("guesses")])
+@pytest.mark.parametrize("where", ["cpu", slow("gpu"), slow("replicas"), exhaustive("guesses")])
 def test_calls_of_every_form_share_an_engine_and_each_gives_what_it_would_alone(
     serve, where, monkeypatch
 ):
