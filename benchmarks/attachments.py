@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jsonschema
 import numpy as np
 from flax import nnx
 from jax.tree_util import Partial
@@ -54,6 +53,8 @@ def serve(model: Any, **options: Any) -> jaxkv.LLM:
 
 
 def schemas() -> None:
+    import jsonschema  # It is of the extra `test`, which the other benchmarks do without.
+
     llm, replies = serve(jaxkv.models.load(MODEL, progress=False)), list[jaxkv.Completion]()
     chats = [[{"role": "user", "content": f"{x} Answer in JSON."}] for x in prompts.STORIES]
     kinds = list(itertools.combinations(FIELDS, 4))[::4][:REQUESTS]

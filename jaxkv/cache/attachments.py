@@ -42,12 +42,12 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, inputs: Any, vectors: Vectors | None) -> Self:
         leaves, treedef = jax.tree.flatten(inputs)
-        rows = (treedef, tuple(map(_one_row, leaves))) if leaves else None
+        rows = (treedef, tuple(map(one_row, leaves))) if leaves else None
         if vectors is None:
             return cls(rows)
         is_known = isinstance(vectors.after, np.ndarray)
         longest = vectors.after.max() + 1 if is_known else len(vectors)
-        return cls(rows, _one_row(vectors.values), int(longest) * vectors.has_runs)
+        return cls(rows, one_row(vectors.values), int(longest) * vectors.has_runs)
 
     def __str__(self) -> str:
         def named(x: Any) -> str:
@@ -66,6 +66,11 @@ class Form(NamedTuple):
             return None
         vector = other.vector if self.vector is None else self.vector
         return Form(self.inputs, vector, max(self.run, other.run))
+
+    @property
+    def of_step(self) -> Self:
+        """What a model can see of it. The runs' length sizes only the token budget."""
+        return self._replace(run=0)
 
     def blank_inputs(self, rows: int) -> Any:
         if self.inputs is None:
@@ -207,5 +212,5 @@ def is_list_of_numbers(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(x, numbers.Real | np.bool_) for x in leaves)
 
 
-def _one_row(column: Any) -> jax.ShapeDtypeStruct:
+def one_row(column: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(column.shape[1:], column.dtype)

@@ -23,7 +23,7 @@ class Outputs(NamedTuple):
 
 def outputs_of(model: FlatModel, cache: Cache, form: Form = PLAIN) -> Outputs:
     """It raises if the model does not suit this cache, which may be abstract, or this form."""
-    queue = _smallest_queue.eval_shape(Sizes(cache.config, 1, 1, 1, 1), form._replace(run=0))
+    queue = _smallest_queue.eval_shape(Sizes(cache.config, 1, 1, 1, 1), form.of_step)
     with checking_attachments(model, cache, form):
         return Outputs(*describe_step(model, cache, queue, Shape(1, packed=False)))
 

@@ -233,10 +233,10 @@ class Worker:
                 self._switch_model()
 
     def _bind(self, form: Form) -> None:
-        if self._identity is None or self._identity[0] != form._replace(run=0):
-            form, cache = form._replace(run=0), abstract_cache(self.config, self.replicas.placement)
+        if self._identity is None or self._identity[0] != form.of_step:
+            cache = abstract_cache(self.config, self.replicas.placement)
             with self.compiler.waiting():
-                self._identity = form, identify_for(form, self.runner.device.model, cache)
+                self._identity = form.of_step, identify_for(form, self.runner.device.model, cache)
             self._switch_model()
 
     def _switch_model(self) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.blocks.attachments import Vectors
-from jaxkv.cache.attachments import Embeddings, Form, checked_embeddings
+from jaxkv.cache.attachments import Embeddings, Form
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import check_samples, whole_number, whole_number_or_none
 from jaxkv.drafting.drafter import Drafter, checked_drafter
@@ -25,7 +25,7 @@ from jaxkv.scheduler.order import checked_order
 from jaxkv.scheduler.reading import read_entries
 from jaxkv.scheduler.requests import Requests, checked_prompts, checked_requests, one_for_each
 from jaxkv.scheduler.results import Generation, as_generation
-from jaxkv.scheduler.vectors import vectors_of
+from jaxkv.scheduler.vectors import checked_vectors
 from jaxkv.scheduler.whole import fill_queue, run_to_hold
 from jaxkv.slips import explains_slips
 
@@ -124,8 +124,7 @@ def generate(
     )
     check_samples(len(prompts), n)
     processor, drafter = checked_processor(processor), checked_drafter(speculate)
-    embeddings = checked_embeddings(embeddings, len(prompts))
-    requests, vectors = vectors_of(requests, embeddings, prompts.shape[1], token_budget)
+    requests, vectors = checked_vectors(requests, embeddings, prompts.shape[1], token_budget)
     form = Form.of(requests.inputs, vectors)
     flat, cache = bind(model, cache, same_weights, form)
     outputs = functools.partial(outputs_of, flat, cache, form)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkv._xla.loops import iota
 from jaxkv.blocks.attachments import Vectors
-from jaxkv.cache.attachments import Embeddings, Form, checked_embeddings
+from jaxkv.cache.attachments import Embeddings, Form
 from jaxkv.cache.state import Cache, checked_cache
 from jaxkv.checks import whole_number_or_none
 from jaxkv.engine import eager
@@ -20,7 +20,7 @@ from jaxkv.scheduler.loop import run
 from jaxkv.scheduler.reading import read_entries
 from jaxkv.scheduler.requests import Requests, checked_prompts, checked_requests, one_for_each
 from jaxkv.scheduler.results import Finish, Scores
-from jaxkv.scheduler.vectors import vectors_of
+from jaxkv.scheduler.vectors import checked_vectors
 from jaxkv.scheduler.whole import fill_queue, run_to_hold
 from jaxkv.slips import explains_slips
 
@@ -70,8 +70,7 @@ def score(
     requests = checked_requests(
         lengths, limits, salt=salt, scores=True, reserves=True, inputs=inputs
     )
-    embeddings = checked_embeddings(embeddings, len(tokens))
-    requests, vectors = vectors_of(requests, embeddings, tokens.shape[1], token_budget)
+    requests, vectors = checked_vectors(requests, embeddings, tokens.shape[1], token_budget)
     if vectors is not None:
         requests = requests.replace(limit=limits * (requests.length > 0).astype(np.int32))
     flat, cache = bind(model, cache, same_weights, Form.of(requests.inputs, vectors))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -12,7 +13,10 @@ from jaxkv.cache.attachments import PLAIN, Form
 from jaxkv.cache.lifecycle import allocate
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step
-from jaxkv.identity.flat import FlatModel
+from jaxkv.identity.flat import FlatModel, Skeleton
+
+# JAX does not remember a trace that was interrupted, and each call would repeat it.
+_readers: weakref.WeakKeyDictionary[Skeleton, set[Any]] = weakref.WeakKeyDictionary()
 
 
 @functools.partial(jax.jit, static_argnames="form")
@@ -32,7 +36,7 @@ def needs_attachments(model: FlatModel, cache: Cache) -> bool:
 @contextlib.contextmanager
 def checking_attachments(model: FlatModel, cache: Cache, form: Form) -> Iterator[None]:
     """Refuses vectors that would have no effect, and explains a failure for want of any."""
-    if form.vector is not None and not _asks(model, cache, form._replace(run=0), _WatchesVectors):
+    if form.vector is not None and not _reads_vectors(model, cache, form.of_step):
         raise ValueError(
             "the call has embeddings, but the model never reads step.embeddings. Put them in place "
             "of the tokens' own where step.is_embedded"
@@ -43,6 +47,13 @@ def checking_attachments(model: FlatModel, cache: Cache, form: Form) -> Iterator
         if form == PLAIN and needs_attachments(model, cache):
             error.add_note("The model asked the step for inputs or embeddings, and got None.")
         raise
+
+
+def _reads_vectors(model: FlatModel, cache: Cache, form: Form) -> bool:
+    known, key = _readers.setdefault(model.skeleton, set()), (form, cache.config)
+    if key not in known and _asks(model, cache, form, _WatchesVectors):
+        known.add(key)
+    return key in known
 
 
 def _asks(model: FlatModel, cache: Cache, form: Form, watcher: type[Step]) -> bool:

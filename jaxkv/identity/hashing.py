@@ -64,7 +64,7 @@ def bind(
 
 def identify_for(form: Form, model: FlatModel, cache: Cache) -> Identity:
     """The model's identity, with what it does with attachments of this form."""
-    form, shapes = form._replace(run=0), shapes_of(model)
+    form, shapes = form.of_step, shapes_of(model)
     without_vectors = form._replace(vector=None)
 
     def hash_reader(*forms: Form) -> Any:

@@ -50,7 +50,7 @@ class ServedModel:
 
     def check_form(self, form: Form) -> int:
         """The vocabulary's size. A form that the model cannot take raises here, in no batch."""
-        self._vocab_size = self.weights.vocab_size(self._abstract_cache, form._replace(run=0))
+        self._vocab_size = self.weights.vocab_size(self._abstract_cache, form.of_step)
         return self._vocab_size
 
     def follow_model(self) -> None:

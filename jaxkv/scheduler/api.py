@@ -34,7 +34,7 @@ from jaxkv.scheduler.requests import checked_prompts, checked_requests, one_for_
 from jaxkv.scheduler.results import Samples
 from jaxkv.scheduler.submitting import add_requests
 from jaxkv.scheduler.table import NEVER
-from jaxkv.scheduler.vectors import vectors_of
+from jaxkv.scheduler.vectors import checked_vectors
 from jaxkv.slips import explains_slips
 
 _OPTIONS_WITH_COLUMNS = {
@@ -138,7 +138,7 @@ def submit(
       n: If given, each request gets so many samples, which share one prefill. Static.
       processor: A queue has one, which requests may use or not. While any that use it are
         unfinished, there is no room for requests that bring it other arrays.
-      inputs: All requests of a queue have inputs of one structure, or none have any.
+      inputs: All unfinished requests of a queue have inputs of one structure, or none have any.
       embeddings: The room for vectors doubles as needed. Under `jit` it cannot: there the first
         call makes room for S vectors a sample, unless `init` has.
 
@@ -166,8 +166,9 @@ def submit(
         logprobs=logprobs,
         top_logprobs=top_logprobs,
     )
-    embeddings = checked_embeddings(embeddings, len(prompts))
-    requests, vectors = vectors_of(requests, embeddings, prompts.shape[1], queue.sizes.token_budget)
+    requests, vectors = checked_vectors(
+        requests, embeddings, prompts.shape[1], queue.sizes.token_budget
+    )
     processor = checked_processor(processor)
     samples = requests.to_samples(count, prompts.shape[1], processor)
     rules = None if processor is None else Rules.of(processor)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, locate, sum_i32
 from jaxkv._xla.masked import NONE, gather_clipped, put_rows, take_rows
+from jaxkv.cache.attachments import one_row
 from jaxkv.placement import replicated
 from jaxkv.scheduler.queue import Queue
 
@@ -60,4 +61,4 @@ def with_room_for(queue: Queue, one_token: Any) -> Queue:
 
 def of_one_token(extras: Any) -> Any:
     """The shapes of one item of a list of extras."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), extras)
+    return jax.tree.map(one_row, extras)

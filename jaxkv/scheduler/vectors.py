@@ -11,20 +11,20 @@ from jaxkv._xla.loops import iota, running_total
 from jaxkv._xla.masked import at, gather_clipped, put_rows, take_rows
 from jaxkv.blocks.attachments import NOWHERE, Vectors
 from jaxkv.cache.arguments import array_module, is_traced
-from jaxkv.cache.attachments import Embeddings, list_vectors
+from jaxkv.cache.attachments import checked_embeddings, list_vectors, one_row
 from jaxkv.scheduler.queue import Queue
 from jaxkv.scheduler.requests import Requests
 
 
-def vectors_of(
-    requests: Requests, embeddings: Embeddings | None, width: int, token_budget: int | None
+def checked_vectors(
+    requests: Requests, embeddings: Any, width: int, token_budget: int | None
 ) -> tuple[Requests, Vectors | None]:
     """The vectors of prompts that lie `width` apart. A request that cannot run gets a length of 0.
 
     Raises:
       ValueError: A run is known not to fit in a step of `token_budget`.
     """
-    if embeddings is None:
+    if (embeddings := checked_embeddings(embeddings, len(requests))) is None:
         return requests, None
     # Traced lengths are looked at afterwards, as they would hide the runs.
     vectors, is_valid = list_vectors(embeddings, np.full(len(requests), width), width)
@@ -101,7 +101,7 @@ def with_vectors(queue: Queue, like: Vectors, size: int) -> Queue:
     old = queue.vectors
     has_runs = like.has_runs or (old is not None and old.has_runs)
     more = max(size - (0 if old is None else len(old)), 0)
-    padding = Vectors.padding(more, jax.eval_shape(lambda v: v[0], like.values), has_runs)
+    padding = Vectors.padding(more, one_row(like.values), has_runs)
     if old is None:
         return queue.replace(vectors=padding)
     old = old.replace(has_runs=has_runs)
