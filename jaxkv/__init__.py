@@ -8,6 +8,7 @@ from jaxkv.blocks.digest import make_salt
 from jaxkv.cache.attachments import Embeddings
 from jaxkv.cache.attention import attend, attention_backend, explain_backend, read, write
 from jaxkv.cache.audit import check
+from jaxkv.cache.compaction import compact
 from jaxkv.cache.inspection import (
     block_table,
     eviction_order,
@@ -37,6 +38,7 @@ from jaxkv.drafting.drafter import Drafter
 from jaxkv.drafting.suffix import SuffixDrafter
 from jaxkv.generation.generate import generate
 from jaxkv.generation.score import score
+from jaxkv.host.tier import HostTier
 from jaxkv.layers import (
     ChunkedAttention,
     FullAttention,
@@ -73,6 +75,7 @@ __all__ = [
     "Finish",
     "FullAttention",
     "Generation",
+    "HostTier",
     "LatentAttention",
     "Likelihood",
     "Processor",
@@ -93,6 +96,7 @@ __all__ = [
     "block_table",
     "check",
     "commit",
+    "compact",
     "evict",
     "eviction_order",
     "explain_backend",

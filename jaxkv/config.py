@@ -203,7 +203,7 @@ def largest_within(bytes: int | float, one: Config, platform: str | None = None)
         num_blocks = (int(bytes) - states) // block
     else:  # Blocks hold token ids alone. This many keep those of every slot and checkpoint.
         num_blocks = (one.max_seqs + checkpoint_count(one)) * table_width(one)
-    return dataclasses.replace(one, num_blocks=min(num_blocks, _most_blocks(one)))
+    return dataclasses.replace(one, num_blocks=min(num_blocks, most_blocks(one)))
 
 
 def recurrent_layers(config: CacheConfig) -> dict[int, RecurrentState]:
@@ -273,7 +273,7 @@ def _check_length(length: Any) -> None:
         whole_number("length", length, least=0)
 
 
-def _most_blocks(config: CacheConfig) -> int:
+def most_blocks(config: CacheConfig) -> int:
     return MAX_INDEX // max(groups_of(config).size * config.block_size, INDEX_WAYS)
 
 
@@ -285,7 +285,7 @@ def _check_indexable(config: CacheConfig) -> None:
             f"{MAX_INDEX} entries and max_seq_len at most {MAX_POSITION - 1}, got {entries} "
             f"entries for max_seqs={config.max_seqs} and max_seq_len={config.max_seq_len}"
         )
-    if config.num_blocks > (most := _most_blocks(config)):
+    if config.num_blocks > (most := most_blocks(config)):
         raise ValueError(
             f"the pool is too large to index with int32: num_blocks must be at most {most} "
             f"for these layers and this block_size, got {config.num_blocks}"

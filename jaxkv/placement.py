@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import math
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterator
@@ -35,6 +36,14 @@ def free_bytes(device: Any) -> int | None:
     if not stats.get("bytes_limit"):
         return None
     return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
+
+
+def host_bytes() -> int:
+    """The machine's RAM."""
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows does not say.
+        return 2**40
 
 
 def from_first_process(value: np.ndarray | np.generic, mesh: Mesh | None) -> np.ndarray:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _BLANK, _HELD, _SHARED = (0.9, 0.9, 0.9), (0.96, 0.65, 0.14), (0.74, 0.16, 0.3)
 _OLDEST, _NEWEST = (0.73, 0.85, 0.95), (0.08, 0.3, 0.58)
+_KEPT = 0.2, 0.6, 0.4
 _TRIMMED, _PAPER = (0.62, 0.62, 0.62), (1.0, 1.0, 1.0)
 _WIDTH = 10  # Inches.
 _MAX_LABELS = 32  # Cells along one side that still have room for their block's id.
@@ -34,21 +35,26 @@ def matplotlib_module(name: str) -> Any:
 def plot_blocks(cache: Cache) -> "Figure":
     """Draws the pool, and below it the block table of each running sequence.
 
-    Blocks are blank, cached (the paler, the sooner evicted), held by one sequence, or shared.
-    Checkpoints of recurrent layers are drawn likewise. Tables are shown for one attention layer of
-    each kind. It needs matplotlib, the extra `plot`.
+    Blocks are blank, cached (the paler, the sooner evicted), kept, held by one sequence, or shared.
+    Checkpoints of recurrent layers are drawn likewise, and the titles say how many of each a host
+    tier has. Tables are shown for one attention layer of each kind. It needs the extra `plot`.
 
     Returns:
       A pyplot figure, for `savefig` or `pyplot.show`.
     """
     state = host_block_state(cache, "plot_blocks")
     pyplot, patch = matplotlib_module("pyplot"), matplotlib_module("patches").Patch
-    (colors, legend), (names, tables) = _block_colors(state.pool), _live_tables(cache)
-    pools = {f"Pool: {len(colors):,} blocks of {cache.config.block_size} tokens": colors}
+    (colors, legend), (names, tables) = _block_colors(state.pool, state.pool), _live_tables(cache)
+    on_host = [f"; {count:,} on the host" * bool(count) for count in state.on_host.tolist()]
+    size = f"{len(colors):,} blocks of {cache.config.block_size} tokens"
+    pools = {f"Pool: {size}{on_host[0]}": colors}
     if state.checkpoints is not None:
         pool = state.checkpoints.pool
         counts = f"{pool.size - pool.idle:,} held, {pool.cached:,} cached, {pool.blank:,} blank"
-        pools[f"Checkpoints of the recurrent state: {counts}"] = _block_colors(pool)[0]
+        title = f"Checkpoints of the recurrent state: {counts}{on_host[1]}"
+        pools[title], own_legend = _block_colors(pool, state.checkpoints)
+        if _KEPT in own_legend.values() and _KEPT not in legend.values():
+            legend["kept"] = _KEPT
     grids = [_pool_grid(len(its_colors)) for its_colors in pools.values()]
     heights = [_height(grid) for grid in grids + [tables] * bool(names)]
     figure = pyplot.figure(figsize=(_WIDTH, sum(heights) + len(heights) + 0.3), layout="compressed")
@@ -99,18 +105,19 @@ def plot_hit_rates(
     return figure
 
 
-def _block_colors(pool: Pool) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
-    """Each block's colour, `[num_blocks, 3]`, and the legend."""
+def _block_colors(pool: Pool, order: Any) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
+    """Each block's colour, `[num_blocks, 3]`, and the legend. `order` has the `eviction_order`."""
     holders = np.asarray(pool.refcount)
-    cached = np.asarray(pool.eviction_order(pool.size))
-    cached = cached[cached != NONE]
+    idle = np.asarray(order.eviction_order(pool.size))[: int(pool.cached)]
+    cached, kept = np.split(idle, [len(idle) - int(pool.kept)])
     colors = np.full((len(holders), 3), _BLANK, np.float32)
-    colors[cached] = np.linspace(_NEWEST, _OLDEST, len(cached))[::-1]
+    colors[cached], colors[kept] = np.linspace(_NEWEST, _OLDEST, len(cached))[::-1], _KEPT
     colors[holders == 1], colors[holders > 1] = _HELD, _SHARED
     return colors, {
-        f"blank ({np.sum(holders == 0) - len(cached):,})": _BLANK,
+        f"blank ({np.sum(holders == 0) - len(idle):,})": _BLANK,
         f"cached ({len(cached):,}), oldest": _OLDEST,
         "to newest": _NEWEST,
+        **({f"kept ({len(kept):,})": _KEPT} if len(kept) else {}),
         f"held ({np.sum(holders == 1):,})": _HELD,
         f"shared ({np.sum(holders > 1):,})": _SHARED,
     }

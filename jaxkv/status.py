@@ -31,11 +31,11 @@ _ADVICE = {
     "live, or live where it must be empty. Pick the slot by seq_lengths(cache)",
     Status.BAD_LENGTH: "its length or count is outside what the tokens or the sequence hold. "
     "Pass the number of real tokens, at least one for a prompt. With embeddings, give each "
-    "position once, and feed a bidirectional run in one step",
+    "position once, and feed a bidirectional run in one step. For compact, list ascending places",
     Status.UNCOMMITTED: "its last step is still open. Call commit(cache, step) first",
     Status.TRIMMED: "it needs blocks that were trimmed, or a state that no checkpoint holds. "
     "Use commit(cache, step, trim=False) on steps that may be rolled back. With recurrent layers, "
-    "go back to a block boundary on which a step ended",
+    "go back to a block boundary on which a step ended. Nothing goes back past a compaction",
 }
 
 

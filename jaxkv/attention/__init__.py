@@ -15,6 +15,7 @@ from jaxkv.attention.backends import (
 )
 from jaxkv.attention.layer import attend_layer, read_layer, write_layer
 from jaxkv.attention.options import AttentionOptions
+from jaxkv.attention.storage.gathering import gather_tokens
 from jaxkv.attention.storage.pages import Pages
 from jaxkv.attention.storage.transfer import block_shape, copy_blocks, export_blocks, import_blocks
 from jaxkv.attention.storage.view import LayerView
@@ -32,6 +33,7 @@ __all__ = [
     "empty_pages",
     "explain",
     "export_blocks",
+    "gather_tokens",
     "import_blocks",
     "make_plans",
     "pool_backend",

@@ -69,6 +69,13 @@ class Attachments(NamedTuple):
     def has_runs(self) -> bool:
         return self.vectors is not None and self.vectors.has_runs
 
+    def without_first(self, count: jax.Array) -> "Attachments":
+        """The same, with each row's positions counted from its position `count[B]`."""
+        if self.vectors is None:
+            return self
+        count = jnp.clip(count, 0, jnp.maximum(self.ends, 0))
+        return self._replace(origins=self.origins + count, ends=self.ends - count)
+
     def find(self, row: jax.Array, position: jax.Array) -> jax.Array:
         """The index of the vector at each row's position, or NONE. The two broadcast."""
         assert self.vectors is not None

@@ -56,6 +56,11 @@ def seed(key: jax.Array, salt: jax.Array) -> jax.Array:
     return term(~key, jnp.zeros(len(salt), jnp.int32), salt)
 
 
+def next_key(key: jax.Array) -> jax.Array:
+    """Another key, as secret as this one."""
+    return key + _ODD
+
+
 @jax.jit
 def term(key: jax.Array, logical_block: jax.Array, tokens: jax.Array) -> jax.Array:
     """`uint32[C, 4]`: what each of `tokens[C, block_size]` adds to a digest at its place."""

@@ -24,7 +24,7 @@ def fork(
     )
     inherited = {
         name: gather_clipped(getattr(state.seqs, name), parents)
-        for name in ("first", "length", "seed", "digest", "publishes", "resume")
+        for name in ("first", "length", "seed", "digest", "publishes", "resume", "compaction")
     }
     full, rest = jnp.divmod(inherited["length"], state.config.block_size)
     part_filled = rows.is_accepted(children, status) & (rest > 0)

@@ -15,6 +15,7 @@ class Loaded(NamedTuple):
     digest: jax.Array  # uint32[num_blocks, LANES]
     findable: jax.Array  # bool[num_blocks]
     spare: jax.Array  # bool[num_blocks]
+    kept: jax.Array  # bool[num_blocks]
     holders: jax.Array  # int32[num_blocks] The sequences that hold each.
 
 
@@ -32,6 +33,6 @@ def load(pool: Pool, blocks: Loaded, count: jax.Array) -> tuple[Pool, jax.Array]
         saved = take_rows(blocks, items.nth)
         pool, _ = pool.publish(ids, saved.digest, items.mask, items.mask & saved.findable)
         pool = pool.replace(refcount=at(pool.refcount, ids, items.mask).add(saved.holders))
-        return pool.drop(ids, items.mask, saved.spare)
+        return pool.keep(ids, items.mask & saved.kept).drop(ids, items.mask, saved.spare)
 
     return for_items(count[None], visit, pool, platform=pool.platform, most=pool.size), taken

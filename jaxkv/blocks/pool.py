@@ -3,6 +3,9 @@
 A block is *held* while its reference count is positive, and otherwise waits in a queue. It is
 *findable* while the index lists it. The two are independent. The pool does not know what its
 blocks contain: one pool hands out the blocks of K and V, and another the checkpoints.
+
+A *kept* block is evicted after all others, whoever uses it in the meantime. It becomes an ordinary
+one again when newer kept blocks crowd it out, or when nobody has used it between two *reviews*.
 """
 
 import functools
@@ -13,16 +16,25 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxkv._xla.loops import Carry, chunk_size, iota, loops_freely, sum_i32, while_loop
-from jaxkv._xla.masked import NONE, at, gather_clipped
+from jaxkv._xla.loops import (
+    Carry,
+    branch,
+    chunk_size,
+    iota,
+    loops_freely,
+    sum_i32,
+    while_loop,
+)
+from jaxkv._xla.masked import NONE, after_reading, at, gather_clipped
 from jaxkv.blocks.index import Index
-from jaxkv.blocks.queues import BLANK, CACHED, SPARE, Popped, Queues
+from jaxkv.blocks.queues import BLANK, CACHED, HELD_AND_KEPT, KEPT, SPARE, Popped, Queues
 
 
 class Pool(struct.PyTreeNode):
     refcount: jax.Array  # int32[num_blocks]
     last_used: jax.Array  # uint32[num_blocks] The clock when it was last taken, shared or dropped.
     clock: jax.Array  # uint32[] Wraps round; the order of eviction does not rest on it.
+    reviewed: jax.Array  # uint32[2] The cache's evictions and the clock, at the last review.
     index: Index
     queues: Queues
     platform: str = struct.field(pytree_node=False)  # What the loops are sized for.
@@ -34,6 +46,7 @@ class Pool(struct.PyTreeNode):
             refcount=jnp.zeros(num_blocks, jnp.int32),
             last_used=jnp.zeros(num_blocks, jnp.uint32),
             clock=jnp.zeros((), jnp.uint32),
+            reviewed=jnp.zeros(2, jnp.uint32),
             index=Index.empty(num_blocks),
             queues=Queues.all_blank(num_blocks, num_blocks if usable is None else usable),
             platform=platform,
@@ -62,6 +75,11 @@ class Pool(struct.PyTreeNode):
     def spare(self) -> jax.Array:
         """The cached blocks that are evicted before all others."""
         return self.queues.live[SPARE]
+
+    @property
+    def kept(self) -> jax.Array:
+        """The cached blocks that are evicted after all others."""
+        return self.queues.live[KEPT]
 
     def is_findable(self, blocks: jax.Array) -> jax.Array:
         return gather_clipped(self.index.entry, blocks) != NONE
@@ -95,26 +113,64 @@ class Pool(struct.PyTreeNode):
             queues=self.queues.remove(blocks, mask),
         )._touch(blocks, mask)
 
+    def keep(self, blocks: jax.Array, mask: jax.Array) -> Self:
+        """Marks held blocks as kept."""
+        place = at(self.queues.place, blocks, mask).set(HELD_AND_KEPT)
+        return self.replace(queues=self.queues.replace(place=place))
+
     def drop(self, blocks: jax.Array, mask: jax.Array, spare: jax.Array | bool = False) -> Self:
         """Removes a reference from blocks, in order, and queues those that lose their last.
 
-        They may repeat. Findable ones under `spare` join the tier that is evicted first. Unless
-        all are unfindable, call `with_room` once beforehand.
+        They may repeat. Findable ones under `spare` join the tier that is evicted first, if they
+        are not kept. Unless all are unfindable, call `with_room` once beforehand.
         """
         refcount = at(self.refcount, blocks, mask).add(-1)
         freed = mask & (gather_clipped(refcount, blocks) == 0)
         # A block that is named twice must join its queue once, at its last mention. A held block
         # is in no queue, so its `place` serves as scratch space to find that mention.
-        mention = iota(len(blocks))
-        place = at(self.queues.place, blocks, freed).max(mention)
+        mention, marks = iota(len(blocks)), gather_clipped(self.queues.place, blocks)
+        place = at(self.queues.place, blocks, after_reading(marks, freed)).max(mention)
         freed &= gather_clipped(place, blocks) == mention
-        tier = jnp.where(self.is_findable(blocks), jnp.where(spare, SPARE, CACHED), BLANK)
+        tier = jnp.where(marks == HELD_AND_KEPT, KEPT, jnp.where(spare, SPARE, CACHED))
+        tier = jnp.where(self.is_findable(blocks), tier, BLANK)
         queues = self.queues.replace(place=place).push(blocks, tier, freed)
         return self.replace(refcount=refcount, queues=queues)._touch(blocks, mask)
 
     def with_room(self) -> Self:
         """The pool, with room in its queues for any number of calls of `drop`."""
         return self.replace(queues=self.queues.with_room(self.platform))
+
+    def demote(self, blocks: jax.Array, mask: jax.Array) -> Self:
+        """Makes distinct cached blocks spare. Call `with_room` once beforehand."""
+        return self.replace(queues=self.queues.remove(blocks, mask).push(blocks, SPARE, mask))
+
+    def limit_kept(self, evictions: jax.Array, period: int) -> Self:
+        """Makes the oldest kept blocks ordinary ones, so that they leave a quarter of the pool.
+
+        So it does with the unused ones, if the cache's `evictions` have grown by `period` since
+        the last review. They join the newest of the others: with all kept, the order is LRU's.
+        """
+        is_due, excess = (
+            evictions - self.reviewed[0] >= period,
+            self.kept - (self.size - self.size // 4),
+        )
+
+        def review(carry: tuple[Self, jax.Array]) -> tuple[Self, jax.Array]:
+            pool, excess = carry
+            is_unused = pool.clock - pool.last_used >= pool.clock - pool.reviewed[1]
+            unused = sum_i32(is_unused & (pool.queues.tier_of(iota(pool.size)) == KEPT))
+            reviewed = jnp.stack([evictions, pool.clock])
+            return pool.replace(reviewed=reviewed), jnp.maximum(excess, unused)
+
+        def requeue(carry: tuple[Self, None], popped: Popped) -> tuple[Self, None]:
+            queues = carry[0].queues.push(popped.blocks, CACHED, popped.mask)
+            return carry[0].replace(queues=queues), None
+
+        def limit(pool: Self) -> Self:
+            pool, count = branch(is_due, review, (pool, jnp.maximum(excess, 0)), pool.platform)
+            return pool._drain(KEPT, count, requeue, None, pool.size)[0]
+
+        return branch(is_due | (excess > 0), limit, self, self.platform)
 
     def publish(
         self, blocks: jax.Array, digests: jax.Array, filled: jax.Array, public: jax.Array
@@ -147,15 +203,16 @@ class Pool(struct.PyTreeNode):
         pool = self.evict(self.cached)
         return pool.replace(index=pool.index.cleared())
 
-    @functools.partial(jax.jit, static_argnames="most")
-    def eviction_order(self, most: int) -> jax.Array:
-        """`int32[most]`: the cached blocks that are next in line, padded with NONE."""
+    @functools.partial(jax.jit, static_argnames=("most", "lowest_tier"))
+    def eviction_order(self, most: int, lowest_tier: int = SPARE) -> jax.Array:
+        """`int32[most]`: the blocks that are next in line from a tier on, padded with NONE."""
 
         def note(carry: tuple[Self, jax.Array], popped: Popped) -> tuple[Self, jax.Array]:
             return carry[0], at(carry[1], popped.rank, popped.mask).set(popped.blocks)
 
-        wanted, order = jnp.minimum(self.cached, most), jnp.full(most, NONE, jnp.int32)
-        return self._drain(SPARE, wanted, note, order, self.size)[1]
+        wanted = jnp.minimum(sum_i32(self.queues.live[lowest_tier:]), most)
+        order = jnp.full(most, NONE, jnp.int32)
+        return self._drain(lowest_tier, wanted, note, order, min(most, self.size))[1]
 
     def _drain(
         self,

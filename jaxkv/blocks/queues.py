@@ -17,6 +17,7 @@ from jaxkv._xla.loops import (
     iota,
     loops_freely,
     running_total,
+    short_loop,
     sum_i32,
     while_loop,
 )
@@ -25,8 +26,12 @@ from jaxkv._xla.masked import NONE, at, gather_clipped
 # The tiers, in the order that they are served.
 BLANK = 0  # Nothing findable inside.
 SPARE = 1  # Findable, but far from any point where requests resume, so seldom hit.
-CACHED = 2  # Every other findable block.
-TIERS = 3
+CACHED = 2  # Any other findable block.
+KEPT = 3  # Findable, and part of a prefix that a request asked to keep.
+TIERS = 4
+
+# The place of a held block that will join the kept tier. Any other held block has NONE.
+HELD_AND_KEPT = -2
 
 
 class Popped(NamedTuple):
@@ -39,7 +44,7 @@ class Popped(NamedTuple):
 
 class Queues(struct.PyTreeNode):
     rings: jax.Array  # int32[TIERS * capacity] Blocks, and negative holes.
-    place: jax.Array  # int32[num_blocks] Where in `rings` the block stands; NONE while it is held.
+    place: jax.Array  # int32[num_blocks] Where in `rings` the block stands; negative if it is held.
     head: jax.Array  # int32[TIERS] Where in its ring each tier's oldest entry is.
     span: jax.Array  # int32[TIERS] The entries from the head to the tail, holes included.
     live: jax.Array  # int32[TIERS] The blocks among those entries.
@@ -63,7 +68,11 @@ class Queues(struct.PyTreeNode):
 
     def next_tier(self, lowest: int = BLANK) -> jax.Array:
         """The first tier from `lowest` on that has a block."""
-        return jnp.where((self.live > 0) & (iota(TIERS) >= lowest), iota(TIERS), CACHED).min()
+        return jnp.where((self.live > 0) & (iota(TIERS) >= lowest), iota(TIERS), KEPT).min()
+
+    def tier_of(self, blocks: jax.Array) -> jax.Array:
+        """The tier in which each block waits. It is negative for a held one."""
+        return gather_clipped(self.place, blocks) // self.capacity
 
     def push(self, blocks: jax.Array, tier: jax.Array | int, mask: jax.Array) -> Self:
         """Appends distinct blocks to their tiers, in order. Call `with_room` once beforehand."""
@@ -121,9 +130,10 @@ class Queues(struct.PyTreeNode):
         rings = at(self.rings, place, queued).min(hole)
         counted = queued & (gather_clipped(rings, place) == hole)
         leaves = ((place // self.capacity)[:, None] == iota(TIERS)[None]) & counted[:, None]
+        held = jnp.where(place >= KEPT * self.capacity, jnp.int32(HELD_AND_KEPT), NONE)
         return self.replace(
             rings=rings,
-            place=at(self.place, blocks, counted).set(NONE),
+            place=at(self.place, blocks, counted).set(held),
             live=self.live - sum_i32(leaves, 0),
         )
 
@@ -164,7 +174,7 @@ def _compact(queues: Queues, platform: str) -> Queues:
 
     def requeue(carry: tuple[Queues, jax.Array]) -> tuple[Queues, jax.Array]:
         queues, unvisited = carry
-        tier = jnp.where(unvisited[SPARE] > 0, jnp.int32(SPARE), jnp.int32(CACHED))
+        tier = queues.replace(live=unvisited).next_tier(SPARE)
         # With the span cut short, `pop` does not reach the blocks that were already pushed back.
         rest, popped = queues.replace(span=unvisited).pop(tier, jnp.int32(chunk), chunk)
         queues = rest.replace(span=queues.span - (unvisited - rest.span))
@@ -174,8 +184,8 @@ def _compact(queues: Queues, platform: str) -> Queues:
         return carry[1][SPARE:].any()
 
     start = queues, queues.span
-    if not loops_freely(platform):
-        return requeue(requeue(start))[0]  # A chunk is a whole tier.
+    if not loops_freely(platform):  # A chunk is a whole tier.
+        return short_loop(TIERS - SPARE, lambda _, c: requeue(c), start, TIERS - SPARE, platform)[0]
     return while_loop(is_unfinished, requeue, start, max_steps=queues.max_pops(chunk))[0]
 
 

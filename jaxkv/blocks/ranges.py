@@ -79,12 +79,19 @@ def free_ranges(
     ranges: Ranges,
     is_spare: Callable[[TableEntries], jax.Array | bool] = lambda _: False,
     usual: int | None = None,
+    keep: jax.Array | None = None,
 ) -> BlockState:
-    """Clears ranges of the slots' tables and drops their blocks, each row's last one first."""
+    """Clears ranges of the slots' tables and drops their blocks, each row's last one first.
+
+    Those of the rows under `keep[B]` are kept.
+    """
 
     def visit(state: BlockState, entries: TableEntries) -> BlockState:
         blocks = gather_clipped(state.seqs.tables, entries.of(slots))
         state = state.with_entries(entries.of(slots), after_reading(blocks, entries.mask), NONE)
-        return state.replace(pool=state.pool.drop(blocks, entries.mask, is_spare(entries)))
+        pool = state.pool
+        if keep is not None:
+            pool = pool.keep(blocks, entries.mask & gather_clipped(keep, entries.row))
+        return state.replace(pool=pool.drop(blocks, entries.mask, is_spare(entries)))
 
     return ranges.walk(state, visit, state.replace(pool=state.pool.with_room()), usual)

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, running_total, sum_i32, while_loop
 from jaxkv._xla.masked import NONE, after_reading, at, gather_clipped, take_rows
-from jaxkv.blocks import digest, rows
+from jaxkv.blocks import rows
 from jaxkv.blocks.forks import copy_blocks
 from jaxkv.blocks.ranges import Ranges, TableEntries, free_ranges
-from jaxkv.blocks.state import BlockState, Copies
+from jaxkv.blocks.state import COMPACTED, DROPPED, BlockState, Copies
 from jaxkv.config import recurrent_layers
 from jaxkv.status import Status
 
@@ -37,7 +37,8 @@ def rollback(
 ) -> tuple[BlockState, jax.Array, Copies, Copies]:
     """Returns the state, the status, the blocks to copy, and the recurrent states to load."""
     size = state.config.block_size
-    old, first = take_rows((state.seqs.length, state.seqs.first), slots)
+    seqs = state.seqs
+    old, first, compaction = take_rows((seqs.length, seqs.first, seqs.compaction), slots)
     logical_block, offset = jnp.divmod(lengths, size)
     blocks, was_full = state.blocks_at(slots, logical_block), logical_block < old // size
     running = _digest_before(state, slots, lengths, blocks, was_full)
@@ -46,6 +47,7 @@ def rollback(
     is_lost = ((needed < first) & (needed < kept)).any(axis=1)
     # A chunked layer needs no block at the start of a chunk, but the digest is read from one.
     is_lost |= was_full & (blocks == NONE).all(axis=1)
+    is_lost |= lengths < compaction[:, COMPACTED]
     checkpoint = _checkpoint_at(state, slots, lengths, running)
     if recurrent_layers(state.config):
         is_lost |= (lengths < old) & (checkpoint == NONE)
@@ -65,13 +67,16 @@ def rollback(
     state = free_ranges(state, slots, tail._replace(mask=ok))
     # A copy writes to `state.tokens`, so it must wait until the digests have been read from them.
     state, copies = _make_private(state, cuts, after_reading(running[:, 0], ok & cuts.reopens))
-    moves = ok & (lengths < old)
+    moves = ok & ((lengths < old) | ((lengths == 0) & (compaction[:, DROPPED] > 0)))
     if state.checkpoints is not None:
         held = state.checkpoints.rewind(slots, moves, checkpoint, logical_block)
         state = state.replace(checkpoints=held)
     loads = Copies.where(moves, state.checkpoint_rows(checkpoint), slots)
     first = jnp.minimum(first, needed)
-    state = state.with_seqs(slots, ok, length=lengths, digest=running, first=first)
+    compaction = jnp.where(lengths[:, None] > 0, compaction, 0)
+    state = state.with_seqs(
+        slots, ok, length=lengths, digest=running, first=first, compaction=compaction
+    )
     return rows.tally_refusals(state, status), status, copies, loads
 
 
@@ -82,10 +87,8 @@ def _digest_before(
 
     The terms of those blocks' vectors stay in it, even of any that are cut away. See `marks`.
     """
-    logical_block = lengths // state.config.block_size
-    through, block = state.digest_through(blocks, logical_block)
-    term = digest.term(state.key, logical_block, gather_clipped(state.tokens, block))
-    before = jnp.where(is_full[:, None], through - term, gather_clipped(state.seqs.digest, slots))
+    before = state.digest_before(blocks, lengths // state.config.block_size)
+    before = jnp.where(is_full[:, None], before, gather_clipped(state.seqs.digest, slots))
     return jnp.where(lengths[:, None] > 0, before, gather_clipped(state.seqs.seed, slots))
 
 

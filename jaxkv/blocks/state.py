@@ -18,7 +18,10 @@ from jaxkv.blocks.latest_model import LatestModel
 from jaxkv.blocks.pool import Pool
 from jaxkv.config import CacheConfig, checkpoint_count, gaps_shape, groups_of, table_width
 
-TOTALS = ("prompt_tokens", "hit_tokens", "evictions", "refusals")
+TOTALS = (
+    *("prompt_tokens", "hit_tokens", "evictions", "refusals"),
+    *("checkpoint_evictions", "stateless_tokens", "fetched_tokens"),
+)
 
 # A sequence's resume points: the boundaries at which later requests are likely to start.
 # Windows and recurrent layers keep what is needed to resume there, in preference to the rest.
@@ -26,6 +29,10 @@ HIT = 0  # The end of the cached prefix that it reused.
 MATCH = 1  # The end of what it shares with earlier requests, whether it could reuse that or not.
 PROMPT = 2  # The last one before its prompt's last token, where the same prompt will hit.
 RESUME_POINTS = 3
+
+# What a sequence's last compaction left behind.
+DROPPED = 0  # The tokens that it has lost in all. A new token's position is its place plus these.
+COMPACTED = 1  # The tokens that it then held. Their positions are no longer known.
 
 
 class Copies(NamedTuple):
@@ -54,6 +61,7 @@ class Sequences(struct.PyTreeNode):
     digest: jax.Array  # uint32[max_seqs, LANES] Of the full blocks, and of all the vectors.
     publishes: jax.Array  # bool[max_seqs] Whether blocks become findable as they fill.
     resume: jax.Array  # int32[max_seqs, RESUME_POINTS] Its resume points, as boundaries.
+    compaction: jax.Array  # int32[max_seqs, 2] DROPPED and COMPACTED. Zeros if there was none.
 
     @classmethod
     def empty(cls, config: CacheConfig, key: jax.Array) -> Self:
@@ -70,6 +78,7 @@ class Sequences(struct.PyTreeNode):
             digest=jnp.zeros((slots, LANES), jnp.uint32),
             publishes=jnp.zeros(slots, bool),
             resume=jnp.zeros((slots, RESUME_POINTS), jnp.int32),
+            compaction=jnp.zeros((slots, 2), jnp.int32),
         )
 
 
@@ -84,6 +93,7 @@ class BlockState(struct.PyTreeNode):
     written: jax.Array  # uint32[max_seqs, layers] The slot's count of steps at the last write.
     model: LatestModel
     totals: jax.Array  # uint32[len(TOTALS), 2] The low and high words of each.
+    on_host: jax.Array  # int32[2] The blocks and checkpoints that a host tier last said it has.
     key: jax.Array  # uint32[LANES] The secret key that digests are computed with.
     config: CacheConfig = struct.field(pytree_node=False)
 
@@ -104,6 +114,7 @@ class BlockState(struct.PyTreeNode):
             written=jnp.zeros((config.max_seqs, len(config.layers)), jnp.uint32),
             model=LatestModel.unknown(),
             totals=jnp.zeros((len(TOTALS), 2), jnp.uint32),
+            on_host=jnp.zeros(2, jnp.int32),
             key=key,
             config=config,
         )
@@ -160,6 +171,16 @@ class BlockState(struct.PyTreeNode):
         group, block = jax.lax.argmax(blocks, 1, jnp.int32), blocks.max(axis=1)
         recorded = gather_clipped(self.pool.index.digest, block)
         return recorded - digest.table_offset(logical_block, group, self.groups), block
+
+    def digest_before(self, blocks: jax.Array, logical_block: jax.Array) -> jax.Array:
+        """As `digest_through`, less those blocks' tokens. The terms of their vectors stay in it."""
+        through, block = self.digest_through(blocks, logical_block)
+        return through - digest.term(self.key, logical_block, gather_clipped(self.tokens, block))
+
+    def in_each_group(self, prefixes: jax.Array, logical_block: jax.Array) -> jax.Array:
+        """`uint32[C * G, LANES]`: the digest of each group's last block of `prefixes[C]`."""
+        offsets = digest.table_offset(logical_block[:, None], iota(self.groups)[None], self.groups)
+        return (prefixes[:, None] + offsets).reshape(-1, LANES)
 
     def checkpoint_rows(self, ids: jax.Array) -> jax.Array:
         """The rows of recurrent state that hold checkpoints. The slots' own rows come first.

@@ -19,8 +19,9 @@ from jaxkv.blocks.gaps import find_gap_ends, mark_gaps
 from jaxkv.blocks.marks import StepVectors, mark_step
 from jaxkv.blocks.prefixes import publish
 from jaxkv.blocks.ranges import Ranges, free_ranges
-from jaxkv.blocks.state import MATCH, PROMPT, BlockState, Copies
+from jaxkv.blocks.state import DROPPED, HIT, MATCH, PROMPT, BlockState, Copies
 from jaxkv.config import CacheConfig
+from jaxkv.layers.base import MAX_POSITION
 from jaxkv.status import Status
 
 
@@ -77,11 +78,16 @@ def allocate(
         token_rows = iota(tokens.size) // width
 
     starts = jnp.maximum(gather_clipped(state.seqs.length, slots), 0)
+    dropped = gather_clipped(state.seqs.compaction, (slots, DROPPED))
+    attached = attached.without_first(dropped)
     status = rows.first_error(
         slots,
         *rows.resize_errors(state, slots),
         ((counts < 0) | (counts > room), Status.BAD_LENGTH),
-        (counts > config.max_seq_len - starts, Status.TOO_LONG),
+        (
+            counts > jnp.minimum(config.max_seq_len, MAX_POSITION - dropped) - starts,
+            Status.TOO_LONG,
+        ),
         *rows.attachment_errors(attached, starts, starts + counts),
     )
     new_blocks = state.blocks_for(starts + counts) - state.blocks_for(starts)
@@ -181,10 +187,10 @@ def _checkpoint(
     hold = jnp.where(boundaries == resume[:, MATCH], AT_JUNCTION, AT_LATEST)
     hold = jnp.where(boundaries == resume[:, PROMPT], AT_PROMPT_END, hold).astype(jnp.int32)
 
-    def record(carry: tuple[Checkpoints, jax.Array]) -> tuple[Checkpoints, jax.Array]:
-        return carry[0].record(slots, mask, boundaries, hold, digests, public)
+    def record(carry: tuple[Checkpoints, jax.Array, jax.Array]) -> Any:
+        return carry[0].record(slots, mask, boundaries, resume[:, HIT], hold, digests, public)
 
-    unchanged = checkpoints, jnp.full_like(slots, NONE)
-    checkpoints, ids = branch(mask.any(), record, unchanged, state.pool.platform)
+    unchanged = checkpoints, jnp.full_like(slots, NONE), jnp.int32(0)
+    checkpoints, ids, evicted = branch(mask.any(), record, unchanged, state.pool.platform)
     saves = Copies.where(ids != NONE, slots, state.checkpoint_rows(ids))
-    return state.replace(checkpoints=checkpoints), saves
+    return state.replace(checkpoints=checkpoints).tally(checkpoint_evictions=evicted), saves

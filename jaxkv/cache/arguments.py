@@ -41,6 +41,17 @@ def int_array(name: str, value: Any, *shapes: ShapePattern, dtype: Any = np.int3
     return array if array.dtype == dtype else array.astype(dtype)
 
 
+def checked_flags(name: str, value: Any, count: int) -> Any:
+    """One bool, or one for each row, as `bool[count]`."""
+    array = _as_array(name, value)
+    if array.dtype != bool:
+        raise TypeError(f"{name} must be a bool, or one for each row, got {reprlib.repr(value)}")
+    if array.shape not in ((), (count,)):
+        raise ValueError(f"{name} must have shape [] or [{count}], got {list(array.shape)}")
+    array = array.copy() if isinstance(array, np.ndarray) else replicated(array)
+    return array_module(array).broadcast_to(array, (count,))
+
+
 def on_host(array: Any) -> Any:
     """`array` as NumPy's if it can be, as each new shape of an eager operation would compile."""
     if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", False):

@@ -6,7 +6,7 @@ import numpy as np
 from jaxkv._xla.masked import NONE
 from jaxkv.blocks.checkpoints import Checkpoints
 from jaxkv.blocks.pool import Pool
-from jaxkv.blocks.queues import BLANK, TIERS
+from jaxkv.blocks.queues import BLANK, HELD_AND_KEPT, TIERS
 from jaxkv.blocks.state import BlockState
 from jaxkv.cache.state import Cache, host_block_state
 from jaxkv.config import INDEX_WAYS, groups_of
@@ -107,7 +107,8 @@ def _check_queues(pool: Pool, unit: str) -> None:
         live[tier] = len(places)
     distinct = np.bincount(place[place != NONE] // queues.capacity, minlength=TIERS)
     _require((live == queues.live) & (live == distinct), "queue", f"has miscounted its {unit}s")
-    _require(place == queues.place, unit, "is not at its place in the queue")
+    is_marked = (place == NONE) & (queues.place == HELD_AND_KEPT)
+    _require((place == queues.place) | is_marked, unit, "is not at its place in the queue")
     _require((place == NONE) == (pool.refcount > 0), unit, "must be either held or queued")
     rightly_blank = (place // queues.capacity == BLANK) == (pool.index.entry == NONE)
     _require((place == NONE) | rightly_blank, unit, "is in the wrong queue for what it holds")

@@ -16,10 +16,13 @@ from jaxkv.attention import make_plans
 from jaxkv.batch import Batch
 from jaxkv.blocks import prefixes, steps
 from jaxkv.blocks.attachments import Attachments, pick
+from jaxkv.blocks.finding import PromptReader
 from jaxkv.blocks.state import PROMPT
+from jaxkv.blocks.transfers import Prompt
 from jaxkv.cache.lifecycle import Admission, with_copies
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step, allocation_of, make_step
+from jaxkv.config import CacheConfig
 from jaxkv.status import Status
 
 
@@ -33,33 +36,39 @@ class Shape(NamedTuple):
     is_tentative: bool = False  # If so, any token may be refused, and each one has logits.
 
 
-def admit_one(
-    cache: Cache,
-    slot: jax.Array,
+def prompt_of(
+    config: CacheConfig,
     tokens_at: Callable[[jax.Array], jax.Array],
     length: jax.Array,
     salt: jax.Array,
-    transient: jax.Array,
     attached: Attachments,
-) -> tuple[Cache, Admission]:
-    """`admit` for one prompt, whose tokens are given as a function of their positions.
+) -> Prompt:
+    """A prompt whose tokens are given as a function of their positions."""
+    size = config.block_size
+    reader = PromptReader(
+        read=lambda _, logical_block: tokens_at(logical_block[:, None] * size + iota(size)[None]),
+        width=config.max_seq_len,
+        attached=attached,
+    )
+    return Prompt(reader, length[None], salt[None])
+
+
+def admit_one(
+    cache: Cache, slot: jax.Array, prompt: Prompt, transient: jax.Array
+) -> tuple[Cache, Admission, jax.Array]:
+    """`admit` for one prompt. Also returns its share of `stateless_tokens`.
 
     A conversation's next turn will not repeat the prompt's last `transient` tokens, such as a
     chat template's opening of the reply. So the prompt's resume point is moved before them.
     """
     size = cache.config.block_size
-    prompts = prefixes.PromptReader(
-        read=lambda _, logical_block: tokens_at(logical_block[:, None] * size + iota(size)[None]),
-        width=cache.config.max_seq_len,
-        attached=attached,
-    )
-    state, cached, status, loads = prefixes.admit_from(
-        cache.block_state, slot[None], prompts, length[None], salt[None]
+    state, cached, status, loads, stateless = prefixes.admit_from(
+        cache.block_state, slot[None], *prompt
     )
     resume, is_admitted = gather_clipped(state.seqs.resume, slot[None]), status == int(Status.OK)
-    lasting = jnp.clip((length - transient) // size, cached // size, resume[:, PROMPT])
+    lasting = jnp.clip((prompt.length - transient) // size, cached // size, resume[:, PROMPT])
     state = state.with_seqs(slot[None], is_admitted, resume=resume.at[:, PROMPT].set(lasting))
-    return with_copies(cache, state, states=loads), Admission(cached[0], status[0])
+    return with_copies(cache, state, states=loads), Admission(cached[0], status[0]), stateless[0]
 
 
 def allocate_packed(

@@ -12,7 +12,7 @@ from jaxkv.blocks.marks import seed_of
 from jaxkv.blocks.steps import next_checkpoint_length
 from jaxkv.cache.state import Cache
 from jaxkv.cache.step import Step, allocation_of
-from jaxkv.config import CacheConfig
+from jaxkv.config import CacheConfig, checkpoint_count
 
 
 def room(cache: Cache) -> jax.Array:
@@ -81,6 +81,14 @@ def until_checkpoint(cache: Cache, lengths: jax.Array) -> jax.Array:
     if cache.block_state.checkpoints is None:
         return config.max_seq_len - lengths
     return config.block_size - lengths % config.block_size
+
+
+def end_at_checkpoint(config: CacheConfig, lengths: jax.Array, counts: jax.Array) -> jax.Array:
+    """`counts`, cut back by at most a quarter, to where a step leaves a checkpoint."""
+    if not checkpoint_count(config):
+        return counts
+    past = (lengths + counts) % config.block_size
+    return jnp.where(4 * past <= counts, counts - past, counts)
 
 
 def empty_slots(cache: Cache) -> jax.Array:

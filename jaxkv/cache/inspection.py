@@ -1,5 +1,6 @@
 """Looking inside a cache. Nothing here changes it, and all of it works under `jit`."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -40,20 +41,39 @@ class Stats(struct.PyTreeNode, repr=False):
       used_blocks: `int32[]`: held by a sequence.
       cached_blocks: `int32[]`: idle, but findable.
       blank_blocks: `int32[]`: neither. The three add up to `num_blocks`.
+      kept_blocks: `int32[]`: those of the cached ones that are evicted last, as `keep` asked.
+      held_checkpoints, cached_checkpoints, kept_checkpoints: `int32[]`: likewise.
+      host_blocks, host_checkpoints: `int32[]`: what a `HostTier` had at its last `fetch`. In the
+        cache of an `LLM`, they are up to date.
     """
 
     used_blocks: jax.Array
     cached_blocks: jax.Array
     blank_blocks: jax.Array
+    kept_blocks: jax.Array
+    held_checkpoints: jax.Array
+    cached_checkpoints: jax.Array
+    kept_checkpoints: jax.Array
+    host_blocks: jax.Array
+    host_checkpoints: jax.Array
     _totals: jax.Array
 
     prompt_tokens = _total_property("prompt_tokens", "The tokens of all admitted prompts.")
     hit_tokens = _total_property("hit_tokens", "Those of them that were found in the cache.")
     evictions = _total_property("evictions", "Cached blocks taken for new tokens, or by `evict`.")
     refusals = _total_property("refusals", "Rows that got a status other than `OK`.")
+    checkpoint_evictions = _total_property(
+        "checkpoint_evictions", "Cached checkpoints taken for new ones."
+    )
+    stateless_tokens = _total_property(
+        "stateless_tokens", "Prompt tokens whose blocks were found, but no checkpoint after them."
+    )
+    fetched_tokens = _total_property(
+        "fetched_tokens", "What fetching from a `HostTier` has added to the hits of prompts."
+    )
 
     def __repr__(self) -> str:
-        names = ("used_blocks", "cached_blocks", "blank_blocks")
+        names = tuple(field.name for field in dataclasses.fields(self) if field.name != "_totals")
         if isinstance(self._totals, jax.Array | np.ndarray):  # `tree.map` can make it anything.
             return f"Stats({', '.join(f'{n}={getattr(self, n)}' for n in names + TOTALS)})"
         return f"Stats({', '.join(f'{n}={getattr(self, n)}' for n in names)})"
@@ -86,7 +106,7 @@ def stats(cache: Cache) -> Stats:
 
 
 def seq_lengths(cache: Cache) -> jax.Array:
-    """`int32[max_seqs]`: each slot's committed tokens, or -1 if it is empty."""
+    """`int32[max_seqs]`: the committed tokens that each slot holds, or -1 if it is empty."""
     return jnp.copy(block_state_of(cache).seqs.length)  # A copy outlives the cache's donation.
 
 
@@ -116,8 +136,13 @@ def eviction_order(cache: Cache, count: int) -> jax.Array:
 
 @jax.jit
 def _stats(state: BlockState) -> Stats:
-    pool = state.pool
-    return Stats(pool.size - pool.idle, pool.cached, pool.blank, jnp.copy(state.totals))
+    pool, checkpoints = state.pool, jnp.zeros(3, jnp.int32)
+    blocks = pool.size - pool.idle, pool.cached, pool.blank, pool.kept
+    if state.checkpoints is not None:
+        pool = state.checkpoints.pool
+        checkpoints = jnp.stack([pool.size - pool.idle, pool.cached, pool.kept])
+    fields = [*blocks, *checkpoints, *state.on_host, jnp.copy(state.totals)]
+    return Stats(*fields)
 
 
 @jax.jit

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv._xla.masked import NONE
+from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.attention import copy_blocks, make_plans
 from jaxkv.blocks import endings, forks, prefixes, rollbacks, steps
 from jaxkv.blocks.attachments import Attachments
-from jaxkv.blocks.state import BlockState, Copies
-from jaxkv.cache.arguments import checked_salt, int_array
+from jaxkv.blocks.state import DROPPED, BlockState, Copies
+from jaxkv.cache.arguments import checked_flags, checked_salt, int_array
 from jaxkv.cache.attachments import Embeddings, checked_attachments
 from jaxkv.cache.state import Cache, block_state_of
 from jaxkv.cache.step import Step, allocation_of, make_step, tentative_of
@@ -224,12 +224,19 @@ def rollback(cache: Cache, seqs: Ints, lengths: Ints) -> tuple[Cache, jax.Array]
     return with_copies(cache, state, blocks, states), status
 
 
-def release(cache: Cache, seqs: Ints) -> Cache:
+def release(cache: Cache, seqs: Ints, *, keep: Any = False) -> Cache:
     """Ends `seqs: int32[B]`, in mid-step too. An empty slot is ignored.
 
     Their full blocks stay cached. Earlier rows are evicted first, each from its last block.
+
+    With `keep`, one bool or `bool[B]`, their blocks and checkpoints are evicted after all that are
+    not kept, whoever hits them later. It is a hint that needs no undoing. The oldest lose it if
+    three quarters of a pool are kept, and so does any that is unused while the pool is evicted 32
+    to 64 times over.
     """
-    state = endings.release(block_state_of(cache), _any_slots(seqs))
+    state, seqs = block_state_of(cache), _any_slots(seqs)
+    keep = None if keep is False else checked_flags("keep", keep, len(seqs))
+    state = endings.release(state, seqs, keep)
     return cache.replace(block_state=state)
 
 
@@ -261,7 +268,10 @@ def _allocate(
 ) -> tuple[BlockState, Step]:
     state, allocation = steps.allocate(state, seqs, tokens, counts, attached)
     plans = make_plans(state.config, placement, state.seqs.tables, allocation.batch)
-    return state, make_step(seqs, tokens, allocation, plans, num_logits, tentative)
+    step = make_step(seqs, tokens, allocation, plans, num_logits, tentative)
+    slots = gather_clipped(allocation.batch.seqs, step.rows)
+    dropped = gather_clipped(state.seqs.compaction, (slots, DROPPED))
+    return state, step.replace(positions=jnp.where(step.mask, step.positions + dropped, 0))
 
 
 def _checked_accepted(step: Step, accepted: Ints | None) -> jax.Array:

@@ -1,5 +1,7 @@
 """The cache itself, and how an empty one is made."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -108,8 +110,19 @@ def block_state_of(cache: Cache) -> BlockState:
     return checked_cache(cache).block_state
 
 
+@jax.jit
+def copy_arrays(tree: Any) -> Any:
+    """The caller's arrays must outlive a program that they would be donated to."""
+    return jax.tree.map(jnp.copy, tree)
+
+
 def host_block_state(cache: Cache, caller: str) -> BlockState:
-    """The bookkeeping of one concrete cache as NumPy arrays, for a `caller` on the host."""
+    """The bookkeeping as NumPy arrays, for a `caller` on the host."""
+    return jax.device_get(checked_concrete(cache, caller).block_state)
+
+
+def checked_concrete(cache: Cache, caller: str) -> Cache:
+    """The cache, if it is a single one that a `caller` on the host can read."""
     state, leaves = block_state_of(cache), jax.tree.leaves(cache)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise TypeError(f"{caller} runs on the host: call it outside jit, vmap and scan")
@@ -117,7 +130,7 @@ def host_block_state(cache: Cache, caller: str) -> BlockState:
         raise ValueError(f"{caller} takes one cache, got a batch of shape {state.key.shape[:-1]}")
     if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
         raise ValueError(f"{caller} got a cache that was donated: use the one that came back")
-    return jax.device_get(state)
+    return cache
 
 
 def _format_bytes(nbytes: int) -> str:

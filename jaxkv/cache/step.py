@@ -22,7 +22,7 @@ class Step(struct.PyTreeNode):
 
     Attributes:
       tokens: `int32[B, T]` if padded or `int32[T]` if packed, as they were given.
-      positions: In the shape of `tokens`: each one's place in its sequence; 0 if not accepted.
+      positions: In the shape of `tokens`: each one's position in its sequence; 0 if not accepted.
       mask: In the shape of `tokens`: true for accepted tokens.
       seqs: `int32[B]`: each row's slot, as it was given.
     """

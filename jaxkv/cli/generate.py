@@ -138,14 +138,21 @@ def _start(call: Any, task: Task, keywords: dict[str, Any]) -> Any:
 def _add_usage(total: Usage, usage: Usage) -> None:
     total.prompt_tokens += usage.prompt_tokens
     total.cached_tokens += usage.cached_tokens
+    total.fetched_tokens += usage.fetched_tokens
+    total.stateless_tokens += usage.stateless_tokens
     total.new_tokens += usage.new_tokens
     total.peak_blocks = max(total.peak_blocks, usage.peak_blocks)
     total.first_token_seconds = total.first_token_seconds or usage.first_token_seconds
 
 
 def _summarize(usage: Usage) -> str:
+    counts = {
+        "from the host": usage.fetched_tokens,
+        "more lacked a checkpoint": usage.stateless_tokens,
+    }
+    details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
     return (
-        f"{usage.prompt_tokens:,} prompt tokens, {usage.cached_tokens:,} reused; "
+        f"{usage.prompt_tokens:,} prompt tokens, {usage.cached_tokens:,} reused{details}; "
         f"{usage.new_tokens:,} new in {usage.seconds:.2f} s, {usage.tokens_per_second:.1f} "
         f"tokens/s, the first after {usage.first_token_seconds:.2f} s; "
         f"{usage.peak_blocks:,} blocks in use at most; {usage.compile_seconds:.1f} s of compiling"

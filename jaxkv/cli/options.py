@@ -69,12 +69,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--cache", type=Path, metavar="FILE", help="restore prefixes from FILE, and save them there"
     )
     add("--memory", metavar="SIZE", help="for K, V and recurrent states, such as 2GiB")
+    add("--host-memory", metavar="SIZE", help="for what the pool evicts, until it is needed again")
     add("--max-seqs", type=positive, metavar="N", help="the most samples that run at once")
     add(
         "--num-checkpoints",
         type=int,
         metavar="N",
-        help="snapshots of recurrent layers for prefix hits; default: twice --max-seqs",
+        help="snapshots of recurrent layers for prefix hits; default: a share of --memory",
     )
     add("--max-seq-len", type=positive, metavar="N", help="the most tokens of prompt and output")
     add("--block-size", type=positive, default=16, metavar="N", help="in tokens; default: 16")
@@ -99,6 +100,7 @@ def loaded(arguments: argparse.Namespace) -> Iterator["LLM"]:
         arguments.dtype,
         quantize=arguments.quantize,
         memory=arguments.memory,
+        host_memory=arguments.host_memory,
         max_seqs=arguments.max_seqs,
         num_checkpoints=arguments.num_checkpoints,
         max_seq_len=arguments.max_seq_len,

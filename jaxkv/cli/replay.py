@@ -43,6 +43,12 @@ def add_parser(subparsers: Any) -> None:
         help="the pools to try; default: doublings up to one that holds the whole trace",
     )
     add(
+        "--host-blocks",
+        type=positive,
+        metavar="N",
+        help="a host tier behind each pool, which is then tried with and without it",
+    )
+    add(
         "--block-size",
         type=positive,
         metavar="N",
@@ -92,10 +98,12 @@ def run(arguments: argparse.Namespace) -> None:
         spooled(_tokenize(requests, arguments), arguments.block_size) as trace,
     ):
         sizes = arguments.blocks or _sweep(unbounded_blocks(trace, layers))
-        with bar(desc="Replaying", total=trace.requests * len(sizes) * len(counts)) as progress:
-            outcomes = list(replay(trace, layers, sizes, counts, progress.update))
+        tiers = [0, arguments.host_blocks] if arguments.host_blocks else [0]
+        total = trace.requests * len(sizes) * len(counts) * len(tiers)
+        with bar(desc="Replaying", total=total) as progress:
+            runs = [list(replay(trace, layers, sizes, counts, progress.update, n)) for n in tiers]
 
-    report = _make_report(arguments, trace, layers, outcomes)
+    report = _make_report(arguments, trace, layers, runs[-1], runs[0])
     print(to_json(report, indent=2) if arguments.json else _format_table(report))
     if plot:
         _plot(report).savefig(plot, dpi=150)
@@ -143,17 +151,24 @@ def _tokenize(lines: Iterable[RequestLine], arguments: argparse.Namespace) -> It
 
 
 def _make_report(
-    arguments: argparse.Namespace, trace: Trace, layers: list[LayerSpec], outcomes: list[Outcome]
+    arguments: argparse.Namespace,
+    trace: Trace,
+    layers: list[LayerSpec],
+    outcomes: list[Outcome],
+    without_host: list[Outcome],
 ) -> dict[str, Any]:
     """What `--json` prints. Sizes need a model, and checkpoints a recurrent layer."""
     model = arguments.model
     config = CacheConfig(layers, 1, 1, 1, trace.block_size, arguments.kv_dtype)
     block, checkpoint, pools = config.block_bytes, state_bytes(config), []
-    for outcome in outcomes:
+    for outcome, alone in zip(outcomes, without_host, strict=True):
         gib = (outcome.num_blocks * block + outcome.num_checkpoints * checkpoint) / 2**30
-        pools.append(outcome._asdict() | {"gib": model and gib})
-        if not checkpoint:
-            del pools[-1]["num_checkpoints"]
+        pool = outcome._asdict() | {"gib": model and gib}
+        if outcome.host_blocks:
+            gib = (outcome.host_blocks * block + outcome.host_checkpoints * checkpoint) / 2**30
+            pool |= {"host_gib": model and gib, "hit_rate_without_host": alone.hit_rate}
+        absent = ["checkpoints"] * (not checkpoint) + ["host"] * (not outcome.host_blocks)
+        pools.append({name: x for name, x in pool.items() if not any(w in name for w in absent)})
     return {
         "trace": source_name(arguments.trace),
         "requests": trace.requests,
@@ -172,6 +187,10 @@ def _format_table(report: dict[str, Any]) -> str:
         "num_blocks": ("Blocks", ","),
         "num_checkpoints": ("Checkpoints", ","),
         "gib": ("GiB", ",.2f" if (report["pools"][0]["gib"] or 0) >= 0.1 else ".3g"),
+        "host_blocks": ("Host blocks", ","),
+        "host_checkpoints": ("Host checkpoints", ","),
+        "host_gib": ("Host GiB", ".3g"),
+        "hit_rate_without_host": ("Without host", ".2%"),
         "hit_rate": ("Hit rate", ".2%"),
         "hit_tokens": ("Hit tokens", ","),
         "evictions": ("Evictions", ","),
@@ -212,6 +231,11 @@ def _plot(report: dict[str, Any]) -> Any:
     curves: dict[str, list[tuple[float, float]]] = {}
     for pool in report["pools"]:
         label = f"{pool['num_checkpoints']:,} checkpoints" if "num_checkpoints" in pool else ""
-        curves.setdefault(label, []).append((pool[size], pool["hit_rate"]))
+        rates = {"": pool["hit_rate"]}
+        if "host_blocks" in pool:
+            with_host = f"{pool['host_blocks']:,} blocks on the host"
+            rates = {"the pool alone": pool["hit_rate_without_host"], with_host: pool["hit_rate"]}
+        for tier, rate in rates.items():
+            curves.setdefault(", ".join(filter(None, [label, tier])), []).append((pool[size], rate))
     title = " on ".join(Path(name).name for name in (report["trace"], report["model"]) if name)
     return plots.plot_hit_rates(curves, unit, title)

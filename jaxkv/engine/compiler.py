@@ -14,8 +14,8 @@ from jax.sharding import Sharding
 from jaxkv._xla.compiling import compiler_options
 from jaxkv.config import state_bytes
 from jaxkv.engine import programs
-from jaxkv.engine.replicas import Replicas
 from jaxkv.placement import ThreadSettings
+from jaxkv.replicas import Replicas
 
 Program = Callable[..., programs.Outputs]
 

@@ -18,8 +18,8 @@ from jaxkv.engine import programs
 from jaxkv.engine.compiler import Compiler, Program
 from jaxkv.engine.probing import has_extras
 from jaxkv.engine.programs import Report
-from jaxkv.engine.replicas import Replicas
 from jaxkv.identity.flat import FlatModel
+from jaxkv.replicas import Replicas
 from jaxkv.sampling.settings import Stages
 from jaxkv.scheduler.queue import Sizes, usual_token_budget, usual_token_capacity
 from jaxkv.scheduler.requests import Requests
@@ -35,6 +35,7 @@ class DeviceQueue:
 
     Args:
       drafter: Each replica gets a copy of it.
+      tiers: The host tiers behind the caches, or None. They are emptied when the caches change.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class DeviceQueue:
         compiler: Compiler,
         token_budget: int | None,
         drafter: Any = None,
+        tiers: Any = None,
     ) -> None:
         self.replicas, self.compiler, self.token_budget = replicas, compiler, token_budget
         self.model, self.weights = model, count_weights(model)
@@ -51,7 +53,7 @@ class DeviceQueue:
         self.sizes: Any = None
         self.form, self.vector_room = PLAIN, 0
         self._has_extras: bool | None = None
-        self.first_drafter = drafter
+        self.first_drafter, self.tiers = drafter, tiers
         self._most_guesses = 0 if drafter is None else drafter.max_tokens
         self.drafter: Any = None  # As the replicas have it. It outlives their caches.
         self.is_drafting = False  # It lasts, as guesses that were chosen must also be checked.
@@ -69,21 +71,28 @@ class DeviceQueue:
         self._vectors: Any = None
         self.prepared: set[Any] = set()  # What has been set to compile ahead of its use.
         self._is_settled = True
+        if self.tiers is not None:
+            self.tiers.clear()
 
     def use_cache(self, cache: Cache, rows: int) -> None:
         """Gives each replica this cache, of whose slots it may use so many, and no queue."""
         self.drop_cache()
         budget = self._budget(rows)
         rows, tokens = min(rows, budget), usual_token_capacity(cache.config, 2 * rows)
-        sizes = Sizes(
-            cache.config, max(4 * rows, 256), tokens, rows, budget, True, self._most_guesses
-        )
+        sizes = Sizes(cache.config, max(4 * rows, 256), tokens, rows, budget, scores=True)
+        sizes = sizes._replace(guesses=self._most_guesses, has_host=self.tiers is not None)
         cache = cache.replace(tapes=())  # Those of a step that was released and never committed.
         if sizes != self.sizes:
             self.forget_programs()
         self.sizes, self.cache = sizes, self.replicas.copy_to_each(self.compiler.at_home(cache))
+        self.attach_tiers()
         if self.drafter is None and self.first_drafter is not None:
             self.drafter = self.replicas.replicate(self.first_drafter, self.compiler.home)
+
+    def attach_tiers(self) -> None:
+        """Gives them empty bookkeeping, if they have none."""
+        if self.tiers is not None and self.cache is not None:
+            self.tiers.attach(self.cache, self.replicas)
 
     def use_model(self, model: FlatModel) -> None:
         if structure(model) != structure(self.model):
@@ -149,6 +158,15 @@ class DeviceQueue:
         ]
         self.run(programs.remove, self.replicas.to_each(padded))
 
+    def start(self) -> np.ndarray:
+        """Starts all that can start. Returns what `programs.start` gives, by replica."""
+        return self.replicas.from_each(self.run(programs.start, forks=self.forks))
+
+    @property
+    def queue_with_vectors(self) -> Any:
+        """For a program that only reads it."""
+        return self._queue.replace(vectors=self._vectors)
+
     def settle(self) -> None:
         """Releases the sequences of the entries that have ended or were removed."""
         if not self._is_settled:
@@ -192,6 +210,8 @@ class DeviceQueue:
             queue = queue.replace(guesses=self._guesses)
         if self._vectors is not None and program in programs.WITH_VECTORS:
             queue = queue.replace(vectors=self._vectors)
+        if self.tiers is not None and program is programs.start:
+            queue = queue.replace(host=self.tiers.state)
         if program in programs.WITHOUT_SAMPLER:
             return (cache, queue, None), variant
         if program is programs.close_and_propose:
@@ -206,6 +226,8 @@ class DeviceQueue:
             self._guesses, queue = queue.guesses, queue.replace(guesses=None)
         if queue.vectors is not None:
             self._vectors, queue = queue.vectors, queue.replace(vectors=None)
+        if queue.host is not None:
+            self.tiers.state, queue = queue.host, queue.replace(host=None)
         self._queue = queue
 
     def prepare(
@@ -239,14 +261,10 @@ class DeviceQueue:
         elif sampler is not None:
             self._sampler = sampler
         if program is not programs.report:
-            self._is_settled = program in (programs.start, programs.run_loop)
+            self._is_settled = program is programs.start or (
+                program is programs.run_loop and self.tiers is None
+            )
         return result
-
-
-@jax.jit
-def copy_arrays(tree: Any) -> Any:
-    """The caller's arrays must outlive a program that they would be donated to."""
-    return jax.tree.map(jnp.copy, tree)
 
 
 def structure(tree: Any) -> Any:

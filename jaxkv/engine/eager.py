@@ -11,14 +11,14 @@ from jaxkv._xla.masked import NONE
 from jaxkv.blocks.attachments import Vectors
 from jaxkv.cache.arguments import is_key
 from jaxkv.cache.attachments import Form
-from jaxkv.cache.state import Cache
+from jaxkv.cache.state import Cache, copy_arrays
 from jaxkv.engine.compiler import Compiler
-from jaxkv.engine.device_queue import DeviceQueue, copy_arrays
+from jaxkv.engine.device_queue import DeviceQueue
 from jaxkv.engine.handle import Handle
 from jaxkv.engine.probing import has_extras, outputs_of
-from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.runner import Runner
 from jaxkv.identity.flat import FlatModel
+from jaxkv.replicas import Replicas
 from jaxkv.scheduler.requests import Requests
 from jaxkv.scheduler.results import Samples
 from jaxkv.scheduler.shapes import power_of_four

@@ -34,6 +34,9 @@ class Usage:
       steps: The calls of the model. Replicas take theirs side by side, which counts once.
       drafted_tokens: The guesses that the model checked. `computed_tokens` has them too.
       accepted_tokens: Those that were kept.
+      stateless_tokens: Prompt tokens whose blocks were found, but no checkpoint after them.
+      fetched_tokens: Those that were reused only thanks to the host tier.
+      cached_checkpoints, kept_blocks, host_blocks: What `stats` gave at its last step.
     """
 
     prompt_tokens: int = 0
@@ -47,6 +50,11 @@ class Usage:
     steps: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    stateless_tokens: int = 0
+    fetched_tokens: int = 0
+    cached_checkpoints: int = 0
+    kept_blocks: int = 0
+    host_blocks: int = 0
 
     @property
     def tokens_per_second(self) -> float:

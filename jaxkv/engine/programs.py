@@ -5,6 +5,7 @@ the three that it does not need, so that a new option of the sampler compiles on
 `close_and_propose` has the drafter in the sampler's place.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +15,14 @@ from jaxkv._xla.loops import iota, sum_i32
 from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.blocks.attachments import Vectors
 from jaxkv.blocks.latest_model import Identity
+from jaxkv.blocks.transfers import Prompt
 from jaxkv.cache.attachments import Form
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.capacity import room
+from jaxkv.cache.inspection import stats
 from jaxkv.cache.state import Cache, with_model
 from jaxkv.cache.step import Step
+from jaxkv.config import CacheConfig
 from jaxkv.identity.flat import Model
 from jaxkv.sampling.settings import Stages
 from jaxkv.scheduler import (
@@ -33,7 +37,7 @@ from jaxkv.scheduler import (
     vectors,
 )
 from jaxkv.scheduler.extras import StepExtras
-from jaxkv.scheduler.queue import Queue, SamplerState, Sizes
+from jaxkv.scheduler.queue import Fetching, Queue, SamplerState, Sizes
 from jaxkv.scheduler.reading import read_entries
 from jaxkv.scheduler.requests import Requests
 from jaxkv.scheduler.shapes import Room
@@ -41,12 +45,14 @@ from jaxkv.scheduler.table import FREE, Table
 
 Outputs = tuple[Any, Any, Any, Any]
 
+GAUGES = "cached_checkpoints", "kept_blocks", "host_blocks"  # Of `stats`, and of `Usage`.
+
 
 class Report(NamedTuple):
     """All that the host needs to know after some steps. Few arrays are quick to read."""
 
-    totals: Any  # int32[2] The steps and the most blocks in use, since the last report.
-    entries: Any  # int32[E, 8] The id and status of each, its five counts, and `is_greedy`.
+    totals: Any  # int32[5] The steps and the most blocks in use since the last, and the `GAUGES`.
+    entries: Any  # int32[E, 9] The id and status of each, its six counts, and `is_greedy`.
     newest: tuple[Any, ...]  # Each entry's last tokens, logprobs, top tokens and top logprobs.
     extras: StepExtras | None  # Those of a step come with its first report. The queue keeps none.
 
@@ -89,10 +95,26 @@ def remove(_: None, queue: Queue, __: None, ids: jax.Array) -> Outputs:
 
 
 def start(cache: Cache, queue: Queue, _: None, *, forks: bool) -> Outputs:
-    """Also gives the next step's kind, its own tokens and its guesses."""
+    """Also gives the next step's kind, its own tokens, its guesses, and who awaits a fetch."""
     cache, queue = starts.start_entries(cache, queue, forks)
     counts = map(sum_i32, (queue.rows.count, queue.guesses_fed))
-    return cache, queue, None, jnp.stack([queue.kind, *counts])
+    awaited = jnp.int32(NONE) if queue.fetching is None else queue.fetching.awaited
+    return cache, queue, None, jnp.stack([queue.kind, *counts, awaited])
+
+
+def end_fetch(_: None, queue: Queue, __: None, is_done: jax.Array) -> Outputs:
+    assert queue.fetching is not None
+    done = Fetching(jnp.int32(NONE), queue.fetching.awaited)
+    fetching = jax.tree.map(functools.partial(jnp.where, is_done > 0), done, queue.fetching)
+    return None, queue.replace(fetching=fetching), None, None
+
+
+def awaited_prompt(_: CacheConfig, queue: Queue) -> Prompt:
+    """That of the entry which awaits a fetch. It is empty if there is no such entry."""
+    assert queue.fetching is not None
+    entry, is_there = queue.find(queue.fetching.awaited[None])
+    prompt = starts.prompt_at(queue, entry[0])
+    return prompt._replace(length=jnp.where(is_there, prompt.length, 0))
 
 
 def open_step(cache: Cache, queue: Queue, _: None, limits: jax.Array) -> Outputs:
@@ -155,10 +177,18 @@ def report(
     table, zero = queue.table, jnp.int32(0)
     everything = iota(len(table)), jnp.ones(len(table), bool)
     out = read_entries(queue.join(sampler), *everything, table.generated - width, width)
-    counts = table.generated, table.cached, table.computed, table.drafted, table.accepted
+    counts = (
+        table.generated,
+        table.cached,
+        table.stateless,
+        table.computed,
+        table.drafted,
+        table.accepted,
+    )
     peak = jnp.maximum(queue.peak_blocks, cache.config.num_blocks - room(cache))
+    now = stats(cache)
     result = Report(
-        totals=jnp.stack([queue.steps, peak]),
+        totals=jnp.stack([queue.steps, peak, *(getattr(now, name) for name in GAUGES)]),
         entries=jnp.stack(
             [table.id, table.status, *counts, table.is_greedy.astype(jnp.int32)], axis=1
         ),
@@ -177,5 +207,6 @@ HASHING_VECTORS = start, open_step
 WITH_GUESSES = start, open_step, next_logits, close_and_propose, run_loop
 # The model's own program is not among these, so that more room for vectors does not compile it.
 WITH_VECTORS = add_vectors, compact, start, open_step, run_loop
-WITHOUT_CACHE = extend, append, add_vectors, compact, remove, ready_ids, next_logits
-WITHOUT_SAMPLER = add_vectors, remove, start, open_step, forward, close_step, ready_ids, next_logits
+_ON_THE_QUEUE = add_vectors, remove, end_fetch, ready_ids, next_logits
+WITHOUT_CACHE = *_ON_THE_QUEUE, extend, append, compact
+WITHOUT_SAMPLER = *_ON_THE_QUEUE, start, open_step, forward, close_step

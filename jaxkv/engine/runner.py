@@ -10,14 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv._xla.masked import NONE
 from jaxkv.cache.attachments import Form
 from jaxkv.cache.state import Cache
 from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue
 from jaxkv.engine.forms import Forms
 from jaxkv.engine.handle import Handle, HostSample
+from jaxkv.engine.hosting import Hosting
 from jaxkv.engine.lane import Job, Lane
 from jaxkv.engine.processors import CallProcessor, shape_logits
-from jaxkv.engine.programs import Report
+from jaxkv.engine.programs import GAUGES, Report
 from jaxkv.engine.routing import Router
 from jaxkv.engine.stepping import Stepper
 from jaxkv.sampling.settings import USUAL_STAGES
@@ -51,6 +53,7 @@ class Runner:
         self.has_computed, self.idle_seconds = False, 0.0
         self.before_steps: Callable[[Form], None] | None = None
         self._forms, self._stepper = Forms(), Stepper(device, warm_up)
+        self._hosting = device.tiers and Hosting(device, self._credit_fetch)
         self._processors: dict[Handle, CallProcessor] = {}
         self._streams: dict[Handle, list[Job]] = {}  # Each with its jobs, while it is paused.
         self._unrouted: list[Handle] = []
@@ -121,9 +124,12 @@ class Runner:
         most_steps = min(most_steps, _STEPS_TO_A_STOP_STRING) if has_stops else most_steps
         if self._suits_loop(most_steps, handles):
             goes_on = True
+            if self._hosting and self._hosting.start(most_steps)[:, 3].max() != NONE:
+                most_steps = 1  # A fetch goes on in the next turn.
             self._reports.append(device.run_loop(rows, most_steps))
         else:
-            goes_on = self._stepper.step(rows, self._reports.append, process)
+            planned = self._hosting.start(1) if self._hosting else device.start()
+            goes_on = self._stepper.step(planned, rows, self._reports.append, process)
             # A first token is handed out at once.
             goes_on &= all(handle.usage.new_tokens for handle in handles)
         # The next step cannot be set going if it depends on what the host makes of this one.
@@ -140,7 +146,7 @@ class Runner:
                     _read_extras(lane, jax.tree.map(operator.itemgetter(replica), report.extras))
                 self._read(lane, report.entries[replica], report.newest, replica, changed)
             for handle, samples in changed.items():
-                self._publish(handle, samples, int(report.totals[:, 1].sum()))
+                self._publish(handle, samples, *report.totals[:, 1:].sum(axis=0).tolist())
 
     def settle(self) -> None:
         """Releases the sequences of the samples that have ended or were cancelled."""
@@ -285,7 +291,7 @@ class Runner:
         places, lane.seen = np.flatnonzero(differs & (entries[:, 1] >= WAITING)), entries
         windows: Any = [x if x is None else x[replica, places].tolist() for x in newest]
         for nth, row in enumerate(entries[places].tolist()):
-            id, status, generated, cached, computed, drafted, accepted, is_greedy = row
+            id, status, generated, cached, stateless, computed, drafted, accepted, is_greedy = row
             if (job := lane.live.get(id)) is None or job.handle.is_over:
                 continue
             sample, usage, new = job.sample, job.handle.usage, generated - job.generated
@@ -298,7 +304,9 @@ class Runner:
                     sample.top_logprobs += [top[:k] for top in windows[3][nth][-new:]]
             if computed and not sample.computed:
                 sample.cached = cached
-                usage.cached_tokens += cached if sample.index == 0 else 0
+                if sample.index == 0:
+                    usage.cached_tokens += cached
+                    usage.stateless_tokens += stateless
             sample.computed += computed - job.computed
             usage.computed_tokens += computed - job.computed
             sample.drafted += drafted - job.drafted
@@ -316,7 +324,13 @@ class Runner:
             changed[job.handle].append((sample, new > 0))
             self.has_computed |= computed > 0
 
-    def _publish(self, handle: Handle, changed: list[tuple[HostSample, bool]], blocks: int) -> None:
+    def _credit_fetch(self, replica: int, id: int, tokens: int) -> None:
+        if (job := self.lanes[replica].live.get(id)) is not None and not job.handle.is_over:
+            job.handle.usage.fetched_tokens += tokens
+
+    def _publish(
+        self, handle: Handle, changed: list[tuple[HostSample, bool]], blocks: int, *gauges: int
+    ) -> None:
         """Lets the handle's own code see its changed samples, and then tells whoever waits."""
         usage, processor = handle.usage, self._processors.get(handle)
         longer = [sample for sample, has_grown in changed if has_grown]
@@ -335,6 +349,7 @@ class Runner:
             return self.end(handle, error)
         handle.unfinished -= len(ended)
         usage.peak_blocks = max(usage.peak_blocks, blocks)
+        vars(usage).update(zip(GAUGES, gauges, strict=True))
         self._count_time(handle)
         if longer and not usage.first_token_seconds:
             usage.first_token_seconds = usage.seconds

@@ -46,14 +46,19 @@ class Stepper:
             device.prepare(programs.report, extras, variant=extras is None, width=device.step_width)
             device.prepare(programs.close_step, step)
 
-    def step(self, rows: int, deliver: Callable[[Report], Any], process: Process | None) -> bool:
-        """Starts all that can start, and runs a step in its phases. Says if there was one.
+    def step(
+        self,
+        planned: np.ndarray,
+        rows: int,
+        deliver: Callable[[Report], Any],
+        process: Process | None,
+    ) -> bool:
+        """Runs the step that the device's `start` has planned. Says if there was one.
 
         It delivers a report of the step, and others before it if `process` is called again.
         """
         device = self._device
-        planned = device.replicas.from_each(device.run(programs.start, forks=device.forks))
-        kinds, tokens, guesses = planned.T
+        kinds, tokens, guesses, _ = planned.T
         if not tokens.any():
             deliver(device.report(device.step_width))
             return False

@@ -22,18 +22,19 @@ import numpy as np
 
 from jaxkv.blocks.latest_model import Identity
 from jaxkv.cache.attachments import PLAIN, Form
-from jaxkv.cache.state import Cache, abstract_cache, init
+from jaxkv.cache.state import Cache, abstract_cache, copy_arrays, init
 from jaxkv.config import CacheConfig
 from jaxkv.engine.agreement import agree, name_call
 from jaxkv.engine.compiler import Compiler
-from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue, copy_arrays
+from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue
 from jaxkv.engine.handle import Handle
-from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.runner import Runner
+from jaxkv.host.offloading import Offloader
 from jaxkv.identity.asking import needs_attachments
 from jaxkv.identity.flat import FlatModel
 from jaxkv.identity.hashing import identify_for
 from jaxkv.placement import ThreadSettings, draw_secret
+from jaxkv.replicas import Replicas
 
 T = TypeVar("T")
 
@@ -69,6 +70,7 @@ class Engine:
       config: Of each replica's cache, which is made when it is first needed.
       identifies: Whether to hash the model. If not, no other model or file may meet its caches.
       drafter: A checked one, or None.
+      host_config: That of each replica's host tier, or None.
     """
 
     def __init__(
@@ -79,8 +81,10 @@ class Engine:
         token_budget: int | None = None,
         identifies: bool = True,
         drafter: Any = None,
+        host_config: CacheConfig | None = None,
     ) -> None:
-        self.worker = Worker(model, config, replicas, token_budget, identifies, drafter)
+        tiers = None if host_config is None else Offloader(host_config, replicas.count)
+        self.worker = Worker(model, config, replicas, token_budget, identifies, drafter, tiers)
         self.speculates = drafter is not None
         weakref.finalize(self, self.worker.close, _FREEING).atexit = False
 
@@ -127,10 +131,11 @@ class Worker:
         token_budget: int | None,
         identifies: bool,
         drafter: Any,
+        tiers: Offloader | None,
     ) -> None:
         self.config, self.replicas, self._identifies = config, replicas, identifies
         self.compiler = Compiler(replicas, model)
-        device = DeviceQueue(model, replicas, self.compiler, token_budget, drafter)
+        device = DeviceQueue(model, replicas, self.compiler, token_budget, drafter, tiers)
         self.runner = Runner(device, _WARM_UP)
         self.is_closed = False
         self.stalled_at: float | None = None
@@ -299,7 +304,7 @@ class Worker:
         self.is_closed, self.compiler.before_waiting, self.runner.before_steps = True, None, None
         self.runner.use_cache(None)
         device: Any = self.runner.device
-        device.model = device.drafter = device.first_drafter = None
+        device.model = device.drafter = device.first_drafter = device.tiers = None
         for handle in list(self.runner.handles):
             self.runner.end(handle, failure)
         while self._pending:

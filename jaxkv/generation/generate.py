@@ -50,6 +50,7 @@ def generate(
     top_logprobs: int = 0,
     processor: Any = None,
     priority: Any = 0,
+    keep: Any = False,
     speculate: Drafter | None = None,
     same_weights: bool = False,
     inputs: Any = None,
@@ -90,6 +91,7 @@ def generate(
       processor: A `Processor`, or a bare `(logits, sample) -> logits`.
       priority: One integer or `int32[R]`. A lower one starts sooner and is preempted later.
         Equal ones go by `order`.
+      keep: One bool or `bool[R]`: whether a request's prefix is evicted last, as for `release`.
       speculate: A drafter such as `SuffixDrafter()`, whose guesses let a step give several tokens.
         The samples are those of a run without it. The model must return `num_logits` logits for
         each row, as it does if it computes them from `step.last`.
@@ -118,6 +120,7 @@ def generate(
         stop_tokens=stop_tokens,
         salt=salt,
         priority=priority,
+        keep=keep,
         inputs=inputs,
         logprobs=logprobs,
         top_logprobs=top_logprobs,

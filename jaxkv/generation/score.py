@@ -34,6 +34,7 @@ def score(
     starts: Any,
     *,
     salt: Any = None,
+    keep: Any = False,
     token_budget: int | None = None,
     same_weights: bool = False,
     inputs: Any = None,
@@ -52,6 +53,7 @@ def score(
       starts: `int32[R]`, or one for all: the first position to score. Position 0 has nothing
         before it, and so gets 0. A start below 0 or past the length is `REJECTED`.
       salt: `uint32[4]` or `uint32[R, 4]`, from `make_salt`.
+      keep: As for `generate`.
       token_budget: The most tokens in one step, as for `generate`. Static.
       same_weights: As for `generate`. Static.
       inputs, embeddings: As for `generate`. A text cannot end in a bidirectional run, as its last
@@ -68,7 +70,7 @@ def score(
     lengths = lengths * is_valid.astype(np.int32)
     limits = (lengths - starts.clip(min=1)).clip(min=0)
     requests = checked_requests(
-        lengths, limits, salt=salt, scores=True, reserves=True, inputs=inputs
+        lengths, limits, salt=salt, keep=keep, scores=True, reserves=True, inputs=inputs
     )
     requests, vectors = checked_vectors(requests, embeddings, tokens.shape[1], token_budget)
     if vectors is not None:

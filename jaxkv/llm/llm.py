@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 from jaxkv import Cache, Sampling
 from jaxkv.checks import whole_number, whole_number_or_none
 from jaxkv.engine.handle import Usage
-from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.thread import EngineClosedError
+from jaxkv.host.store import tier_config
 from jaxkv.layers import LayerSpec
 from jaxkv.llm import sizing
 from jaxkv.llm.handles import HandleMaker
@@ -37,6 +37,7 @@ from jaxkv.llm.served import ServedModel
 from jaxkv.llm.speculation import Speculate
 from jaxkv.llm.texts import Pieces, likelihoods
 from jaxkv.llm.weights import Weights
+from jaxkv.replicas import Replicas
 from jaxkv.scheduler.queue import usual_token_budget
 from jaxkv.slips import explains_slips
 
@@ -60,10 +61,12 @@ class LLM:
       memory: The budget for K, V and recurrent states, in bytes or as text such as "2GiB". By
         default 1 GiB or half the weights' size on a CPU, plus the states. Elsewhere it is 45% of
         the free memory, or up to all that a step leaves if slots would get under 2,048 tokens.
+      host_memory: The budget for a tier in the host's memory, in the same form. What the pool
+        evicts waits there, and comes back for the requests that can hit it. By default none.
       max_seqs: The most samples that run at once on a replica. By default 16 on a CPU and 64
         elsewhere, or fewer if recurrent states would take over half of `memory`.
       num_checkpoints: Snapshots of the recurrent layers, at which a prefix hit can end. By default
-        two for each of `max_seqs`, or down to one within that half.
+        an eighth of `memory`, or two for each of `max_seqs` if that is more and fits in that half.
       max_seq_len: The most tokens of a prompt and its output. By default a `Decoder`'s limit and
         4,096 for any other model, or what the pool holds if that is less.
       block_size: Tokens in a block. Prefixes are reused in whole blocks.
@@ -97,6 +100,7 @@ class LLM:
         tokenizer: Any = None,
         layers: Sequence[LayerSpec] | None = None,
         memory: int | float | str | None = None,
+        host_memory: int | float | str | None = None,
         max_seqs: int | None = None,
         num_checkpoints: int | None = None,
         max_seq_len: int | None = None,
@@ -111,6 +115,7 @@ class LLM:
         progress: bool = True,
     ) -> None:
         budget = None if memory is None else sizing.parse_bytes(memory)
+        host_budget = sizing.parse_bytes(host_memory or 0, "host_memory")
         replicas = Replicas.of(mesh, head_axis, data_axis)
         placement = replicas.placement
         block_size = whole_number("block_size", block_size, least=1)
@@ -135,7 +140,10 @@ class LLM:
             replicas=replicas.count,
             reserved=step_bytes(weights.matrices, tokens),
         )
-        self._served = ServedModel(weights, config, replicas, token_budget, speculate)
+        host = (
+            tier_config(config, host_budget, "host_memory", replicas.count) if host_budget else None
+        )
+        self._served = ServedModel(weights, config, replicas, token_budget, speculate, host)
         self._handles = HandleMaker(self._served, self._tokenizer, self._generation_config)
         self.usage, self._progress = Usage(), progress
 
@@ -236,9 +244,9 @@ class LLM:
     ) -> Any:
         """Continues a prompt, or any number of them with continuous batching.
 
-        `max_new_tokens`, `seed`, `salt`, `template_args`, `priority`, `embeddings`, `schema`,
-        `regex`, `tool_choice` and each field of `sampling` may be a list with a value for each
-        prompt. `stop` and `choices` may be a list with a list for each.
+        `max_new_tokens`, `seed`, `salt`, `template_args`, `priority`, `keep`, `embeddings`,
+        `schema`, `regex`, `tool_choice` and each field of `sampling` may be a list with a value for
+        each prompt. `stop` and `choices` may be a list with a list for each.
 
         Args:
           prompts: A string, or a list of strings, conversations and lists of token ids.
@@ -258,7 +266,7 @@ class LLM:
           embeddings: An `Embeddings` without the axis R. Positions count the ids of `encode`.
           inputs: A pytree with a leading axis of prompts, also if there is one prompt. Calls whose
             inputs differ in structure take turns.
-          logprobs, top_logprobs, processor, priority: As for `jaxkv.generate`.
+          logprobs, top_logprobs, processor, priority, keep: As for `jaxkv.generate`.
 
         Returns:
           The new text as a `Completion`, or a list with that of each prompt.
@@ -348,6 +356,7 @@ class LLM:
         salt: Salt | Sequence[Salt] = None,
         template_args: TemplateArgs | Sequence[TemplateArgs] = None,
         priority: int | Sequence[int] = 0,
+        keep: bool | Sequence[bool] = False,
         inputs: Any = None,
         embeddings: EachEmbeddings = None,
     ) -> list[Likelihood]:
@@ -357,7 +366,7 @@ class LLM:
           pairs: Of a context and its continuation. A context is any prompt, and a continuation is
             a string or token ids. Two strings are tokenized as one text. Spaces at the end of
             the context are scored, and so is a token that spans the two.
-          salt, template_args, priority, inputs, embeddings: As for `generate`.
+          salt, template_args, priority, keep, inputs, embeddings: As for `generate`.
 
         Raises:
           ValueError: A context is empty, or a pair is too long or malformed. Nothing has run then.
@@ -366,18 +375,20 @@ class LLM:
             self.usage = Usage()
             return []
         handle = self._handles.to_score(
-            listed, salt, template_args, inputs, embeddings, priority=priority
+            listed, salt, template_args, inputs, embeddings, priority=priority, keep=keep
         )
         self.usage = handle.usage
         scores = functools.partial(likelihoods, handle, self._served.weights.dtype)
         return Request(self._served, handle, scores, None, self._progress)._run("Scoring")
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
-        """Writes the cached prefixes to a file, with a fingerprint of the weights and config."""
+        """Writes the cached prefixes, the host tier's too, with a fingerprint of the model."""
         self._served.save(path)
 
     def restore_cache(self, path: str | os.PathLike[str]) -> None:
         """Replaces the cached prefixes with those that `save_cache` wrote, for any size of pool.
+
+        What the pool has no room for goes to the host tier.
 
         Raises:
           jaxkv.CacheError: The file is damaged or is another model's. The cache stays as it was,

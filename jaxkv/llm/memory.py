@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxkv._xla.tuning import GPU_WIDENED_NUMBERS
-from jaxkv.placement import Placement, device_of, free_bytes
+from jaxkv.placement import Placement, device_of, free_bytes, host_bytes
 from jaxkv.products.weights import is_quantized
 
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -19,10 +19,7 @@ def free_memory(placement: Placement, replicas: int) -> int | None:
     if not placement.is_host:
         free = free_bytes(device_of(placement.mesh))
         return None if free is None else free * placement.shards
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // replicas
-    except (AttributeError, ValueError):  # Windows does not say.
-        return 2**40
+    return host_bytes() // replicas
 
 
 def step_bytes(matrices: Sequence[Any], tokens: int) -> int:

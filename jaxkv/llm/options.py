@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     top_logprobs: int
     processor: Any
     priority: int | Sequence[int]
+    keep: bool | Sequence[bool]
     inputs: Any
     embeddings: EachEmbeddings
     schema: Any

@@ -12,14 +12,14 @@ import jaxkv
 from jaxkv import Cache, CacheConfig
 from jaxkv.cache.attachments import Form
 from jaxkv.cache.state import abstract_cache
-from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.thread import Engine, Worker
 from jaxkv.identity.asking import needs_attachments
 from jaxkv.identity.hashing import COMPILES_ANEW
 from jaxkv.llm.speculation import Speculate, choose_drafter, gains_by_guesses, is_auto
 from jaxkv.llm.weights import Weights
 from jaxkv.placement import device_of, free_bytes, from_first_process
-from jaxkv.saving.restoring import read_fingerprint
+from jaxkv.replicas import Replicas
+from jaxkv.saving.restoring import read_fingerprint, restore_with_tiers
 from jaxkv.saving.writing import save_together
 
 
@@ -33,6 +33,7 @@ class ServedModel:
         replicas: Replicas,
         token_budget: int | None,
         speculate: Speculate,
+        host_config: CacheConfig | None,
     ) -> None:
         self.weights, self.config, self._replicas = weights, config, replicas
         self._abstract_cache = abstract_cache(config, replicas.placement)
@@ -40,7 +41,9 @@ class ServedModel:
         self.token_budget = token_budget
         drafter = choose_drafter(speculate, weights.model, replicas.placement.platform)
         self._guesses_unasked = is_auto(speculate) and drafter is not None
-        self.engine = Engine(weights.flat, config, replicas, token_budget, drafter=drafter)
+        self.engine = Engine(
+            weights.flat, config, replicas, token_budget, drafter=drafter, host_config=host_config
+        )
         # Callers alone take it, so that one of them takes up a change. A signal may re-enter it.
         self._lock = threading.RLock()
 
@@ -69,7 +72,7 @@ class ServedModel:
         def save(worker: Worker) -> None:
             read = functools.partial(worker.read_cache, vacates=True)
             caches = [functools.partial(read, replica) for replica in range(self._replicas.count)]
-            save_together(path, caches, self.weights.fingerprint())
+            save_together(path, caches, self.weights.fingerprint(), worker.runner.device.tiers)
 
         self.follow_model()
         self.engine.call("save", save)
@@ -80,16 +83,18 @@ class ServedModel:
             where = self._replicas.placement
             if worker.has_cache and theirs == fingerprint and not self._has_room_for_a_pool():
                 worker.runner.use_cache(None)
-            cache = jaxkv.restore(
-                path,
-                self.config,
-                fingerprint=fingerprint,
-                mesh=where.mesh,
-                head_axis=where.head_axis,
-            )
+            device = worker.runner.device
+            try:
+                cache, on_host = restore_with_tiers(
+                    path, self.config, fingerprint, where, device.tiers
+                )
+            finally:
+                device.attach_tiers()
             cache = jaxkv.release(cache, np.arange(self.config.max_seqs))
             with worker.guarded():
                 worker.use_cache(cache)
+                if on_host is not None:
+                    device.tiers.use_state(on_host, worker.compiler.home)
 
         self.follow_model()
         self.engine.call("restore", restore)

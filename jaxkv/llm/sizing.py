@@ -21,6 +21,7 @@ from jaxkv.config import (
     largest_within,
     recurrent_layers,
     state_bytes,
+    table_width,
 )
 from jaxkv.layers import LayerSpec
 from jaxkv.llm.memory import advise_fraction, free_memory, unclaimed_bytes
@@ -31,16 +32,19 @@ _BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNOREC
 # A roomy device keeps the rest for other work, such as training. On a tight one the pool takes all
 # that a step leaves, until each slot has room for so many tokens.
 _SHARE_OF_DEVICE, _USUAL_TOKENS = 0.45, 2048
+_TURNS = 4  # By default the pool holds no more than so many of the longest sequences for each slot.
 _FALLBACK_BUDGET = 2**30  # For each accelerator that does not say how much memory it has.
+# Checkpoints get at least this share of the budget, up to so many. An eviction looks at them all.
+_SHARE_FOR_CHECKPOINTS, _MOST_CHECKPOINTS = 1 / 8, 4096
 _DEFAULT_MAX_SEQ_LEN = 4096  # For a model that does not say how many positions it was made for.
 
 
-def parse_bytes(size: int | float | str) -> int | float:
+def parse_bytes(size: int | float | str, name: str = "memory") -> int | float:
     """A number of bytes, from itself or from text such as "512MiB" or "1.5 GB"."""
     if not isinstance(size, str):
         return size
     if not (match := _BYTES.fullmatch(size)):
-        raise ValueError(f"memory must be a size such as 512MiB or 2GB, got {size!r}")
+        raise ValueError(f"{name} must be a size such as 512MiB or 2GB, got {size!r}")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
@@ -96,7 +100,8 @@ def pool_config(
     needed = minimal.peak_blocks(wanted) * per_block
     if recurrent_layers(minimal):
         share = min(budget / 2, budget - needed) if per_block else budget
-        minimal = _with_fewer_states(minimal, share, max_seqs, num_checkpoints, placement)
+        more = _affordable_checkpoints(minimal, budget, per_block, placement)
+        minimal = _fit_states(minimal, share, max_seqs, num_checkpoints, more, placement)
     states = _states_bytes(minimal, placement)
     if states and budget < needed + states:
         raise ValueError(
@@ -110,7 +115,7 @@ def pool_config(
     config_budget = (budget - states) * share + states // placement.shards
     blocks = largest_within(config_budget, minimal, placement.platform).num_blocks
     if memory is None:  # A small model has no use for all of it.
-        blocks = min(blocks, 4 * minimal.max_seqs * minimal.peak_blocks(longest))
+        blocks = min(blocks, _TURNS * minimal.max_seqs * minimal.peak_blocks(longest))
     elif free is not None and blocks * per_block + states > free:
         raise ValueError(
             f"memory must be at most the {free * replicas:,} bytes at hand, got {memory:,}{advice}"
@@ -164,23 +169,38 @@ def _usual_blocks(config: CacheConfig) -> int:
     return config.max_seqs * config.peak_blocks(min(config.max_seq_len, _USUAL_TOKENS))
 
 
-def _with_fewer_states(
+def _affordable_checkpoints(
+    config: CacheConfig, budget: float, per_block: int, placement: Placement
+) -> float:
+    """Those in their share of the budget, but no more than there are blocks for them to follow."""
+    blocks: float = _TURNS * config.max_seqs * table_width(config)
+    if per_block:
+        blocks = min(blocks, budget / (per_block * len(groups_of(config))))
+    in_share = budget * _SHARE_FOR_CHECKPOINTS / (state_bytes(config) * placement.shards)
+    return min(in_share, blocks, _MOST_CHECKPOINTS)
+
+
+def _fit_states(
     config: CacheConfig,
     share: float,
     max_seqs: int | None,
     num_checkpoints: int | None,
+    more: float,
     placement: Placement,
 ) -> CacheConfig:
-    """Lowers the counts that the caller left open, until the states take at most `share` bytes.
+    """Sets the counts that the caller left open, so that the states take at most `share` bytes.
 
     A slot keeps two checkpoints, for its prompt and its reply, or one if `max_seqs` was given.
+    There are `more` if they fit.
     """
     rows = int(np.nan_to_num(share) // (state_bytes(config) * placement.shards))
     if max_seqs is None:
         fitting = rows // 3 if num_checkpoints is None else rows - num_checkpoints
         max_seqs = min(max(fitting, 1), config.max_seqs)
     if num_checkpoints is None:
-        num_checkpoints = min(max(rows - max_seqs, max_seqs, 2), 2 * max_seqs)
+        num_checkpoints = min(
+            max(rows - max_seqs, max_seqs, 2), max(2 * max_seqs, int(np.nan_to_num(more)))
+        )
     counts = np.array([max_seqs, num_checkpoints], np.int32)
     slots, checkpoints = from_first_process(counts, placement.mesh).tolist()
     return dataclasses.replace(config, num_blocks=1, max_seqs=slots, num_checkpoints=checkpoints)

@@ -14,7 +14,6 @@ from jaxkv.cache.attachments import PLAIN, Form
 from jaxkv.config import FLOAT_DTYPES, checked_layers
 from jaxkv.engine.device_queue import structure
 from jaxkv.engine.probing import outputs_of
-from jaxkv.engine.replicas import Replicas
 from jaxkv.identity.flat import FlatModel
 from jaxkv.layers import LayerSpec
 from jaxkv.llm.fingerprints import fingerprint
@@ -22,6 +21,7 @@ from jaxkv.models import Decoder
 from jaxkv.models.sharding import weight_shardings
 from jaxkv.placement import device_of
 from jaxkv.products.weights import is_quantized
+from jaxkv.replicas import Replicas
 
 
 class Weights:

@@ -29,7 +29,7 @@ class Rope:
       interleaved: Whether feature 2i is paired with 2i + 1 instead.
       pair_factors: LongRoPE: how many times each pair's wavelength is stretched, beside `factor`.
       max_positions: The longest sequence that it is right for, if it is wrong for longer ones. A
-        `Decoder` refuses those.
+        `Decoder` refuses those, and a position past it gives NaN.
     """
 
     theta: float = 10_000.0
@@ -69,6 +69,8 @@ class Rope:
     def __call__(self, x: jax.Array, positions: ArrayLike) -> jax.Array:
         """Rotates `x[..., heads, head_dim]` to `positions[...]`, in float32. Keeps the dtype."""
         positions = jnp.asarray(positions, jnp.float32)
+        if self.max_positions is not None:  # Only a compacted sequence gets so far.
+            positions = jnp.where(positions < self.max_positions, positions, jnp.nan)
         if positions.shape != x.shape[:-2] or _rotated_width(self, x.shape[-1]) % 2:
             raise ValueError(
                 f"x must be positions.shape + (heads, an even head_dim), "

@@ -1,5 +1,6 @@
 """The pool of recurrent states: a live one for each slot, and then the checkpoints."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -43,9 +44,8 @@ class StatePool(struct.PyTreeNode):
         def zeros(leaf: jax.ShapeDtypeStruct, layers: int) -> jax.Array:
             if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
                 raise ValueError(f"a state of {leaf.dtype} needs jax_enable_x64, which is off")
-            # A TPU lays a pool out anew unless its rows fill 128 lanes.
-            row = (leaf.size,) if leaf.size % 128 else (leaf.size // 128, 128)
-            return placement.zeros((layers * rows, *row), placement.storage_dtype(leaf.dtype))
+            shape = layers * rows, *_row_shape(leaf.size)
+            return placement.zeros(shape, placement.storage_dtype(leaf.dtype))
 
         arrays = [
             [zeros(leaf, len(layers)) for leaf in jax.tree.leaves(spec.state)]
@@ -143,6 +143,13 @@ class StatePool(struct.PyTreeNode):
 
         return self.replace(arrays=jax.tree.map(put, self.arrays, values))
 
+    def from_bytes(self, leaves: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+        """What `put_rows` takes, from `uint8[n, layers, bytes]` for each of `arrays`."""
+        arrays, treedef = jax.tree.flatten(self.arrays)
+        values = (leaf.view(array.dtype) for leaf, array in zip(leaves, arrays, strict=True))
+        rows = [x.reshape(*x.shape[:2], *_row_shape(x.shape[2])) for x in values]
+        return jax.tree.unflatten(treedef, rows)
+
     def _in_all_layers(self, array: jax.Array, rows: jax.Array) -> jax.Array:
         """`int32[n, layers]`: where in `array` each of its layers keeps `rows[n]`."""
         return iota(len(array) // self.rows)[None] * self.rows + rows[:, None]
@@ -154,6 +161,11 @@ class StatePool(struct.PyTreeNode):
         by_spec = layers_by_spec(self.config)
         rank = (np.array(by_spec[spec], np.int32) < layer).sum(dtype=jnp.int32)
         return list(by_spec).index(spec), rank * self.rows + rows
+
+
+def _row_shape(size: int) -> tuple[int, ...]:
+    """A TPU lays a pool out anew unless its rows fill 128 lanes."""
+    return (size,) if size % 128 else (size // 128, 128)
 
 
 def layers_by_spec(config: CacheConfig) -> dict[RecurrentState, list[int]]:

@@ -3,19 +3,22 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv._xla.loops import fori_loop, sum_i32, while_loop
-from jaxkv.blocks import endings, prefixes, steps
+from jaxkv._xla.loops import fori_loop, sum_i32, when, while_loop
+from jaxkv.blocks import endings, prefixes, steps, transfers
+from jaxkv.blocks.attachments import NOTHING
 from jaxkv.blocks.digest import LANES
+from jaxkv.blocks.finding import PromptReader
 from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.state import TOTALS, BlockState, exact_total
-from jaxkv.config import CacheConfig, checkpoint_count
+from jaxkv.config import CacheConfig, checkpoint_count, table_width
+from jaxkv.host.store import MOST_CHECKPOINTS
 from jaxkv.layers import LayerSpec
 from jaxkv.placement import Placement
 from jaxkv.replay.stand_ins import stand_in_config
@@ -23,6 +26,10 @@ from jaxkv.replay.trace import BATCH_REQUESTS, BATCH_TOKENS, Trace, TraceBatch
 
 _CHUNK_BLOCKS = 512  # A prefill is trimmed after so many blocks, or sooner if the pool is small.
 _STEP_BLOCKS = 16  # The blocks of one step. Padding costs time, and most prompts are short.
+# Up to so many share one compiled program. An eviction looks at all that the program has room for.
+_FEW_CHECKPOINTS = 1024
+
+Sides = tuple[BlockState, Any]  # The pool's bookkeeping, and the host tier's or None.
 
 
 class Outcome(NamedTuple):
@@ -34,6 +41,8 @@ class Outcome(NamedTuple):
     evictions: int
     too_large: int  # Requests that the pool cannot hold even alone. They are skipped.
     num_checkpoints: int
+    host_blocks: int
+    host_checkpoints: int
 
 
 def replay(
@@ -42,25 +51,34 @@ def replay(
     pool_sizes: Sequence[int],
     checkpoint_counts: Sequence[int] = (0,),
     progress: Callable[[int], object] = lambda requests: None,
+    host_blocks: int = 0,
 ) -> Iterator[Outcome]:
-    """The outcome for each number of checkpoints and of blocks. One compiled program serves all."""
-    config = stand_in_config(trace, layers, max(pool_sizes), max(checkpoint_counts))
+    """The outcome for each number of checkpoints and of blocks.
+
+    A host tier has as many checkpoints for each of its blocks as the pool has.
+    """
+    few = max((count for count in checkpoint_counts if count <= _FEW_CHECKPOINTS), default=0)
     for checkpoints, size in itertools.product(checkpoint_counts, pool_sizes):
+        config = stand_in_config(trace, layers, max(pool_sizes), max(checkpoints, few))
         usable = stand_in_config(trace, layers, size, checkpoints)
-        sizes = usable.num_blocks, checkpoint_count(usable)
-        state, too_large = _empty_state(config, Placement.of().platform, *sizes), 0
+        platform, too_large, host = Placement.of().platform, 0, None
+        state = _empty_state(config, platform, usable.num_blocks, checkpoint_count(usable))
+        host_checkpoints = min(-(-checkpoints * host_blocks // size), MOST_CHECKPOINTS)
+        if host_blocks:
+            tier = stand_in_config(trace, layers, host_blocks, host_checkpoints)
+            host = _empty_state(tier, platform, tier.num_blocks, checkpoint_count(tier))
         for prompts in trace.batches():
             chunks = _largest_chunks(config, prompts.lengths, usable.num_blocks)
             too_large += int((chunks == 0).sum())
             batch = _padded(prompts, chunks, config)
             # Waiting only now lets the host prepare one batch ahead, and no more.
-            state = _serve_all(jax.block_until_ready(state), *batch)
+            state, host = _serve_all(jax.block_until_ready(state), host, *batch)
             progress(len(chunks))
         totals = {name: exact_total(state.totals, name) for name in TOTALS}
         assert totals["refusals"] == 0, "peak_blocks promises that these requests fit"
         hits = totals["hit_tokens"] // config.block_size * trace.block_size
-        rate = hits / trace.prompt_tokens
-        yield Outcome(size, hits, rate, totals["evictions"], too_large, checkpoints)
+        counts = totals["evictions"], too_large, checkpoints, host_blocks, host_checkpoints
+        yield Outcome(size, hits, hits / trace.prompt_tokens, *counts)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "platform"))
@@ -100,33 +118,54 @@ def _padded(
     return TraceBatch(tokens, starts, lengths, salts), pad(chunks[fits])
 
 
-@functools.partial(jax.jit, donate_argnames="state")
-def _serve_all(state: BlockState, prompts: TraceBatch, chunks: jax.Array) -> BlockState:
+@functools.partial(jax.jit, donate_argnames=("state", "host"))
+def _serve_all(state: BlockState, host: Any, prompts: TraceBatch, chunks: jax.Array) -> Sides:
     """Admits, prefills and releases each prompt in turn, trimming after each of its chunks."""
-    slot, longest = jnp.zeros(1, jnp.int32), state.config.max_seq_len
-    step = min(_STEP_BLOCKS * state.config.block_size, longest)
+    slot, longest, size = jnp.zeros(1, jnp.int32), state.config.max_seq_len, state.config.block_size
+    step = min(_STEP_BLOCKS * size, longest)
 
-    def serve(index: jax.Array, state: BlockState) -> BlockState:
+    def serve(index: jax.Array, sides: Sides) -> Sides:
         start, length, chunk = prompts.starts[index], prompts.lengths[index], chunks[index]
 
         def tokens_from(position: jax.Array | int, width: int) -> jax.Array:
             return lax.dynamic_slice_in_dim(prompts.tokens, start + position, width)[None]
 
-        def feed(carry: tuple[jax.Array, BlockState]) -> tuple[jax.Array, BlockState]:
-            done, state = carry
-            left = jnp.minimum(length - done, chunk - (done - cached[0]) % chunk)
+        def feed(carry: tuple[jax.Array, Sides]) -> tuple[jax.Array, Sides]:
+            done, sides = carry
+            if host is not None:
+                blocks = _STEP_BLOCKS * sides[0].groups
+                sides = _spill(sides, jnp.array([blocks, 1], jnp.int32), blocks)
+            state, left = sides[0], jnp.minimum(length - done, chunk - (done - cached[0]) % chunk)
             to_checkpoint = steps.next_checkpoint_length(state) - done
             counts = jnp.minimum(jnp.minimum(left, step), to_checkpoint)
             state, allocation = steps.allocate(state, slot, tokens_from(done, step), counts)
             state, _ = steps.commit(state, allocation, trim=False)
-            return done + counts[0], endings.trim_live(state, slot, counts == left)
+            return done + counts[0], (endings.trim_live(state, slot, counts == left), sides[1])
 
-        state, cached, *_ = prefixes.admit(
-            state, slot, tokens_from(0, longest), length[None], prompts.salts[index][None]
-        )
-        _, state = while_loop(
-            lambda carry: carry[0] < length, feed, (cached[0], state), max_steps=longest
-        )
-        return endings.release(state, slot)
+        reader = PromptReader.padded(tokens_from(0, longest), size, NOTHING)
+        prompt = transfers.Prompt(reader, length[None], prompts.salts[index][None])
+        if host is not None:
+            sides = when(
+                transfers.has_more(*sides, prompt), functools.partial(_fetch, prompt), sides
+            )
+        state, cached, *_ = prefixes.admit_from(sides[0], slot, *prompt)
+        first = cached[0], (state, sides[1])
+        _, sides = while_loop(lambda carry: carry[0] < length, feed, first, max_steps=longest)
+        return endings.release(sides[0], slot), sides[1]
 
-    return fori_loop(sum_i32(chunks > 0), serve, state, max_steps=len(chunks))
+    return fori_loop(sum_i32(chunks > 0), serve, (state, host), max_steps=len(chunks))
+
+
+def _fetch(prompt: transfers.Prompt, sides: Sides) -> Sides:
+    """As a `HostTier` does: finds what is missing, spills what that will evict, and brings it."""
+    most = table_width(sides[0].config) * sides[0].groups
+
+    def one_round(nth: jax.Array, sides: Sides) -> Sides:
+        state, host, fetched = transfers.fetch(*sides, prompt, nth * most)
+        return _spill((state, host), (1 - nth) * fetched.missing, most)
+
+    return fori_loop(2, one_round, sides, max_steps=2)
+
+
+def _spill(sides: Sides, soon: jax.Array, most: int) -> Sides:
+    return sides[0], transfers.spill(*sides, soon, 0, (most, 1))[0]

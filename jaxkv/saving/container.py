@@ -18,7 +18,7 @@ import numpy as np
 from jaxkv.lines import parse_json
 from jaxkv.status import CacheError
 
-FORMAT, VERSION = "jaxkv", 3
+FORMAT, VERSION = "jaxkv", 4
 MAX_HEADER = 2**20
 
 _READ_BYTES = 2**18

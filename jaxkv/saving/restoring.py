@@ -17,9 +17,12 @@ from jaxkv.attention import Pages, import_blocks
 from jaxkv.blocks.loading import Loaded, load
 from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.state import TOTALS, BlockState
+from jaxkv.blocks.transfers import occupancy
 from jaxkv.cache.audit import check
 from jaxkv.cache.state import Cache, empty_cache
-from jaxkv.config import CacheConfig, groups_of, state_bytes
+from jaxkv.config import CacheConfig, checkpoint_count, groups_of, state_bytes
+from jaxkv.host.chunks import pad_rows, rows_per_chunk, storage_spec
+from jaxkv.host.offloading import Offloader
 from jaxkv.placement import Placement
 from jaxkv.recurrent import StatePool
 from jaxkv.saving import schema
@@ -57,6 +60,20 @@ def restore(
         its running sequences do not fit.
       OSError: The file cannot be read.
     """
+    return restore_with_tiers(path, config, fingerprint, Placement.of(mesh, head_axis))[0]
+
+
+def restore_with_tiers(
+    path: Path,
+    config: CacheConfig | None,
+    fingerprint: str,
+    placement: Placement,
+    tiers: Offloader | None = None,
+) -> tuple[Cache, BlockState | None]:
+    """`restore`, which fills the store of the `tiers` with what the pool has no room for.
+
+    Also returns the bookkeeping of that, for their `use_state`.
+    """
     schema.checked_fingerprint(fingerprint)
     if not isinstance(config, CacheConfig | None):
         raise TypeError(f"config must be a CacheConfig or None, got {type(config).__name__}")
@@ -71,7 +88,13 @@ def restore(
             )
         saved = schema.saved_contents(reader, file_config)
         _check_sequences_fit(saved, config)
-        return _fill(empty_cache(config, Placement.of(mesh, head_axis), saved.key), saved, reader)
+        cache = _fill(empty_cache(config, placement, saved.key), saved, reader)
+        # The tiers give up what they have only now that the whole file has matched its checksums.
+        if tiers is None:
+            return cache, None
+        on_host = _fill_tiers(tiers, cache, saved, reader)
+        counts = cache.block_state.on_host + np.asarray(occupancy(on_host))
+        return cache.replace(block_state=cache.block_state.replace(on_host=counts)), on_host
 
 
 def read_fingerprint(path: Path) -> str:
@@ -97,7 +120,8 @@ def _fill(cache: Cache, saved: SimpleNamespace, reader: Reader) -> Cache:
     state, blocks = _load_blocks(jax.tree.map(np.array, empty), saved)
     _fill_sequences(state, saved, blocks)
     if cache.states is not None:
-        state, rows = _load_checkpoints(state, saved)
+        state, ids = _load_checkpoints(state, saved)
+        rows = np.where(ids == NONE, NONE, cache.config.max_seqs + ids)
     check(cache.replace(block_state=state))
 
     pages, states = cache.pages, cache.states
@@ -111,6 +135,41 @@ def _fill(cache: Cache, saved: SimpleNamespace, reader: Reader) -> Cache:
     else:
         state = jax.device_put(state, cache.placement.sharding(), may_alias=False)
     return cache.replace(block_state=state, pages=pages, states=states)
+
+
+def _fill_tiers(tiers: Offloader, cache: Cache, saved: SimpleNamespace, reader: Reader) -> Any:
+    tiers.clear()
+    store, config = tiers.store, cache.config
+    rest = _left_out(saved, {"block": config.num_blocks, "checkpoint": checkpoint_count(config)})
+    empty = _empty_state(store.config, cache.placement.platform, saved.key)
+    state, blocks = _load_blocks(jax.tree.map(np.array, empty), rest)
+    blocks = pad_rows(blocks, len(saved.block_state), NONE)
+    for group in range(len(groups_of(config))) if cache.pages is not None else ():
+        names, targets = schema.pages_layout(config, group, 0), blocks[saved.block_group == group]
+        for ids, *parts in _read_chunks(
+            reader, names, targets, rows_per_chunk(config.block_bytes, len(targets))
+        ):
+            for replica in range(tiers.count):
+                store.write_blocks(replica, ids, parts)
+    if state.checkpoints is not None:
+        state, ids = _load_checkpoints(state, rest)
+        targets = np.concatenate([np.full_like(saved.seq_slot, NONE), ids])
+        targets = pad_rows(targets, len(saved.seq_slot) + len(saved.checkpoint_state), NONE)
+        size = rows_per_chunk(state_bytes(config), len(targets))
+        for ids, *parts in _read_chunks(reader, schema.states_layout(config, 0), targets, size):
+            for replica in range(tiers.count):
+                store.write_states(replica, ids, parts)
+    return state
+
+
+def _left_out(saved: SimpleNamespace, room: dict[str, int]) -> SimpleNamespace:
+    """A file's contents, cut to the idle blocks and checkpoints that a pool has no `room` for."""
+    counts = {"seq": 0}
+    for kind, size in room.items():
+        states = getattr(saved, f"{kind}_state", np.zeros(0))
+        counts[kind] = min(max(len(states) - size, 0), int((states < schema.HELD).sum()))
+    columns = {name: x[: counts.get(name.split("_")[0])] for name, x in vars(saved).items()}
+    return SimpleNamespace(**columns)
 
 
 def _check_sequences_fit(saved: SimpleNamespace, config: CacheConfig) -> None:
@@ -127,24 +186,26 @@ def _check_sequences_fit(saved: SimpleNamespace, config: CacheConfig) -> None:
 
 
 def _load_pool(
-    pool: Pool, states: np.ndarray, digests: np.ndarray, references: np.ndarray
+    pool: Pool, saved: SimpleNamespace, kind: str, references: np.ndarray
 ) -> tuple[Any, np.ndarray]:
     """An empty pool on the host, filled with as many of a file's last blocks as it has room for.
 
     `references` has a saved block's index for each sequence that holds it. Also returns each saved
     block's id, or NONE if it is left out.
     """
+    states, digests, kept = (getattr(saved, f"{kind}_{x}") for x in ("state", "digest", "kept"))
     left_out = max(len(states) - pool.size, 0)
     holders = np.bincount(references, minlength=len(states)).astype(np.int32)
-    fields: Any = digests, states != schema.PRIVATE, states == schema.SPARE, holders
-    blocks = Loaded(*jax.tree.map(lambda field: _pad(field[left_out:], pool.size), fields))
+    fields: Any = digests, states != schema.PRIVATE, states == schema.SPARE, kept > 0, holders
+    blocks = Loaded(*jax.tree.map(lambda field: pad_rows(field[left_out:], pool.size), fields))
     pool, ids = jax.tree.map(np.array, load(pool, blocks, np.int32(len(states) - left_out)))
+    pool.reviewed[:] = saved.totals[schema.TOTALS.index("evictions")] % 2**32, pool.clock
     return pool, np.concatenate([np.full(left_out, NONE, np.int32), ids[: len(states) - left_out]])
 
 
 def _load_blocks(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
     """Empty bookkeeping on the host with the saved blocks in it, and each one's id or NONE."""
-    pool, blocks = _load_pool(state.pool, saved.block_state, saved.block_digest, saved.seq_blocks)
+    pool, blocks = _load_pool(state.pool, saved, "block", saved.seq_blocks)
     kept = blocks != NONE
     state.tokens[blocks[kept]] = saved.block_tokens[kept]
     if state.gaps is not None:
@@ -152,7 +213,7 @@ def _load_blocks(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
         state.has_gaps[()] = saved.block_gaps.any()
     state.group[blocks[kept]] = saved.block_group[kept]
     pool.last_used[blocks[kept]] = saved.block_last_used[kept]
-    pool.clock[()] = saved.clock[0]
+    pool.clock[()] = pool.reviewed[1] = saved.clock[0]
     state.model.identity[:], state.model.adopter[:] = saved.model, saved.adopter
     state.model.awaits_adoption[()] = saved.awaits_adoption[0]
     state.model.of_inputs[:] = saved.model_of_inputs
@@ -162,35 +223,34 @@ def _load_blocks(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
 
 def _fill_sequences(state: Any, saved: SimpleNamespace, blocks: np.ndarray) -> None:
     """Puts the running sequences and the totals into bookkeeping on the host."""
-    for name in ("length", "first", "seed", "digest", "publishes", "resume"):
+    for name in ("length", "first", "seed", "digest", "publishes", "resume", "compaction"):
         getattr(state.seqs, name)[saved.seq_slot] = getattr(saved, f"seq_{name}")
     held = schema.table_mask(state.config, saved.seq_first, saved.seq_length)
     row, group, logical_block = np.nonzero(held)
     state.seqs.tables[saved.seq_slot[row], group, logical_block] = blocks[saved.seq_blocks]
-    for name, total in zip(schema.TOTALS, saved.totals.tolist(), strict=True):
+    for name, total in zip(schema.TOTALS, saved.totals.tolist(), strict=False):
         state.totals[TOTALS.index(name)] = total % 2**32, total >> 32
 
 
 def _load_checkpoints(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
-    """Bookkeeping on the host with the saved checkpoints in it, and each one's row or NONE."""
+    """Bookkeeping on the host with the saved checkpoints in it, and each one's id or NONE."""
     if state.checkpoints is None:
         return state, np.full(len(saved.checkpoint_state), NONE, np.int32)
     holds, is_held = state.checkpoints.holds, saved.seq_checkpoints != NONE
     references = saved.seq_checkpoints[is_held]
-    pool, ids = _load_pool(
-        state.checkpoints.pool, saved.checkpoint_state, saved.checkpoint_digest, references
-    )
-    state.checkpoints.role[ids[ids != NONE]] = saved.checkpoint_role[ids != NONE]
+    pool, ids = _load_pool(state.checkpoints.pool, saved, "checkpoint", references)
+    for own, name in ("role", "role"), ("cost", "cost"), ("uses", "uses"), ("priority", "credit"):
+        column = getattr(saved, f"checkpoint_{name}")
+        getattr(state.checkpoints, own)[ids[ids != NONE]] = column[ids != NONE]
     slots, (row, which) = saved.seq_slot, np.nonzero(is_held)
     holds.ids[slots[row], which], holds.boundaries[slots] = ids[references], saved.seq_boundaries
-    state = state.replace(checkpoints=state.checkpoints.replace(pool=pool))
-    return state, np.asarray(state.checkpoint_rows(ids))
+    return state.replace(checkpoints=state.checkpoints.replace(pool=pool)), ids
 
 
 def _read_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) -> Pages:
     """The pages, with a group's K and V read into `blocks`."""
-    config, spec = pages.config, schema.storage_spec(pages.config, group)
-    size = schema.rows_per_chunk(config.block_bytes, config.num_blocks)
+    config, spec = pages.config, storage_spec(pages.config, group)
+    size = rows_per_chunk(config.block_bytes, config.num_blocks)
     names = schema.pages_layout(config, group, 0)
     for ids, kv, *scales in _read_chunks(reader, names, blocks, size):
         # Waiting only now lets the host read one chunk ahead, and no more.
@@ -200,14 +260,10 @@ def _read_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) ->
 
 def _read_states(states: StatePool, reader: Reader, rows: np.ndarray) -> StatePool:
     """The pool, with the live states and the checkpoints read into `rows`."""
-    size = schema.rows_per_chunk(state_bytes(states.config), states.rows)
+    size = rows_per_chunk(state_bytes(states.config), states.rows)
     for ids, *chunks in _read_chunks(reader, schema.states_layout(states.config, 0), rows, size):
-        arrays, treedef = jax.tree.flatten(jax.block_until_ready(states.arrays))
-        values = (
-            chunk.view(array.dtype).reshape(*chunk.shape[:2], *array.shape[1:])
-            for chunk, array in zip(chunks, arrays, strict=True)
-        )
-        states = _put_in_place(states, ids, ids != NONE, jax.tree.unflatten(treedef, values))
+        values = states.from_bytes(chunks)
+        states = _put_in_place(jax.block_until_ready(states), ids, ids != NONE, values)
     return states
 
 
@@ -219,11 +275,6 @@ def _read_chunks(
     A row whose target is NONE is read all the same, for the tensor's checksum.
     """
     for nth, chunks in enumerate(zip(*(reader.chunks(name, size) for name in names), strict=True)):
-        some = _pad(targets[nth * size : (nth + 1) * size], size, NONE)
+        some = pad_rows(targets[nth * size : (nth + 1) * size], size, NONE)
         if (some != NONE).any():
-            yield [some, *(_pad(chunk, size) for chunk in chunks)]
-
-
-def _pad(rows: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
-    missing = np.full((size - len(rows), *rows.shape[1:]), fill, rows.dtype)
-    return np.concatenate([rows, missing]) if len(missing) else rows
+            yield [some, *(pad_rows(chunk, size) for chunk in chunks)]

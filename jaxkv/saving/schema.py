@@ -18,7 +18,7 @@ from jaxkv.config import (
     is_quantized,
     recurrent_layers,
 )
-from jaxkv.layers import PagedLayer
+from jaxkv.layers.base import MAX_POSITION
 from jaxkv.recurrent.pool import layers_by_spec
 from jaxkv.saving.container import Reader, Tensor, damaged
 
@@ -28,10 +28,12 @@ Path = str | os.PathLike[str]
 # A HELD one is findable, and a PRIVATE one is held but unfindable.
 SPARE, CACHED, HELD, PRIVATE = range(4)
 # The file's order, which must stay as it is if the bookkeeping's own changes.
-TOTALS = ("prompt_tokens", "hit_tokens", "evictions", "refusals")
+TOTALS = (
+    *("prompt_tokens", "hit_tokens", "evictions", "refusals"),
+    *("checkpoint_evictions", "stateless_tokens", "fetched_tokens"),
+)
 # The lengths of these are the sizes that `contents_layout` takes.
 COUNTED = ("block_state", "seq_slot", "seq_blocks", "checkpoint_state")
-RUN_BYTES = 4 * 2**20  # The bytes of K and V, or of states, that are moved at once.
 
 
 def contents_layout(
@@ -48,6 +50,7 @@ def contents_layout(
         clock=("uint32", 1),
         totals=("uint64", len(TOTALS)),
         block_state=("uint8", blocks),
+        block_kept=("uint8", blocks),
         block_group=("int32", blocks),
         block_tokens=("int32", blocks, config.block_size),
         block_gaps=("uint8", blocks, *gaps_shape(config)),
@@ -60,11 +63,16 @@ def contents_layout(
         seq_digest=("uint32", seqs, 4),
         seq_publishes=("uint8", seqs),
         seq_resume=("int32", seqs, 3),
+        seq_compaction=("int32", seqs, 2),
         seq_blocks=("int32", entries),
     )
     of_checkpoints = _tensors(
         checkpoint_state=("uint8", checkpoints),
+        checkpoint_kept=("uint8", checkpoints),
         checkpoint_role=("uint8", checkpoints),
+        checkpoint_cost=("int32", checkpoints),
+        checkpoint_uses=("int32", checkpoints),
+        checkpoint_credit=("int32", checkpoints),
         checkpoint_digest=("uint32", checkpoints, 4),
         seq_checkpoints=("int32", seqs, 3),
         seq_boundaries=("int32", seqs, 3),
@@ -94,18 +102,6 @@ def states_layout(config: CacheConfig, rows: int) -> dict[str, Tensor]:
     return layout
 
 
-def rows_per_chunk(row_bytes: int, rows: int) -> int:
-    """The blocks or states that are moved at once. A scatter of a single one may copy the pool."""
-    return max(min(RUN_BYTES // row_bytes, rows), 2)
-
-
-def storage_spec(config: CacheConfig, group: int) -> PagedLayer:
-    """The first spec with the same pages as a group's, so that such groups share one program."""
-    specs = groups_of(config).specs
-    stored = [(spec.page_shape, spec.splits_heads) for spec in specs]
-    return specs[stored.index(stored[group])]
-
-
 def checked_fingerprint(fingerprint: Any) -> str:
     if not isinstance(fingerprint, str):
         raise TypeError(f"fingerprint must be a str, got {reprlib.repr(fingerprint)}")
@@ -117,6 +113,8 @@ def saved_contents(reader: Reader, config: CacheConfig) -> SimpleNamespace:
     rows = {name: tensor.shape[0] for name, tensor in reader.tensors.items()}
     blocks, seqs, entries, checkpoints = (rows.get(name, 0) for name in COUNTED)
     layout = contents_layout(config, blocks, seqs, entries, checkpoints)
+    if int(reader.metadata["version"]) < 4:
+        layout |= _tensors(totals=("uint64", 4))
     lacking = _stand_ins(reader, layout)
     stored = {name: tensor for name, tensor in layout.items() if name not in lacking}
     reader.expect(stored)
@@ -129,6 +127,7 @@ def saved_contents(reader: Reader, config: CacheConfig) -> SimpleNamespace:
         seq_slot=(0, config.max_seqs - 1),
         seq_length=(0, config.max_seq_len),
         seq_first=(0, ends[:, None]),
+        seq_compaction=(0, np.column_stack([MAX_POSITION - saved.seq_length, saved.seq_length])),
         seq_blocks=(np.count_nonzero(saved.block_state < HELD), blocks - 1),
     )
     _check_order(saved.block_state, "blocks")
@@ -142,6 +141,7 @@ def saved_contents(reader: Reader, config: CacheConfig) -> SimpleNamespace:
             saved,
             checkpoint_state=(SPARE, PRIVATE),
             checkpoint_role=(0, 2),
+            checkpoint_cost=(0, MAX_POSITION),
             seq_checkpoints=(NONE, checkpoints - 1),
         )
         _check_order(saved.checkpoint_state, "checkpoints")
@@ -160,7 +160,12 @@ def _stand_ins(reader: Reader, layout: dict[str, Tensor]) -> dict[str, np.ndarra
     fills = {n: 0 for n in ("model_of_inputs", "model_of_vectors") if n not in reader.tensors}
     if int(reader.metadata["version"]) < 3:  # It names no model and no gaps.
         fills |= {"model": 0, "adopter": 0, "awaits_adoption": 1, "block_gaps": 0}
-    return {name: np.full(layout[name].shape, n, layout[name].dtype) for name, n in fills.items()}
+    if int(reader.metadata["version"]) < 4:  # With no credit, its checkpoints go by their age.
+        fills |= {"block_kept": 0, "seq_compaction": 0, "checkpoint_kept": 0}
+        fills |= {"checkpoint_cost": 0, "checkpoint_uses": 1, "checkpoint_credit": 0}
+    return {
+        name: np.full(x.shape, fills[name], x.dtype) for name, x in layout.items() if name in fills
+    }
 
 
 def _tensors(**types: tuple[Any, ...]) -> dict[str, Tensor]:

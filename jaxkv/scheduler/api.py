@@ -122,6 +122,7 @@ def submit(
     top_logprobs: int = 0,
     processor: Any = None,
     priority: Any = 0,
+    keep: Any = False,
     inputs: Any = None,
     embeddings: Embeddings | None = None,
 ) -> tuple[Queue, jax.Array]:
@@ -162,6 +163,7 @@ def submit(
         stop_tokens=stop_tokens,
         salt=salt,
         priority=priority,
+        keep=keep,
         inputs=inputs,
         logprobs=logprobs,
         top_logprobs=top_logprobs,

@@ -54,5 +54,5 @@ def _restart(queue: Queue, mask: jax.Array) -> Queue:
 def vacate(cache: Cache, queue: Queue) -> tuple[Cache, Queue]:
     """Releases the sequences of the rows whose entries have left them."""
     rows = queue.rows
-    cache = release(cache, jnp.where(rows.has_ended, rows.slot, NONE))
+    cache = release(cache, jnp.where(rows.has_ended, rows.slot, NONE), keep=rows.keep)
     return cache, queue.replace(rows=rows.update(rows.has_ended, slot=NONE, request=NONE))

@@ -42,7 +42,8 @@ def run(
 ) -> State:
     """Runs until no entry is left, or until the next thing to do is a step too many.
 
-    If the queue may score, all its entries must.
+    If the queue may score, all its entries must. With a host tier it also stops where a row has
+    ended, so that the host can spill that row's blocks, and fetch for the next.
 
     Args:
       forks: Whether a request may have two samples.
@@ -58,7 +59,13 @@ def run(
         queue = with_room_for(queue, describe_step(model, cache, queue, shape)[1])
 
     def goes_on(state: State) -> jax.Array:
-        return state[1].action == int(Action.DECIDE)
+        queue = state[1]
+        decides = queue.action == int(Action.DECIDE)
+        return (
+            decides & ~(queue.rows.has_ended.any() & (queue.steps > 0))
+            if queue.sizes.has_host
+            else decides
+        )
 
     def iteration(state: State) -> State:
         bare, sampler = state[1].split()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxkv._xla.loops import iota, sum_i32
 from jaxkv._xla.masked import gather_clipped
-from jaxkv.cache.capacity import can_take, grant, next_checkpoint, serve_in_turn
+from jaxkv.cache.capacity import can_take, end_at_checkpoint, grant, next_checkpoint, serve_in_turn
 from jaxkv.cache.state import Cache
 from jaxkv.scheduler.queue import Queue, Rows
 from jaxkv.scheduler.shapes import Room, StepKind
@@ -55,7 +55,7 @@ def fits_room(room: Room, rows: Any, guesses: Any) -> Any:
 def shorten(queue: Queue, tokens: jax.Array | int) -> Queue:
     """Cuts the planned step down to so many tokens. The rest are left to the next."""
     rows = queue.rows
-    return queue.replace(rows=rows.replace(count=_within_budget(rows.count, rows, tokens)))
+    return queue.replace(rows=rows.replace(count=_within_budget(queue, rows.count, tokens)))
 
 
 def needs_preemption(queue: Queue, starved: jax.Array) -> jax.Array:
@@ -134,7 +134,7 @@ def _share_budget(queue: Queue, wanted: jax.Array) -> jax.Array:
     if queue.has_runs:
         ends = queue.attachments(rows.entry).run_end(iota(len(rows)), rows.computed + 1)
         least = ends - rows.computed
-    return _whole_runs(queue, _within_budget(wanted, rows, queue.sizes.token_budget, least))
+    return _whole_runs(queue, _within_budget(queue, wanted, queue.sizes.token_budget, least))
 
 
 def _is_first(rows: Rows, mask: jax.Array) -> jax.Array:
@@ -142,17 +142,23 @@ def _is_first(rows: Rows, mask: jax.Array) -> jax.Array:
 
 
 def _within_budget(
-    wanted: jax.Array, rows: Rows, budget: jax.Array | int, least: jax.Array | None = None
+    queue: Queue, wanted: jax.Array, budget: jax.Array | int, least: jax.Array | None = None
 ) -> jax.Array:
     """Each decoding row gets its token, and the first prefill half of what is left.
 
     The rest goes to the shortest prefills first. So a long prompt neither starves nor keeps a
-    short one waiting.
+    short one waiting. A prefill that is cut leaves a checkpoint, to resume from if it is cancelled.
     """
+    rows = queue.rows
     entry, wanted = rows.entry, jnp.minimum(wanted, budget + 1)
     half = (budget - sum_i32(wanted == 1) + 1) // 2
     half = half if least is None else jnp.maximum(half, least)
     head_start = jnp.where(_is_first(rows, wanted > 1), jnp.minimum(wanted, half), 0)
     theirs, own = wanted[None], wanted[:, None]
     is_ahead = (theirs < own) | ((theirs == own) & (entry[None] < entry[:, None]))
-    return head_start + serve_in_turn(wanted - head_start, budget - sum_i32(head_start), is_ahead)
+    counts = head_start + serve_in_turn(wanted - head_start, budget - sum_i32(head_start), is_ahead)
+    cut = end_at_checkpoint(queue.sizes.config, rows.computed, counts)
+    is_cut = (counts < wanted) & queue.attachments(entry).can_cut(
+        iota(len(rows)), rows.computed + cut
+    )
+    return jnp.where(is_cut, cut, counts)

@@ -40,7 +40,7 @@ def _judge_candidate(cache: Cache, queue: Queue) -> Queue:
     1. A sibling has just ended: the candidate takes over its row and its prompt.
     2. It has no row or could never fit: it waits, or is rejected if nothing runs that could end.
     3. A running row is about to compute its prefix: it is passed over until then.
-    4. The pool cannot feed it beside the running rows: it waits.
+    4. The pool cannot feed it beside the running rows, or the host is fetching for it: it waits.
     5. It starts, as a fork of a sibling or else through the prefix cache.
 
     While it waits, a step runs, and no entry behind it may start.
@@ -56,6 +56,8 @@ def _judge_candidate(cache: Cache, queue: Queue) -> Queue:
     blockers = has_place & rows.running & (rows.computed < awaited)
     is_passed = blockers.any()
     starts = has_place & ~is_passed & (is_alone | _can_all_grow(cache, queue, shared.max()))
+    if queue.fetching is not None:
+        starts &= gather_clipped(queue.table.id, entry) != queue.fetching.awaited
 
     start = jnp.where(can_fork.any(), int(Action.BRANCH), int(Action.ADMIT))
     action = jnp.where(takes_over | starts, start, int(Action.STEP))
@@ -150,7 +152,7 @@ def _release_ended(cache: Cache, queue: Queue) -> tuple[Cache, Queue]:
     """Releases the rows that have ended. One whose sibling is next stays, to be taken over."""
     gone = queue.rows.has_ended & ~parents(queue)
     peak = jnp.maximum(queue.peak_blocks, cache.config.num_blocks - capacity.room(cache))
-    cache = release(cache, jnp.where(gone, queue.rows.slot, NONE))
+    cache = release(cache, jnp.where(gone, queue.rows.slot, NONE), keep=queue.rows.keep)
     rows = queue.rows.update(gone, slot=NONE, request=NONE)
     room = jnp.where((rows.slot == NONE).all(), capacity.room(cache), queue.room)
     return cache, queue.replace(rows=rows, room=room, peak_blocks=peak)

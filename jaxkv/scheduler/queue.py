@@ -12,6 +12,7 @@ from jaxkv._xla.loops import iota
 from jaxkv._xla.masked import NONE, gather_clipped, take_rows
 from jaxkv._xla.tuning import tuning_for
 from jaxkv.blocks.attachments import Attachments, Vectors, pick
+from jaxkv.blocks.state import BlockState
 from jaxkv.cache.attachments import PLAIN, Form
 from jaxkv.config import CacheConfig
 from jaxkv.sampling.picking import Logprobs
@@ -32,6 +33,7 @@ class Sizes(NamedTuple):
     token_budget: int
     scores: bool = False  # Whether entries may score.
     guesses: int = 0  # The drafter's `max_tokens`, or 0 if there is none.
+    has_host: bool = False  # Whether a host tier stands behind the cache.
 
 
 class Action(enum.IntEnum):
@@ -45,7 +47,7 @@ class Action(enum.IntEnum):
 
 
 class Rows(struct.PyTreeNode):
-    """The sequences that the queue holds in the cache. Each field is `int32[B]` but the last."""
+    """The sequences that the queue holds in the cache. Each field is `int32[B]`, or says so."""
 
     slot: jax.Array  # NONE if the row is vacant.
     entry: jax.Array  # NONE if nothing runs here. With a slot, such a row is yet to be released.
@@ -53,6 +55,7 @@ class Rows(struct.PyTreeNode):
     computed: jax.Array  # The tokens in its sequence.
     wakes_at: jax.Array  # The length at which it has a prefix that an entry waits for, or NEVER.
     count: jax.Array  # Its tokens in the next step.
+    keep: jax.Array  # bool[B] As its request asked. It outlasts the entry.
     fingerprint: jax.Array  # uint32[B] Of its sequence, when the cache was last given back.
 
     @classmethod
@@ -65,6 +68,7 @@ class Rows(struct.PyTreeNode):
             computed=full(0),
             wakes_at=full(NEVER),
             count=full(0),
+            keep=jnp.zeros(rows, bool),
             fingerprint=jnp.zeros(rows, jnp.uint32),
         )
 
@@ -81,6 +85,13 @@ class Rows(struct.PyTreeNode):
 
     def update(self, mask: jax.Array, **fields: jax.Array | int) -> Self:
         return self.replace(**{n: jnp.where(mask, v, getattr(self, n)) for n, v in fields.items()})
+
+
+class Fetching(NamedTuple):
+    """The ids of two entries that can start only with what a host tier has. Each may be NONE."""
+
+    awaited: jax.Array  # int32[] It waits for the host to fetch that.
+    fetched: jax.Array  # int32[] The host has done so.
 
 
 class SamplerState(NamedTuple):
@@ -110,6 +121,8 @@ class Queue(struct.PyTreeNode, repr=False):
     rules: Rules | None
     drafter: Any
     guesses: Guesses | None
+    fetching: Fetching | None  # None without a host tier.
+    host: BlockState | None  # The tier's bookkeeping, in the programs that look there.
     # All the rest is `int32[]`, but for `has_preempted`.
     size: jax.Array  # The entries that have been used, removed ones included.
     prompts_end: jax.Array
@@ -146,6 +159,8 @@ class Queue(struct.PyTreeNode, repr=False):
             rules=None,
             drafter=None,
             guesses=Guesses.none(sizes.rows, sizes.guesses) if sizes.guesses else None,
+            fetching=Fetching(jnp.int32(NONE), jnp.int32(NONE)) if sizes.has_host else None,
+            host=None,
             **{name: jnp.zeros((), jnp.int32) for name in zeros},
             first_passed=jnp.int32(NEVER),
             has_preempted=jnp.bool_(False),

@@ -9,7 +9,7 @@ from flax import struct
 
 from jaxkv._xla.masked import NONE
 from jaxkv.blocks.attachments import hint_of
-from jaxkv.cache.arguments import array_module, checked_salt, int_array, on_host
+from jaxkv.cache.arguments import array_module, checked_flags, checked_salt, int_array, on_host
 from jaxkv.cache.attachments import PLAIN, Form, checked_inputs
 from jaxkv.checks import check_samples
 from jaxkv.sampling.parameters import Range, as_column
@@ -31,6 +31,7 @@ class Requests(struct.PyTreeNode):
     scores: Any  # bool[R]
     salt: Any  # uint32[R, 4]
     priority: Any  # A lower one is served first.
+    keep: Any  # bool[R] Whether its prefix is evicted after all that are not kept.
     reserves: Any  # bool[R] Whether a row is kept vacant while it waits for a shared prefix.
     transient: Any  # How many of its prompt's last tokens a conversation's next turn lacks.
     resumed: Any  # How many of its prompt's last tokens are its output from an earlier queue.
@@ -69,6 +70,7 @@ def checked_requests(
     *,
     salt: Any = None,
     priority: Any = 0,
+    keep: Any = False,
     scores: bool = False,
     reserves: bool = False,
     transient: np.ndarray | None = None,
@@ -89,6 +91,7 @@ def checked_requests(
         scores=np.full(count, scores),
         salt=checked_salt(on_host(salt), count),
         priority=as_column("priority", priority, _PRIORITIES, count),
+        keep=checked_flags("keep", on_host(keep), count),
         reserves=np.full(count, reserves),
         transient=zeros if transient is None else transient,
         resumed=zeros,

@@ -8,13 +8,14 @@ from jax import lax
 
 from jaxkv._xla.loops import iota, when, while_loop
 from jaxkv._xla.masked import NONE, gather_clipped, take_rows
-from jaxkv.cache.batching import admit_one
+from jaxkv.blocks.transfers import Prompt, has_more
+from jaxkv.cache.batching import admit_one, prompt_of
 from jaxkv.cache.capacity import empty_slots
 from jaxkv.cache.lifecycle import fork, rollback
 from jaxkv.cache.state import Cache
 from jaxkv.config import recurrent_layers
 from jaxkv.scheduler.policy import decide, fork_point, parents
-from jaxkv.scheduler.queue import Action, Queue
+from jaxkv.scheduler.queue import Action, Fetching, Queue
 from jaxkv.scheduler.results import Finish
 from jaxkv.scheduler.table import RUNNING
 from jaxkv.status import Status
@@ -27,28 +28,49 @@ def start_entries(cache: Cache, queue: Queue, forks: bool = True) -> tuple[Cache
     """
 
     def start_one(state: tuple[Cache, Queue]) -> tuple[Cache, Queue]:
-        state = decide(*state)
-        state = when(state[1].action == int(Action.ADMIT), lambda s: _admit(*s), state)
+        cache, queue = decide(*state)
+        if queue.host is not None:
+            ask = functools.partial(_ask_for_fetch, cache)
+            queue = when(queue.action == int(Action.ADMIT), ask, queue)
+        state = when(queue.action == int(Action.ADMIT), lambda s: _admit(*s), (cache, queue))
         if forks:
             state = when(state[1].action == int(Action.BRANCH), lambda s: _branch(*s), state)
         return state
 
-    # Each entry can be refused, and each row be started or fail to fork, only once.
-    most = len(queue.table) + 2 * (len(queue.rows) + 1)
+    # Each entry can be refused, and each row be started or fail to fork, only once. Then one may
+    # ask for a fetch.
+    most = len(queue.table) + 2 * (len(queue.rows) + 1) + 1
     state = cache, queue.then(Action.DECIDE)
     return while_loop(lambda s: s[1].action == int(Action.DECIDE), start_one, state, max_steps=most)
+
+
+def prompt_at(queue: Queue, entry: jax.Array) -> Prompt:
+    """All the tokens that an entry has, to look up."""
+    tokens_at, salt = functools.partial(queue.tokens_at, entry), queue.table.request.salt
+    own = queue.num_tokens(entry), gather_clipped(salt, entry), queue.attachments(entry[None])
+    return prompt_of(queue.sizes.config, tokens_at, *own)
+
+
+def _ask_for_fetch(cache: Cache, queue: Queue) -> Queue:
+    """Makes the candidate wait, if the host tier has something for it that is yet to be fetched."""
+    assert queue.host is not None and queue.fetching is not None
+    id, (awaited, fetched) = gather_clipped(queue.table.id, queue.cursor), queue.fetching
+    waits = (id != fetched) & has_more(
+        cache.block_state, queue.host, prompt_at(queue, queue.cursor)
+    )
+    fetching = Fetching(jnp.where(waits, id, awaited), jnp.where(id == fetched, NONE, fetched))
+    return queue.replace(fetching=fetching).then(jnp.where(waits, int(Action.DECIDE), queue.action))
 
 
 def _admit(cache: Cache, queue: Queue) -> tuple[Cache, Queue]:
     """Starts or resumes the candidate through the prefix cache."""
     entry, slot = queue.cursor, _first(empty_slots(cache))
-    tokens_at = functools.partial(queue.tokens_at, entry)
-    own, length = take_rows(queue.table, entry), queue.num_tokens(entry)
+    own = take_rows(queue.table, entry)
     transient = jnp.where(own.generated == 0, own.request.transient, 0)
-    prompt = tokens_at, length, own.request.salt, transient, queue.attachments(entry[None])
-    cache, (cached, status) = admit_one(cache, slot, *prompt)
+    cache, (cached, status), stateless = admit_one(cache, slot, prompt_at(queue, entry), transient)
     refused = status != int(Status.OK)
     table = queue.table.update(entry, refused, status=int(Finish.REJECTED))
+    table = table.update(entry, own.computed == 0, stateless=stateless)
     row = _first(queue.rows.slot == NONE)
     return cache, _give_row(queue.replace(table=table), row, slot, cached, ~refused)
 
@@ -84,6 +106,7 @@ def _give_row(
         entry=entry,
         request=queue.request_of(entry),
         computed=cached,
+        keep=gather_clipped(table.request.keep, entry),
     )
     table = table.update(entry, is_first_start, cached=cached)
     return queue.then(Action.DECIDE).replace(table=table, rows=rows)

@@ -33,6 +33,7 @@ class Table(struct.PyTreeNode):
     output_start: jax.Array  # The first of its `limit` places in `Queue.outputs`.
     generated: jax.Array  # Its new tokens so far, or the tokens that have been scored.
     cached: jax.Array  # The tokens that it reused when it first started.
+    stateless: jax.Array  # The further ones whose blocks it then found, but no checkpoint.
     computed: jax.Array  # The tokens that it has put through the model, repeats included.
     drafted: jax.Array  # Those of them that were guesses.
     accepted: jax.Array  # The guesses that were kept.
@@ -66,6 +67,7 @@ class Table(struct.PyTreeNode):
             output_start=jnp.zeros_like(length),
             generated=jnp.zeros_like(length),
             cached=jnp.zeros_like(length),
+            stateless=jnp.zeros_like(length),
             computed=jnp.zeros_like(length),
             drafted=jnp.zeros_like(length),
             accepted=jnp.zeros_like(length),

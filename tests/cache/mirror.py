@@ -24,6 +24,7 @@ _LATENT, _CHUNKED = jaxkv.LatentAttention(1, 1), jaxkv.ChunkedAttention(1, 1, ch
 _STATE = jaxkv.RecurrentState({"h": jax.ShapeDtypeStruct((), np.float32)})
 HYBRID = jaxkv.CacheConfig([_CHUNKED, _STATE, _LATENT, _STATE], 14, 4, 13, 2, num_checkpoints=5)
 CHUNKED = jaxkv.CacheConfig([_CHUNKED, jaxkv.ChunkedAttention(1, 1, chunk=3)], 12, 4, 13, 2)
+LATENT = jaxkv.CacheConfig([_FULL, _STATE, _LATENT], 14, 4, 13, 2, num_checkpoints=5)
 RECURRENT = jaxkv.CacheConfig([_STATE], 1, 4, 13, block_size=2, num_checkpoints=3)
 
 
@@ -74,7 +75,7 @@ def _observe(cache):
         jaxkv.free_tokens(cache),
         jaxkv.eviction_order(cache, cache.config.num_blocks),
         [layer(*item) for item in enumerate(cache.config.layers)],
-        checkpoints and (checkpoints.holds, checkpoints.pool.eviction_order(checkpoints.pool.size)),
+        checkpoints and (checkpoints.holds, checkpoints.eviction_order(checkpoints.pool.size)),
     )
 
 
@@ -108,7 +109,7 @@ class Mirror:
             seq = self.reference.seqs.get(slot)
             if seq and seq.step is step and slot not in slots[:row]:
                 for nth in range(len(seq.pending)):
-                    history = seq.tokens + seq.pending[: nth + 1]
+                    history = seq.seen_by(len(seq.tokens) + nth)
                     keys[:, row, nth] = [checksum(seq.world, n, history) for n in range(len(keys))]
                     positions[row, nth] = len(history) - 1
         np.testing.assert_array_equal(step.positions, positions)
@@ -139,10 +140,10 @@ class Mirror:
         self.call("release", rows([3]))
         return cached
 
-    def call(self, name, *arguments):
+    def call(self, name, *arguments, **options):
         """Any function whose arguments need no translating. Returns its status, if it has one."""
-        result = getattr(jaxkv, name)(self.cache, *arguments)
-        statuses = getattr(self.reference, name)(*arguments)
+        result = getattr(jaxkv, name)(self.cache, *arguments, **options)
+        statuses = getattr(self.reference, name)(*arguments, **options)
         self.cache = result if statuses is None else result[0]
         assert statuses is None or result[1].tolist() == statuses
         self.compare()
@@ -152,8 +153,12 @@ class Mirror:
         cache, ref, config = self.cache.replace(tapes=()), self.reference, self.cache.config
         jaxkv.check(cache)
         stats, lengths, free, order, layers, checkpoints = jax.device_get(_observe(cache))
-        cached = ref.pool.spare + ref.pool.cached
+        cached, others = ref.pool.order, ref.checkpoints
         assert (stats.cached_blocks, stats.blank_blocks) == (len(cached), ref.pool.blank)
+        assert (stats.kept_blocks, stats.kept_checkpoints) == (len(ref.pool.kept), len(others.kept))
+        assert stats.cached_checkpoints == len(others.order)
+        assert stats.held_checkpoints == others.size - others.idle
+        assert stats.checkpoint_evictions == others.evictions
         assert stats.used_blocks == config.num_blocks - ref.pool.idle
         assert {name: getattr(stats, name) for name in ref.totals} == ref.totals
         assert stats.evictions == self.offset + ref.pool.evictions
@@ -167,7 +172,8 @@ class Mirror:
                 if self.group_of[layer] is not None:
                     self._compare_layer(seq, layer, *own)
                 elif seq and not seq.pending:
-                    assert own == (checksum(seq.world, layer, seq.tokens) if seq.tokens else 0)
+                    history = seq.history(len(seq.tokens))
+                    assert own == (checksum(seq.world, layer, history) if history else 0)
         if groups_of(config).size:
             assert [self.names[block] for block in order if block >= 0] == [b.name for b in cached]
         if checkpoints:
@@ -182,7 +188,7 @@ class Mirror:
                 if id >= 0:
                     length, self.checkpoints[id] = seq.holds[hold]
                     assert boundary * self.reference.size == length
-        assert [self.checkpoints[id] for id in order if id >= 0] == pool.spare + pool.cached
+        assert [self.checkpoints[id] for id in order if id >= 0] == pool.order
 
     def _compare_layer(self, seq, layer, table, info, stored):
         ref, group = self.reference, self.group_of[layer]
@@ -196,5 +202,5 @@ class Mirror:
         assert info.token_id[at].tolist() == [tokens[p] for p in at]
         assert info.block[at].tolist() == [table[p // ref.size] for p in at]
         assert info.offset[at].tolist() == [p % ref.size for p in at]
-        expected = [checksum(seq.world, layer, tokens[: p + 1]) for p in at]
+        expected = [checksum(seq.world, layer, seq.seen_by(p)) for p in at]
         assert k[at].ravel().tolist() == (-v[at]).ravel().tolist() == expected

@@ -2,8 +2,12 @@
 
 import collections
 import dataclasses
+import itertools
+import math
 
 from jaxkv import RecurrentState, Status
+from jaxkv.blocks import endings
+from jaxkv.blocks.checkpoints import BASE_COST, MOST_USES
 from jaxkv.config import groups_of
 from tests.kinds import first_seen
 
@@ -18,16 +22,29 @@ class Block:
     name: tuple | None = None  # Set while it is findable.
     is_passed: bool = True  # Of a checkpoint: nothing has ended or resumed there.
     is_junction: bool = False
+    is_kept: bool = False
+    reviews: int = 0  # Those of its pool, when it was last let go.
+    cost: int = 0
+    uses: int = 1
+    priority: int = 0  # It stays 0 in a block, and so blocks go by age.
 
 
 class Pool:
     def __init__(self, size):
-        self.blank, self.spare, self.cached = size, [], []
-        self.index, self.evictions = {}, 0
+        self.size, self.blank, self.spare, self.cached, self.kept = size, size, [], [], []
+        self.index, self.evictions, self.floor = {}, 0, 0
+        self.reviews = self.reviewed_at = 0
+
+    @property
+    def order(self):
+        """Of eviction."""
+        return (
+            self.spare + sorted(self.cached, key=lambda b: max(b.priority, self.floor)) + self.kept
+        )
 
     @property
     def idle(self):
-        return self.blank + len(self.spare) + len(self.cached)
+        return self.blank + len(self.order)
 
     def list(self, block, name):
         self.index[name], block.name = block, name
@@ -36,9 +53,15 @@ class Pool:
         self.index.pop(block.name, None)
         block.name = None
 
+    def leave(self, block):
+        next(tier for tier in (self.spare, self.cached, self.kept) if block in tier).remove(block)
+
     def evict(self, count):
-        for _ in range(min(count, len(self.spare) + len(self.cached))):
-            self.unlist((self.spare or self.cached).pop(0))
+        for block in self.order[: max(count, 0)]:
+            if block in self.cached:
+                self.floor = max(self.floor, block.priority)
+            self.leave(block)
+            self.unlist(block)
             self.blank += 1
             self.evictions += 1
 
@@ -50,24 +73,35 @@ class Pool:
 
     def hold(self, block):
         if not block.holders:
-            (self.spare if block in self.spare else self.cached).remove(block)
+            self.leave(block)
         block.holders += 1
         return block
 
     def drop(self, block, spare=False):
-        block.holders -= 1
+        block.holders, block.reviews = block.holders - 1, self.reviews
+        if block.cost:
+            block.priority = self.floor + (block.cost + BASE_COST) * min(block.uses, MOST_USES)
         if not block.holders and block.name:
-            (self.spare if spare else self.cached).append(block)
+            (self.kept if block.is_kept else self.spare if spare else self.cached).append(block)
         elif not block.holders:
             self.blank += 1
+
+    def limit_kept(self, evictions, period):
+        count = len(self.kept) - math.ceil(0.75 * self.size)
+        if evictions - self.reviewed_at >= period:
+            count = max(count, sum(block.reviews < self.reviews for block in self.kept))
+            self.reviews, self.reviewed_at = self.reviews + 1, evictions
+        for _ in range(count):
+            self.cached.append(self.kept.pop(0))
+            self.cached[-1].is_kept = False
 
     def invalidate(self):
         for block in [*self.index.values()]:
             self.unlist(block)
-        self.blank, self.spare, self.cached = self.idle, [], []
+        self.blank, self.spare, self.cached, self.kept = self.idle, [], [], []
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Sequence:
     world: tuple  # The salt and the weights.
     tokens: list
@@ -76,6 +110,17 @@ class Sequence:
     holds: dict  # From each of HOLDS to a length and its checkpoint.
     pending: list = dataclasses.field(default_factory=list)
     step: object = None
+    publishes: bool = True
+    # What a compaction has left: the history of each token that was kept, and of them all.
+    kept: list = dataclasses.field(default_factory=list)
+    before: list = dataclasses.field(default_factory=list)
+
+    def history(self, length):
+        """All that was fed up to one of its lengths, dropped or not."""
+        return self.before + (self.tokens + self.pending)[len(self.kept) : length]
+
+    def seen_by(self, place):
+        return self.kept[place] if place < len(self.kept) else self.history(place + 1)
 
 
 class Reference:
@@ -84,7 +129,9 @@ class Reference:
         self.is_recurrent = any(isinstance(spec, RecurrentState) for spec in config.layers)
         self.pool, self.checkpoints = Pool(config.num_blocks), Pool(config.num_checkpoints or 0)
         self.seqs, self.weights = {}, 0
-        self.totals = dict.fromkeys(("prompt_tokens", "hit_tokens", "refusals"), 0)
+        self.totals = dict.fromkeys(
+            ("prompt_tokens", "hit_tokens", "refusals", "stateless_tokens"), 0
+        )
 
     def name(self, world, tokens, group, logical_block):
         return world, group, tuple(tokens[: (logical_block + 1) * self.size])
@@ -177,6 +224,7 @@ class Reference:
             self.seqs[slots[row]] = Sequence(world, prompt[:length], tables, resume, holds)
             self.totals["prompt_tokens"] += len(prompt)
             self.totals["hit_tokens"] += length
+            self.totals["stateless_tokens"] += self.hit(world, prompt, groups) * self.size - length
         return cached, statuses
 
     def start_from(self, world, prompt, length):
@@ -187,6 +235,7 @@ class Reference:
         if junction and (is_repeat or junction == length):
             holds["junction"] = junction
         found[length].is_passed = False
+        found[length].uses += 1
         return {hold: (n, pool.hold(found[n])) for hold, n in holds.items()}
 
     def allocate(self, slots, tokens, counts, step):
@@ -218,7 +267,7 @@ class Reference:
         for seq in seqs.values():
             low = len(seq.tokens) // self.size
             seq.tokens, seq.pending = seq.tokens + seq.pending, []
-            if seq.world[1] == self.weights:
+            if seq.publishes:
                 for logical_block in range(low, len(seq.tokens) // self.size):
                     self.publish(seq, logical_block)
         if self.is_recurrent:
@@ -237,7 +286,7 @@ class Reference:
 
     def checkpoint(self, seqs):
         """Those that find one hold it. Then all let go of their last, and the rest take one."""
-        pool, names = self.checkpoints, [(seq.world, *seq.tokens) for seq in seqs]
+        pool, names = self.checkpoints, [seq.publishes and (seq.world, *seq.tokens) for seq in seqs]
         found = [name in pool.index and pool.hold(pool.index[name]) for name in names]
         places = [{s.resume[1]: "junction", s.resume[2]: "prompt end"} for s in seqs]
         holds = [
@@ -250,7 +299,11 @@ class Reference:
                 checkpoint = pool.hold(pool.index[name])
             elif not checkpoint and pool.idle:
                 checkpoint = pool.take()
-                if seq.world[1] == self.weights:
+                boundary = len(seq.tokens) // self.size
+                earlier = [0, seq.resume[0], *(n // self.size for n, _ in seq.holds.values())]
+                checkpoint.cost = boundary - max(n for n in earlier if n < boundary)
+                checkpoint.uses += hold == "junction"
+                if seq.publishes:
                     pool.list(checkpoint, name)
             if checkpoint:
                 seq.holds[hold] = len(seq.tokens), checkpoint
@@ -289,9 +342,8 @@ class Reference:
 
     def checkpoint_at(self, seq, length):
         own = [seq.holds[hold] for hold in HOLDS if hold in seq.holds]
-        return dict(own).get(length) or self.checkpoints.index.get(
-            (seq.world, *seq.tokens[:length])
-        )
+        name = seq.publishes and (seq.world, *seq.tokens[:length])
+        return dict(own).get(length) or self.checkpoints.index.get(name)
 
     def rollback(self, slots, lengths):
         def error(row):
@@ -303,7 +355,7 @@ class Reference:
             is_lost |= cut < len(seq.tokens) // self.size and not any(cut in t for t in tables)
             if self.is_recurrent and length < len(seq.tokens):
                 is_lost |= not self.checkpoint_at(seq, length)
-            return length > 0 and is_lost and Status.TRIMMED
+            return length > 0 and (is_lost or length < len(seq.kept)) and Status.TRIMMED
 
         def blocks(row, is_wanted):
             tables = self.seqs[slots[row]].tables
@@ -330,6 +382,8 @@ class Reference:
         self.rewind([(s, lengths[row]) for row, s in seqs.items() if lengths[row] < len(s.tokens)])
         for row, seq in seqs.items():
             seq.tokens = seq.tokens[: lengths[row]]
+            if not seq.tokens:
+                seq.kept, seq.before = [], []
             self.drop_from(seq, -(-lengths[row] // self.size))
         for row, seq in seqs.items():
             for table, block in zip(seq.tables, cut(row), strict=False):
@@ -349,14 +403,72 @@ class Reference:
             if checkpoint:
                 seq.holds["latest"] = length, checkpoint
 
-    def release(self, slots):
-        for seq in filter(None, map(self.seqs.get, slots)):
+    def release(self, slots, keep=False):
+        flags = keep or [False] * len(slots)
+        keeps = {s: flags[slots.index(s)] for s in slots if s in self.seqs}
+        seqs = {self.seqs.pop(slot): is_kept for slot, is_kept in keeps.items()}
+        self.keep_trimmed([seq for seq, is_kept in seqs.items() if is_kept and seq.publishes])
+        for seq in filter(seqs.get, seqs):
+            for block in [b for table in seq.tables for b in table.values()]:
+                block.is_kept = True
+            for _, checkpoint in seq.holds.values():
+                checkpoint.is_kept = True
+        self.let_go_of_all(seqs)
+        for pool in self.pool, self.checkpoints:
+            pool.limit_kept(self.pool.evictions, endings.TURNOVERS_A_REVIEW * self.pool.size)
+
+    def let_go_of_all(self, seqs):
+        for seq in seqs:
             for _, checkpoint in seq.holds.values():
                 checkpoint.is_passed = False
-        for slot in slots:
-            if seq := self.seqs.pop(slot, None):
-                self.drop_from(seq, 0)
-                self.let_go(seq, *HOLDS)
+        for seq in seqs:
+            self.drop_from(seq, 0)
+            self.let_go(seq, *HOLDS)
+
+    def keep_trimmed(self, seqs):
+        """All sequences go back from their ends together, each until no group has a block."""
+        walks = []
+        for seq in seqs:
+            end, groups = len(seq.tokens) // self.size, range(len(seq.tables))
+            points = [n * self.size for n in (*seq.resume, end) if n <= end]
+            walks.append([])
+            for n in reversed(range(end)):
+                found = [
+                    self.pool.index.get(self.name(seq.world, seq.tokens, g, n)) for g in groups
+                ]
+                is_needed = [any(n in self.needed(g, at) for at in points) for g in groups]
+                trimmed = [g for g in groups if n not in seq.tables[g] and is_needed[g]]
+                walks[-1].append([found[g] for g in trimmed if found[g]])
+                if not any(found):
+                    break
+        for blocks in itertools.zip_longest(*walks, fillvalue=[]):
+            for block in [self.pool.hold(block) for own in blocks for block in own]:
+                block.is_kept = True
+                self.pool.drop(block)
+
+    def compact(self, slots, kept, counts):
+        def error(row):
+            places = [-1, *kept[row][: counts[row]], len(self.seqs[slots[row]].tokens)]
+            is_sound = 0 <= counts[row] <= len(kept[row]) and places == sorted(set(places))
+            return not is_sound and Status.BAD_LENGTH
+
+        def demand(row):
+            held = [block for table in self.seqs[slots[row]].tables for block in table.values()]
+            unshared = sum(block.holders == 1 for block in held)
+            return -(-counts[row] // self.size) * len(self.specs) - unshared
+
+        statuses = self.statuses(slots, error)
+        served = self.serve(
+            slots, statuses, lambda row, _: max(demand(row), 0), lambda row, _: max(-demand(row), 0)
+        )
+        self.let_go_of_all([self.seqs[slots[row]] for row in served])
+        for row in served:
+            seq, places = self.seqs[slots[row]], kept[row][: counts[row]]
+            seq.kept, seq.before = list(map(seq.seen_by, places)), seq.history(len(seq.tokens))
+            seq.tokens, seq.resume, seq.publishes = [seq.tokens[p] for p in places], (0,) * 3, False
+            for table in seq.tables:
+                table.update({n: self.pool.take() for n in range(-(-len(places) // self.size))})
+        return statuses
 
     def evict(self, count):
         self.pool.evict(count)
@@ -365,3 +477,5 @@ class Reference:
         self.pool.invalidate()
         self.checkpoints.invalidate()
         self.weights += 1
+        for seq in self.seqs.values():
+            seq.publishes = False

@@ -4,21 +4,44 @@ import hypothesis
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
-from tests.cache.mirror import CHUNKED, FULL, HYBRID, MIXED, RECURRENT, ROWS, WIDTH, Mirror, rows
+from jaxkv.blocks import endings
+from tests.cache.mirror import (
+    CHUNKED,
+    FULL,
+    HYBRID,
+    LATENT,
+    MIXED,
+    RECURRENT,
+    ROWS,
+    WIDTH,
+    Mirror,
+    padded,
+    rows,
+)
 from tests.marks import exhaustive, slow
 from tests.platforms import pretend_to_be_on
 
-pytestmark = pytest.mark.usefixtures("small_chunks")
+pytestmark = pytest.mark.usefixtures("small_chunks", "frequent_reviews")
 CONFIGS = {
     "full": FULL,
     "mixed": MIXED,
     "chunked": CHUNKED,
     "hybrid": HYBRID,
+    "latent": LATENT,
     "recurrent": RECURRENT,
 }
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
+
+
+@pytest.fixture
+def frequent_reviews(monkeypatch):
+    """So that kept blocks lapse within a life."""
+    monkeypatch.setattr(endings, "TURNOVERS_A_REVIEW", 1)
+    endings.release.clear_cache()
+    yield
+    endings.release.clear_cache()
 
 
 def tokens(rng, most):
@@ -50,7 +73,22 @@ class Lives(RuleBasedStateMachine):
     def serve(self, rng):
         slots = self.slots(rng, live=False)
         self.mirror.start(slots, self.prompts(rng))
-        self.mirror.call("release", slots)
+        self.mirror.call("release", slots, keep=(rng.random(ROWS) < 0.3).tolist())
+
+    @rule(rng=seeds)
+    def keep(self, rng):
+        self.mirror.call("release", self.slots(rng, live=True), keep=[True] * ROWS)
+
+    @precondition(lambda self: not self.mirror.cache.block_state.trims.any())
+    @rule(rng=seeds)
+    def compact(self, rng):
+        slots, kept = self.slots(rng, live=True), []
+        for slot in slots:
+            length = len(self.seqs[slot].tokens) if slot in self.seqs else 3
+            kept.append(np.flatnonzero(rng.random(length) < rng.choice([0.3, 0.9])).tolist())
+        kept, counts = padded(kept)
+        counts = [count + int(rng.integers(-2, 3)) * (rng.random() < 0.2) for count in counts]
+        self.mirror.call("compact", slots, kept, counts)
 
     @rule(rng=seeds)
     def admit_any_length(self, rng):
@@ -136,9 +174,13 @@ class Lives(RuleBasedStateMachine):
     [
         ("mixed", None, 10),  # These two have every kind of layer.
         ("hybrid", "gpu", 10),
+        ("latent", None, 10),  # It can be compacted.
         *(slow(name, None, 40) for name in CONFIGS),
         slow("mixed", "gpu", 40),
-        *(exhaustive(name, "gpu", 40) for name in ("full", "chunked", "hybrid", "recurrent")),
+        *(
+            exhaustive(name, "gpu", 40)
+            for name in ("full", "chunked", "hybrid", "latent", "recurrent")
+        ),
     ],
 )
 def test_the_cache_does_what_the_reference_does(name, platform, lives, monkeypatch):

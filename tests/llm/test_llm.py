@@ -16,8 +16,8 @@ import pytest
 import jaxkv
 from jaxkv import Finish, Sampling
 from jaxkv.engine import compiler
-from jaxkv.engine.replicas import Replicas
 from jaxkv.llm.weights import Weights
+from jaxkv.replicas import Replicas
 from tests.generation import toy
 from tests.llm import tiny
 from tests.llm.engines import after_turns, held

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 import jaxkv
 from jaxkv.attention import export_blocks, import_blocks
+from jaxkv.host import chunks
 from jaxkv.saving import container, schema
 from tests.marks import slow
 from tests.saving import scene
@@ -190,7 +191,7 @@ def test_a_restored_cache_can_be_donated(path):
 
 
 def test_k_and_v_pass_through_the_host_a_little_at_a_time(cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(schema, "RUN_BYTES", 1)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
     wide = [dataclasses.replace(spec, head_dim=8192) for spec in CONFIG.layers]
     cache = with_pages(cache, layers=wide)
     values = np.random.default_rng(0).random(cache.pages.values.shape, np.float32)

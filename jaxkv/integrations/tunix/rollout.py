@@ -17,7 +17,6 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOut
 
 from jaxkv import CacheConfig
 from jaxkv.checks import whole_number
-from jaxkv.engine.replicas import Replicas
 from jaxkv.engine.thread import Engine, Worker
 from jaxkv.identity.flat import FlatModel
 from jaxkv.integrations.tunix.renaming import Weights
@@ -28,6 +27,7 @@ from jaxkv.llm.sizing import parse_bytes
 from jaxkv.llm.speculation import Speculate, choose_drafter
 from jaxkv.models import Decoder
 from jaxkv.placement import device_of
+from jaxkv.replicas import Replicas
 
 
 class _Loaded(NamedTuple):

@@ -1,0 +1,117 @@
+"""The bytes of a host tier, and how many blocks and checkpoints a budget holds."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkv.attention import block_shape
+from jaxkv.config import (
+    SCALE_DTYPE,
+    CacheConfig,
+    block_bytes,
+    checkpoint_count,
+    groups_of,
+    is_quantized,
+    most_blocks,
+    state_bytes,
+    table_width,
+)
+from jaxkv.layers import PagedLayer
+from jaxkv.placement import host_bytes
+from jaxkv.recurrent.pool import layers_by_spec
+
+# The device has some 200 bytes of bookkeeping for each block, and an eviction looks at every
+# checkpoint. Only tiny ones reach these limits.
+MOST_BLOCKS, MOST_CHECKPOINTS = 2**21, 2**14
+_LEAST_SHARE = 1 / 8  # Of the bytes, for checkpoints.
+
+
+def tier_config(
+    config: CacheConfig, bytes: Any, name: str = "bytes", tiers: int = 1
+) -> CacheConfig:
+    """The largest with which so many tiers fit in `bytes`. They divide it much as the pool does."""
+    if isinstance(bytes, bool) or not isinstance(bytes, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} must be a number, got {bytes!r}")
+    block, state = block_bytes(config, "cpu"), state_bytes(config) * bool(checkpoint_count(config))
+    if not max(block + state, 1) * tiers <= bytes < math.inf:
+        parts = [
+            f"a {what} of {size:,} bytes"
+            for what, size in [("block", block), ("checkpoint", state)]
+            if size
+        ]
+        each = f" for each of {tiers} replicas" * (tiers > 1)
+        raise ValueError(f"{name} must be finite and hold {' and '.join(parts)}{each}, got {bytes}")
+    budget, checkpoints = int(bytes) // tiers, 0
+    if state:
+        states = checkpoint_count(config) * state
+        as_in_pool = budget * states // (config.num_blocks * block + states) // state
+        useful = budget // max(block * len(groups_of(config)), 1)
+        wanted = max(as_in_pool, min(int(budget * _LEAST_SHARE) // state, useful), 1)
+        checkpoints = min(wanted, (budget - block) // state, MOST_CHECKPOINTS)
+    blocks = (budget - checkpoints * state) // block if block else checkpoints * table_width(config)
+    blocks = min(max(blocks, 1), MOST_BLOCKS, most_blocks(config))
+    if (blocks * block + checkpoints * state) * tiers > (ram := host_bytes()):
+        raise ValueError(f"{name} must be at most this machine's {ram:,} bytes, got {bytes:,}")
+    return dataclasses.replace(config, num_blocks=blocks, max_seqs=1, num_checkpoints=checkpoints)
+
+
+class HostStore:
+    """Each replica's blocks and checkpoints, in the order that a saved cache has their numbers in.
+
+    The system gives the arrays their memory as they are first written.
+    """
+
+    def __init__(self, config: CacheConfig, replicas: int) -> None:
+        self.config = config
+        self._blocks = np.empty((replicas, config.num_blocks, block_bytes(config, "cpu")), np.uint8)
+        self._states = np.empty((replicas, checkpoint_count(config), state_bytes(config)), np.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        return self._blocks.nbytes + self._states.nbytes
+
+    def read_blocks(self, replica: int, spec: PagedLayer, ids: np.ndarray) -> list[np.ndarray]:
+        """What `export_blocks` gave for them, without a None. -1 gives zeros."""
+        shape = block_shape(self.config, spec)
+        parts = [(shape, np.dtype(self.config.dtype))]
+        parts += [((shape[0], 2, *shape[2:4]), SCALE_DTYPE)] * is_quantized(self.config)
+        return _read(self._blocks[replica], ids, parts)
+
+    def write_blocks(self, replica: int, ids: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+        _write(self._blocks[replica], ids, parts)
+
+    def read_states(self, replica: int, ids: np.ndarray) -> list[np.ndarray]:
+        """`uint8[n, layers, bytes]` for each array of a `StatePool`. -1 gives zeros."""
+        parts = [
+            ((len(layers), leaf.size * leaf.dtype.itemsize), np.dtype(np.uint8))
+            for spec, layers in layers_by_spec(self.config).items()
+            for leaf in jax.tree.leaves(spec.state)
+        ]
+        return _read(self._states[replica], ids, parts)
+
+    def write_states(self, replica: int, ids: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+        _write(self._states[replica], ids, parts)
+
+
+def _read(
+    rows: np.ndarray, ids: np.ndarray, parts: Sequence[tuple[tuple[int, ...], np.dtype]]
+) -> list[np.ndarray]:
+    arrays, start = [], 0
+    for shape, dtype in parts:
+        end = start + math.prod(shape) * dtype.itemsize
+        taken = rows[ids, start:end]
+        taken[ids < 0] = 0
+        arrays.append(taken.view(dtype).reshape(len(ids), *shape))
+        start = end
+    return arrays
+
+
+def _write(rows: np.ndarray, ids: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+    """Lays the `parts[n, ...]` of each id side by side in its row. It skips -1."""
+    for nth in np.flatnonzero(ids >= 0):
+        values = [np.ravel(part[nth]).view(np.uint8) for part in parts]
+        np.concatenate(values, out=rows[ids[nth], : sum(map(len, values))])
