@@ -41,7 +41,7 @@ JUNCTION = 2  # Prompts part there, so every request that starts from it keeps i
 # way to costly old ones whose blocks have been evicted since.
 BASE_COST = 4
 MOST_USES = 16  # More would let what was once popular crowd out what is popular now.
-MOST_CREDIT = 2**23  # The most that a priority stands above the floor. A float32 holds it exactly.
+MOST_CREDIT = 2**23  # The most that a priority stands above the floor.
 
 
 class Holds(NamedTuple):
@@ -95,7 +95,8 @@ class Checkpoints(struct.PyTreeNode):
         ids = self.pool.eviction_order(max(self.pool.size, most), lowest_tier)
         tier = jnp.where(ids == NONE, TIERS, self.pool.queues.tier_of(ids))
         rank = jnp.where(tier == CACHED, self.credit(ids), (tier - CACHED) * 2 * MOST_CREDIT)
-        return ids[jax.lax.top_k(-rank.astype(jnp.float32), most)[1]]
+        # A CPU has a quick `top_k` only for floats. Positive ones are in the order of their bits.
+        return ids[jax.lax.top_k((2**30 - rank).view(jnp.float32), most)[1]]
 
     def take(self, wanted: jax.Array, most: int) -> tuple[Self, jax.Array]:
         """As `Pool.take`, in this `eviction_order`. Call the pool's `with_room` beforehand."""

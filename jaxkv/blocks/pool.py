@@ -18,8 +18,10 @@ from flax import struct
 
 from jaxkv._xla.loops import (
     Carry,
+    Items,
     branch,
     chunk_size,
+    for_items,
     iota,
     loops_freely,
     sum_i32,
@@ -157,8 +159,14 @@ class Pool(struct.PyTreeNode):
 
         def review(carry: tuple[Self, jax.Array]) -> tuple[Self, jax.Array]:
             pool, excess = carry
-            is_unused = pool.clock - pool.last_used >= pool.clock - pool.reviewed[1]
-            unused = sum_i32(is_unused & (pool.queues.tier_of(iota(pool.size)) == KEPT))
+
+            def count(unused: jax.Array, items: Items) -> jax.Array:
+                age = pool.clock - gather_clipped(pool.last_used, items.nth)
+                is_kept = items.mask & (pool.queues.tier_of(items.nth) == KEPT)
+                return unused + sum_i32(is_kept & (age >= pool.clock - pool.reviewed[1]))
+
+            every = jnp.full(1, pool.size, jnp.int32)
+            unused = for_items(every, count, jnp.int32(0), platform=pool.platform, most=pool.size)
             reviewed = jnp.stack([evictions, pool.clock])
             return pool.replace(reviewed=reviewed), jnp.maximum(excess, unused)
 

@@ -36,7 +36,7 @@ def compact(cache: Cache, seqs: Ints, kept: Ints, counts: Ints) -> tuple[Cache, 
     """
     state, seqs = block_state_of(cache), int_array("seqs", seqs, ("B",))
     layers, heads = len(state.config.layers), _check_layers(state.config)
-    by_head = ((len(seqs), n, h, "K") for n in dict.fromkeys([layers, 1]) for h in {heads, 1})
+    by_head = dict.fromkeys((len(seqs), n, h, "K") for n in (layers, 1) for h in (heads, 1))
     kept = int_array("kept", kept, (len(seqs), "K"), *by_head)
     counts = int_array("counts", counts, seqs.shape)
     state, pages, status = _compact(state, cache.pages, seqs, kept, counts)

@@ -85,14 +85,10 @@ class DeviceQueue:
         if sizes != self.sizes:
             self.forget_programs()
         self.sizes, self.cache = sizes, self.replicas.copy_to_each(self.compiler.at_home(cache))
-        self.attach_tiers()
+        if self.tiers is not None:
+            self.tiers.attach(self.cache, self.replicas)
         if self.drafter is None and self.first_drafter is not None:
             self.drafter = self.replicas.replicate(self.first_drafter, self.compiler.home)
-
-    def attach_tiers(self) -> None:
-        """Gives them empty bookkeeping, if they have none."""
-        if self.tiers is not None and self.cache is not None:
-            self.tiers.attach(self.cache, self.replicas)
 
     def use_model(self, model: FlatModel) -> None:
         if structure(model) != structure(self.model):

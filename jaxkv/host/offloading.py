@@ -77,9 +77,11 @@ class Offloader:
         self._copy_out(cache, transfer, least=1)
         return self._copy_in(cache, transfer, least=1)
 
-    def use_state(self, state: BlockState, home: Any) -> None:
+    def use_state(self, cache: Cache, state: BlockState, home: Any) -> Cache:
         """Gives each tier this bookkeeping, whose blocks and checkpoints the store has."""
         self.state = self._replicas.replicate(state, home)
+        on_host = self._jit(transfers.occupancy, self._own)(self.state)
+        return cache.replace(block_state=cache.block_state.replace(on_host=on_host))
 
     def read_state(self, replica: int) -> BlockState:
         """One tier's bookkeeping, in NumPy."""

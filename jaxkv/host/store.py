@@ -66,7 +66,7 @@ class HostStore:
     """
 
     def __init__(self, config: CacheConfig, replicas: int) -> None:
-        self.config = config
+        self.config, self.replicas = config, replicas
         self._blocks = np.empty((replicas, config.num_blocks, block_bytes(config, "cpu")), np.uint8)
         self._states = np.empty((replicas, checkpoint_count(config), state_bytes(config)), np.uint8)
 

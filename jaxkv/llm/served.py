@@ -19,7 +19,7 @@ from jaxkv.llm.speculation import Speculate, choose_drafter, gains_by_guesses, i
 from jaxkv.llm.weights import Weights
 from jaxkv.placement import device_of, free_bytes, from_first_process
 from jaxkv.replicas import Replicas
-from jaxkv.saving.restoring import read_fingerprint, restore_with_tiers
+from jaxkv.saving.restoring import read_fingerprint, restore_left_out
 from jaxkv.saving.writing import save_together
 
 
@@ -83,18 +83,20 @@ class ServedModel:
             where = self._replicas.placement
             if worker.has_cache and theirs == fingerprint and not self._has_room_for_a_pool():
                 worker.runner.use_cache(None)
-            device = worker.runner.device
-            try:
-                cache, on_host = restore_with_tiers(
-                    path, self.config, fingerprint, where, device.tiers
-                )
-            finally:
-                device.attach_tiers()
+            cache = jaxkv.restore(
+                path,
+                self.config,
+                fingerprint=fingerprint,
+                mesh=where.mesh,
+                head_axis=where.head_axis,
+            )
             cache = jaxkv.release(cache, np.arange(self.config.max_seqs))
+            # The tiers give up what they have only now that the file has matched its checksums.
             with worker.guarded():
                 worker.use_cache(cache)
-                if on_host is not None:
-                    device.tiers.use_state(on_host, worker.compiler.home)
+            if (device := worker.runner.device).tiers is not None:
+                state = restore_left_out(path, cache, fingerprint, device.tiers.store)
+                device.cache = device.tiers.use_state(device.cache, state, worker.compiler.home)
 
         self.follow_model()
         self.engine.call("restore", restore)

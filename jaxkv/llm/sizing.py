@@ -114,9 +114,10 @@ def pool_config(
     share = block_bytes(minimal, placement.platform) / per_block if per_block else 1
     config_budget = (budget - states) * share + states // placement.shards
     blocks = largest_within(config_budget, minimal, placement.platform).num_blocks
-    if memory is None:  # A small model has no use for all of it.
+    # A small model has no use for all of it. Nor do many checkpoints need a longest sequence each.
+    if memory is None or (not per_block and num_checkpoints is None):
         blocks = min(blocks, _TURNS * minimal.max_seqs * minimal.peak_blocks(longest))
-    elif free is not None and blocks * per_block + states > free:
+    if memory is not None and free is not None and blocks * per_block + states > free:
         raise ValueError(
             f"memory must be at most the {free * replicas:,} bytes at hand, got {memory:,}{advice}"
         )

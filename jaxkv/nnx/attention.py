@@ -141,7 +141,7 @@ class Attention(TokenMixer):
         """`forward`, over the K and V that some layer's `project_kv` gave."""
         span = dataclasses.asdict(self.spec)  # Such as its window.
         del span["num_kv_heads"], span["head_dim"]
-        q, (k, v) = self._project_q(x, self._locate_tokens(x, positions)), kv
+        q, (k, v) = self.project_q(x, self._locate_tokens(x, positions)), kv
         y = causal_attention(
             q, k, v, **span, **self._options(), runs=runs if self.bidirectional else None
         )
@@ -169,10 +169,11 @@ class Attention(TokenMixer):
 
     def _heads(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any, Any]:
         """q, k and v. With None for the last two, `attend` only reads the layer."""
-        q = self._project_q(x, positions)
+        q = self.project_q(x, positions)
         return (q, None, None) if self.k_proj is None else (q, *self.project_kv(x, positions))
 
-    def _project_q(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def project_q(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """The rotated queries of `x[..., T, features]`, as `[..., T, heads, head_dim]`."""
         q = self._finish_heads(self._split(self.q_proj(x)), self.q_norm, positions)
         if self.query_growth is None:
             return q

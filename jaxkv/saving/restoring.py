@@ -17,12 +17,11 @@ from jaxkv.attention import Pages, import_blocks
 from jaxkv.blocks.loading import Loaded, load
 from jaxkv.blocks.pool import Pool
 from jaxkv.blocks.state import TOTALS, BlockState
-from jaxkv.blocks.transfers import occupancy
 from jaxkv.cache.audit import check
 from jaxkv.cache.state import Cache, empty_cache
 from jaxkv.config import CacheConfig, checkpoint_count, groups_of, state_bytes
 from jaxkv.host.chunks import pad_rows, rows_per_chunk, storage_spec
-from jaxkv.host.offloading import Offloader
+from jaxkv.host.store import HostStore
 from jaxkv.placement import Placement
 from jaxkv.recurrent import StatePool
 from jaxkv.saving import schema
@@ -60,41 +59,28 @@ def restore(
         its running sequences do not fit.
       OSError: The file cannot be read.
     """
-    return restore_with_tiers(path, config, fingerprint, Placement.of(mesh, head_axis))[0]
+    with _open_contents(path, config, fingerprint) as (reader, config, saved):
+        _check_sequences_fit(saved, config)
+        return _fill(empty_cache(config, Placement.of(mesh, head_axis), saved.key), saved, reader)
 
 
-def restore_with_tiers(
-    path: Path,
-    config: CacheConfig | None,
-    fingerprint: str,
-    placement: Placement,
-    tiers: Offloader | None = None,
-) -> tuple[Cache, BlockState | None]:
-    """`restore`, which fills the store of the `tiers` with what the pool has no room for.
-
-    Also returns the bookkeeping of that, for their `use_state`.
-    """
+@contextlib.contextmanager
+def _open_contents(
+    path: Path, config: CacheConfig | None, fingerprint: str
+) -> Iterator[tuple[Reader, CacheConfig, SimpleNamespace]]:
+    """The file, the config to restore it onto, and its bookkeeping."""
     schema.checked_fingerprint(fingerprint)
     if not isinstance(config, CacheConfig | None):
         raise TypeError(f"config must be a CacheConfig or None, got {type(config).__name__}")
     with _open(path) as reader:
         file_config = saved_config(reader, config)
-        config = config or file_config
-        check_compatible(file_config, config)
+        check_compatible(file_config, config or file_config)
         if (theirs := reader.metadata.get("fingerprint")) != fingerprint:
             raise CacheError(
                 f"it was saved with the fingerprint {theirs!r}, got {fingerprint!r}. K and V are "
                 "only of use to the weights that made them"
             )
-        saved = schema.saved_contents(reader, file_config)
-        _check_sequences_fit(saved, config)
-        cache = _fill(empty_cache(config, placement, saved.key), saved, reader)
-        # The tiers give up what they have only now that the whole file has matched its checksums.
-        if tiers is None:
-            return cache, None
-        on_host = _fill_tiers(tiers, cache, saved, reader)
-        counts = cache.block_state.on_host + np.asarray(occupancy(on_host))
-        return cache.replace(block_state=cache.block_state.replace(on_host=counts)), on_host
+        yield reader, config or file_config, schema.saved_contents(reader, file_config)
 
 
 def read_fingerprint(path: Path) -> str:
@@ -137,29 +123,34 @@ def _fill(cache: Cache, saved: SimpleNamespace, reader: Reader) -> Cache:
     return cache.replace(block_state=state, pages=pages, states=states)
 
 
-def _fill_tiers(tiers: Offloader, cache: Cache, saved: SimpleNamespace, reader: Reader) -> Any:
-    tiers.clear()
-    store, config = tiers.store, cache.config
-    rest = _left_out(saved, {"block": config.num_blocks, "checkpoint": checkpoint_count(config)})
-    empty = _empty_state(store.config, cache.placement.platform, saved.key)
-    state, blocks = _load_blocks(jax.tree.map(np.array, empty), rest)
-    blocks = pad_rows(blocks, len(saved.block_state), NONE)
-    for group in range(len(groups_of(config))) if cache.pages is not None else ():
-        names, targets = schema.pages_layout(config, group, 0), blocks[saved.block_group == group]
-        for ids, *parts in _read_chunks(
-            reader, names, targets, rows_per_chunk(config.block_bytes, len(targets))
-        ):
-            for replica in range(tiers.count):
-                store.write_blocks(replica, ids, parts)
-    if state.checkpoints is not None:
-        state, ids = _load_checkpoints(state, rest)
-        targets = np.concatenate([np.full_like(saved.seq_slot, NONE), ids])
-        targets = pad_rows(targets, len(saved.seq_slot) + len(saved.checkpoint_state), NONE)
-        size = rows_per_chunk(state_bytes(config), len(targets))
-        for ids, *parts in _read_chunks(reader, schema.states_layout(config, 0), targets, size):
-            for replica in range(tiers.count):
-                store.write_states(replica, ids, parts)
-    return state
+def restore_left_out(path: Path, cache: Cache, fingerprint: str, store: HostStore) -> BlockState:
+    """Fills a host tier's store with what `restore` had no room for, and gives its bookkeeping."""
+    with _open_contents(path, cache.config, fingerprint) as (reader, config, saved):
+        rest = _left_out(
+            saved, {"block": config.num_blocks, "checkpoint": checkpoint_count(config)}
+        )
+        empty = _empty_state(store.config, cache.placement.platform, saved.key)
+        state, blocks = _load_blocks(jax.tree.map(np.array, empty), rest)
+        blocks = pad_rows(blocks, len(saved.block_state), NONE)
+
+        def fill(write: Any, names: Iterable[str], targets: np.ndarray, row_bytes: int) -> None:
+            size = rows_per_chunk(row_bytes, len(targets))
+            for ids, *parts in _read_chunks(reader, names, targets, size):
+                for replica in range(store.replicas):
+                    write(replica, ids, parts)
+
+        for group in range(len(groups_of(config))) if cache.pages is not None else ():
+            names, targets = (
+                schema.pages_layout(config, group, 0),
+                blocks[saved.block_group == group],
+            )
+            fill(store.write_blocks, names, targets, config.block_bytes)
+        if state.checkpoints is not None:
+            state, ids = _load_checkpoints(state, rest)
+            ids = pad_rows(ids, len(saved.checkpoint_state), NONE)
+            targets = np.concatenate([np.full_like(saved.seq_slot, NONE), ids])
+            fill(store.write_states, schema.states_layout(config, 0), targets, state_bytes(config))
+        return state
 
 
 def _left_out(saved: SimpleNamespace, room: dict[str, int]) -> SimpleNamespace:
@@ -228,7 +219,8 @@ def _fill_sequences(state: Any, saved: SimpleNamespace, blocks: np.ndarray) -> N
     held = schema.table_mask(state.config, saved.seq_first, saved.seq_length)
     row, group, logical_block = np.nonzero(held)
     state.seqs.tables[saved.seq_slot[row], group, logical_block] = blocks[saved.seq_blocks]
-    for name, total in zip(schema.TOTALS, saved.totals.tolist(), strict=False):
+    totals = saved.totals.tolist() + saved.more_totals.tolist()
+    for name, total in zip(schema.TOTALS, totals, strict=True):
         state.totals[TOTALS.index(name)] = total % 2**32, total >> 32
 
 

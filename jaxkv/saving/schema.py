@@ -48,7 +48,8 @@ def contents_layout(
         model_of_inputs=("uint32", 4),
         model_of_vectors=("uint32", 4),
         clock=("uint32", 1),
-        totals=("uint64", len(TOTALS)),
+        totals=("uint64", 4),
+        more_totals=("uint64", len(TOTALS) - 4),
         block_state=("uint8", blocks),
         block_kept=("uint8", blocks),
         block_group=("int32", blocks),
@@ -113,8 +114,6 @@ def saved_contents(reader: Reader, config: CacheConfig) -> SimpleNamespace:
     rows = {name: tensor.shape[0] for name, tensor in reader.tensors.items()}
     blocks, seqs, entries, checkpoints = (rows.get(name, 0) for name in COUNTED)
     layout = contents_layout(config, blocks, seqs, entries, checkpoints)
-    if int(reader.metadata["version"]) < 4:
-        layout |= _tensors(totals=("uint64", 4))
     lacking = _stand_ins(reader, layout)
     stored = {name: tensor for name, tensor in layout.items() if name not in lacking}
     reader.expect(stored)
@@ -161,7 +160,7 @@ def _stand_ins(reader: Reader, layout: dict[str, Tensor]) -> dict[str, np.ndarra
     if int(reader.metadata["version"]) < 3:  # It names no model and no gaps.
         fills |= {"model": 0, "adopter": 0, "awaits_adoption": 1, "block_gaps": 0}
     if int(reader.metadata["version"]) < 4:  # With no credit, its checkpoints go by their age.
-        fills |= {"block_kept": 0, "seq_compaction": 0, "checkpoint_kept": 0}
+        fills |= {"more_totals": 0, "block_kept": 0, "seq_compaction": 0, "checkpoint_kept": 0}
         fills |= {"checkpoint_cost": 0, "checkpoint_uses": 1, "checkpoint_credit": 0}
     return {
         name: np.full(x.shape, fills[name], x.dtype) for name, x in layout.items() if name in fills

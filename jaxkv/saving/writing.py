@@ -114,7 +114,9 @@ def _merge(pools: Sequence[Tables], tiers: Sequence[Tables]) -> Tables:
     if any(len(part["seq_slot"]) for part in parts):
         raise ValueError("caches with running sequences cannot be saved together")
     # Each cache is restored from the whole file, so a sum would multiply at every save.
-    counters = {n: np.max([part[n] for part in pools], axis=0) for n in ("clock", "totals")}
+    counters = {
+        n: np.max([part[n] for part in pools], axis=0) for n in ("clock", "totals", "more_totals")
+    }
     merged = parts[0] | counters
     for kind in ("block", "checkpoint") if "checkpoint_state" in merged else ("block",):
         names = [name for name in merged if name.startswith(kind)]
@@ -206,6 +208,7 @@ def _tabulate_blocks(state: Any, slots: np.ndarray) -> Tables:
     # The end of a part-filled block, like a gap, is left from the block's last owner.
     is_token = np.arange(size) < np.concatenate([np.full(idle, size), held_tokens])[:, None]
     gaps = np.zeros((len(blocks), size, 0), np.uint8) if state.gaps is None else state.gaps[blocks]
+    totals = np.array([exact_total(state.totals, name) for name in schema.TOTALS], "u8")
     return {
         "key": state.key,
         "model": state.model.identity,
@@ -214,7 +217,8 @@ def _tabulate_blocks(state: Any, slots: np.ndarray) -> Tables:
         "model_of_inputs": state.model.of_inputs,
         "model_of_vectors": state.model.of_vectors,
         "clock": np.reshape(pool.clock, 1),
-        "totals": np.array([exact_total(state.totals, name) for name in schema.TOTALS], "u8"),
+        "totals": totals[:4],
+        "more_totals": totals[4:],
         "block_state": block_state,
         "block_kept": _is_kept(pool, blocks),
         "block_group": np.concatenate([state.group[blocks[:idle]], group[first_entry]]),

@@ -52,7 +52,9 @@ def every_cache_function(cache, model, seqs, tokens, lengths):
     cache = jaxkv.trim(jaxkv.commit(cache, step, trim=False), seqs)
     cache, forked = jaxkv.fork(cache, seqs, seqs + 1)
     cache, cut = jaxkv.rollback(cache, seqs, lengths - 1)
-    cache = jaxkv.invalidate(jaxkv.evict(jaxkv.release(cache, seqs - 1), lengths[0]))
+    cache = jaxkv.invalidate(
+        jaxkv.evict(jaxkv.release(cache, seqs - 1, keep=lengths > 1), lengths[0])
+    )
     return cache, (
         (found, forked, cut, step.last(k), jaxkv.read(cache, seqs[:1], 0)),
         (jaxkv.stats(cache), jaxkv.seq_lengths(cache), jaxkv.free_tokens(cache)),

@@ -83,7 +83,7 @@ class Mirror:
     def __init__(self, config):
         self.cache, self.reference = jaxkv.init(config), Reference(config)
         self.group_of, self.names, self.checkpoints = groups_of(config).group_of, {}, {}
-        self.offset = 0  # Of the count of evictions.
+        self.offset = 0  # Of the counts that the reference keeps outside its totals.
 
     def admit(self, slots, prompts, salts=(), lengths=None):
         slots, (tokens, usual), salts = rows(slots), padded(prompts), rows(salts, "")
@@ -158,9 +158,10 @@ class Mirror:
         assert (stats.kept_blocks, stats.kept_checkpoints) == (len(ref.pool.kept), len(others.kept))
         assert stats.cached_checkpoints == len(others.order)
         assert stats.held_checkpoints == others.size - others.idle
-        assert stats.checkpoint_evictions == others.evictions
+        assert stats.checkpoint_evictions == self.offset + others.evictions
         assert stats.used_blocks == config.num_blocks - ref.pool.idle
         assert {name: getattr(stats, name) for name in ref.totals} == ref.totals
+        assert stats.stateless_tokens == self.offset + ref.stateless_tokens
         assert stats.evictions == self.offset + ref.pool.evictions
         for slot in range(config.max_seqs):
             seq = ref.seqs.get(slot)

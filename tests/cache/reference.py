@@ -129,9 +129,8 @@ class Reference:
         self.is_recurrent = any(isinstance(spec, RecurrentState) for spec in config.layers)
         self.pool, self.checkpoints = Pool(config.num_blocks), Pool(config.num_checkpoints or 0)
         self.seqs, self.weights = {}, 0
-        self.totals = dict.fromkeys(
-            ("prompt_tokens", "hit_tokens", "refusals", "stateless_tokens"), 0
-        )
+        self.totals = dict.fromkeys(("prompt_tokens", "hit_tokens", "refusals"), 0)
+        self.stateless_tokens = 0
 
     def name(self, world, tokens, group, logical_block):
         return world, group, tuple(tokens[: (logical_block + 1) * self.size])
@@ -224,7 +223,7 @@ class Reference:
             self.seqs[slots[row]] = Sequence(world, prompt[:length], tables, resume, holds)
             self.totals["prompt_tokens"] += len(prompt)
             self.totals["hit_tokens"] += length
-            self.totals["stateless_tokens"] += self.hit(world, prompt, groups) * self.size - length
+            self.stateless_tokens += self.hit(world, prompt, groups) * self.size - length
         return cached, statuses
 
     def start_from(self, world, prompt, length):

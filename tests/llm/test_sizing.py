@@ -102,7 +102,16 @@ def test_the_counts_that_are_left_open_shrink_to_fit_the_states(given, counts):
 
 
 def test_a_model_that_is_recurrent_alone_has_blocks_for_every_slot_and_checkpoint():
-    assert hybrid(layers=[STATE], max_seqs=2, max_seq_len=64).num_blocks == (2 + 4) * 4
+    sizes = {"layers": [STATE], "max_seqs": 2, "max_seq_len": 64}
+    assert hybrid(num_checkpoints=4, **sizes).num_blocks == (2 + 4) * 4
+    assert hybrid(1024 * MIB, **sizes).num_blocks == 4 * 2 * 4
+
+
+def test_small_checkpoints_get_an_eighth_of_the_memory():
+    small = jaxkv.RecurrentState(jax.ShapeDtypeStruct((2**12,), np.float32))
+    config = pool(64 * MIB, layers=[small, FULL])
+    assert (config.max_seqs, config.num_checkpoints) == (16, 8 * MIB // 2**14)
+    assert 63 * MIB < config.pool_bytes <= 64 * MIB
 
 
 def test_every_shard_holds_all_the_states():

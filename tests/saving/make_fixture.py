@@ -1,4 +1,4 @@
-"""Made the files of version 2 and later from the hybrid scene. Version 1 has the first scene.
+"""Made the files: version 1 from `scene`, 2 and 3 from `hybrid_scene`, 4 from `full_scene`.
 
 Every later release must open them, so never make them again.
 
@@ -9,10 +9,10 @@ from pathlib import Path
 
 import jaxkv
 from jaxkv.saving.container import VERSION
-from tests.saving import hybrid_scene, scene
+from tests.saving import full_scene, scene
 
 if __name__ == "__main__":
     path = Path(__file__).with_name(f"version{VERSION}.safetensors")
     if path.exists():
         raise SystemExit(f"{path} exists, and must stay as it was released")
-    jaxkv.save(path, hybrid_scene.build(), fingerprint=scene.FINGERPRINT)
+    jaxkv.save(path, full_scene.build(), fingerprint=scene.FINGERPRINT)

@@ -55,8 +55,8 @@ def test_a_config_that_cannot_take_it(path, change, cause):
 
 
 def test_a_newer_format(path):
-    scene.rewrite(path, version="4")
-    assert_refused(path, "version '4'.*upgrade")
+    scene.rewrite(path, version="5")
+    assert_refused(path, "version '5'.*upgrade")
 
 
 def test_files_of_other_kinds(path):

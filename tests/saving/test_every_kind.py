@@ -16,6 +16,7 @@ import jaxkv
 from jaxkv.saving import configs
 from jaxkv.saving.writing import save_together
 from tests.marks import slow
+from tests.saving import full_scene
 from tests.saving import hybrid_scene as scene
 from tests.saving.hybrid_scene import CONFIG, OLD, RUNNING, STALE, STATE, UNPUBLISHED
 from tests.saving.scene import FINGERPRINT, hit, rewrite
@@ -65,6 +66,28 @@ def test_a_restored_cache_is_the_saved_one(cache, path, tmp_path):
 def test_the_files_of_released_versions_open(version):
     path = Path(__file__).with_name(f"version{version}.safetensors")
     assert_holds_the_scene(jaxkv.restore(path, fingerprint=FINGERPRINT))
+
+
+@pytest.mark.parametrize("is_fixture", [True, False])
+def test_version_4_has_kept_prefixes_priorities_and_compactions(is_fixture, path):
+    if is_fixture:
+        path = Path(__file__).with_name("version4.safetensors")
+    else:
+        jaxkv.save(path, full_scene.build(), fingerprint=FINGERPRINT)
+    cache = jaxkv.restore(path, fingerprint=FINGERPRINT)
+    stats = jaxkv.stats(cache)
+    assert (stats.kept_blocks, stats.kept_checkpoints) == (4, 1)
+    assert (stats.checkpoint_evictions, stats.stateless_tokens) == (3, 4)
+    k, _, valid = jaxkv.read(cache, [1], 3)
+    assert k[0, valid[0], 0, 0].tolist() == [full_scene.COMPACTED[p] for p in full_scene.PLACES]
+    assert scene.written(cache, 1, [7])[1].positions[0, 0] == len(full_scene.COMPACTED)
+
+    # The long prompt's checkpoint is older than the short one's, and outlasts it.
+    cache = jaxkv.release(cache, [1])
+    for first in range(100, 106):
+        cache = jaxkv.release(scene.start(cache, 0, [first] * 5)[0], [0])
+    prompts = full_scene.KEPT, full_scene.LONG, full_scene.SHORT
+    assert [hit(cache, tokens) for tokens in prompts] == [8, 20, 0]
 
 
 def test_a_slot_with_no_token_is_saved_without_its_last_owners_state(path):
@@ -121,7 +144,7 @@ def test_replicas_are_saved_together(cache, tmp_path):
     for tokens in prompts:
         assert_holds(scene.start(restored, 0, tokens)[0], 0, tokens)
     small = jaxkv.restore(path, dataclasses.replace(CONFIG, num_blocks=18, num_checkpoints=2))
-    assert [hit(small, tokens) for tokens in prompts] == [0, 0, 12, 8]
+    assert [hit(small, tokens) for tokens in prompts] == [12, 0, 12, 0]  # Those two save most.
     with pytest.raises(ValueError, match="running sequences"):
         save_together(path, [lambda: cache] * 2, "")
 
