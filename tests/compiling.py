@@ -46,4 +46,4 @@ def compiles_nothing():
         yield
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-    assert not compiled
+    assert not compiled, compiled

@@ -207,6 +207,7 @@ def _receive_checkpoints(
     )
     role, cost, uses = put_rows([held.role, held.cost, held.uses], new, is_new, worth)
     pool, ids = held.pool.publish(new, digests, is_new, is_new)[0], jnp.maximum(own, new)
+    pool = pool.with_room()  # Taking by priority has left holes in a ring.
     dropped = held.replace(pool=pool, role=role, cost=cost, uses=uses).drop(ids, ids != NONE)
     target = target.replace(checkpoints=dropped).tally(checkpoint_evictions=evicted)
     return target, Copies(theirs, new)

@@ -27,7 +27,7 @@ def noise(step, layer, shape):
     """It depends on the token and on its position."""
     x = jnp.float32(step.tokens * 31 + step.positions * 7 + layer)
     return jnp.sin(
-        x.reshape(*x.shape, 1) * jnp.arange(1.0, np.prod(shape) + 1)[None, None]
+        x.reshape(*x.shape, 1) * jnp.arange(1.0, int(np.prod(shape)) + 1)[None, None]
     ).reshape(*x.shape, *shape)
 
 

@@ -43,7 +43,9 @@ def test_agents_that_outgrow_the_pool_keep_their_hits(checkpoint, how, monkeypat
     if how == "loop":  # As on an accelerator.
         monkeypatch.setattr(Runner, "_suits_loop", lambda *_: True)
     llm = make_llm(checkpoint, replicas=2 if how == "replicas" else 1)
+    assert hits(llm, salt="other") == [0] * 6
     first = llm.generate(AGENTS, 6, **ENDLESS)
+    assert llm.usage.cached_tokens == llm.usage.fetched_tokens == 0
     with compiles_nothing():
         again = llm.generate(AGENTS, 6, **ENDLESS)
     assert [text.tokens for text in again] == [text.tokens for text in first]
@@ -51,7 +53,6 @@ def test_agents_that_outgrow_the_pool_keep_their_hits(checkpoint, how, monkeypat
     usage = llm.usage
     assert usage.cached_tokens >= usage.fetched_tokens >= 200 and usage.host_blocks > 64
     assert usage.cached_tokens == 600 or how == "replicas"  # There, a request may move.
-    assert hits(llm, salt="other") == [0] * 6
     assert_holds_nothing(llm)
 
 
@@ -112,7 +113,9 @@ def test_a_saved_cache_has_the_tier(checkpoint, replicas, tmp_path):
 
 def test_keep_and_why_a_prompt_missed(checkpoint):
     llm = make_llm(checkpoint, host_memory=None)
-    hits(llm, keep=[True] + [False] * 5)
+    hits(llm, AGENTS[:2], keep=[True, False])
+    for prompt in AGENTS[2:]:
+        hits(llm, [prompt])
     assert (llm.usage.kept_blocks, llm.usage.host_blocks) == (26, 0)
     assert hits(llm, AGENTS[:2]) == [100, 0]
     assert hits(llm, [AGENTS[0][:50]]) == [0] and llm.usage.stateless_tokens == 48
