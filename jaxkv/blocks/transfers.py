@@ -5,7 +5,7 @@ the pool does. To *spill* and to *fetch* are one thing in two directions: one si
 as its newest, what the other side has. The other side keeps its copy.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,17 +60,19 @@ def spill(
     If it lacks any of those blocks, it takes `ahead` more, which makes for few, large copies. Spare
     ones are not worth a copy. It takes no more than `most`.
     """
-    pool = state.pool
-    order = pool.eviction_order(max(most[0], 2), CACHED)
-    blocks = _next_in_line(pool, host.pool, order, soon[0], ahead)
-    host, copies = _receive_blocks(host, state, blocks, len(order))
+    blocks, checkpoints = _to_spill(state, host, soon, ahead, most)
+    host, copies = _receive_blocks(host, state, blocks, len(blocks.in_source))
     groups = gather_clipped(state.group, copies.sources)
-    if state.checkpoints is None or host.checkpoints is None:
+    if checkpoints is None:
         return host, Transfer(copies, groups, None)
-    order = state.checkpoints.eviction_order(max(most[1], 2), CACHED)
-    checkpoints = _next_in_line(state.checkpoints.pool, host.checkpoints.pool, order, soon[1], 0)
     host, saves = _receive_checkpoints(host, state, checkpoints)
     return host, Transfer(copies, groups, saves)
+
+
+def must_spill(state: BlockState, host: BlockState, soon: tuple[int, int]) -> jax.Array:
+    """Whether a spill would copy anything."""
+    blocks, checkpoints = _to_spill(state, host, soon, 0, soon)
+    return blocks.is_missing.any() | (checkpoints is not None and checkpoints.is_missing.any())
 
 
 def fetch(
@@ -149,6 +151,17 @@ def _survey(
         _Wanted(in_order(own), in_order(theirs)),
         _Wanted(at_hit(own), at_hit(theirs)),
     )
+
+
+def _to_spill(
+    state: BlockState, host: BlockState, soon: Any, ahead: int, most: tuple[int, int]
+) -> tuple[_Wanted, _Wanted | None]:
+    order = state.pool.eviction_order(max(most[0], 2), CACHED)
+    blocks = _next_in_line(state.pool, host.pool, order, soon[0], ahead)
+    if state.checkpoints is None or host.checkpoints is None:
+        return blocks, None
+    order = state.checkpoints.eviction_order(max(most[1], 2), CACHED)
+    return blocks, _next_in_line(state.checkpoints.pool, host.checkpoints.pool, order, soon[1], 0)
 
 
 def _next_in_line(pool: Pool, host: Pool, order: jax.Array, soon: jax.Array, ahead: int) -> _Wanted:

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxkv._xla.masked import NONE
-from jaxkv.blocks.checkpoints import HOLDS
-from jaxkv.config import block_bytes, checkpoint_count, groups_of
+from jaxkv.config import block_bytes, checkpoint_count
 from jaxkv.engine import programs
 from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue
 
@@ -44,7 +43,8 @@ class Hosting:
         ):
             allowance -= self._fetch(awaited)
             planned = device.start()
-        self._spill([self._most_taken(steps)] * len(planned))
+        if steps > 1 or planned[:, 4].any():
+            self._spill([programs.most_taken(device.sizes, steps)] * len(planned))
         return planned
 
     def _fetch(self, awaited: np.ndarray) -> int:
@@ -67,7 +67,7 @@ class Hosting:
 
     def _spill(self, soon: Any) -> None:
         device, config = self._device, self._device.sizes.config
-        blocks, checkpoints = self._most_taken(STEPS_AT_ONCE)
+        blocks, checkpoints = programs.most_taken(device.sizes, STEPS_AT_ONCE)
         blocks = max(blocks, self._blocks_in(_BYTES_A_TURN))
         most = (
             min(blocks + self._blocks_in(_BYTES_AHEAD), config.num_blocks),
@@ -85,15 +85,6 @@ class Hosting:
             device.cache, programs.awaited_prompt, device.queue_with_vectors
         )
         device.cache = device.tiers.compile_copies(cache)
-
-    def _most_taken(self, steps: int) -> tuple[int, int]:
-        """The blocks and the checkpoints that so many steps can take, and the forks before them.
-
-        A row that goes on reuses its own checkpoint, but for those that it holds.
-        """
-        sizes, config = self._device.sizes, self._device.sizes.config
-        blocks = steps * sizes.token_budget // config.block_size + 2 * sizes.rows
-        return blocks * len(groups_of(config)), min(steps, HOLDS) * sizes.rows
 
     def _blocks_in(self, bytes: int) -> int:
         config = self._device.sizes.config

@@ -14,15 +14,16 @@ import jax.numpy as jnp
 from jaxkv._xla.loops import iota, sum_i32
 from jaxkv._xla.masked import NONE, gather_clipped
 from jaxkv.blocks.attachments import Vectors
+from jaxkv.blocks.checkpoints import HOLDS
 from jaxkv.blocks.latest_model import Identity
-from jaxkv.blocks.transfers import Prompt
+from jaxkv.blocks.transfers import Prompt, must_spill
 from jaxkv.cache.attachments import Form
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.capacity import room
 from jaxkv.cache.inspection import stats
 from jaxkv.cache.state import Cache, with_model
 from jaxkv.cache.step import Step
-from jaxkv.config import CacheConfig
+from jaxkv.config import CacheConfig, groups_of
 from jaxkv.identity.flat import Model
 from jaxkv.sampling.settings import Stages
 from jaxkv.scheduler import (
@@ -95,11 +96,27 @@ def remove(_: None, queue: Queue, __: None, ids: jax.Array) -> Outputs:
 
 
 def start(cache: Cache, queue: Queue, _: None, *, forks: bool) -> Outputs:
-    """Also gives the next step's kind, its own tokens, its guesses, and who awaits a fetch."""
+    """Also gives the next step's kind, its own tokens, its guesses, and `_host_work`."""
     cache, queue = starts.start_entries(cache, queue, forks)
     counts = map(sum_i32, (queue.rows.count, queue.guesses_fed))
-    awaited = jnp.int32(NONE) if queue.fetching is None else queue.fetching.awaited
-    return cache, queue, None, jnp.stack([queue.kind, *counts, awaited])
+    return cache, queue, None, jnp.stack([queue.kind, *counts, *_host_work(cache, queue)])
+
+
+def _host_work(cache: Cache, queue: Queue) -> tuple[jax.Array, ...]:
+    """With a host tier: the entry that awaits a fetch, and whether the next step needs a spill."""
+    if queue.host is None or queue.fetching is None:
+        return ()
+    is_due = must_spill(cache.block_state, queue.host, most_taken(queue.sizes, 1))
+    return queue.fetching.awaited, is_due.astype(jnp.int32)
+
+
+def most_taken(sizes: Sizes, steps: int) -> tuple[int, int]:
+    """The blocks and the checkpoints that so many steps can take, and the forks before them.
+
+    A row that goes on reuses its own checkpoint, but for those that it holds.
+    """
+    blocks = steps * sizes.token_budget // sizes.config.block_size + 2 * sizes.rows
+    return blocks * len(groups_of(sizes.config)), min(steps, HOLDS) * sizes.rows
 
 
 def end_fetch(_: None, queue: Queue, __: None, is_done: jax.Array) -> Outputs:

@@ -58,7 +58,7 @@ class Stepper:
         It delivers a report of the step, and others before it if `process` is called again.
         """
         device = self._device
-        kinds, tokens, guesses, _ = planned.T
+        kinds, tokens, guesses = planned.T[:3]
         if not tokens.any():
             deliver(device.report(device.step_width))
             return False
