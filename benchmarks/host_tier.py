@@ -1,17 +1,20 @@
 """What a host tier gains where it hits, and what it costs where it does not."""
 
+import functools
 import os
 import statistics
 
+import numpy as np
+
 import jaxkv
 from benchmarks.harness import MODEL, once, ratio, table
-from benchmarks.sequences import ms, race
+from benchmarks.sequences import ms
 from benchmarks.workload import random_tokens, smollm2
 from jaxkv.replay.engine import replay
 from jaxkv.replay.trace import spooled
 from jaxkv.request_files import read_requests
 
-DEVICE, HOST, PREFIX = 1_000, 49_000, 2048
+DEVICE, HOST, PREFIX, ROUNDS = 1_000, 49_000, 2048, 11
 LAYERS = [jaxkv.FullAttention(1, 1)]
 
 
@@ -57,21 +60,27 @@ def first_token() -> None:
 
 
 def never_hits() -> None:
-    """Every block that is evicted goes to the host, and none comes back."""
-    llms = {size: small_llm(16 * 12, size) for size in (None, "256MiB")}
-    rows = []
-    for count, prompt, new in (32, 96, 64), (1, 96, 64), (8, 512, 1):
+    """Every block that is evicted goes to the host, and none comes back.
 
-        def work(llm: jaxkv.LLM, shape: tuple[int, int] = (count, prompt), new: int = new) -> None:
-            llm.generate(random_tokens(*shape).tolist(), new, stop_tokens=())
+    The small tier is soon full. The large one is always writing to pages that it has not used yet.
+    """
+    llms = [small_llm(16 * 12, size) for size in (None, "128MiB", "8GiB")]
 
-        times = race({size: lambda llm=llm: work(llm) for size, llm in llms.items()}, 7).values()
-        without, tiered = times
-        rows.append(
-            [f"{count} x ({prompt} + {new})", *map(ms, times), f"{without / tiered - 1:+.1%}"]
-        )
-    assert llms["256MiB"].usage.host_blocks and not llms["256MiB"].usage.fetched_tokens
-    table("SmolLM2 on new prompts", ("Requests", "No tier", "A tier", "Throughput"), rows)
+    def one_round(count: int, prompt: int, new: int) -> list[float]:
+        prompts, times = random_tokens(count, prompt).tolist(), [0.0] * len(llms)
+        for side in np.random.default_rng(prompts[0]).permutation(len(llms)):
+            times[side] = once(functools.partial(llms[side].generate, prompts, new, stop_tokens=()))
+        assert not any(llm.usage.cached_tokens for llm in llms)
+        return times
+
+    def row(shape: tuple[int, int, int]) -> list[str]:
+        times = np.array([one_round(*shape) for _ in range(2 + ROUNDS)][2:])
+        changes = np.median(times[:, :1] / times[:, 1:], axis=0) - 1
+        return ["{} x ({} + {})".format(*shape), *(f"{change:+.1%}" for change in changes)]
+
+    header = "Requests", "A full tier", "One that is filling"
+    shapes = (16, 96, 64), (1, 96, 64), (4, 512, 1)
+    table("SmolLM2's throughput on new prompts, against no tier", header, map(row, shapes))
 
 
 PARTS = hits, first_token, never_hits

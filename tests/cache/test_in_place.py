@@ -40,6 +40,20 @@ def test_no_call_copies_the_pool_or_the_tables(batch):
     )
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
+def test_a_loop_of_decode_steps_copies_no_bookkeeping():
+    config = jaxkv.CacheConfig([jaxkv.FullAttention(1, 1)], BLOCKS, 2, 64)
+
+    def decode(cache, tokens):
+        cache, step = jaxkv.allocate(cache, [0, 1], tokens, [1, 1])
+        cache, y = jaxkv.attend(cache, step, 0, *[jnp.ones((2, 1, 1, 1))] * 3)
+        return jaxkv.commit(cache, step), y
+
+    loop = jax.jit(lambda *arguments: jax.lax.scan(decode, *arguments), donate_argnums=0)
+    arguments = jax.eval_shape(lambda: (jaxkv.init(config), jnp.zeros((8, 2, 1), jnp.int32)))
+    assert loop.lower(*arguments).compile().memory_analysis().temp_size_in_bytes < 4 * BLOCKS
+
+
 def test_bookkeeping_is_at_most_256_bytes_a_block():
     state = jax.eval_shape(lambda: jaxkv.init(CONFIG)).block_state.replace(seqs=None)
     assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) <= 256 * BLOCKS
