@@ -64,6 +64,19 @@ def test_checkpoints_have_a_panel_of_their_own(others):
     assert rows == ["slot 0, latent", "slot 0, window 2"][: len(others)]
 
 
+def test_kept_blocks_and_the_host_tier_are_shown():
+    prompts, tier = np.arange(14).reshape(2, 7), jaxkv.HostTier(CONFIG, 100 * CONFIG.block_bytes)
+    cache, _ = jaxkv.admit(jaxkv.init(CONFIG), [0, 2], prompts, [7, 5])
+    cache = jaxkv.commit(*jaxkv.allocate(cache, [0, 2], prompts, [7, 5]))
+    cache = jaxkv.release(cache, [0, 2], keep=[True, False])
+    tier.spill(cache)
+    figure = jaxkv.plot_blocks(tier.fetch(cache, prompts, [7, 5]))
+    # Each full block of the full layer is spilled, and each prompt's last of the window.
+    assert figure.axes[0].get_title().endswith("; 7 on the host")
+    pool = np.asarray(figure.axes[0].images[0].get_array()).reshape(-1, 3)
+    assert np.isclose(pool, legend_of(figure)["kept (4)"]).all(axis=1).sum() == 4
+
+
 def test_a_large_empty_pool_is_one_image():
     figure = jaxkv.plot_blocks(jaxkv.init(jaxkv.CacheConfig(LAYERS[:1], 100_000, 2, 8, 1)))
     figure.canvas.draw()

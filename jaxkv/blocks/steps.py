@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxkv._xla.loops import branch, iota, row_of, running_total
-from jaxkv._xla.masked import NONE, after_reading, at, at_least_two, gather_clipped, take_rows
+from jaxkv._xla.masked import NONE, at, at_least_two, gather_clipped, take_rows
 from jaxkv.batch import Batch
 from jaxkv.blocks import rows
 from jaxkv.blocks.appending import append, block_bounds
@@ -129,7 +129,6 @@ def commit(
         state = _free_refused(state, batch, counts, is_open)
     ends = batch.starts + counts
     is_token = batch.mask & (batch.positions < gather_clipped(ends, batch.rows))
-    is_token = after_reading(gather_clipped(step.gap_ends.max(axis=1), batch.rows), is_token)
     state = mark_gaps(state, batch.replace(counts=counts, mask=is_token))
     state = state.with_seqs(batch.seqs, is_open, length=ends, pending=0)
     most, usual = block_bounds(batch, size)

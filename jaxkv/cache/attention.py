@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkv._xla.masked import NONE, gather_clipped
+from jaxkv._xla.masked import NONE, after_reading, gather_clipped
 from jaxkv.attention import (
     AttentionOptions,
     LayerView,
@@ -208,7 +208,7 @@ def _attend(
         written = state.written
         failed |= ~gaps.has_written(state, layer, gather_clipped(batch.seqs, batch.rows))
     else:
-        pages, written = _store(pages, state, view, layer, batch, kv)
+        pages, written = _store(pages, state, step, view, layer, batch, kv)
 
     # The plan may still list rows that are no longer open. They are only read, and end as NaN.
     plan = plans_of(step, state).get(backend.name)
@@ -232,14 +232,16 @@ def _write(
     specs: Specs, pages: Pages, state: BlockState, step: Step, layer: Any, kv: Any
 ) -> tuple[Pages, jax.Array]:
     view = LayerView.of(pages.config, state.seqs.tables, layer, specs)
-    return _store(pages, state, view, layer, open_batch(state, step)[0], kv)
+    return _store(pages, state, step, view, layer, open_batch(state, step)[0], kv)
 
 
 def _store(
-    pages: Pages, state: BlockState, view: LayerView, layer: Any, batch: Batch, kv: Any
+    pages: Pages, state: BlockState, step: Step, view: LayerView, layer: Any, batch: Batch, kv: Any
 ) -> tuple[Pages, jax.Array]:
     """The pages with the step's K and V in them, and the new `state.written`."""
-    written = gaps.stamp_layer(state, layer, batch.seqs, (batch.counts > 0) & view.exists)
+    # `commit` writes the gaps from these stamps, so it then waits for `allocate` to read them.
+    has_tokens = after_reading(allocation_of(step).gap_ends[:, 0], batch.counts > 0)
+    written = gaps.stamp_layer(state, layer, batch.seqs, has_tokens & view.exists)
     return write_layer(pages, view, batch, *jax.tree.map(_flat, kv)), written
 
 

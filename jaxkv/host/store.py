@@ -1,8 +1,10 @@
 """The bytes of a host tier, and how many blocks and checkpoints a budget holds."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -27,6 +29,7 @@ from jaxkv.recurrent.pool import layers_by_spec
 # The device has some 200 bytes of bookkeeping for each block, and an eviction looks at every
 # checkpoint. Only tiny ones reach these limits.
 MOST_BLOCKS, MOST_CHECKPOINTS = 2**21, 2**14
+_MOST_WRITES = 8  # So many chunks may wait to be written.
 _LEAST_SHARE = 1 / 8  # Of the bytes, for checkpoints.
 
 
@@ -62,13 +65,16 @@ def tier_config(
 class HostStore:
     """Each replica's blocks and checkpoints, in the order that a saved cache has their numbers in.
 
-    The system gives the arrays their memory as they are first written.
+    The system gives the arrays their memory as they are first written, which can take ten times as
+    long as the copy. So a thread writes while the model runs, and a read waits for it.
     """
 
     def __init__(self, config: CacheConfig, replicas: int) -> None:
         self.config, self.replicas = config, replicas
         self._blocks = np.empty((replicas, config.num_blocks, block_bytes(config, "cpu")), np.uint8)
         self._states = np.empty((replicas, checkpoint_count(config), state_bytes(config)), np.uint8)
+        self._writer = ThreadPoolExecutor(1, "jaxkv-host-tier")
+        self._writes: collections.deque[Future[None]] = collections.deque()
 
     @property
     def nbytes(self) -> int:
@@ -79,10 +85,11 @@ class HostStore:
         shape = block_shape(self.config, spec)
         parts = [(shape, np.dtype(self.config.dtype))]
         parts += [((shape[0], 2, *shape[2:4]), SCALE_DTYPE)] * is_quantized(self.config)
+        self._await_writes()
         return _read(self._blocks[replica], ids, parts)
 
     def write_blocks(self, replica: int, ids: np.ndarray, parts: Sequence[np.ndarray]) -> None:
-        _write(self._blocks[replica], ids, parts)
+        self._start_write(self._blocks[replica], ids, parts)
 
     def read_states(self, replica: int, ids: np.ndarray) -> list[np.ndarray]:
         """`uint8[n, layers, bytes]` for each array of a `StatePool`. -1 gives zeros."""
@@ -91,10 +98,21 @@ class HostStore:
             for spec, layers in layers_by_spec(self.config).items()
             for leaf in jax.tree.leaves(spec.state)
         ]
+        self._await_writes()
         return _read(self._states[replica], ids, parts)
 
     def write_states(self, replica: int, ids: np.ndarray, parts: Sequence[np.ndarray]) -> None:
-        _write(self._states[replica], ids, parts)
+        self._start_write(self._states[replica], ids, parts)
+
+    def _start_write(self, rows: np.ndarray, ids: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+        """The caller must not change `ids` or `parts` afterwards."""
+        self._await_writes(but=_MOST_WRITES - 1)
+        self._writes.append(self._writer.submit(_write, rows, ids, parts))
+
+    def _await_writes(self, but: int = 0) -> None:
+        while len(self._writes) > but:
+            self._writes[0].result()
+            self._writes.popleft()
 
 
 def _read(

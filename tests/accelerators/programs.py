@@ -90,6 +90,13 @@ def generate_with_attachments(cache, model, prompts, lengths, positions):
     )
 
 
+def compact(cache, model, seqs, kept, counts):
+    return jaxkv.compact(cache, seqs, kept, counts)
+
+
+# For a cache with no windows, whose layers have 4 KV heads.
+COMPACT = compact, (ints(4), ints(4, 1, 4, 1024), ints(4))
+
 # By name: a function of the cache, the model and these further arguments.
 PROGRAMS = {
     "functions": (every_cache_function, (ints(4), ints(4, 64), ints(4))),

@@ -30,6 +30,7 @@ from jaxkv.models.sharding import weight_shardings
 from jaxkv.products import ragged
 from jaxkv.products.weights import is_quantized
 from tests.accelerators.programs import (
+    COMPACT,
     PROGRAMS,
     SHALLOW,
     abstract_model,
@@ -276,6 +277,12 @@ def test_a_hybrid_decodes_with_no_wait_and_its_states_in_place():
     assert program.open_loops == []
     assert program.branches_on_host == 0 or not GRAPHS_HOLD_BRANCHES
     assert_in_place(program, cache)
+
+
+def test_compact_keeps_the_pool_in_place():
+    mesh, (function, arguments) = mesh_of(CARDS["H100"]), COMPACT
+    cache = abstract_cache(mesh, [FullAttention(4, 128)] * 4, jnp.bfloat16, max_seqs=8)
+    assert_in_place(compile_for(mesh, function, cache, None, *arguments), cache)
 
 
 @slow

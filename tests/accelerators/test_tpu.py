@@ -25,6 +25,7 @@ from jaxkv.models import DecoderConfig
 from jaxkv.models.sharding import weight_shardings
 from tests.accelerators.lowering import lowered_for_tpu
 from tests.accelerators.programs import (
+    COMPACT,
     PROGRAMS,
     SHALLOW,
     abstract_model,
@@ -166,6 +167,12 @@ def test_a_model_compiles_with_its_pool_in_place(name, program, chip, chips, mes
     text = compile_in_place(function, mesh, cache, model, *whole(arguments, mesh))
     assert jaxkv.attention_backend(cache) == backend
     assert ("tpu_custom_call" in text) == (backend == "pallas" and program != "functions")
+
+
+def test_compact_compiles_with_the_pool_in_place(mesh_of):
+    mesh, (function, arguments) = mesh_of("v5e", 1), COMPACT
+    cache = abstract_cache([jaxkv.FullAttention(4, 128)] * 4, mesh)
+    assert "scatter" in compile_in_place(function, mesh, cache, None, *whole(arguments, mesh))
 
 
 @pytest.mark.parametrize("program", ["decode", "packed"])

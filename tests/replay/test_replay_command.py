@@ -95,6 +95,15 @@ def test_every_pool_does_what_a_plain_lru_does(run, trace, prompts):
         assert (pool["hit_rate"], pool["gib"]) == (expected[0] / tokens, None)
 
 
+def test_a_host_tier_hits_nearly_as_one_large_pool(run, trace, prompts, tmp_path):
+    words = "--block-size", 2, "--blocks", 40, "--host-blocks", 400, "--plot", tmp_path / "hits.png"
+    (pool,) = run(trace, *words, "--json")["pools"]
+    alone, whole = (plain_lru(prompts, blocks)[0] for blocks in (40, 440))
+    assert pool["hit_rate_without_host"] == alone / sum(map(len, prompts))
+    assert 1.1 * alone < 0.99 * whole <= pool["hit_tokens"] <= whole
+    assert (tmp_path / "hits.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_table(run, trace, prompts):
     lines = run(trace, *OPTIONS).splitlines()
     hits, evictions, skipped = plain_lru(prompts, 10)
