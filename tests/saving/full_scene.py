@@ -17,5 +17,6 @@ def build():
     cache = jaxkv.init(CONFIG, key=jax.random.key(5))
     for tokens in KEPT, LONG, SHORT:
         cache = jaxkv.release(start(cache, 0, tokens)[0], [0], keep=tokens is KEPT)
-    cache = jaxkv.release(start(cache, 0, [*LONG[:10], 1])[0], [0])
-    return jaxkv.compact(start(cache, 1, COMPACTED)[0], [1], [PLACES], [len(PLACES)])[0]
+    cache = jaxkv.compact(start(cache, 1, COMPACTED)[0], [1], [PLACES], [len(PLACES)])[0]
+    # The checkpoint after this prompt's first block has been evicted.
+    return jaxkv.release(start(cache, 0, [*LONG[:6], 1])[0], [0])
