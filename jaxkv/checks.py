@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 # The most samples of one prompt. The host keeps a record of each, from before the first step.
 MAX_SAMPLES = 2**16
 _MAX_CALL_SAMPLES = 2**24
+
+_BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
@@ -63,3 +66,14 @@ def positive_number(name: str, value: Any) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value}")
     return float(value)
+
+
+def parse_bytes(size: int | float | str, name: str = "memory") -> int | float:
+    """A number of bytes, from itself or from text such as "512MiB" or "1.5 GB"."""
+    if not isinstance(size, str):
+        return size
+    if not (match := _BYTES.fullmatch(size)):
+        raise ValueError(f"{name} must be a size such as 512MiB or 2GB, got {size!r}")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)

@@ -35,8 +35,16 @@ class Prompt(NamedTuple):
     salt: jax.Array  # uint32[1, 4]
 
 
+class Present(NamedTuple):
+    """What the pool has for a prompt, padded with NONE. The first block is the least needed."""
+
+    blocks: jax.Array
+    checkpoints: jax.Array
+
+
 class Fetch(NamedTuple):
     transfer: Transfer
+    present: Present  # After it.
     missing: jax.Array  # int32[2] The blocks and checkpoints that the pool lacked before it.
     gained: jax.Array  # int32[] The tokens that it adds to the prompt's hit.
 
@@ -90,6 +98,7 @@ def fetch(
     host = host.replace(pool=_refresh(host.pool, blocks.in_source))
     new = copies.targets[::-1][: own.blocks.size].reshape(own.blocks.shape)
     now = own._replace(blocks=jnp.maximum(own.blocks, new))
+    present = Present(jnp.maximum(blocks.in_target, copies.targets), checkpoint.in_target)
 
     if own.checkpoints is not None and host.checkpoints is not None:
         is_due, theirs = (most > 0) & (sum_i32(new != NONE) == missing[0]), checkpoint.in_source
@@ -101,10 +110,28 @@ def fetch(
         )
         now = now._replace(checkpoints=own.checkpoints.at[0, hit - 1].max(loads.targets[0]))
         transfer = transfer._replace(checkpoints=loads)
+        present = present._replace(checkpoints=jnp.maximum(checkpoint.in_target, loads.targets))
 
     before, after = (reach(state, found, prompt.reader.attached).hit[0] for found in (own, now))
     gained = (after - before) * state.config.block_size
-    return state.tally(fetched_tokens=gained), host, Fetch(transfer, missing, gained)
+    return state.tally(fetched_tokens=gained), host, Fetch(transfer, present, missing, gained)
+
+
+def hold(state: BlockState, present: Present) -> BlockState:
+    """Keeps fetches for other prompts from evicting these, until `let_go`."""
+    state = state.replace(pool=state.pool.hold(present.blocks, present.blocks != NONE))
+    if (checkpoints := state.checkpoints) is None:
+        return state
+    pool = checkpoints.pool.hold(present.checkpoints, present.checkpoints != NONE)
+    return state.replace(checkpoints=checkpoints.replace(pool=pool))
+
+
+def let_go(state: BlockState, present: Present) -> BlockState:
+    state = state.replace(pool=state.pool.with_room().drop(present.blocks, present.blocks != NONE))
+    if (checkpoints := state.checkpoints) is None:
+        return state
+    ids, ready = present.checkpoints, checkpoints.replace(pool=checkpoints.pool.with_room())
+    return state.replace(checkpoints=ready.drop(ids, ids != NONE))
 
 
 def has_more(state: BlockState, host: BlockState, prompt: Prompt) -> jax.Array:

@@ -147,7 +147,8 @@ def open_batch(state: BlockState, step: Step) -> tuple[Batch, jax.Array]:
     allocation = allocation_of(step)
     batch, counts = allocation.batch, allocation.open_counts(state)
     nth = iota(len(batch.rows)) - gather_clipped(batch.offsets, batch.rows)
-    mask = nth < gather_clipped(counts, batch.rows)
-    refused = (nth < gather_clipped(allocation.asked, batch.rows)) & ~mask
+    # In a step with no token, all padding belongs to a row that starts after it.
+    mask = (nth >= 0) & (nth < gather_clipped(counts, batch.rows))
+    refused = (nth >= 0) & (nth < gather_clipped(allocation.asked, batch.rows)) & ~mask
     positions = jnp.where(mask, batch.positions, 0)
     return batch.replace(counts=counts, mask=mask, positions=positions), refused

@@ -17,7 +17,7 @@ from jaxkv.cache.state import Cache, abstract_cache
 from jaxkv.engine import programs
 from jaxkv.engine.compiler import Compiler, Program
 from jaxkv.engine.probing import has_extras
-from jaxkv.engine.programs import Report
+from jaxkv.engine.programs import Planned, Report
 from jaxkv.identity.flat import FlatModel
 from jaxkv.replicas import Replicas
 from jaxkv.sampling.settings import Stages
@@ -154,9 +154,9 @@ class DeviceQueue:
         ]
         self.run(programs.remove, self.replicas.to_each(padded))
 
-    def start(self) -> np.ndarray:
-        """Starts all that can start. Returns what `programs.start` gives, by replica."""
-        return self.replicas.from_each(self.run(programs.start, forks=self.forks))
+    def start(self) -> Planned:
+        """Starts all that can start."""
+        return Planned(*self.replicas.from_each(self.run(programs.start, forks=self.forks)).T)
 
     @property
     def queue_with_vectors(self) -> Any:

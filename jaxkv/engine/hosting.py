@@ -29,7 +29,7 @@ class Hosting:
         self._device, self._credit = device, credit
         self._last: Any = NONE, 0  # The ids of the unfinished fetches, and what each then lacked.
 
-    def start(self, steps: int) -> np.ndarray:
+    def start(self, steps: int) -> programs.Planned:
         """The device's `start`, after which so many steps evict nothing that the tier lacks."""
         device = self._device
         if Hosting not in device.prepared:
@@ -38,20 +38,19 @@ class Hosting:
                 self._compile()
         planned, allowance = device.start(), self._blocks_in(_BYTES_A_TURN)
         # Each round ends an entry's wait, or brings it more blocks.
-        while (awaited := planned[:, 3]).max() != NONE and (
-            allowance > 0 or not planned[:, 1].any()
-        ):
-            allowance -= self._fetch(awaited)
+        while planned.awaited.max() != NONE and (allowance > 0 or not planned.tokens.any()):
+            allowance -= self._fetch(planned.awaited)
             planned = device.start()
-        if steps > 1 or planned[:, 4].any():
-            self._spill([programs.most_taken(device.sizes, steps)] * len(planned))
+        if steps > 1 or planned.must_spill.any():
+            self._spill([programs.most_taken(device.sizes, steps)] * device.replicas.count)
         return planned
 
     def _fetch(self, awaited: np.ndarray) -> int:
         """Returns the most blocks that any replica has fetched."""
         device, tiers = self._device, self._device.tiers
         source = programs.awaited_prompt, device.queue_with_vectors
-        device.cache, missing = tiers.survey(device.cache, *source)
+        device.cache, found = tiers.survey(device.cache, *source)
+        missing = found.missing
         most = missing[:, 0].clip(1, self._blocks_in(_BYTES_A_TURN))
         self._spill(np.stack([most, missing[:, 1]], axis=1))
         device.cache, fetched = tiers.fetch(device.cache, *source, most)

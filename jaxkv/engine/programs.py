@@ -95,15 +95,24 @@ def remove(_: None, queue: Queue, __: None, ids: jax.Array) -> Outputs:
     return None, handover.free_entries(queue, ids), None, None
 
 
+class Planned(NamedTuple):
+    """What the host learns of the next step. Each field has a number for each replica."""
+
+    kind: Any
+    tokens: Any  # Without its guesses.
+    guesses: Any
+    awaited: Any = None  # With a host tier: the id of the entry that awaits a fetch, or NONE.
+    must_spill: Any = None  # Likewise: whether the step could evict what the tier lacks.
+
+
 def start(cache: Cache, queue: Queue, _: None, *, forks: bool) -> Outputs:
-    """Also gives the next step's kind, its own tokens, its guesses, and `_host_work`."""
+    """Also gives the fields of `Planned`, as one array."""
     cache, queue = starts.start_entries(cache, queue, forks)
     counts = map(sum_i32, (queue.rows.count, queue.guesses_fed))
     return cache, queue, None, jnp.stack([queue.kind, *counts, *_host_work(cache, queue)])
 
 
 def _host_work(cache: Cache, queue: Queue) -> tuple[jax.Array, ...]:
-    """With a host tier: the entry that awaits a fetch, and whether the next step needs a spill."""
     if queue.host is None or queue.fetching is None:
         return ()
     is_due = must_spill(cache.block_state, queue.host, most_taken(queue.sizes, 1))

@@ -53,7 +53,7 @@ class Runner:
         self.has_computed, self.idle_seconds = False, 0.0
         self.before_steps: Callable[[Form], None] | None = None
         self._forms, self._stepper = Forms(), Stepper(device, warm_up)
-        self._hosting = device.tiers and Hosting(device, self._credit_fetch)
+        self._hosting = None if device.tiers is None else Hosting(device, self._credit_fetch)
         self._processors: dict[Handle, CallProcessor] = {}
         self._streams: dict[Handle, list[Job]] = {}  # Each with its jobs, while it is paused.
         self._unrouted: list[Handle] = []
@@ -124,7 +124,7 @@ class Runner:
         most_steps = min(most_steps, _STEPS_TO_A_STOP_STRING) if has_stops else most_steps
         if self._suits_loop(most_steps, handles):
             goes_on = True
-            if self._hosting and self._hosting.start(most_steps)[:, 3].max() != NONE:
+            if self._hosting and self._hosting.start(most_steps).awaited.max() != NONE:
                 most_steps = 1  # A fetch goes on in the next turn.
             self._reports.append(device.run_loop(rows, most_steps))
         else:

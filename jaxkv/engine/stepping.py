@@ -48,7 +48,7 @@ class Stepper:
 
     def step(
         self,
-        planned: np.ndarray,
+        planned: programs.Planned,
         rows: int,
         deliver: Callable[[Report], Any],
         process: Process | None,
@@ -58,7 +58,7 @@ class Stepper:
         It delivers a report of the step, and others before it if `process` is called again.
         """
         device = self._device
-        kinds, tokens, guesses = planned.T[:3]
+        kinds, tokens, guesses = planned[:3]
         if not tokens.any():
             deliver(device.report(device.step_width))
             return False

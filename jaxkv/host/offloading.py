@@ -60,10 +60,15 @@ class Offloader:
         self.state, self.occupancy = state, occupancy
         return cache.replace(block_state=cache.block_state.replace(on_host=on_host))
 
-    def survey(self, cache: Cache, read: Reader, source: Any) -> tuple[Cache, np.ndarray]:
-        """The blocks and checkpoints that a fetch would bring. It consumes the bookkeeping."""
-        cache, fetched = self._plan_fetch(cache, read, source, np.zeros(self.count))
-        return cache, fetched.missing
+    def survey(self, cache: Cache, read: Reader, source: Any) -> tuple[Cache, Any]:
+        """A `fetch` of nothing, which says what is missing. It consumes only the bookkeeping."""
+        return self._plan_fetch(cache, read, source, np.zeros(self.count))
+
+    def update(self, cache: Cache, program: Any, present: Any) -> Cache:
+        """Runs `transfers.hold` or `let_go`. It consumes the bookkeeping."""
+        run = self._jit(program, self._own, (0,))
+        state = run(cache.block_state, jax.tree.map(self._to_each, present))
+        return cache.replace(block_state=state)
 
     def fetch(self, cache: Cache, read: Reader, source: Any, most: Any) -> tuple[Cache, Any]:
         """See `transfers.fetch`. It consumes the cache, and gives the `Fetch` in NumPy."""

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from jaxkv.blocks.finding import PromptReader
-from jaxkv.blocks.transfers import Prompt
+from jaxkv.blocks.transfers import Prompt, hold, let_go
 from jaxkv.cache.arguments import checked_salt, int_array
 from jaxkv.cache.attachments import Embeddings, checked_attachments
 from jaxkv.cache.state import Cache, checked_concrete, copy_arrays
+from jaxkv.checks import parse_bytes
 from jaxkv.config import MAX_INDEX, CacheConfig, checkpoint_count
 from jaxkv.host.offloading import Offloader
 from jaxkv.host.store import tier_config
@@ -20,7 +21,8 @@ class HostTier:
     """Copies of blocks and checkpoints in the host's memory, so that prefixes outlive eviction.
 
     Call `fetch` before prompts run, and `spill` after they are released. Both run outside `jit`. A
-    prefix comes back bit for bit, and only for the salt and the model that it was made with.
+    prefix comes back bit for bit, and only for the salt and the model that it was made with. The
+    tier knows nothing of `keep`.
 
     A tier serves one cache. It forgets all that it has when it meets another, or that one after an
     `invalidate`. It is mutable, and belongs to one thread. On a mesh of several processes, each
@@ -28,17 +30,18 @@ class HostTier:
 
     Args:
       config: The cache's.
-      bytes: The most that its K, V and checkpoints take. They are allocated as they are written.
+      bytes: The most that its K, V and checkpoints take: a number, or text such as "8GiB". They are
+        allocated as they are written.
 
     Attributes:
       num_blocks, num_checkpoints: What it has room for.
       nbytes: What those take.
     """
 
-    def __init__(self, config: CacheConfig, bytes: int | float) -> None:
+    def __init__(self, config: CacheConfig, bytes: int | float | str) -> None:
         if not isinstance(config, CacheConfig):
             raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
-        own = tier_config(config, bytes)
+        own = tier_config(config, parse_bytes(bytes, "bytes"))
         self._config, self._offloader = config, Offloader(own)
         self.num_blocks, self.num_checkpoints = own.num_blocks, checkpoint_count(own)
         self.nbytes = self._offloader.store.nbytes
@@ -73,7 +76,7 @@ class HostTier:
     ) -> Cache:
         """The cache, with all that these prompts can hit among its newest cached blocks.
 
-        What they evict is spilled first. Prompts are served in order, as far as blocks are idle.
+        What they evict is spilled first. Prompts are served in order, while there is room.
         As with `lookup`, the prefixes are those of the model that the cache last ran.
 
         Args:
@@ -88,7 +91,7 @@ class HostTier:
         salts = np.asarray(checked_salt(salt, len(prompts)))
         attached = checked_attachments(inputs, embeddings, len(prompts), longest)
         by_row = jax.device_get(attached._replace(vectors=None))
-        room, owns_storage = int(cache.block_state.pool.idle), donate
+        held, owns_storage = [], donate
         if not donate:
             cache = cache.replace(block_state=copy_arrays(cache.block_state))
 
@@ -96,12 +99,16 @@ class HostTier:
             own = jax.tree.map(lambda x, row=row: x[[row]], (lengths, salts, by_row))
             tokens = np.pad(prompts[row, : lengths[row]], (0, longest - lengths[row]))[None]
             source = tokens, *own[:2], own[2]._replace(vectors=attached.vectors)
-            cache, ((blocks, checkpoints),) = offloader.survey(cache, _read_prompt, source)
-            if blocks + checkpoints and room > 0:
-                self._spill(cache, min(blocks, room), checkpoints)
+            cache, found = offloader.survey(cache, _read_prompt, source)
+            if found.missing.any():
+                self._spill(cache, *found.missing[0])
                 if not owns_storage:
                     cache, owns_storage = copy_arrays(cache), True
-                cache, room = offloader.fetch(cache, _read_prompt, source, [room])[0], room - blocks
+                cache, found = offloader.fetch(cache, _read_prompt, source, [MAX_INDEX])
+            cache = offloader.update(cache, hold, found.present)
+            held.append(found.present)
+        for present in reversed(held):
+            cache = offloader.update(cache, let_go, present)
         return cache
 
     def _spill(self, cache: Cache, blocks: int, checkpoints: int) -> None:

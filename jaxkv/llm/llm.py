@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxkv import Cache, Sampling
-from jaxkv.checks import whole_number, whole_number_or_none
+from jaxkv.checks import parse_bytes, whole_number, whole_number_or_none
 from jaxkv.engine.handle import Usage
 from jaxkv.engine.thread import EngineClosedError
 from jaxkv.host.store import tier_config
@@ -114,8 +114,8 @@ class LLM:
         data_axis: str | Sequence[str] | None = None,
         progress: bool = True,
     ) -> None:
-        budget = None if memory is None else sizing.parse_bytes(memory)
-        host_budget = sizing.parse_bytes(host_memory or 0, "host_memory")
+        budget = None if memory is None else parse_bytes(memory)
+        host_budget = parse_bytes(host_memory or 0, "host_memory")
         replicas = Replicas.of(mesh, head_axis, data_axis)
         placement = replicas.placement
         block_size = whole_number("block_size", block_size, least=1)

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +27,6 @@ from jaxkv.llm.memory import advise_fraction, free_memory, unclaimed_bytes
 from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.placement import Placement, from_first_process
 
-_BYTES = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # A roomy device keeps the rest for other work, such as training. On a tight one the pool takes all
 # that a step leaves, until each slot has room for so many tokens.
 _SHARE_OF_DEVICE, _USUAL_TOKENS = 0.45, 2048
@@ -37,17 +35,6 @@ _FALLBACK_BUDGET = 2**30  # For each accelerator that does not say how much memo
 # Checkpoints get at least this share of the budget, up to so many. An eviction looks at them all.
 _SHARE_FOR_CHECKPOINTS, _MOST_CHECKPOINTS = 1 / 8, 4096
 _DEFAULT_MAX_SEQ_LEN = 4096  # For a model that does not say how many positions it was made for.
-
-
-def parse_bytes(size: int | float | str, name: str = "memory") -> int | float:
-    """A number of bytes, from itself or from text such as "512MiB" or "1.5 GB"."""
-    if not isinstance(size, str):
-        return size
-    if not (match := _BYTES.fullmatch(size)):
-        raise ValueError(f"{name} must be a size such as 512MiB or 2GB, got {size!r}")
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
 
 
 def default_dtype(architecture: DecoderConfig, placement: Placement) -> DTypeLike:

@@ -152,12 +152,33 @@ def test_a_fetch_takes_prompts_in_order_and_leaves_the_given_cache_whole():
         assert cache.pages.values.is_deleted() == donate
 
 
+def test_a_later_prompt_does_not_evict_what_an_earlier_one_has():
+    tier, cache = spilled()
+    cache, prompts = serve(tier, cache, 1)[0], np.concatenate([prompt(1), prompt(0)])
+    cache = tier.fetch(cache, prompts, [21, 21], SALT)
+    assert jaxkv.lookup(cache, prompts, [21, 21], salt=SALT).tolist() == [20, 12]
+    jaxkv.check(cache)
+
+
+@pytest.mark.slow
+def test_cheap_checkpoints_that_come_back_together_do_not_evict_each_other():
+    config = dataclasses.replace(FULL, layers=[toy.STATE], num_blocks=40, num_checkpoints=3)
+    tier, cache = jaxkv.HostTier(config, "4KiB"), jaxkv.init(config)
+    for first in range(6):
+        cache = serve(tier, cache, first, length=5 if first < 3 else 21)[0]
+    prompts = np.concatenate([prompt(first) for first in range(3)])
+    cache = tier.fetch(cache, prompts, [5] * 3, SALT)
+    assert jaxkv.lookup(cache, prompts, [5] * 3, salt=SALT).tolist() == [4] * 3
+    jaxkv.check(cache)
+
+
 def test_wrong_arguments():
     tier, cache = spilled()
     for size, error, message in [
         (FULL.block_bytes - 1, ValueError, "hold a block of 512 bytes"),
         (float("inf"), ValueError, "finite"),
-        ("1GiB", TypeError, "bytes must be a number"),
+        ("lots", ValueError, "bytes must be a size such as"),
+        (None, TypeError, "bytes must be a number"),
     ]:
         with pytest.raises(error, match=message):
             jaxkv.HostTier(FULL, size)

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxkv
+from jaxkv.checks import parse_bytes
 from jaxkv.llm import memory, sizing
 from jaxkv.models import Decoder, DecoderConfig
 from jaxkv.placement import Placement
@@ -50,7 +51,7 @@ def report(stats, monkeypatch):
     [("512MiB", 2**29), ("1.5 GB", 1_500_000_000), ("2g", 2 * 10**9), ("100", 100), (7, 7)],
 )
 def test_sizes_are_read(text, size):
-    assert sizing.parse_bytes(text) == size
+    assert parse_bytes(text) == size
 
 
 def test_the_budget_sets_the_pool_and_the_longest_sequence():

@@ -16,14 +16,13 @@ from tunix.generate.utils import left_pad_prompt_tokens, resolve_prompt_tokens
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
 
 from jaxkv import CacheConfig
-from jaxkv.checks import whole_number
+from jaxkv.checks import parse_bytes, whole_number
 from jaxkv.engine.thread import Engine, Worker
 from jaxkv.identity.flat import FlatModel
 from jaxkv.integrations.tunix.renaming import Weights
 from jaxkv.integrations.tunix.requests import check_config, check_prompts, make_handle, output_of
 from jaxkv.integrations.tunix.sizing import HEAD_AXIS, REPLICA_AXIS, Sizer, arrange
 from jaxkv.integrations.tunix.weights import Conversion, converted, moved, weights_of
-from jaxkv.llm.sizing import parse_bytes
 from jaxkv.llm.speculation import Speculate, choose_drafter
 from jaxkv.models import Decoder
 from jaxkv.placement import device_of
