@@ -176,7 +176,7 @@ class Pool(struct.PyTreeNode):
 
         def limit(pool: Self) -> Self:
             pool, count = branch(is_due, review, (pool, jnp.maximum(excess, 0)), pool.platform)
-            return pool._drain(KEPT, count, requeue, None, pool.size)[0]
+            return pool.with_room()._drain(KEPT, count, requeue, None, pool.size)[0]
 
         return branch(is_due | (excess > 0), limit, self, self.platform)
 

@@ -52,7 +52,7 @@ class Queues(struct.PyTreeNode):
     @classmethod
     def all_blank(cls, num_blocks: int, usable: jax.Array | int) -> Self:
         """The first `usable` blocks wait in the blank tier. No call will ever take the others."""
-        places = iota(TIERS * 2 * num_blocks)
+        places = iota(TIERS * (num_blocks + (num_blocks + 1) // 2))
         return cls(
             rings=jnp.where(places < num_blocks, places, NONE),
             place=iota(num_blocks),
@@ -63,8 +63,8 @@ class Queues(struct.PyTreeNode):
 
     @property
     def capacity(self) -> int:
-        """Room in one ring: for every block, and as many holes."""
-        return 2 * len(self.place)
+        """Room in one ring: for every block, and half as many holes."""
+        return self.rings.shape[-1] // TIERS
 
     def next_tier(self, lowest: int = BLANK) -> jax.Array:
         """The first tier from `lowest` on that has a block."""
@@ -140,10 +140,10 @@ class Queues(struct.PyTreeNode):
     def with_room(self, platform: str) -> "Queues":
         """Queues in which any ring can take every block.
 
-        Rings are compacted once they hold more holes than the pool has blocks. Each hole comes
+        Rings are compacted once they hold more holes than half the pool's blocks. Each hole comes
         from a hit, so the cost of compacting is a constant for each hit.
         """
-        has_many_holes = self.span - self.live > len(self.place)
+        has_many_holes = self.span - self.live > self.capacity - len(self.place)
         compact = functools.partial(_compact, platform=platform)
         return branch(has_many_holes.any(), compact, self, platform)
 
