@@ -175,8 +175,9 @@ class Pool(struct.PyTreeNode):
             return carry[0].replace(queues=queues), None
 
         def limit(pool: Self) -> Self:
-            pool, count = branch(is_due, review, (pool, jnp.maximum(excess, 0)), pool.platform)
-            return pool.with_room()._drain(KEPT, count, requeue, None, pool.size)[0]
+            start = pool.with_room(), jnp.maximum(excess, 0)
+            pool, count = branch(is_due, review, start, pool.platform)
+            return pool._drain(KEPT, count, requeue, None, pool.size)[0]
 
         return branch(is_due | (excess > 0), limit, self, self.platform)
 

@@ -110,7 +110,7 @@ def test_a_model_that_is_recurrent_alone_has_blocks_for_every_slot_and_checkpoin
 
 def test_small_checkpoints_get_an_eighth_of_the_memory():
     small = jaxkv.RecurrentState(jax.ShapeDtypeStruct((2**12,), jnp.float32))
-    config = pool(64 * MIB, layers=[small, FULL])
+    config = hybrid(64 * MIB, layers=[small, FULL])
     assert (config.max_seqs, config.num_checkpoints) == (16, 8 * MIB // 2**14)
     assert 63 * MIB < config.pool_bytes <= 64 * MIB
 
