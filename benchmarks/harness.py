@@ -50,6 +50,16 @@ def on_a_gpu(part: Callable[[], None]) -> Callable[[], None]:
     return functools.wraps(part)(lambda: (part if jax.default_backend() == "gpu" else skip)())
 
 
+def traces(*names: str) -> Iterator[tuple[str, str]]:
+    """The name and the path of each of Mooncake's traces. One that is missing is skipped aloud."""
+    for name in names or ("conversation", "synthetic"):
+        path = os.path.join(os.environ.get("JAXKV_TRACES", ""), f"{name}_trace.jsonl")
+        if os.path.exists(path):
+            yield name, path
+        else:
+            print(f"SKIPPED the {name} trace: set JAXKV_TRACES to the folder of Mooncake's traces.")
+
+
 def run_peer(script: str, variable: str = "JAXKV_PEER_PYTHON", **arguments: Any) -> Any:
     """Runs `peers/<script>.py` with JSON arguments, and returns the JSON of its last line.
 

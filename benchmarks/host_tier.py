@@ -1,13 +1,12 @@
 """What a host tier gains where it hits, and what it costs where it does not."""
 
 import functools
-import os
 import statistics
 
 import numpy as np
 
 import jaxkv
-from benchmarks.harness import MODEL, once, ratio, table
+from benchmarks.harness import MODEL, once, ratio, table, traces
 from benchmarks.sequences import ms
 from benchmarks.workload import random_tokens, smollm2
 from jaxkv.replay.engine import replay
@@ -20,11 +19,7 @@ LAYERS = [jaxkv.FullAttention(1, 1)]
 
 def hits() -> None:
     rows = []
-    for name in "conversation", "synthetic":
-        path = os.path.join(os.environ.get("JAXKV_TRACES", ""), f"{name}_trace.jsonl")
-        if not os.path.exists(path):
-            print(f"SKIPPED the {name} trace: set JAXKV_TRACES to the folder of Mooncake's traces.")
-            continue
+    for name, path in traces():
         with spooled(read_requests(path, is_trace=True)) as trace:
             outcomes = [
                 *replay(trace, LAYERS, [DEVICE, DEVICE + HOST]),

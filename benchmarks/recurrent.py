@@ -1,7 +1,6 @@
 """What checkpoints are worth on real traffic, and what a recurrent step costs as pools grow."""
 
 import functools
-import os
 from collections.abc import Iterator
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from benchmarks.harness import ratio, table
+from benchmarks.harness import ratio, table, traces
 from benchmarks.sequences import Work, race
 from jaxkv.replay.engine import replay
 from jaxkv.replay.trace import spooled
@@ -41,11 +40,7 @@ def hit_rows(path: str) -> Iterator[list[str]]:
 
 
 def hits() -> None:
-    for name in "conversation", "synthetic":
-        path = os.path.join(os.environ.get("JAXKV_TRACES", ""), f"{name}_trace.jsonl")
-        if not os.path.exists(path):
-            print(f"SKIPPED the {name} trace: set JAXKV_TRACES to the folder of Mooncake's traces.")
-            continue
+    for name, path in traces():
         header = ["Layers", *(f"{size:,} blocks" for size in POOLS[:-1]), "Unbounded"]
         table(f"Hit tokens, at 16 for each id, on the {name} trace", header, hit_rows(path))
 

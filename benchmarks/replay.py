@@ -6,11 +6,10 @@ better of two runs, with the file parsed beforehand; jaxkv's time includes fetch
 its temporary file.
 """
 
-import os
 import time
 
 import jaxkv
-from benchmarks.harness import ratio, run_peer, table
+from benchmarks.harness import ratio, run_peer, table, traces
 from jaxkv.replay.engine import Outcome, replay
 from jaxkv.replay.trace import Trace, spooled
 from jaxkv.request_files import read_requests
@@ -29,9 +28,7 @@ def timed_pools(trace: Trace) -> list[tuple[float, Outcome]]:
 
 
 def conversation() -> None:
-    path = os.path.join(os.environ.get("JAXKV_TRACES", ""), "conversation_trace.jsonl")
-    if not os.path.exists(path):
-        print("SKIPPED the replay: set JAXKV_TRACES to the folder of Mooncake's traces.")
+    if not (path := dict(traces("conversation")).get("conversation")):
         return
     start = time.perf_counter()
     with spooled(read_requests(path, is_trace=True)) as trace:

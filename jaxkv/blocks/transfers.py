@@ -36,7 +36,7 @@ class Prompt(NamedTuple):
 
 
 class Present(NamedTuple):
-    """What the pool has for a prompt, padded with NONE. The first block is the least needed."""
+    """What one side has of a prompt, padded with NONE. The first block is the least needed."""
 
     blocks: jax.Array
     checkpoints: jax.Array
@@ -44,7 +44,7 @@ class Present(NamedTuple):
 
 class Fetch(NamedTuple):
     transfer: Transfer
-    present: Present  # After it.
+    present: Present  # In the pool, after it.
     missing: jax.Array  # int32[2] The blocks and checkpoints that the pool lacked before it.
     gained: jax.Array  # int32[] The tokens that it adds to the prompt's hit.
 
@@ -95,19 +95,16 @@ def fetch(
     missing = jnp.stack([sum_i32(each.is_missing) for each in (blocks, checkpoint)])
     state, copies = _receive_blocks(state, host, blocks, most)
     transfer = Transfer(copies, gather_clipped(host.group, copies.sources), None)
-    host = host.replace(pool=_refresh(host.pool, blocks.in_source))
+    on_host = Present(blocks.in_source, checkpoint.in_source)
+    host = let_go(hold(host, on_host), on_host)
     new = copies.targets[::-1][: own.blocks.size].reshape(own.blocks.shape)
     now = own._replace(blocks=jnp.maximum(own.blocks, new))
     present = Present(jnp.maximum(blocks.in_target, copies.targets), checkpoint.in_target)
 
     if own.checkpoints is not None and host.checkpoints is not None:
-        is_due, theirs = (most > 0) & (sum_i32(new != NONE) == missing[0]), checkpoint.in_source
-        due = checkpoint._replace(in_source=jnp.where(is_due, theirs, NONE))
+        is_due = (most > 0) & (sum_i32(new != NONE) == missing[0])
+        due = checkpoint._replace(in_source=jnp.where(is_due, checkpoint.in_source, NONE))
         state, loads = _receive_checkpoints(state, host, due)
-        held = host.checkpoints.pool.hold(theirs, theirs != NONE).with_room()
-        host = host.replace(
-            checkpoints=host.checkpoints.replace(pool=held).drop(theirs, theirs != NONE)
-        )
         now = now._replace(checkpoints=own.checkpoints.at[0, hit - 1].max(loads.targets[0]))
         transfer = transfer._replace(checkpoints=loads)
         present = present._replace(checkpoints=jnp.maximum(checkpoint.in_target, loads.targets))
@@ -118,7 +115,7 @@ def fetch(
 
 
 def hold(state: BlockState, present: Present) -> BlockState:
-    """Keeps fetches for other prompts from evicting these, until `let_go`."""
+    """Keeps these from being evicted, until `let_go`."""
     state = state.replace(pool=state.pool.hold(present.blocks, present.blocks != NONE))
     if (checkpoints := state.checkpoints) is None:
         return state
@@ -127,6 +124,7 @@ def hold(state: BlockState, present: Present) -> BlockState:
 
 
 def let_go(state: BlockState, present: Present) -> BlockState:
+    """Undoes `hold`. They become the newest of the cached ones."""
     state = state.replace(pool=state.pool.with_room().drop(present.blocks, present.blocks != NONE))
     if (checkpoints := state.checkpoints) is None:
         return state
@@ -258,10 +256,6 @@ def _make_way(pool: Pool, wanted: _Wanted, most: jax.Array | int) -> tuple[Pool,
     pool = pool.hold(wanted.in_target, wanted.in_target != NONE).with_room()
     later = sum_i32(wanted.is_missing) - running_total(wanted.is_missing)
     return pool, jnp.where(wanted.is_missing & (later < jnp.minimum(most, pool.idle)), later, NONE)
-
-
-def _refresh(pool: Pool, blocks: jax.Array) -> Pool:
-    return pool.hold(blocks, blocks != NONE).with_room().drop(blocks, blocks != NONE)
 
 
 def _contents(state: BlockState) -> tuple[jax.Array, jax.Array, jax.Array | None]:

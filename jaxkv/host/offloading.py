@@ -64,7 +64,7 @@ class Offloader:
         """A `fetch` of nothing, which says what is missing. It consumes only the bookkeeping."""
         return self._plan_fetch(cache, read, source, np.zeros(self.count))
 
-    def update(self, cache: Cache, program: Any, present: Any) -> Cache:
+    def change_holds(self, cache: Cache, program: Any, present: Any) -> Cache:
         """Runs `transfers.hold` or `let_go`. It consumes the bookkeeping."""
         run = self._jit(program, self._own, (0,))
         state = run(cache.block_state, jax.tree.map(self._to_each, present))

@@ -105,10 +105,10 @@ class HostTier:
                 if not owns_storage:
                     cache, owns_storage = copy_arrays(cache), True
                 cache, found = offloader.fetch(cache, _read_prompt, source, [MAX_INDEX])
-            cache = offloader.update(cache, hold, found.present)
+            cache = offloader.change_holds(cache, hold, found.present)
             held.append(found.present)
         for present in reversed(held):
-            cache = offloader.update(cache, let_go, present)
+            cache = offloader.change_holds(cache, let_go, present)
         return cache
 
     def _spill(self, cache: Cache, blocks: int, checkpoints: int) -> None:
