@@ -187,3 +187,8 @@ class TpuKernelSizes(NamedTuple):
         if device_kind.startswith("TPU v4"):  # It has 16 MiB, and later chips at least 64.
             return cls(2**24, keys=256, query_rows=512, most_block_size=256)
         return cls(2**26, keys=512, query_rows=1024, most_block_size=2048)
+
+
+# Training, with no cache.
+ATTENTION_BANDS = 4  # Each is compiled apart. With four, 5/8 of all scores are computed.
+LOGIT_ROWS = 512  # The tokens whose logits are held at once.

@@ -16,6 +16,7 @@ from jaxkv.models.parts.experts import MixtureOfExperts, NormedExperts
 from jaxkv.models.parts.mlp import MLP
 from jaxkv.models.parts.norms import NORMS
 from jaxkv.nnx.attention import Attention, KeysAndValues
+from jaxkv.nnx.groups import Groups
 from jaxkv.nnx.latent import LatentAttention
 
 
@@ -43,7 +44,7 @@ class Block(nnx.Module):
     def __call__(
         self,
         cache: Any,
-        step: Step | None,
+        step: Step | Groups | None,
         layer: int | jax.Array,
         x: jax.Array,
         *,
@@ -59,7 +60,9 @@ class Block(nnx.Module):
         if kv is None:
             cache, y = self.attention(cache, step, layer, y, **runs)
         else:
-            y = self._sharing_attention.attend_over(kv, y, **runs)
+            y = self._sharing_attention.attend_over(
+                kv, y, **runs, **({} if step is None else {"groups": step})
+            )
         x += _normalize(self.attention_post_norm, y) * self.residual_scale
 
         y = _normalize(self.mlp_norm, x)
@@ -73,8 +76,8 @@ class Block(nnx.Module):
             x += self.input_gate(x, block_input)
         return cache, x if self.output_scale is None else x * self.output_scale[0]
 
-    def project_kv(self, x: jax.Array) -> KeysAndValues:
-        return self._sharing_attention.project_kv(_normalize(self.attention_norm, x))
+    def project_kv(self, x: jax.Array, *positions: jax.Array) -> KeysAndValues:
+        return self._sharing_attention.project_kv(_normalize(self.attention_norm, x), *positions)
 
     @property
     def _sharing_attention(self) -> Any:

@@ -11,19 +11,22 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv import Cache, Embeddings, Step
 from jaxkv._xla.loops import iota
-from jaxkv._xla.masked import NONE, at
+from jaxkv._xla.masked import NONE
 from jaxkv._xla.shardings import shard_like
 from jaxkv.cache.attachments import checked_embeddings
 from jaxkv.cache.step import is_sampled, repeats_tokens, vectors_of
 from jaxkv.cache.taping import with_tapes
 from jaxkv.checks import checked_dtype
 from jaxkv.config import FLOAT_DTYPES, CacheConfig
+from jaxkv.layers.base import MAX_POSITION
 from jaxkv.models import rounding
 from jaxkv.models.architecture import architecture_text, vectors_text
 from jaxkv.models.block import Block, build_stream_norm
 from jaxkv.models.config import DecoderConfig, block_layers
 from jaxkv.models.parts.embeddings import BlockInputs, build_table, look_up
-from jaxkv.models.stack import call_jitted, own_input, run_blocks
+from jaxkv.models.stack import run_blocks
+from jaxkv.models.training import run_without_cache
+from jaxkv.nnx.groups import Groups, spread, without
 from jaxkv.nnx.linear import Linear
 from jaxkv.products.weights import is_quantized
 
@@ -69,8 +72,16 @@ class Decoder(nnx.Module):
             block_inputs(config.block_input_size) if config.block_input_size else None
         )
 
-    def __call__(self, cache: Cache, step: Step) -> tuple[Cache, jax.Array]:
-        """Runs a padded or packed step. Returns the cache and `float32[B, num_logits, vocab]`."""
+    def __call__(self, cache: Any, step: Step | Groups) -> tuple[Any, jax.Array]:
+        """Runs a padded or packed step. Returns the cache and `float32[B, num_logits, vocab]`.
+
+        For None and `Groups`, it returns None and their `logprobs`. So a model that wraps this
+        call can be trained through it too.
+        """
+        if cache is None and isinstance(step, Groups):
+            if step.embeddings is not None:
+                self._check_vectors(step.embeddings)
+            return None, _run_groups(self, step)
         if not isinstance(cache, Cache) or not isinstance(step, Step):
             raise TypeError(
                 f"expected a Cache and a Step, got {type(cache).__name__} and "
@@ -107,6 +118,35 @@ class Decoder(nnx.Module):
         if (embeddings := checked_embeddings(embeddings, len(tokens))) is not None:
             self._check_vectors(embeddings.vectors)
         return _run_without_cache(self, tokens, embeddings)
+
+    def logprobs(
+        self,
+        prompts: ArrayLike,
+        lengths: ArrayLike,
+        completions: ArrayLike,
+        *,
+        temperature: ArrayLike = 1.0,
+        inputs: Any = None,
+        embeddings: Embeddings | None = None,
+    ) -> jax.Array:
+        """`float32[R, n, M]`: the logprob of each token of n completions of each prompt.
+
+        It is differentiable and has no cache. A prompt is computed once for all its completions,
+        forward and backward, in memory that is linear in the tokens.
+
+        Args:
+          prompts, lengths: `[R, T]`, padded on the right, and `[R]`.
+          completions: `[R, n, M]`, such as `generate`'s `out.tokens`. Its padding, -1, gives 0.
+          temperature: Divides the logits: one, or `[R]`. As in sampling, 0 leaves them alone.
+          inputs, embeddings: As for `generate`. A token mixer finds the inputs in its `step`.
+
+        Returns:
+          NaN for a token that is not in the vocabulary, and for those after it, after a -1, after
+          a prompt whose length or vectors do not fit it, or past the positions that the model can
+          take. A loss that leaves those out has a finite gradient.
+        """
+        options: Any = {"temperature": temperature, "inputs": inputs, "embeddings": embeddings}
+        return self(None, Groups.of(prompts, lengths, completions, **options))[1]
 
     def cache_config(
         self,
@@ -229,17 +269,12 @@ def _run_without_cache(
     known = (tokens >= 0) & (tokens < config.vocab_size)
     vectors, is_embedded, runs = None, None, {}
     if embeddings is not None:
-        vectors, is_embedded, is_valid = _spread(embeddings, length)
+        vectors, is_embedded, is_valid = spread(embeddings, length)
         known = (known | is_embedded) & is_valid[:, None]
         runs = {"runs": is_embedded} if embeddings.bidirectional else {}
     # A NaN on the way would reach every weight's gradient, even under a loss that masks it.
     x, inputs = model._inputs(jnp.where(known, tokens, 0), position, vectors, is_embedded)
-    shared: dict[int, Any] = {}  # By layer: the K and V that later blocks read.
-    for index, (block, layer) in enumerate(zip(model.blocks, _layers(model), strict=True)):
-        if index in config.shared_layers:
-            shared[index] = block.project_kv(x)
-        kv = {"kv": shared[layer]} if layer in shared else {}
-        _, x = call_jitted(block, None, None, 0, x, **kv, **runs, **own_input(inputs, index))
+    x = run_without_cache(model.blocks, _layers(model), None, x, inputs, **runs)
 
     last_token = jnp.where(tokens != NONE, position, -1).max(axis=1, keepdims=True)
     is_mistake = ~known & (position <= last_token)
@@ -247,15 +282,17 @@ def _run_without_cache(
     return jnp.where((position < first_mistake)[..., None], model._logits(x), jnp.nan)
 
 
-def _spread(embeddings: Embeddings, length: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each token's vector or zeros, whether it has one, and whether each row is well formed."""
-    positions, (rows, _, features) = embeddings.positions, embeddings.vectors.shape
-    index = jnp.broadcast_to(iota(rows)[:, None], positions.shape), positions
-    is_real = positions != NONE
-    zeros = jnp.zeros((rows, length, features), embeddings.vectors.dtype)
-    is_embedded = at(jnp.zeros((rows, length), bool), index, is_real).set(True)
-    is_valid = is_embedded.sum(axis=1) == is_real.sum(axis=1)
-    return at(zeros, index, is_real).set(embeddings.vectors), is_embedded, is_valid
+@jax.jit
+def _run_groups(model: Decoder, groups: Groups) -> jax.Array:
+    config = model.config
+    most = config.max_positions if config.learned_positions else None
+    most = most or getattr(config.rope, "max_positions", None) or MAX_POSITION
+    groups = without(groups, (groups.tokens >= config.vocab_size) | (groups.positions >= most))
+    x, inputs = model._inputs(
+        groups.tokens, groups.positions, groups.embeddings, groups.is_embedded
+    )
+    x = run_without_cache(model.blocks, _layers(model), groups, x, inputs)
+    return groups.logprobs(model._logits, x)
 
 
 def _is_variable(part: Any) -> bool:

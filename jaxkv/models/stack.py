@@ -40,7 +40,7 @@ def run_blocks(
         layer = layers[index] if isinstance(index, int) else jnp.array(layers, jnp.int32)[index]
         return call(block, state[0], step, layer, state[1], **own_input(block_inputs, index))
 
-    kinds = _group_like_blocks(blocks)
+    kinds = group_like_blocks(blocks)
     if can_trace and cache.placement.tuning.branches_cheaply and len(kinds) < len(blocks):
         return _run_in_loops(list(blocks), kinds, run, (cache, x))
     state = cache, x
@@ -133,7 +133,7 @@ def _select_array(index: jax.Array, arrays: Sequence[jax.Array]) -> jax.Array:
     return jax.lax.switch(index, [lambda array=array: array for array in arrays])
 
 
-def _group_like_blocks(blocks: Sequence[AnyBlock]) -> list[list[int]]:
+def group_like_blocks(blocks: Sequence[AnyBlock]) -> list[list[int]]:
     """The blocks' indices, in one list for each structure: one for Llama, two for Gemma 3."""
     structures = [
         (treedef, [jax.typeof(leaf) for leaf in leaves])

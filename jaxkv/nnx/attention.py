@@ -14,6 +14,7 @@ from jaxkv.checks import positive_number, whole_number
 from jaxkv.layers import MultiHeadLayer
 from jaxkv.nnx.alibi import alibi
 from jaxkv.nnx.cache_free import causal_attention, spec_of
+from jaxkv.nnx.groups import Groups
 from jaxkv.nnx.linear import Linear
 from jaxkv.nnx.mixer import TokenMixer
 from jaxkv.nnx.rope import Rope, check_rope
@@ -137,14 +138,13 @@ class Attention(TokenMixer):
         positions: ArrayLike | None = None,
         *,
         runs: ArrayLike | None = None,
+        groups: Groups | None = None,
     ) -> jax.Array:
         """`forward`, over the K and V that some layer's `project_kv` gave."""
         span = dataclasses.asdict(self.spec)  # Such as its window.
         del span["num_kv_heads"], span["head_dim"]
-        q, (k, v) = self.project_q(x, self._locate_tokens(x, positions)), kv
-        y = causal_attention(
-            q, k, v, **span, **self._options(), runs=runs if self.bidirectional else None
-        )
+        q, (k, v) = self.project_q(x, self._locate_tokens(x, positions, groups)), kv
+        y = causal_attention(q, k, v, **span, **self._options(), **self._layout(runs, groups))
         return self._project_out(x, y).astype(x.dtype)
 
     def _mix_with_cache(
@@ -155,8 +155,8 @@ class Attention(TokenMixer):
         cache, y = attend(cache, step, layer, q, k, v, **options)
         return cache, self._project_out(x, y)
 
-    def _mix_without_cache(self, x: jax.Array, positions: jax.Array, **runs: Any) -> jax.Array:
-        return self.attend_over(self.project_kv(x, positions), x, positions, **runs)
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array, **layout: Any) -> jax.Array:
+        return self.attend_over(self.project_kv(x, positions), x, positions, **layout)
 
     def _options(self) -> dict[str, Any]:
         """What both ways of attending are told."""

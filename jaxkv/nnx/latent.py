@@ -115,14 +115,14 @@ class LatentAttention(TokenMixer):
             return self.kv_up_proj.weight.get_value()
         return self.kv_up_proj(jnp.eye(self.spec.latent_dim, dtype=jnp.float32)).T
 
-    def _mix_without_cache(self, x: jax.Array, positions: jax.Array, **runs: Any) -> jax.Array:
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array, **layout: Any) -> jax.Array:
         q, q_rotary, latent, k_rotary = self._project(x, positions)
         kv = self.kv_up_proj(latent).reshape(*positions.shape, self.num_heads, -1)
         k, v = jnp.split(kv, [self.head_dim], axis=-1)
         q = self._join(q, q_rotary)
         by_head = typed_sharding(k, *jax.typeof(k).sharding.spec)
         k = self._join(k, jnp.broadcast_to(k_rotary, q_rotary.shape, out_sharding=by_head))
-        return self._merge(causal_attention(q, k, v.astype(self.dtype), scale=self.scale, **runs))
+        return self._merge(causal_attention(q, k, v.astype(self.dtype), scale=self.scale, **layout))
 
     def _project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
         """The heads' queries without and with rotation, the latent, and the one rotary key."""

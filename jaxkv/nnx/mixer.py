@@ -9,9 +9,9 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxkv import Cache, Step
-from jaxkv._xla.loops import iota
 from jaxkv.layers import LayerSpec
-from jaxkv.nnx.cache_free import is_finite, last_visible
+from jaxkv.nnx.groups import Groups, as_causal, runs_of
+from jaxkv.nnx.visibility import is_finite, places, sees_only
 
 
 class TokenMixer(nnx.Module):
@@ -24,7 +24,7 @@ class TokenMixer(nnx.Module):
     def __call__(
         self,
         cache: Any,
-        step: Step | None,
+        step: Step | Groups | None,
         layer: int | jax.Array,
         x: jax.Array,
         *,
@@ -33,11 +33,16 @@ class TokenMixer(nnx.Module):
         """Mixes through the cache, as its layer number `layer`. Returns `(cache, y)`.
 
         `x` and `y` are `step.tokens.shape + (features,)`. With None for both the cache and the
-        step this is `(None, self.forward(x, runs=runs))`, so a model needs only one body. A step
-        knows its own runs. A traced `layer` whose spec is not this module's gives NaN.
+        step this is `(None, self.forward(x, runs=runs))`, so a model needs only one body. With
+        None and `Groups`, it is the same for prompts that their completions share. A step knows
+        its own runs. A traced `layer` whose spec is not this module's gives NaN.
         """
         if cache is None and step is None:
             return None, self.forward(x) if runs is None else self.forward(x, runs=runs)
+        if isinstance(step, Groups):
+            if cache is not None:
+                raise TypeError("groups need no cache: pass None for it")
+            return None, self.forward(x, groups=step)
         if cache is None or step is None:
             missing = "cache" if cache is None else "step"
             raise TypeError(f"expected both a cache and a step, or neither, got no {missing}")
@@ -49,40 +54,56 @@ class TokenMixer(nnx.Module):
         return cache, y.astype(x.dtype)
 
     def forward(
-        self, x: jax.Array, positions: ArrayLike | None = None, *, runs: ArrayLike | None = None
+        self,
+        x: jax.Array,
+        positions: ArrayLike | None = None,
+        *,
+        runs: ArrayLike | None = None,
+        groups: Groups | None = None,
     ) -> jax.Array:
         """Differentiable mixing of whole sequences `x[..., T, features]`, with no cache.
 
         `positions[..., T]` feed the rotary embedding alone. The default is 0 .. T-1.
-        `runs[..., T]` is as for `causal_attention`.
+        `runs[..., T]` and `groups` are as for `causal_attention`.
         """
-        positions = self._locate_tokens(x, positions)
+        positions = self._locate_tokens(x, positions, groups)
         # A token that is not finite would reach the projections' gradients, whatever the loss. It
         # goes in as zeros, and the queries that see it get NaN afterwards.
         finite = is_finite(x)
-        given = {"runs": runs} if self.bidirectional and runs is not None else {}
-        y = self._mix_without_cache(jnp.where(finite, x, 0), positions, **given)
-        return jnp.where(self._sees_only(finite, **given), y, jnp.nan).astype(x.dtype)
+        layout = self._layout(runs, groups)
+        y = self._mix_without_cache(jnp.where(finite, x, 0), positions, **layout)
+        place, runs = places(positions.shape, groups), layout.get("runs")
+        if groups is not None:
+            runs = runs_of(layout["groups"])
+        is_sound = sees_only(finite, place, self._first_visible(place), runs, groups)
+        return jnp.where(is_sound, y, jnp.nan).astype(x.dtype)
 
     def _mix_with_cache(
         self, cache: Cache, step: Step, layer: int | jax.Array, x: jax.Array
     ) -> tuple[Cache, jax.Array]:
         raise NotImplementedError
 
-    def _mix_without_cache(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array, **layout: Any) -> jax.Array:
         raise NotImplementedError
 
-    def _sees_only(self, chosen: jax.Array, runs: Any = None) -> jax.Array:
-        """For each token, whether all that it sees are among `chosen[..., T, 1]`."""
-        key = jnp.expand_dims(iota(chosen.shape[-2]), range(chosen.ndim - 1))
-        last = key.mT if runs is None else last_visible(runs, chosen.shape[:-1])[..., None]
-        hidden = (key < self.spec.first_visible(key.mT)) | (key > last)
-        return (hidden | chosen.mT).all(-1, keepdims=True)
+    def _first_visible(self, position: jax.Array) -> jax.Array:
+        return self.spec.first_visible(position)
 
-    def _locate_tokens(self, x: jax.Array, positions: ArrayLike | None) -> jax.Array:
+    def _layout(self, runs: ArrayLike | None, groups: Groups | None) -> dict[str, Any]:
+        """The keywords that say which tokens see each other, as far as this layer heeds them."""
+        if not self.bidirectional:
+            runs, groups = None, groups and as_causal(groups)
+        return {name: x for name, x in [("runs", runs), ("groups", groups)] if x is not None}
+
+    def _locate_tokens(
+        self, x: jax.Array, positions: ArrayLike | None, groups: Groups | None = None
+    ) -> jax.Array:
         """A position for each token of `x`."""
         if x.ndim < 2:
             raise ValueError(f"x must be [..., T, {self.features}], got {x.shape}")
+        if groups is not None:
+            self._check_input(x, groups.positions)
+            positions = groups.positions if positions is None else positions
         positions = jnp.arange(x.shape[-2]) if positions is None else jnp.asarray(positions)
         positions = jnp.broadcast_to(positions, x.shape[:-1])
         self._check_input(x, positions)

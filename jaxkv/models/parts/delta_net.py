@@ -16,8 +16,8 @@ from jaxkv.checks import set_whole_numbers, whole_number
 from jaxkv.models.parts.convolution import CausalConv, slide
 from jaxkv.models.parts.delta_rule import Tokens, delta_rule
 from jaxkv.models.parts.recurrent_mixer import RecurrentMixer
-from jaxkv.nnx.cache_free import is_finite
 from jaxkv.nnx.linear import Linear
+from jaxkv.nnx.visibility import is_finite
 from jaxkv.recurrent import SpanCell
 
 _UNIT_EPS = 1e-6  # Trained models have this under the root of q's and k's squared lengths.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import Cache, RecurrentState, Step
-from jaxkv._xla.loops import iota, varying
+from jaxkv._xla.loops import varying
 from jaxkv._xla.shardings import unshard_rows
 from jaxkv.cache.recurrence import recur_in_spans
 from jaxkv.nnx.mixer import TokenMixer
@@ -41,22 +41,24 @@ class RecurrentMixer(TokenMixer):
         cache, y = recur_in_spans(cache, step, layer, self._make_cell(), inputs)
         return cache, self._project_out(y, gate)
 
-    def _mix_without_cache(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def _mix_without_cache(self, x: jax.Array, positions: jax.Array, **layout: Any) -> jax.Array:
         (inputs, gate), cell = self._project_in(x), self._make_cell()
 
         def run(row: Any) -> jax.Array:
             return cell(varying(self.spec.zeros()), row, jnp.int32(x.shape[-2]))[1]
+
+        def run_groups(inputs: Any) -> jax.Array:
+            return layout["groups"].continue_from(cell, varying(self.spec.zeros()), inputs)
 
         for _ in x.shape[:-2]:
             run = jax.vmap(run)
         # Rows may be split over an explicit axis, which the state's zeros then need to know of.
         mesh = jax.typeof(gate).sharding.mesh
         with jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else nullcontext():
-            y = run(jax.tree.map(unshard_rows, inputs))
+            y = (run_groups if layout else run)(jax.tree.map(unshard_rows, inputs))
         return self._project_out(y, gate)
 
-    def _sees_only(self, chosen: jax.Array, runs: Any = None) -> jax.Array:
-        length = chosen.shape[-2]
-        token, reach = jnp.broadcast_to(iota(length)[:, None], chosen.shape), self.reach or length
-        last_other = jax.lax.cummax(jnp.where(chosen, -reach, token), chosen.ndim - 2)
-        return token - last_other >= reach
+    def _first_visible(self, position: jax.Array) -> jax.Array:
+        return (
+            jnp.zeros_like(position) if self.reach is None else (position + 1 - self.reach).clip(0)
+        )
