@@ -39,8 +39,10 @@ def assert_prefill_and_decode_match(page, model, logits):
 
 
 def test_one_nnx_model_trains_and_samples(page):
-    loss = jax.jit(page.loss)
-    assert loss(page.train(page.model, page.tokens), page.tokens) < loss(page.model, page.tokens)
+    score = jax.jit(lambda model: model.logprobs(page.tokens, [12, 7], page.out.tokens))
+    trained = jax.tree.map(lambda weight, grad: weight + 1e-3 * grad, page.model, page.grads)
+    assert_close(score(page.model), page.out.logprobs)
+    assert score(trained).sum() > score(page.model).sum()
 
     texts, sampled = np.zeros((2, 20), np.int32), np.asarray(page.out.tokens)[:, 0]
     for row, length in enumerate([12, 7]):
@@ -60,7 +62,8 @@ def test_multi_head_attention_keeps_its_outputs(page, normalize_qk):
         )
     )
     mha = jax.tree.map(lambda w: rng.standard_normal(w.shape, np.float32) / 4, shapes)
-    desired = jax.jit(lambda mha, x: mha(x, mask=nnx.make_causal_mask(page.tokens)))(mha, page.x)
+    x = rng.standard_normal((2, 12, page.WIDTH), np.float32)
+    desired = jax.jit(lambda mha, x: mha(x, mask=nnx.make_causal_mask(page.tokens)))(mha, x)
 
     def apply(mha, x, cache, step):
         cache, y = page.paged(
@@ -68,7 +71,7 @@ def test_multi_head_attention_keeps_its_outputs(page, normalize_qk):
         )
         return cache, step.last(y)
 
-    assert_prefill_and_decode_match(page, jax.tree_util.Partial(apply, mha, page.x), desired)
+    assert_prefill_and_decode_match(page, jax.tree_util.Partial(apply, mha, x), desired)
 
 
 def test_linen(page):
