@@ -41,7 +41,8 @@ class CacheConfig:
       block_size: Tokens in a block.
       dtype: Of K and V: float32, float16, bfloat16, int8 or float8_e4m3fn.
       num_checkpoints: How many snapshots of the recurrent layers' states are kept for prefix hits,
-        beside one live state a slot. None becomes `2 * max_seqs`. Other layers ignore it.
+        beside one live state a slot. A running sequence holds up to three. None becomes
+        `2 * max_seqs`, enough for each slot's prompt and reply. Other layers ignore it.
     """
 
     layers: Sequence[LayerSpec]
@@ -82,19 +83,26 @@ class CacheConfig:
 
     @property
     def block_bytes(self) -> int:
-        """The bytes of K and V in one block, scales included. The widest layer sets the size.
+        """The bytes of K and V in one block, with the scales of an 8-bit pool.
 
-        On a machine with a TPU, this includes the zeros that its kernel pads heads with.
+        A block holds one *group* of like attention layers, and has room for the widest keys and
+        the widest values of any. A group's size is the greatest common divisor of the counts of
+        each spec: 25 window layers and 5 full ones make six groups of five. On a machine with a
+        TPU, the bytes include the zeros that its kernel pads heads with.
         """
         return block_bytes(self)
 
     @property
     def pool_bytes(self) -> int:
-        """The bytes of K and V in the whole pool, and of all recurrent states and checkpoints."""
+        """The bytes of K and V in the whole pool, and of all recurrent states and checkpoints.
+
+        The bookkeeping comes on top: 124 bytes a block, 4 bytes and a bit a layer for each of its
+        tokens, and 4 bytes for each entry of the block tables.
+        """
         return self.num_blocks * self.block_bytes + _state_pool_bytes(self)
 
     def blocks_needed(self, length: Position) -> Position:
-        """The blocks that one sequence of `length` tokens holds after trimming."""
+        """The blocks of all groups that a sequence of `length` tokens holds between two steps."""
         _check_length(length)
         size, held = self.block_size, length * 0
         for spec, groups in Counter(groups_of(self).specs).items():
@@ -105,7 +113,7 @@ class CacheConfig:
         """The most blocks that one sequence holds on its way to `length` tokens.
 
         A layer is trimmed only after a step, so the peak grows with `chunk`, the most tokens
-        fed at once. A pool runs the sequence in such steps if it has this many blocks.
+        fed at once. Size a pool by this, and not by `blocks_needed`.
         """
         _check_length(length)
         chunk = whole_number("chunk", chunk)

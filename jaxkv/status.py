@@ -12,7 +12,12 @@ class CacheError(Exception):
 
 
 class Status(enum.IntEnum):
-    """The outcome of one row. A refused row changes nothing but the refusal counter."""
+    """The outcome of one row. `raise_for_status` gives the cause and the remedy of each.
+
+    A refused row changes nothing but the refusal counter, and the other rows go on. A padding row
+    is `OK`. Rows get blocks in order: after the first that is `OUT_OF_BLOCKS`, so is each later
+    one that needs a block.
+    """
 
     OK = 0
     OUT_OF_BLOCKS = 1
@@ -31,7 +36,8 @@ _ADVICE = {
     "live, or live where it must be empty. Pick the slot by seq_lengths(cache)",
     Status.BAD_LENGTH: "its length or count is outside what the tokens or the sequence hold. "
     "Pass the number of real tokens, at least one for a prompt. With embeddings, give each "
-    "position once, and feed a bidirectional run in one step. For compact, list ascending places",
+    "position once and within the prompt, and feed a bidirectional run in one step. For compact, "
+    "list ascending places",
     Status.UNCOMMITTED: "its last step is still open. Call commit(cache, step) first",
     Status.TRIMMED: "it needs blocks that were trimmed, or a state that no checkpoint holds. "
     "Use commit(cache, step, trim=False) on steps that may be rolled back. With recurrent layers, "
@@ -43,8 +49,8 @@ def raise_for_status(status: npt.ArrayLike) -> None:
     """Raises `CacheError` for the first refused row, with the cause and the remedy.
 
     Args:
-      status: `int32[B]` from any call, or several stacked by `scan` or `vmap`. It is read on
-        the host, so return it from a jitted function and call this outside.
+      status: `int32[B]` from any call, several stacked by `scan` or `vmap`, a `Step` or an
+        `Admission`. It is read on the host, so call this outside `jit`.
     """
     status = getattr(status, "status", status)  # An Admission or a Step.
     if isinstance(status, jax.core.Tracer):

@@ -1,6 +1,6 @@
 """Loops whose cost follows the work at hand, and whose length is bounded by static shapes.
 
-Every data-dependent loop in the package is one of these, so no input can make a call hang.
+Every data-dependent loop outside a kernel is one of these, so no input can make a call hang.
 
 A CPU or a TPU tests a loop's condition by itself. A GPU stops while the host reads it. So whatever
 takes a `platform` makes no loop of unknown count for a GPU: it branches between masked passes of a

@@ -89,8 +89,8 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
 ) -> tuple[Any, ...]:
     """Writes the step's K and V, then runs causal attention over each sequence so far.
 
-    With neither k nor v it only reads what the layer holds, so that later layers of a model can
-    share an earlier one's K and V. Call the earlier layer first.
+    With neither k nor v it only reads. A layer that shares an earlier one's K and V has no entry
+    in the config, and passes that layer's number once the step has written it.
 
     Args:
       layer: May be traced if all attention layers have one shape, or if `spec` is given. If it then
@@ -99,13 +99,15 @@ def attend(  # type: ignore[misc]  # The overloads abbreviate the options.
         query head h uses KV head `h // (heads // num_kv_heads)`.
       k, v: `step.tokens.shape + (num_kv_heads, head_dim)`. A latent layer takes no v. There, k has
         one head, and q and k have `latent_dim + rope_dim` features.
-      scale: Multiplies the scores; `q.shape[-1] ** -0.5` by default.
+      scale: Multiplies the scores; `q.shape[-1] ** -0.5` by default. A latent layer needs that of
+        the model's unabsorbed heads, which it was trained with.
       soft_cap: If given, scores become `soft_cap * tanh(scores / soft_cap)`.
       backend: "portable", "pallas" (the GPU or TPU kernel), or "auto" for the best that serves.
       sinks: `float[heads]`: a logit that joins each softmax and has no value.
-      score_mod: `score_mod(score, head, q_position, k_position)` gives the score to use, after
-        scale and soft cap. It works element by element, and may close over arrays. `head` counts
-        over the whole model, also on a mesh. -inf hides a key.
+      score_mod: `score_mod(score, head, q_position, k_position)` gives the score to use, from the
+        float32 one after scale and soft cap. It works element by element, and may close over JAX
+        arrays, traced ones included. `head` counts over the whole model, also on a mesh. -inf hides
+        a key, and nothing reveals one that the layer does not see.
       return_lse: Whether to return the log-sum-exp too.
       spec: The entry of `CacheConfig.layers` that `layer` must have.
       bidirectional: Whether the vectors of a bidirectional run see each other in this layer, as far
@@ -160,7 +162,7 @@ def explain_backend(cache: Cache) -> str:
 def write(
     cache: Cache, step: Step, layer: int | jax.Array, k: ArrayLike, v: ArrayLike | None = None
 ) -> Cache:
-    """Stores the step's `k` and `v`, which are as for `attend`.
+    """Stores the step's `k` and `v`, which are as for `attend`, for an attention of one's own.
 
     Padding and refused rows are not written. Values beyond the range of the pool's dtype saturate.
     """

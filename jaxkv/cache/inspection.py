@@ -19,7 +19,7 @@ from jaxkv.checks import whole_number
 from jaxkv.config import groups_of
 
 
-def _total_property(name: str, doc: str) -> Any:
+def _total_property(name: str) -> Any:
     def get(stats: "Stats") -> Any:
         words = stats._totals
         if isinstance(words, jax.core.Tracer):
@@ -27,25 +27,11 @@ def _total_property(name: str, doc: str) -> Any:
             return high * 2.0**32 + low
         return exact_total(words, name)
 
-    return property(get, doc=doc)
+    return property(get)
 
 
 class Stats(struct.PyTreeNode, repr=False):
-    """How the pool is used, and what has happened to it. A pytree.
-
-    The running totals outgrow int32. On the host they are exact: Python ints, or NumPy int64
-    where stacked. Read inside a traced function they are float32; return the `Stats` instead
-    to keep them exact.
-
-    Attributes:
-      used_blocks: `int32[]`: held by a sequence.
-      cached_blocks: `int32[]`: idle, but findable.
-      blank_blocks: `int32[]`: neither. The three add up to `num_blocks`.
-      kept_blocks: `int32[]`: those of the cached ones that are evicted last, as `keep` asked.
-      held_checkpoints, cached_checkpoints, kept_checkpoints: `int32[]`: likewise.
-      host_blocks, host_checkpoints: `int32[]`: what a `HostTier` had at its last `fetch`. In the
-        cache of an `LLM`, they are up to date.
-    """
+    """What `stats` gives. A pytree."""
 
     used_blocks: jax.Array
     cached_blocks: jax.Array
@@ -58,19 +44,13 @@ class Stats(struct.PyTreeNode, repr=False):
     host_checkpoints: jax.Array
     _totals: jax.Array
 
-    prompt_tokens = _total_property("prompt_tokens", "The tokens of all admitted prompts.")
-    hit_tokens = _total_property("hit_tokens", "Those of them that were found in the cache.")
-    evictions = _total_property("evictions", "Cached blocks taken for new tokens, or by `evict`.")
-    refusals = _total_property("refusals", "Rows that got a status other than `OK`.")
-    checkpoint_evictions = _total_property(
-        "checkpoint_evictions", "Cached checkpoints taken for new ones."
-    )
-    stateless_tokens = _total_property(
-        "stateless_tokens", "Prompt tokens whose blocks were found, but no checkpoint after them."
-    )
-    fetched_tokens = _total_property(
-        "fetched_tokens", "What fetching from a `HostTier` has added to the hits of prompts."
-    )
+    prompt_tokens = _total_property("prompt_tokens")
+    hit_tokens = _total_property("hit_tokens")
+    evictions = _total_property("evictions")
+    refusals = _total_property("refusals")
+    checkpoint_evictions = _total_property("checkpoint_evictions")
+    stateless_tokens = _total_property("stateless_tokens")
+    fetched_tokens = _total_property("fetched_tokens")
 
     def __repr__(self) -> str:
         names = tuple(field.name for field in dataclasses.fields(self) if field.name != "_totals")
@@ -80,17 +60,7 @@ class Stats(struct.PyTreeNode, repr=False):
 
 
 class SlotInfo(NamedTuple):
-    """Where each position of one sequence is stored. Every field is `[max_seq_len]`.
-
-    Attributes:
-      position: 0, 1, 2, ...
-      token_id: The token there, or -1 where not valid.
-      block: The physical block, or -1 where not valid.
-      offset: The place within that block, or -1 where not valid.
-      valid: Whether the position is stored: committed or in the open step, and not trimmed.
-      last_used: The block's uint32 LRU counter, or 0 where not valid: the pool's clock when a
-        sequence last took, reused or released it.
-    """
+    """What `slot_info` gives."""
 
     position: jax.Array
     token_id: jax.Array
@@ -101,7 +71,26 @@ class SlotInfo(NamedTuple):
 
 
 def stats(cache: Cache) -> Stats:
-    """The pool's use, and the running totals."""
+    """How the pool is used, and the running totals of what has happened to it. A pytree.
+
+    The totals outgrow int32. On the host they are exact: Python ints, or NumPy int64 where
+    stacked. Read inside a traced function they are float32, so return the whole result instead.
+
+    Returns:
+      used_blocks: `int32[]`: held by a sequence.
+      cached_blocks: `int32[]`: idle, but findable.
+      blank_blocks: `int32[]`: neither. The three add up to `num_blocks`.
+      kept_blocks: `int32[]`: those of the cached ones that are evicted last, as `keep` asked.
+      held_checkpoints, cached_checkpoints, kept_checkpoints: `int32[]`: likewise.
+      host_blocks, host_checkpoints: `int32[]`: what a `HostTier` had at its last `fetch`. In the
+        cache of an `LLM`, they are up to date.
+      prompt_tokens, hit_tokens: The totals of all admitted prompts, and of what they found cached.
+      fetched_tokens: The total that fetching from a `HostTier` has added to the hits of prompts.
+      stateless_tokens: The total whose blocks were found, but no checkpoint after them.
+      evictions: The total of cached blocks that were taken for new tokens, or by `evict`.
+      checkpoint_evictions: The total of cached checkpoints that were taken for new ones.
+      refusals: The total of rows that got a status other than `OK`.
+    """
     return _stats(block_state_of(cache))
 
 
@@ -124,7 +113,17 @@ def block_table(cache: Cache, layer: int | jax.Array) -> jax.Array:
 
 
 def slot_info(cache: Cache, seq: int | jax.Array, layer: int | jax.Array) -> SlotInfo:
-    """Where a layer stores each of the `max_seq_len` positions of the sequence in one slot."""
+    """Where a layer stores each position of the sequence in one slot, as arrays of `[max_seq_len]`.
+
+    Returns:
+      position: 0, 1, 2, ...
+      token_id: The token there, plus a hash of any inputs or vector that it had.
+      block, offset: The physical block, and the place within it.
+      valid: Whether the position is stored: committed or in the open step, and not trimmed. Where
+        it is not, the three above are -1.
+      last_used: The block's uint32 LRU counter, or 0 where not valid: the pool's clock when a
+        sequence last took, reused or released it.
+    """
     state = block_state_of(cache)
     return _slot_info(state, int_array("seq", seq, ()), checked_layer(state.config, layer))
 

@@ -79,8 +79,9 @@ def admit(
 ) -> tuple[Cache, Admission]:
     """Starts sequences in empty slots, holding their cached prefixes and no other block.
 
-    Feed each prompt from `admission.cached` on. At least its last token is always left. With
-    recurrent layers, a hit ends where a checkpoint is kept.
+    Feed each prompt from `admission.cached` on. A hit is made of whole, committed blocks, and
+    leaves at least the prompt's last token. It ends where every layer can go on: with recurrent
+    layers, at a checkpoint.
 
     Args:
       cache: The cache.
@@ -114,8 +115,7 @@ def allocate(
 ) -> tuple[Cache, Step]:
     """Makes room for each row's next tokens, evicting idle blocks as needed, and opens a step.
 
-    Rows are served in order: after the first that does not fit, later rows that need a block are
-    refused too. Look at `step.status`.
+    A row that is refused, as when too few blocks are idle, says so in `step.status`.
 
     Args:
       cache: The cache.
@@ -124,9 +124,11 @@ def allocate(
       counts: `int32[B]` tokens in each row. A row of 0 opens no step.
       num_logits: How many of each row's last tokens `step.last` picks.
       tentative: How many of each row's last tokens `commit` may refuse. Static. With recurrent
-        layers, commit one such step before you allocate the next.
+        layers the cache has more leaves until then. So commit such a step once, even after a
+        `release`, before you allocate the next and in the same iteration of any `scan`.
       model: `model(cache, step)`, which is traced and not run. A tentative step needs it if a
-        model of your own calls `recur` inside a loop or a branch.
+        model of your own calls `recur` inside a loop or a branch. Without it, JAX complains that
+        `.tapes` is a tuple of another length.
       inputs: Each row's, for `step.inputs`. With others than `admit` had, nobody finds the
         sequence's further blocks.
       embeddings: Each row's, with positions that count from the start of its sequence. The step
@@ -150,16 +152,20 @@ def commit(cache: Cache, step: Step, *, accepted: Ints | None = None, trim: bool
     """Ends a step.
 
     Lengths advance, full blocks become findable, and a block whose duplicate is cached is merged
-    with it. With recurrent layers, a row that ends on a block boundary leaves a checkpoint. A
-    second commit of a step does nothing. If the step skipped an attention layer, any later query
+    with it. With recurrent layers, a row that ends on a block boundary leaves a checkpoint, unless
+    all are held. So a prompt hits the next time if a step ends at
+    `(length - 1) // block_size * block_size`.
+
+    A second commit of a step does nothing. If the step skipped an attention layer, any later query
     that sees those tokens there gives NaN. A skipped recurrent layer keeps the state that it had.
 
     Args:
       cache: The cache.
       step: From `allocate`.
-      accepted: `int32[B]`: each row keeps only so many of the step's tokens, and the cache is as
-        if it had been fed those alone. To refuse more than the step's `tentative` is an error.
-        Under `jit` it leaves the row's step open, so that its next `allocate` is refused.
+      accepted: `int32[B]`: how many of the step's tokens each row keeps, tentative or not. The
+        cache is as if it had been fed those alone, but what was evicted for the others stays so.
+        To refuse more than the step's `tentative` is an error. Under `jit` it leaves the row's
+        step open, so that its next `allocate` is refused.
       trim: Whether layers free the blocks that they no longer see. Pass False before a `rollback`.
     """
     if not isinstance(trim, bool | np.bool_):
@@ -188,7 +194,10 @@ def commit_some(cache: Cache, step: Step, kept: jax.Array, trim: bool = True) ->
 
 
 def trim(cache: Cache, seqs: Ints) -> Cache:
-    """Frees the blocks that the layers of `seqs: int32[B]` no longer see. Ignores empty slots."""
+    """Frees the blocks that the window and chunked layers of `seqs: int32[B]` no longer see.
+
+    They stay cached, but most are evicted before any other block. An empty slot is ignored.
+    """
     state = endings.trim(block_state_of(cache), _any_slots(seqs))
     return cache.replace(block_state=state)
 
@@ -213,9 +222,9 @@ def fork(cache: Cache, parents: Ints, children: Ints) -> tuple[Cache, jax.Array]
 def rollback(cache: Cache, seqs: Ints, lengths: Ints) -> tuple[Cache, jax.Array]:
     """Shortens `seqs: int32[B]` to `lengths: int32[B]`, and returns `status: int32[B]`.
 
-    A cut inside a block that others hold takes a private copy of it, and so may need a block.
-    Rows are served in order, each with the blocks that it and the earlier ones free. With recurrent
-    layers, a length must be 0, the present one, or that of a checkpoint; any other is `TRIMMED`.
+    A cut inside a block that others hold copies it, so a full pool can refuse the row. Rows are
+    served in order, each with the blocks that it and the earlier ones free. With recurrent layers,
+    a length must be 0, the present one, or that of a checkpoint; any other is `TRIMMED`.
     If the cut takes a vector out of the block that it falls in, nobody finds the further blocks.
     """
     seqs = int_array("seqs", seqs, ("B",))
@@ -249,7 +258,9 @@ def evict(cache: Cache, count: Ints) -> Cache:
 def invalidate(cache: Cache) -> Cache:
     """Forgets the prefixes of every model. A loop of one's own calls it when its weights change.
 
-    Running sequences go on, but neither they nor their forks make any more blocks findable.
+    Running sequences keep their blocks, but no prompt will find those, nor any that they or their
+    forks fill later. As on a new cache, what a loop of one's own then computes belongs to no model,
+    and `generate` uses it only with `same_weights=True`.
     """
     state = endings.invalidate(block_state_of(cache))
     return cache.replace(block_state=state)

@@ -40,7 +40,9 @@ def recur(
 ) -> tuple[Cache, Any]:
     """Runs a recurrent cell along each row of a step, from the state that its sequence has reached.
 
-    A layer keeps one state for each sequence, so it can be run only once in a step.
+    A layer keeps one state for each sequence, so a second call in one step gives NaN. In a step
+    with tentative tokens, `commit` runs the cell again on the accepted ones. Until then the cache
+    holds a copy of all that the cell closes over, so keep large products outside it.
 
     Args:
       layer: A `RecurrentState` layer. It may be traced if all of those are equal. If it then names

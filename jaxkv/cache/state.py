@@ -22,6 +22,10 @@ class Cache(struct.PyTreeNode, repr=False):
     """A paged KV cache: an immutable pytree of arrays, made by `init`.
 
     Only `config` is public. Look inside with `stats`, `block_table` and `slot_info`.
+
+    Unless it is donated to `jit`, a call copies the arrays that it changes, and the old cache and
+    the new one share the others. So donating the new one destroys the old one too. To keep a
+    cache, copy it with `jax.tree.map(jnp.copy, cache)`.
     """
 
     block_state: BlockState  # Apart from the storage, so that most calls never hand that to XLA.

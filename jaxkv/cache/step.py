@@ -17,8 +17,10 @@ from jaxkv.blocks.steps import Allocation
 class Step(struct.PyTreeNode):
     """The tokens that one call of `allocate` made room for. A pytree.
 
-    A step belongs to the cache that made it, until it is committed or its row is released. On any
-    other it writes and commits nothing, and its tokens give NaN.
+    A step belongs to the cache that made it. On another, or once its row is committed or released,
+    it writes and commits nothing, and its tokens give NaN. A copy counts as the same cache. So does
+    any with the same config and key in which that slot was fed the same steps, but rows that shared
+    blocks when the step was made may give NaN unless they share them there too.
 
     Attributes:
       tokens: `int32[B, T]` if padded or `int32[T]` if packed, as they were given.

@@ -77,7 +77,8 @@ class HostTier:
         """The cache, with all that these prompts can hit among its newest cached blocks.
 
         What they evict is spilled first. Prompts are served in order, while there is room.
-        As with `lookup`, the prefixes are those of the model that the cache last ran.
+        As with `lookup`, the prefixes are those of the model that the cache last ran, and a length
+        that `admit` would refuse finds nothing.
 
         Args:
           cache: It stays usable, so the pool is copied if anything comes back.

@@ -14,7 +14,9 @@ from jaxkv.layers.base import PagedLayer, PageShape
 class LatentAttention(PagedLayer, tag="latent"):
     """A layer that stores one vector a token, `latent_dim + rope_dim` wide, with no window.
 
-    The vector is the key of every head, and its first `latent_dim` features are the value.
+    The vector is the key of every head, and its first `latent_dim` features are the value. It
+    takes one more number if `rope_dim` is 0. In an 8-bit pool its two parts have a scale each. On
+    a mesh, each device holds the whole vector and takes its share of the query heads.
     """
 
     latent_dim: int

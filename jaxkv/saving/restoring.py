@@ -45,18 +45,26 @@ def restore(
 ) -> Cache:
     """The cache that `save` wrote. Sequences keep their slots; physical block ids change.
 
+    K, V, recurrent states and checkpoints come back bit for bit. So do the order of eviction, what
+    is kept, the hash key and the totals of `stats`. With several processes, each calls this.
+
+    The pool is allocated only once the header and the bookkeeping have matched their checksums.
+    Those detect accidents, not forgery: trust the file as you would weights.
+
     Args:
       path: The file.
       config: The saved one by default. It may differ in `num_blocks`, `max_seqs`, `max_seq_len`
-        and `num_checkpoints`. A smaller pool keeps what would have been evicted last.
+        and `num_checkpoints`. With too little room, idle blocks and checkpoints are left out in the
+        order of eviction, and then the checkpoints that sequences hold. It is needed if a recurrent
+        state contains a class other than dict, list and tuple.
       fingerprint: Must be the one that the file was saved with. Whatever it is, `generate`, `score`
         and the scheduler use only the prefixes that their model made. A file of format 1 or 2
         names no model, so there the first one that runs takes them all for its own.
-      mesh, head_axis: As for `init`, whatever the saved cache was on.
+      mesh, head_axis: As for `init`, whatever mesh or backend the saved cache was on.
 
     Raises:
-      CacheError: The file is damaged, of a newer format, or made by other weights or layers, or
-        its running sequences do not fit.
+      CacheError: The file is damaged or of a newer format, it has another fingerprint or an
+        incompatible config, or its running sequences do not fit.
       OSError: The file cannot be read.
     """
     with _open_contents(path, config, fingerprint) as (reader, config, saved):

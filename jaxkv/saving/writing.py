@@ -36,9 +36,14 @@ Tables = dict[str, np.ndarray]
 def save(path: Path, cache: Cache, *, fingerprint: str = "") -> None:
     """Writes the cached prefixes and the running sequences to one safetensors file.
 
-    The file holds prompts and the hash key, so only its owner may read it. It replaces an earlier
-    one in a single step, once it is complete. A sequence with an open step is saved as it was
-    before that step.
+    A sequence with an open step is saved as it was before that step. Blank blocks are left out,
+    and places that a layer never wrote are zeros. The file holds prompts and the hash key, so it
+    gets mode 0600. It is not encrypted.
+
+    It is written in a folder `<name>.<random>.tmp` beside `path`, flushed to disk and then renamed.
+    So a kill leaves an earlier file whole, but may leave that folder behind. K, V and states pass
+    through the host 4 MiB or two blocks or states at a time, whichever is more, and the bookkeeping
+    all at once. With several processes, each calls this and writes the whole file.
 
     Args:
       path: The file. Its folder must exist.
