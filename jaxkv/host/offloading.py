@@ -233,7 +233,7 @@ def _export_blocks(pages: Pages, blocks: jax.Array, *, spec: PagedLayer) -> Any:
 
 
 def _import_blocks(pages: Pages, blocks: jax.Array, parts: Any, *, spec: PagedLayer) -> Pages:
-    return import_blocks(pages, spec, blocks, *[*parts, None][:2])
+    return import_blocks(pages, spec, blocks, *parts)
 
 
 def _export_checkpoints(states: StatePool, ids: jax.Array) -> Any:

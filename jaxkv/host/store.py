@@ -3,28 +3,24 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxkv.attention import block_shape
 from jaxkv.config import (
-    SCALE_DTYPE,
     CacheConfig,
     block_bytes,
     checkpoint_count,
     groups_of,
-    is_quantized,
     most_blocks,
     state_bytes,
     table_width,
 )
+from jaxkv.host.chunks import Part, block_parts, state_parts
 from jaxkv.layers import PagedLayer
 from jaxkv.placement import host_bytes
-from jaxkv.recurrent.pool import layers_by_spec
 
 # The device has some 200 bytes of bookkeeping for each block, and an eviction looks at every
 # checkpoint. Only tiny ones reach these limits.
@@ -82,24 +78,16 @@ class HostStore:
 
     def read_blocks(self, replica: int, spec: PagedLayer, ids: np.ndarray) -> list[np.ndarray]:
         """What `export_blocks` gave for them, without a None. -1 gives zeros."""
-        shape = block_shape(self.config, spec)
-        parts = [(shape, np.dtype(self.config.dtype))]
-        parts += [((shape[0], 2, *shape[2:4]), SCALE_DTYPE)] * is_quantized(self.config)
         self._await_writes()
-        return _read(self._blocks[replica], ids, parts)
+        return _read(self._blocks[replica], ids, block_parts(self.config, spec).values())
 
     def write_blocks(self, replica: int, ids: np.ndarray, parts: Sequence[np.ndarray]) -> None:
         self._start_write(self._blocks[replica], ids, parts)
 
     def read_states(self, replica: int, ids: np.ndarray) -> list[np.ndarray]:
         """`uint8[n, layers, bytes]` for each array of a `StatePool`. -1 gives zeros."""
-        parts = [
-            ((len(layers), leaf.size * leaf.dtype.itemsize), np.dtype(np.uint8))
-            for spec, layers in layers_by_spec(self.config).items()
-            for leaf in jax.tree.leaves(spec.state)
-        ]
         self._await_writes()
-        return _read(self._states[replica], ids, parts)
+        return _read(self._states[replica], ids, state_parts(self.config).values())
 
     def write_states(self, replica: int, ids: np.ndarray, parts: Sequence[np.ndarray]) -> None:
         self._start_write(self._states[replica], ids, parts)
@@ -115,11 +103,9 @@ class HostStore:
             self._writes.popleft()
 
 
-def _read(
-    rows: np.ndarray, ids: np.ndarray, parts: Sequence[tuple[tuple[int, ...], np.dtype]]
-) -> list[np.ndarray]:
+def _read(rows: np.ndarray, ids: np.ndarray, parts: Iterable[Part]) -> list[np.ndarray]:
     arrays, start = [], 0
-    for shape, dtype in parts:
+    for dtype, shape in parts:
         end = start + math.prod(shape) * dtype.itemsize
         taken = rows[ids, start:end]
         taken[ids < 0] = 0

@@ -94,10 +94,8 @@ class Reader:
         self.tensors: dict[str, Tensor] = {}
         self._starts, end = {}, len(header)
         for name, entry in entries.items():
-            self.tensors[name], self._starts[name] = (
-                _parse_entry(name, entry, end - len(header)),
-                end,
-            )
+            self.tensors[name] = _parse_entry(name, entry, end - len(header))
+            self._starts[name] = end
             end += self.tensors[name].nbytes
         if end != size:
             fault = "truncated" if end > size else "damaged"

@@ -110,8 +110,7 @@ def _open(path: Path) -> Iterator[Reader]:
 
 
 def _fill(cache: Cache, saved: SimpleNamespace, reader: Reader) -> Cache:
-    empty = _empty_state(cache.config, cache.placement.platform, saved.key)
-    state, blocks = _load_blocks(jax.tree.map(np.array, empty), saved)
+    state, blocks = _load_blocks(cache.config, cache.placement.platform, saved)
     _fill_sequences(state, saved, blocks)
     if cache.states is not None:
         state, ids = _load_checkpoints(state, saved)
@@ -137,8 +136,7 @@ def restore_left_out(path: Path, cache: Cache, fingerprint: str, store: HostStor
         rest = _left_out(
             saved, {"block": config.num_blocks, "checkpoint": checkpoint_count(config)}
         )
-        empty = _empty_state(store.config, cache.placement.platform, saved.key)
-        state, blocks = _load_blocks(jax.tree.map(np.array, empty), rest)
+        state, blocks = _load_blocks(store.config, cache.placement.platform, rest)
         blocks = pad_rows(blocks, len(saved.block_state), NONE)
 
         def fill(write: Any, names: Iterable[str], targets: np.ndarray, row_bytes: int) -> None:
@@ -148,11 +146,8 @@ def restore_left_out(path: Path, cache: Cache, fingerprint: str, store: HostStor
                     write(replica, ids, parts)
 
         for group in range(len(groups_of(config))) if cache.pages is not None else ():
-            names, targets = (
-                schema.pages_layout(config, group, 0),
-                blocks[saved.block_group == group],
-            )
-            fill(store.write_blocks, names, targets, config.block_bytes)
+            names = schema.pages_layout(config, group, 0)
+            fill(store.write_blocks, names, blocks[saved.block_group == group], config.block_bytes)
         if state.checkpoints is not None:
             state, ids = _load_checkpoints(state, rest)
             ids = pad_rows(ids, len(saved.checkpoint_state), NONE)
@@ -202,8 +197,11 @@ def _load_pool(
     return pool, np.concatenate([np.full(left_out, NONE, np.int32), ids[: len(states) - left_out]])
 
 
-def _load_blocks(state: Any, saved: SimpleNamespace) -> tuple[Any, np.ndarray]:
-    """Empty bookkeeping on the host with the saved blocks in it, and each one's id or NONE."""
+def _load_blocks(
+    config: CacheConfig, platform: str, saved: SimpleNamespace
+) -> tuple[Any, np.ndarray]:
+    """New bookkeeping on the host with the saved blocks in it, and each one's id or NONE."""
+    state = jax.tree.map(np.array, _empty_state(config, platform, saved.key))
     pool, blocks = _load_pool(state.pool, saved, "block", saved.seq_blocks)
     kept = blocks != NONE
     state.tokens[blocks[kept]] = saved.block_tokens[kept]
@@ -252,9 +250,9 @@ def _read_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) ->
     config, spec = pages.config, storage_spec(pages.config, group)
     size = rows_per_chunk(config.block_bytes, config.num_blocks)
     names = schema.pages_layout(config, group, 0)
-    for ids, kv, *scales in _read_chunks(reader, names, blocks, size):
+    for chunk in _read_chunks(reader, names, blocks, size):
         # Waiting only now lets the host read one chunk ahead, and no more.
-        pages = _import_in_place(jax.block_until_ready(pages), spec, ids, kv, *scales or [None])
+        pages = _import_in_place(jax.block_until_ready(pages), spec, *chunk)
     return pages
 
 

@@ -5,21 +5,12 @@ import reprlib
 from types import SimpleNamespace
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxkv._xla.masked import NONE
-from jaxkv.attention import block_shape
-from jaxkv.config import (
-    SCALE_DTYPE,
-    CacheConfig,
-    gaps_shape,
-    groups_of,
-    is_quantized,
-    recurrent_layers,
-)
+from jaxkv.config import CacheConfig, gaps_shape, groups_of, recurrent_layers
+from jaxkv.host.chunks import block_parts, state_parts
 from jaxkv.layers.base import MAX_POSITION
-from jaxkv.recurrent.pool import layers_by_spec
 from jaxkv.saving.container import Reader, Tensor, damaged
 
 Path = str | os.PathLike[str]
@@ -83,24 +74,15 @@ def contents_layout(
 
 def pages_layout(config: CacheConfig, group: int, blocks: int) -> dict[str, Tensor]:
     """The K and V of a group's blocks, then their scales if they have any."""
-    layers, parts, size, heads, dim = block_shape(config, groups_of(config).specs[group])
-    if not layers:
-        return {}
-    shape = blocks, layers, parts, size, heads, dim
-    layout = {f"kv_{group}": Tensor(np.dtype(config.dtype), shape)}
-    if is_quantized(config):
-        layout[f"scales_{group}"] = Tensor(SCALE_DTYPE, (blocks, layers, 2, size, heads))
-    return layout
+    groups = groups_of(config)
+    parts = block_parts(config, groups.specs[group]).items() if groups.size else ()
+    return {f"{name}_{group}": Tensor(dtype, (blocks, *shape)) for name, (dtype, shape) in parts}
 
 
 def states_layout(config: CacheConfig, rows: int) -> dict[str, Tensor]:
     """The bytes of the live states and then the checkpoints, in the order of the pool's arrays."""
-    layout = {}
-    for spec, layers in layers_by_spec(config).items():
-        for nth, leaf in enumerate(jax.tree.leaves(spec.state)):
-            shape = rows, len(layers), leaf.size * leaf.dtype.itemsize
-            layout[f"states_{layers[0]}_{nth}"] = Tensor(np.dtype(np.uint8), shape)
-    return layout
+    parts = state_parts(config).items()
+    return {f"states_{name}": Tensor(dtype, (rows, *shape)) for name, (dtype, shape) in parts}
 
 
 def checked_fingerprint(fingerprint: Any) -> str:

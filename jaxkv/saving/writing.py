@@ -72,7 +72,7 @@ def save_together(
     schema.checked_fingerprint(fingerprint)
     configs, parts = zip(*(_tabulate(make()) for make in caches), strict=True)
     on_host = [_tabulate_state(tiers.read_state(n)) for n in range(tiers.count)] if tiers else []
-    config, tables = configs[0], _merge(parts, on_host) if [*parts, *on_host][1:] else parts[0]
+    config, tables = configs[0], _merge(parts, on_host) if len(parts) > 1 or on_host else parts[0]
     blocks, seqs, entries, checkpoints = (len(tables.get(name, ())) for name in schema.COUNTED)
     layout = schema.contents_layout(config, blocks, seqs, entries, checkpoints)
     for group in range(len(groups_of(config))):
@@ -87,10 +87,8 @@ def save_together(
             yield Piece(name, 0, tables[name].astype(layout[name].dtype, copy=False))
         for source, make in enumerate(caches):
             yield from _export(configs[0], tables, source, *_readers(make()))
-        for replica in range(len(on_host)) if tiers else ():
-            yield from _export(
-                config, tables, len(caches) + replica, *_host_readers(tiers, replica)
-            )
+        for nth in range(len(on_host)):
+            yield from _export(config, tables, len(caches) + nth, *_host_readers(tiers, nth))
 
     metadata = {"fingerprint": fingerprint, "config": config_text(config)}
     with replacing(path) as file:

@@ -58,7 +58,11 @@ def export_blocks(
 
 @functools.partial(jax.jit, static_argnames="spec")
 def import_blocks(
-    pages: Pages, spec: PagedLayer, blocks: jax.Array, kv: jax.Array, scales: jax.Array | None
+    pages: Pages,
+    spec: PagedLayer,
+    blocks: jax.Array,
+    kv: jax.Array,
+    scales: jax.Array | None = None,
 ) -> Pages:
     """Puts what `export_blocks` gave into `blocks[n]`, skipping -1."""
     config, shape = pages.config, (len(blocks), *block_shape(pages.config, spec))
