@@ -42,8 +42,8 @@ class StepVectors(NamedTuple):
 
 
 def seed_of(state: BlockState, salt: jax.Array, inputs: Any) -> jax.Array:
-    """`uint32[B, LANES]`: the digest of each row's empty prefix."""
-    seed = state.seed_for(salt)
+    """`uint32[B, LANES]`: the digest of each row's empty prefix, under the latest model."""
+    seed = digest.seed(state.key, salt) + state.model.offset[None]
     return seed if inputs is None else seed + _hash_inputs(state, inputs)
 
 

@@ -152,10 +152,8 @@ class Pool(struct.PyTreeNode):
         So it does with the unused ones, if the cache's `evictions` have grown by `period` since
         the last review. They join the newest of the others: with all kept, the order is LRU's.
         """
-        is_due, excess = (
-            evictions - self.reviewed[0] >= period,
-            self.kept - (self.size - self.size // 4),
-        )
+        is_due = evictions - self.reviewed[0] >= period
+        excess = self.kept - (self.size - self.size // 4)
 
         def review(carry: tuple[Self, jax.Array]) -> tuple[Self, jax.Array]:
             pool, excess = carry

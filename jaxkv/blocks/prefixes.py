@@ -7,7 +7,7 @@ from jaxkv._xla.loops import Items, branch, for_items, iota, sum_i32
 from jaxkv._xla.masked import NONE, at, gather_clipped
 from jaxkv._xla.tuning import HASH_CHUNK
 from jaxkv.blocks import digest, rows
-from jaxkv.blocks.attachments import NOTHING, Attachments
+from jaxkv.blocks.attachments import Attachments
 from jaxkv.blocks.finding import PromptReader, count_reusable, extend, find, reach
 from jaxkv.blocks.gaps import has_extra_gaps
 from jaxkv.blocks.marks import BlockReader, seed_of
@@ -18,11 +18,7 @@ from jaxkv.status import Status
 
 @jax.jit
 def lookup(
-    state: BlockState,
-    tokens: jax.Array,
-    lengths: jax.Array,
-    salt: jax.Array,
-    attached: Attachments = NOTHING,
+    state: BlockState, tokens: jax.Array, lengths: jax.Array, salt: jax.Array, attached: Attachments
 ) -> jax.Array:
     """`int32[B]`: the cached tokens that `admit` would reuse."""
     prompts = PromptReader.padded(tokens, state.config.block_size, attached)
@@ -39,7 +35,7 @@ def admit(
     tokens: jax.Array,
     lengths: jax.Array,
     salt: jax.Array,
-    attached: Attachments = NOTHING,
+    attached: Attachments,
 ) -> tuple[BlockState, jax.Array, jax.Array, Copies]:
     """`admit_from`, for prompts that are padded to `tokens[B, T]`."""
     prompts = PromptReader.padded(tokens, state.config.block_size, attached)

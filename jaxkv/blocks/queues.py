@@ -66,7 +66,7 @@ class Queues(struct.PyTreeNode):
         """Room in one ring: for every block, and half as many holes."""
         return self.rings.shape[-1] // TIERS
 
-    def next_tier(self, lowest: int = BLANK) -> jax.Array:
+    def next_tier(self, lowest: int) -> jax.Array:
         """The first tier from `lowest` on that has a block."""
         return jnp.where((self.live > 0) & (iota(TIERS) >= lowest), iota(TIERS), KEPT).min()
 

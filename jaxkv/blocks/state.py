@@ -129,10 +129,6 @@ class BlockState(struct.PyTreeNode):
         longest = self.config.max_seq_len
         return np.array([spec.first_visible(longest) > 0 for spec in groups_of(self.config).specs])
 
-    def seed_for(self, salt: jax.Array) -> jax.Array:
-        """`uint32[B, LANES]`: the digest of the latest model's empty prefix, under `salt[B, 4]`."""
-        return digest.seed(self.key, salt) + self.model.offset[None]
-
     def blocks_for(self, length: jax.Array) -> jax.Array:
         """The logical blocks that `length` tokens touch. An empty slot's NONE gives 0."""
         return (jnp.maximum(length, 0) + self.config.block_size - 1) // self.config.block_size

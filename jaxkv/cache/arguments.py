@@ -3,7 +3,7 @@
 import numbers
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -155,6 +155,25 @@ def checked_score_mod(score_mod: ScoreMod) -> Callable[..., jax.Array]:
     mesh = jax.sharding.get_abstract_mesh()
     with jax.sharding.use_abstract_mesh(mesh if mesh.manual_axes else AbstractMesh((), ())):
         return as_pytree(checked, *(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
+
+
+def jit_without_gradient(
+    call: str, twin: str, static: tuple[int, ...] = ()
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit` for what a public `call` runs. Differentiating it raises, and names its `twin`."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(
+            f"{call} cannot be differentiated: the cache holds values, not their gradients. "
+            f"Train with jaxkv.nnx.{twin}, which computes the same without a cache"
+        )
+
+    def guard(function: Callable[..., Any]) -> Callable[..., Any]:
+        guarded = jax.custom_jvp(jax.jit(function, static_argnums=static), static)
+        guarded.defjvp(refuse)
+        return guarded
+
+    return guard
 
 
 def _as_array(name: str, value: Any) -> Any:

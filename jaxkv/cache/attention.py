@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from typing import Any, Literal, NoReturn, overload
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ from jaxkv.cache.arguments import (
     checked_sinks,
     float_array,
     int_array,
+    jit_without_gradient,
 )
 from jaxkv.cache.state import Cache, checked_cache, with_written
 from jaxkv.cache.step import Step, allocation_of, open_batch, plans_of
@@ -188,8 +189,7 @@ def read(
     return _read(specs, pages, cache.block_state, int_array("seqs", seqs, ("B",)), layer)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_without_gradient("attend", "causal_attention", static=(0, 1))
 def _attend(
     specs: Specs,
     backend: Backend,
@@ -228,8 +228,7 @@ def _attend(
     return pages, written, y.reshape(*q.shape[:-1], y.shape[-1]), lse
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)
+@jit_without_gradient("write", "causal_attention", static=(0,))
 def _write(
     specs: Specs, pages: Pages, state: BlockState, step: Step, layer: Any, kv: Any
 ) -> tuple[Pages, jax.Array]:
@@ -251,17 +250,6 @@ def _sees_gap(step: Step, view: LayerView, layer: Any, batch: Batch) -> jax.Arra
     """`bool[N]`: the queries that see a place which an earlier step left unwritten."""
     gap_end = gather_clipped(allocation_of(step).gap_ends, (batch.rows, layer))
     return view.first_visible(batch.positions) < gap_end
-
-
-@_attend.defjvp
-def _refuse_to_differentiate(*_: Any) -> NoReturn:
-    raise TypeError(
-        "attend and write cannot be differentiated: the cache holds values, not their gradients. "
-        "Train with jaxkv.nnx.causal_attention, which is the same attention without a cache"
-    )
-
-
-_write.defjvp(_refuse_to_differentiate)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,7 +1,6 @@
 """The calls on recurrent layers: `recur`, and `read_state` and `write_state` for one's own scan."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jaxkv._xla.masked import NONE, after_reading, first_bit, gather_clipped, se
 from jaxkv.batch import Batch
 from jaxkv.blocks.gaps import has_written, stamp_layer
 from jaxkv.blocks.state import BlockState
-from jaxkv.cache.arguments import checked_layer
+from jaxkv.cache.arguments import checked_layer, jit_without_gradient
 from jaxkv.cache.state import Cache, checked_cache, with_written
 from jaxkv.cache.step import Step, allocation_of, open_batch, tentative_of
 from jaxkv.cache.taping import with_track
@@ -148,21 +147,7 @@ def _run(cache: Cache, layer: Any, call: _RecurrentCall, cell: Any, x: Any) -> t
     return cache, y
 
 
-def _jit_without_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Jits a function, and makes differentiating it raise a helpful error."""
-
-    def refuse(*_: Any) -> NoReturn:
-        raise TypeError(
-            "recur and write_state cannot be differentiated: the cache holds values, not their "
-            "gradients. Train with jaxkv.nnx.recurrence, which runs the same cell without a cache"
-        )
-
-    guarded = jax.custom_jvp(jax.jit(function))
-    guarded.defjvp(refuse)
-    return guarded
-
-
-@_jit_without_gradient
+@jit_without_gradient("recur", "recurrence")
 def _recur(call: _RecurrentCall, cell: Any, x: Any) -> tuple[StatePool, jax.Array, Any, Any]:
     """The pool, the new `state.written`, the outputs, and a `Track` of any tentative tokens."""
     batch, refused = open_batch(call.state, call.step)
@@ -195,7 +180,7 @@ def _read_state(call: _RecurrentCall) -> Any:
     return select_rows(is_lost, _nan_like(states), states)
 
 
-@_jit_without_gradient
+@jit_without_gradient("write_state", "recurrence")
 def _write_state(call: _RecurrentCall, states: Any) -> tuple[StatePool, jax.Array]:
     batch, _ = open_batch(call.state, call.step)
     mask = call.pool.has(call.spec, call.layer) & (batch.counts > 0)

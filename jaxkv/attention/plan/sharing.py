@@ -54,10 +54,8 @@ def find_sharing(
     config: CacheConfig, tuning: Tuning, tables: jax.Array, batch: Batch, spec: PagedLayer
 ) -> Sharing:
     """The groups for the layers of one spec. It stops at the depth where no rows agree any more."""
-    own, shared = (
-        choose_tilings(config, tuning, batch),
-        choose_shared_tilings(config, tuning, batch)[0],
-    )
+    own = choose_tilings(config, tuning, batch)
+    shared = choose_shared_tilings(config, tuning, batch)[0]
     groups = jnp.array([g for g, each in enumerate(groups_of(config).specs) if each == spec])
     rows, whole_blocks = iota(len(batch.seqs)), batch.starts // config.block_size
     stride, chunk = sharing_stride(config, tuning), shared.pages_per_chunk

@@ -29,7 +29,7 @@ class PallasTpu:
     name = "pallas"
 
     def pool_obstacles(self, config: CacheConfig, placement: Placement) -> list[str]:
-        specs, platform, chip = groups_of(config).specs, placement.platform, placement.chip
+        specs, chip = groups_of(config).specs, placement.chip
         if not all(isinstance(spec, MultiHeadLayer) for spec in specs):
             return ["it needs separate K and V in all layers"]
         shapes = sorted({spec.page_shape[:2] for spec in specs})
@@ -40,7 +40,6 @@ class PallasTpu:
         most_dim, most_size = most_head_dim(dtype), TpuKernelSizes.of(chip.kind).most_block_size
         blocks = table_width(config)
         needs = {
-            f"it runs on a TPU, and the cache was made for a {platform.upper()}": platform == "tpu",
             f"it needs a TPU v4 or later, got a {chip.kind}": chip.kind not in ("TPU v2", "TPU v3"),
             f"it needs one (num_kv_heads, head_dim) in all layers, got {shapes}": len(shapes) == 1,
             f"it needs float32 or bfloat16, got {dtype}": dtype.name in KERNEL_DTYPES,
