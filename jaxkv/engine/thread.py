@@ -12,7 +12,6 @@ import os
 import queue
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,19 +19,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxkv.blocks.latest_model import Identity
-from jaxkv.cache.attachments import PLAIN, Form
-from jaxkv.cache.state import Cache, abstract_cache, copy_arrays, init
 from jaxkv.config import CacheConfig
 from jaxkv.engine.agreement import agree, name_call
 from jaxkv.engine.compiler import Compiler
+from jaxkv.engine.core import Core
 from jaxkv.engine.device_queue import STEPS_AT_ONCE, DeviceQueue
 from jaxkv.engine.handle import Handle
-from jaxkv.engine.runner import Runner
 from jaxkv.host.offloading import Offloader
-from jaxkv.identity.asking import needs_attachments
 from jaxkv.identity.flat import FlatModel
-from jaxkv.identity.hashing import identify_for
 from jaxkv.placement import ThreadSettings, draw_secret
 from jaxkv.replicas import Replicas
 
@@ -40,7 +34,6 @@ T = TypeVar("T")
 
 _LINGER = 0.001  # Seconds. An idle engine waits so long for the rest of a burst of calls.
 _MOST_LINGERS = 64
-_WARM_UP = 32  # Steps. A CPU takes about as long for them as to compile the decode step.
 _FREEING = 10  # Seconds that dropping an engine waits for its pool to be freed.
 
 _running: weakref.WeakSet["Worker"] = weakref.WeakSet()
@@ -84,7 +77,9 @@ class Engine:
         host_config: CacheConfig | None = None,
     ) -> None:
         tiers = None if host_config is None else Offloader(host_config, replicas.count)
-        self.worker = Worker(model, config, replicas, token_budget, identifies, drafter, tiers)
+        compiler = Compiler(replicas, model)
+        device = DeviceQueue(model, replicas, compiler, token_budget, drafter, tiers)
+        self.worker = Worker(device, config, identifies)
         self.speculates = drafter is not None
         weakref.finalize(self, self.worker.close, _FREEING).atexit = False
 
@@ -116,33 +111,12 @@ class Engine:
         self.worker.close()
 
 
-class Worker:
-    """What the engine's thread owns. Others may call only `send`, `cancel`, `wake` and `close`.
+class Worker(Core):
+    """The engine's thread. Other threads may call only `send`, `cancel`, `wake` and `close`."""
 
-    Attributes:
-      stalled_at: Since when handles have waited because the weights were donated, or None.
-    """
-
-    def __init__(
-        self,
-        model: FlatModel,
-        config: CacheConfig,
-        replicas: Replicas,
-        token_budget: int | None,
-        identifies: bool,
-        drafter: Any,
-        tiers: Offloader | None,
-    ) -> None:
-        self.config, self.replicas, self._identifies = config, replicas, identifies
-        self.compiler = Compiler(replicas, model)
-        device = DeviceQueue(model, replicas, self.compiler, token_budget, drafter, tiers)
-        self.runner = Runner(device, _WARM_UP)
-        self.is_closed = False
-        self.stalled_at: float | None = None
-        self._mesh = replicas.placement.mesh
-        # The model's identity for requests of one form. It is found when first needed.
-        self._identity: tuple[Form, Identity | None] | None = None
-        self.runner.before_steps = self._bind if identifies else None
+    def __init__(self, device: DeviceQueue, config: CacheConfig, identifies: bool) -> None:
+        super().__init__(device, config, identifies)
+        self.is_closed, self._mesh = False, self.replicas.placement.mesh
         self._has_peers = self._mesh is not None and self._mesh.is_multi_process
         # No token waits for the compiler. But processes would then see it at different times.
         self.compiler.before_waiting = None if self._has_peers else self.runner.hand_out
@@ -190,109 +164,6 @@ class Worker:
         if self._has_peers:
             handle.read = None  # How far it has been read differs between the processes.
         self.runner.add(handle)
-
-    def resize(self, config: CacheConfig, token_budget: int) -> None:
-        """If the config is new, the caches are dropped, and running samples go on in new ones."""
-        if config != self.config:
-            self.runner.use_cache(None)
-        self.config, self.runner.device.token_budget = config, token_budget
-
-    def use_cache(self, cache: Cache) -> None:
-        """Gives each replica this cache, which must hold no sequence, in place of its own."""
-        if self._identifies and self._identity is None:
-            with self.compiler.waiting():
-                self._identity = self.identify(self.runner.device.model)
-        self.runner.use_cache(cache, cache.config.max_seqs)
-        self._switch_model()
-
-    def identify(self, model: FlatModel) -> tuple[Form, Identity | None]:
-        """For the latest requests' form, if it takes that. None if it waits for attachments."""
-        cache = abstract_cache(self.config, self.replicas.placement)
-        form = PLAIN if self._identity is None else self._identity[0]
-        if form != PLAIN:
-            try:
-                return form, identify_for(form, model, cache)
-            except Exception:
-                if self.runner.handles:  # They could not go on.
-                    raise
-        try:
-            return PLAIN, identify_for(PLAIN, model, cache)
-        except Exception:
-            if not needs_attachments(model, cache):
-                raise
-        return PLAIN, None
-
-    def has_identity(self, identity: tuple[Form, Identity | None]) -> bool:
-        if self._identity is None or self._identity[0] != identity[0]:
-            return False
-        return np.array_equal(jax.tree.leaves(self._identity[1]), jax.tree.leaves(identity[1]))
-
-    def use_model(self, model: FlatModel, identity: tuple[Form, Identity | None]) -> None:
-        """If its identity is new, the samples under way compute their tokens anew."""
-        is_new = not self.has_identity(identity)
-        self.runner.device.use_model(model)
-        self._identity, self.stalled_at = identity, None
-        if is_new and self.has_cache:
-            with self.guarded():
-                self.runner.vacate()
-                self._switch_model()
-
-    def _bind(self, form: Form) -> None:
-        if self._identity is None or self._identity[0] != form.of_step:
-            cache = abstract_cache(self.config, self.replicas.placement)
-            with self.compiler.waiting():
-                self._identity = form.of_step, identify_for(form, self.runner.device.model, cache)
-            self._switch_model()
-
-    def _switch_model(self) -> None:
-        if self._identity is not None and self._identity[1] is not None:
-            self.runner.device.switch_model(self._identity[1])
-
-    @property
-    def has_cache(self) -> bool:
-        return self.runner.device.cache is not None
-
-    def read_cache(self, replica: int = 0, vacates: bool = False) -> Cache:
-        """A replica's cache, which no step consumes before the next call."""
-        with self.guarded():
-            self._ensure_cache()
-            self.runner.vacate() if vacates else self.runner.settle()
-        cache = self.replicas.take(self.runner.device.cache, replica)
-        is_in_use = self.runner.handles and not vacates and self.replicas.count == 1
-        return copy_arrays(cache) if is_in_use else cache
-
-    def read_drafter(self) -> Any:
-        """A copy of the replicas' drafters, which another engine's `use_drafter` can take."""
-        return copy_arrays(self.runner.device.drafter)
-
-    def use_drafter(self, drafter: Any) -> None:
-        self.runner.device.drafter, self.runner.device.is_drafting = drafter, True
-
-    @contextlib.contextmanager
-    def guarded(self) -> Any:
-        """For programs that consume the cache. Should one fail, the next call makes a new cache."""
-        try:
-            yield
-        except Exception as error:
-            self.runner.use_cache(None)
-            self.runner.device.drafter = None
-            traceback.clear_frames(error.__traceback__)  # They hold the pool.
-            if not self._is_donated:
-                for handle in list(self.runner.handles):
-                    self.runner.end(handle, error)
-            raise
-
-    @property
-    def _is_donated(self) -> bool:
-        return any(weight.is_deleted() for weight in self.runner.device.model.weights)
-
-    def _ensure_cache(self) -> None:
-        if not self.has_cache:
-            with self.compiler.waiting():
-                cache = init(
-                    self.config, mesh=self._mesh, head_axis=self.replicas.placement.head_axis
-                )
-            self.use_cache(cache)
 
     def _serve(self) -> None:
         failure: BaseException | None = None
