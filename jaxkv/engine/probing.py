@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.cache.attachments import PLAIN, Form
+from jaxkv.cache.attachments import Form
 from jaxkv.cache.batching import Shape
 from jaxkv.cache.state import Cache
 from jaxkv.identity.asking import checking_attachments
@@ -21,7 +21,7 @@ class Outputs(NamedTuple):
     extras: Any  # Their shapes for one token, or None.
 
 
-def outputs_of(model: FlatModel, cache: Cache, form: Form = PLAIN) -> Outputs:
+def outputs_of(model: FlatModel, cache: Cache, form: Form) -> Outputs:
     """It raises if the model does not suit this cache, which may be abstract, or this form."""
     queue = _smallest_queue.eval_shape(Sizes(cache.config, 1, 1, 1, 1), form.of_step)
     with checking_attachments(model, cache, form):

@@ -174,14 +174,15 @@ def _checked_arguments(template_args: Mapping[str, Any]) -> dict[str, Any]:
     if arguments.setdefault("add_generation_prompt", not continues) and continues:
         raise ValueError("continue_final_message and add_generation_prompt rule each other out")
     if isinstance(tools := arguments.get("tools"), list | tuple):
-        arguments["tools"] = [
-            describe_tool(tool) if inspect.isroutine(tool) else tool for tool in tools
-        ]
+        arguments["tools"] = list(map(describe_tool, tools))
     return checked_data(arguments, "template_args")
 
 
-def describe_tool(function: Callable[..., Any]) -> dict[str, Any]:
+def describe_tool(tool: Any) -> Any:
+    """The schema of a Python function. Any other tool is its own description."""
+    if not inspect.isroutine(tool):
+        return tool
     try:
-        return import_transformers().utils.get_json_schema(function)
+        return import_transformers().utils.get_json_schema(tool)
     except Exception as error:  # Its errors have no narrower class in common.
         raise ValueError(f"a function cannot be described as a tool: {error}") from error

@@ -1,7 +1,6 @@
 """From `schema`, `regex`, `choices` and `tool_choice` to a grammar, in llguidance's Lark."""
 
 import contextlib
-import inspect
 import json
 import re
 import reprlib
@@ -194,7 +193,7 @@ def _calls(rules: _Rules, reply: Reply, must_call: bool) -> str:
 
 
 def _functions(tools: list[Any]) -> list[Any]:
-    described = (describe_tool(tool) if inspect.isroutine(tool) else tool for tool in tools)
+    described = map(describe_tool, tools)
     functions = [
         tool.get("function", tool) if isinstance(tool, Mapping) else tool for tool in described
     ]

@@ -84,7 +84,7 @@ class HandleMaker:
             np.minimum(options.limits_of(max_new_tokens, count, longest), longest - lengths),
             salt=options.salts_of(salt, count),
             reserves=count > 1,
-            transient=self._transient_tokens(prompts, template_args),
+            transient=self._transient_tokens(replies, template_args),
             inputs=inputs,
             key=keys,
             stop_tokens=stop_ids,
@@ -211,12 +211,12 @@ class HandleMaker:
         return {id: until for id, until in self._checkpoint.bans.items() if id in range(vocab)}
 
     def _transient_tokens(
-        self, prompts: list[Prompt], template_args: list[TemplateArgs]
+        self, replies: list[Reply], template_args: list[TemplateArgs]
     ) -> np.ndarray:
         """For each prompt, how many of its last tokens the conversation's next turn will lack."""
-        counts, known = np.zeros(len(prompts), np.int32), {}
-        for index, (prompt, args) in enumerate(zip(prompts, template_args, strict=True)):
-            if not isinstance(prompt, str) and not is_token_ids(prompt):
+        counts, known = np.zeros(len(replies), np.int32), {}
+        for index, (reply, args) in enumerate(zip(replies, template_args, strict=True)):
+            if reply.is_turn:
                 if id(args) not in known:
                     known[id(args)] = self._tokenizer.transient_tokens(args)
                 counts[index] = known[id(args)]

@@ -33,8 +33,8 @@ class Request(Generic[Result]):
         served: ServedModel,
         handle: Handle,
         result: Callable[[], Result],
-        pieces: Callable[[bool], Pieces] | None = None,
-        shows_progress: bool = False,
+        pieces: Callable[[bool], Pieces] | None,
+        shows_progress: bool,
     ) -> None:
         self._handle, self._result, self._pieces = handle, result, pieces
         self._worker, self._shows_progress = served.engine.worker, shows_progress

@@ -66,8 +66,8 @@ class Tokenizer:
         return cls(read_tokenizer(name_or_folder, revision))
 
     @classmethod
-    def of(cls, source: Any, revision: str | None = None) -> Self:
-        return cls.load(source, revision) if hub.is_source(source) else cls(source)
+    def of(cls, source: Any) -> Self:
+        return cls.load(source) if hub.is_source(source) else cls(source)
 
     @property
     def stop_tokens(self) -> set[int]:

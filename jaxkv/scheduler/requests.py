@@ -10,7 +10,7 @@ from flax import struct
 from jaxkv._xla.masked import NONE
 from jaxkv.blocks.attachments import hint_of
 from jaxkv.cache.arguments import array_module, checked_flags, checked_salt, int_array, on_host
-from jaxkv.cache.attachments import PLAIN, Form, checked_inputs
+from jaxkv.cache.attachments import Form, checked_inputs
 from jaxkv.checks import check_samples
 from jaxkv.sampling.parameters import Range, as_column
 from jaxkv.sampling.processors import Processor, start_processing
@@ -102,7 +102,7 @@ def checked_requests(
     )
 
 
-def blank_requests(count: int, stages: Stages, form: Form = PLAIN) -> Requests:
+def blank_requests(count: int, stages: Stages, form: Form) -> Requests:
     """So many rows of padding, as a queue with these stages and this form has them."""
     blank = checked_requests(np.full(count, NONE, np.int32), np.zeros(count, np.int32))
     assert blank.settings is not None

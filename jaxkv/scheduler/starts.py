@@ -21,7 +21,7 @@ from jaxkv.scheduler.table import RUNNING
 from jaxkv.status import Status
 
 
-def start_entries(cache: Cache, queue: Queue, forks: bool = True) -> tuple[Cache, Queue]:
+def start_entries(cache: Cache, queue: Queue, forks: bool) -> tuple[Cache, Queue]:
     """Starts all that can start, until the action is `STEP` or `IDLE`.
 
     Without `forks`, no request may have two samples, and their code is left out.
