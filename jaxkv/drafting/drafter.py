@@ -17,18 +17,7 @@ MOST_GUESSES = 15
 
 @dataclasses.dataclass(frozen=True)
 class Texts:
-    """The samples in the B rows of a batch, as a drafter sees them: each prompt with its output.
-
-    Attributes:
-      lengths: `int32[B]`, or 0 for a row that got no token in the last step.
-      seen: `int32[B]`: the length that this row's sample had when it was last shown. It is 0 if
-        the sample is new to the row.
-      wanted: `int32[B]`: how many guesses may be used. It is 0 for a sample that has just ended.
-      salt: `uint32[B, 4]`. Keep the texts of different salts apart.
-      tokens_at: `(rows, positions) -> tokens`, on integer arrays that broadcast together. It gives
-        -1 outside a text.
-      platform: Where the queue runs: "cpu", "gpu" or "tpu".
-    """
+    """What a drafter sees of the samples. `Drafter.propose` describes the fields."""
 
     lengths: jax.Array
     seen: jax.Array
@@ -50,6 +39,17 @@ class Drafter(Protocol):
 
     def propose(self, texts: Texts) -> tuple[Self, jax.Array, ArrayLike]:
         """Is traced, and runs after each step.
+
+        `texts` has the samples in the B rows of the batch, each as its prompt and its output:
+
+          lengths: `int32[B]`, or 0 for a row that got no token in the last step.
+          seen: `int32[B]`: the length that this row's sample had when it was last shown, or 0 if
+            the sample is new to the row.
+          wanted: `int32[B]`: how many guesses may be used. It is 0 for a sample that has ended.
+          salt: `uint32[B, 4]`. Keep the texts of different salts apart.
+          tokens_at: `(rows, positions) -> tokens`, on integer arrays that broadcast together. It
+            gives -1 outside a text.
+          platform: Where the queue runs: "cpu", "gpu" or "tpu".
 
         Returns:
           The drafter as it now is, with the same structure, shapes and dtypes; the guesses, as

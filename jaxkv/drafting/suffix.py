@@ -35,11 +35,13 @@ class SuffixDrafter:
     """Guesses what followed the longest match of a sample's last tokens, up to 32 of them.
 
     It remembers the prompts and outputs of all samples, running or finished, and matches only
-    those with the same salt. Like a cache, it is an immutable pytree of a fixed size.
+    those with the same salt. Like a cache, it is an immutable pytree of a fixed size, in which new
+    text slowly displaces old. It is not saved with the cache.
 
     Args:
       max_tokens: The most guesses for one sample in one step, up to 15.
-      memory: About how many of the latest tokens it remembers. Each takes 128 bytes.
+      memory: About how many of the latest tokens it remembers. Each takes 128 bytes. For an epoch
+        to draft from the last, it should be an epoch's tokens or more.
     """
 
     def __init__(self, max_tokens: int = 7, *, memory: int = 2**16) -> None:

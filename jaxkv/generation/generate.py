@@ -58,26 +58,31 @@ def generate(
 ) -> tuple[Cache, Generation]:
     """Generates for any number of prompts, with continuous batching.
 
-    Under `jit` or `scan` it is one compiled loop. Called eagerly, it runs programs that no shape of
-    the arguments changes, so it compiles once for a model and a cache.
+    Under `jit` or `scan` it is one compiled loop. Called eagerly, it copies the pool once, and runs
+    programs that the prompts' width, `max_new_tokens` and up to 16 stop tokens do not change. Parts
+    of them compile when a call's samples first pass 1, 4, 16, ..., and for a new shaping option.
 
     It uses only empty slots, and leaves them empty. A sample depends on the model, its prompt,
-    the key and its index `[request, sample]`; not on its neighbours, the order or the pool.
+    the key and its index `[request, sample]`. Its neighbours, the order and the pool change only
+    the rounding of its logits, and so a token only at a near tie. A request that cannot run is
+    `Finish.REJECTED`, and the others finish as usual.
 
     Args:
       model: A pytree callable as `model(cache, step) -> (cache, logits[B, 1, vocab])`, on padded
         and packed steps: a module of NNX or Equinox, or
         `jax.tree_util.Partial(apply, params)`. It may return a third value, its *extras*: a pytree
-        of `[B, 1, ...]`.
+        of `[B, 1, ...]`. A plain function works too, but compiles again at each call.
       cache: The cache. The prefixes that this model made are reused, and new ones are left in it.
-      prompts: `int32[R, T]`, padded on the right.
+      prompts: `int32[R, T]`, padded on the right. R may be far more than the slots or pool hold.
       lengths: `int32[R]`.
       max_new_tokens: The most new tokens of a sample. Static. Prompt and output together also
         stop at `max_seq_len`.
       n: Samples of each prompt, which share one prefill. Static.
       sampling: How tokens are picked. Greedy by default.
-      key: A PRNG key, or one for each request. Needed unless greedy.
-      stop_tokens: Tokens that end a sample, and are included in it: a list, or `[R, stops]`.
+      key: A PRNG key, needed unless greedy. With one for each request, a request draws what it
+        would draw alone. A key that is not Threefry's, such as `rbg`, only seeds one that is.
+      stop_tokens: Tokens that end a sample, and are included in it: a list, or `[R, stops]`
+        padded with -1.
       salt: `uint32[4]` or `uint32[R, 4]`, from `make_salt`.
       token_limits: `int32[R]`: a lower limit than `max_new_tokens` for each request.
       order: In which requests start: "prefix", where those that share a prefix run together, or
@@ -86,8 +91,10 @@ def generate(
         elsewhere, or twice the rows if that is more. Under `jit` on a CPU, a large model with
         prompts at least 512 wide gets 512. The default grows to hold a bidirectional run.
       logprobs: "model" for the model's own, "tempered" for those after the temperature alone, or
-        "sampling" for those of the distribution that each token was drawn from. Static.
-      top_logprobs: How many of the likeliest tokens to report at each place. Static.
+        "sampling" for those of the distribution that each token was drawn from. A greedy
+        token has the model's own under "tempered", and 0 under "sampling". Static.
+      top_logprobs: How many of the likeliest tokens to report at each place, from that same
+        distribution and the likeliest first. A token that was cut has -inf. Static.
       processor: A `Processor`, or a bare `(logits, sample) -> logits`.
       priority: One integer or `int32[R]`. A lower one starts sooner and is preempted later.
         Equal ones go by `order`.

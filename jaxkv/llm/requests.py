@@ -25,7 +25,8 @@ class Request(Generic[Result]):
     """A prompt that `LLM.submit` has put into the running batch. Dropping it cancels it.
 
     Wait for it with `result()` or `await`, or iterate over it, with `for` or `async for`, for its
-    text in pieces as they are made.
+    text in pieces, from the start. One with `n` has no pieces. Cancelling the task that awaits it
+    cancels it too.
     """
 
     def __init__(

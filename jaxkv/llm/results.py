@@ -11,11 +11,14 @@ from jaxkv import Finish
 class Completion(str):
     """Generated text. It is a string, which also tells how it came about.
 
+    It lacks the stop token. Bytes that are no character become U+FFFD, but a character that the
+    token limit cuts short is left out.
+
     Attributes:
       tokens: The new token ids, a stop token included, or up to the one that ends a stop string.
       logprobs: One for each. By default the model's own, before temperature.
       finish: `Finish.STOP` at a stop token or a stop string, `LENGTH` if a limit cut it short,
-        `ERROR` if the logits were NaN, or `RUNNING` if it was cancelled.
+        `ERROR`, with a warning, if the logits were NaN, or `RUNNING` if it was cancelled.
       stop_string: The stop string that ended it, or None.
       prompt_tokens: The length of the prompt.
       cached_tokens: How many of those were reused, and not computed.
@@ -43,7 +46,12 @@ class Completion(str):
         """The reply as a message, to append to its conversation.
 
         It has a `role` and the answer as `content`. Any thoughts are in `reasoning_content`, and
-        any calls in `tool_calls`. One that is malformed or cut short is not among those.
+        any calls in `tool_calls`, as `{"type": "function", "function": {"name": ..., "arguments":
+        {...}}}`. A call that is malformed or cut short is not among those.
+
+        transformers reads the reply, by the tokenizer's `response_template` or else by the markers
+        in its chat template. Before transformers 5.25 all stays in `content`, with a warning. Calls
+        in a notation that it cannot read, such as OLMo 3's and DeepSeek's, stay there with none.
         """
         if self._reply is None:
             return {"role": "assistant", "content": str(self)}
@@ -71,7 +79,7 @@ class Likelihood:
 
     Attributes:
       tokens: The ids that were scored.
-      logprobs: One for each. They are NaN from where the model's logits were.
+      logprobs: One for each. They are NaN, with a warning, from where the model's logits were.
       is_greedy: Whether greedy decoding would have given every one of them.
       cached_tokens: How many tokens of the context were reused, and not computed.
       extras: The model's, with a row for each token that was scored, or None.

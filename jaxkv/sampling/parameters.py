@@ -49,8 +49,8 @@ class Sampling:
     """How to pick each token. A pytree, so a change of value compiles nothing.
 
     Each field is one number for all requests, or `[R]`, one for each. The last five apply first,
-    to greedy requests too, and are compiled only if they are set. The first four then apply in
-    their order, and tokens that tie at a cut are all kept.
+    with vLLM's meanings and to greedy requests too, and are compiled only if they are set. The
+    first four then apply in their order, and tokens that tie at a cut are all kept.
 
     Attributes:
       temperature: Divides the logits. 0 is greedy, whatever the next three say.

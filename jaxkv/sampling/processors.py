@@ -17,15 +17,7 @@ from jaxkv.sampling.history import History
 
 
 class Sample(NamedTuple):
-    """What a processor sees of one sample.
-
-    Attributes:
-      request: `int32[]`: the index of its prompt, in the call that gave it.
-      index: `int32[]`: which of that prompt's n samples it is.
-      tokens: `int32[max_seq_len]`: its new tokens so far, then -1.
-      length: `int32[]`: how many of them there are.
-      state: The processor's own, or None.
-    """
+    """What a processor sees of one sample. `Processor` describes the fields."""
 
     request: jax.Array
     index: jax.Array  # type: ignore[assignment]  # It hides the method of a tuple.
@@ -39,10 +31,14 @@ class Processor:
     """Changes each sample's logits before it draws, with a state that survives preemption.
 
     Each function is written for one sample, and is traced. A processor with no state may be passed
-    as its bare `apply`.
+    as its bare `apply`. It runs before any grammar and before `Sampling`. Each sample's last state
+    is returned as `processor_state`.
 
     Attributes:
-      apply: `(logits[vocab], sample) -> logits[vocab]`. A logit of -inf bans its token.
+      apply: `(logits[vocab], sample) -> logits[vocab]`. A logit of -inf bans its token, and one of
+        +inf wins. If no token is left, the sample ends as `Finish.ERROR`. `sample` has `request`,
+        the row of its prompt in the call; `index`, which of that prompt's n samples it is;
+        `tokens[max_seq_len]`, its new ones so far and then -1; their `length`; and its `state`.
       init: `(request) -> state`: any pytree of arrays, from the index of the prompt.
       update: `(state, token) -> state`, after each token that the sample draws.
     """

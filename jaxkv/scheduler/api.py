@@ -55,10 +55,13 @@ def init(
 ) -> Queue:
     """An empty queue, for caches with this config.
 
+    Remove its samples before you drop it, or they hold their blocks until you `release` them.
+
     Args:
       config: Of the cache.
       capacity: The most samples that it holds: waiting, running, or ended and not yet removed.
-      max_seqs: The most of the cache's slots that it takes. By default all.
+      max_seqs: The most of the cache's slots that it takes. By default all. While it holds every
+        slot, the work of `generate`, `score` or a second queue is `REJECTED`.
       token_capacity: The most tokens in all their prompts, and the most in all their
         `max_new_tokens`. By default `capacity * max_seq_len`, up to 4,194,304.
       token_budget: The most tokens in one step. By default 128 on a CPU and 1,024 elsewhere, or
@@ -68,8 +71,10 @@ def init(
         makes room for those of `token_capacity` tokens, which changes the queue's structure.
       **options: `sampling`, `stop_tokens`, `logprobs`, `top_logprobs`, `processor`, `inputs` or
         `embeddings`, as later given to `submit`. They set no defaults. The first `submit` that uses
-        a penalty or such an option changes the queue's structure, which the carry of a loop must
-        have from the start. Each sample gets room for the S vectors of these `embeddings`.
+        a penalty, `min_tokens`, over 16 stop tokens or one of the others changes the queue's
+        structure, and `advance` compiles again. The carry of a loop must have that structure from
+        the start, and a `submit` under any `jit` needs it for `inputs`. Each sample gets room for
+        the S vectors of these `embeddings`.
     """
     if not isinstance(config, CacheConfig):
         raise TypeError(f"config must be a CacheConfig, got {type(config).__name__}")
@@ -128,8 +133,15 @@ def submit(
 ) -> tuple[Queue, jax.Array]:
     """Adds requests, which start in a later `advance` and give what `generate` would give.
 
-    The options are those of `generate`. Requests are taken in order, each with all its samples.
-    After the first that there is no room for, the rest are refused too.
+    The options are those of `generate`, so pass a new key to each call. Requests are taken in
+    order, each with all its samples. After the first that there is no room for, the rest are
+    refused too: `remove` some samples, and submit those again. One whose `n * max_new_tokens` alone
+    exceeds `token_capacity` is `REJECTED`. No id is given twice, so a queue is full for good after
+    2,147,483,646 samples.
+
+    It does not see the model. So a processor or vectors that do not fit that, or a `top_logprobs`
+    above its vocabulary, raise in the next `advance`: go on from the queue that you had before. A
+    bias for an id past the vocabulary has no effect.
 
     Args:
       queue: The queue.
@@ -137,8 +149,10 @@ def submit(
       lengths: `int32[R]`. A row with -1 is padding, and is not submitted.
       max_new_tokens: One number or `int32[R]`, which may be traced.
       n: If given, each request gets so many samples, which share one prefill. Static.
-      processor: A queue has one, which requests may use or not. While any that use it are
-        unfinished, there is no room for requests that bring it other arrays.
+      processor: A queue has one, which requests may use or not. Keep what differs between them in
+        its state. Arrays that it closes over are compiled in. Those bound with
+        `jax.tree_util.Partial` can change without compiling, but there is no room for requests with
+        other arrays until the samples that use the present ones have ended.
       inputs: All unfinished requests of a queue have inputs of one structure, or none have any.
       embeddings: The room for vectors doubles as needed. Under `jit` it cannot: there the first
         call makes room for S vectors a sample, unless `init` has.
@@ -192,7 +206,8 @@ def advance(
       cache: The cache that the last call returned. Other sequences may use it in between.
       queue: The queue.
       steps: One number, which may be traced. With None it runs until every sample has ended.
-      same_weights: As for `generate`. Static.
+      same_weights: As for `generate`. The check takes about one decode step, so pass True between
+        updates if you advance a few steps at a time. Static.
     """
     _check_pair(cache, queue)
     steps = int_array("steps", NEVER if steps is None else steps, ())

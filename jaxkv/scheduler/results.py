@@ -12,11 +12,16 @@ class Finish(enum.IntEnum):
 
     A sample in a queue is `RUNNING` until it ends, whether or not its turn has come.
 
-    A request is `REJECTED` if it is empty, longer than `max_seq_len` or its row of `prompts`, or
-    too large for the pool, if the cache has no empty slot, or if it has a traced temperature
-    above 0 and no key. So is one whose vectors have repeated positions or lie outside its prompt,
-    or whose bidirectional run no step can hold. So is a sample that cannot go on, because the model
-    did not return the cache that it was given.
+    A request is `REJECTED` if:
+
+    - it is empty, or longer than `max_seq_len` or its row of `prompts`;
+    - the cache has no empty slot;
+    - it would not fit in the pool even alone. It needs `config.peak_blocks(length + new - 1)`
+      blocks that sequences outside the call do not hold, even if it shares a prefix with them;
+    - it has a traced temperature above 0 and no key;
+    - its vectors have repeated positions or lie outside its prompt, or no step can hold its
+      bidirectional run;
+    - the model does not return the cache that it was given, so that no step makes progress.
 
     A sample ends in `ERROR`, with no further token, if its logits are NaN or allow no token.
     """
@@ -116,7 +121,8 @@ class Scores(NamedTuple):
       logprobs: `float32[R, T]`: of each token from `starts` on, given those before it, and 0
         elsewhere. NaN for the tokens from `starts` on that could not be scored.
       is_greedy: `bool[R]`: whether greedy decoding would have given every scored token.
-      finish: `int32[R]`: `Finish.LENGTH` if the whole text was scored, or `REJECTED` or `ERROR`.
+      finish: `int32[R]`: `Finish.LENGTH` if the whole text was scored, `ERROR` if logits were NaN,
+        or `REJECTED`.
       extras: The model's, as `[R, T, ...]`: for each scored token those of the position that
         predicted it, and zeros elsewhere. None if it gives none.
     """
