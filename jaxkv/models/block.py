@@ -60,9 +60,7 @@ class Block(nnx.Module):
         if kv is None:
             cache, y = self.attention(cache, step, layer, y, **runs)
         else:
-            y = self._sharing_attention.attend_over(
-                kv, y, **runs, **({} if step is None else {"groups": step})
-            )
+            y = self._sharing_attention.attend_over(kv, y, groups=step, **runs)
         x += _normalize(self.attention_post_norm, y) * self.residual_scale
 
         y = _normalize(self.mlp_norm, x)
@@ -76,8 +74,8 @@ class Block(nnx.Module):
             x += self.input_gate(x, block_input)
         return cache, x if self.output_scale is None else x * self.output_scale[0]
 
-    def project_kv(self, x: jax.Array, *positions: jax.Array) -> KeysAndValues:
-        return self._sharing_attention.project_kv(_normalize(self.attention_norm, x), *positions)
+    def project_kv(self, x: jax.Array, positions: jax.Array | None = None) -> KeysAndValues:
+        return self._sharing_attention.project_kv(_normalize(self.attention_norm, x), positions)
 
     @property
     def _sharing_attention(self) -> Any:

@@ -38,7 +38,7 @@ class TokenMixer(nnx.Module):
         its own runs. A traced `layer` whose spec is not this module's gives NaN.
         """
         if cache is None and step is None:
-            return None, self.forward(x) if runs is None else self.forward(x, runs=runs)
+            return None, self.forward(x, runs=runs)
         if isinstance(step, Groups):
             if cache is not None:
                 raise TypeError("groups need no cache: pass None for it")
@@ -72,9 +72,8 @@ class TokenMixer(nnx.Module):
         finite = is_finite(x)
         layout = self._layout(runs, groups)
         y = self._mix_without_cache(jnp.where(finite, x, 0), positions, **layout)
-        place, runs = places(positions.shape, groups), layout.get("runs")
-        if groups is not None:
-            runs = runs_of(layout["groups"])
+        place = places(positions.shape, groups)
+        runs = layout.get("runs") if groups is None else runs_of(layout["groups"])
         is_sound = sees_only(finite, place, self._first_visible(place), runs, groups)
         return jnp.where(is_sound, y, jnp.nan).astype(x.dtype)
 

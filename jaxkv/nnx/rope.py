@@ -71,12 +71,12 @@ class Rope:
         positions = jnp.asarray(positions, jnp.float32)
         if self.max_positions is not None:  # Only a compacted sequence gets so far.
             positions = jnp.where(positions < self.max_positions, positions, jnp.nan)
-        if positions.shape != x.shape[:-2] or _rotated_width(self, x.shape[-1]) % 2:
+        width = _rotated_width(self, x.shape[-1])
+        if positions.shape != x.shape[:-2] or width % 2:
             raise ValueError(
                 f"x must be positions.shape + (heads, an even head_dim), "
                 f"got {x.shape} for positions of {positions.shape}"
             )
-        width = _rotated_width(self, x.shape[-1])
         angles = positions[..., None, None] * self._frequencies(width)[(None,) * (x.ndim - 1)]
         cos, sin = self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
         turned = x[..., :width].astype(jnp.float32)
@@ -115,20 +115,18 @@ class Rope:
 
 def check_rope(rope: Rope | None, name: str, width: int) -> None:
     """Refuses what is no rotary embedding, and a `width` of features that it cannot pair."""
-    if not isinstance(rope, Rope | None):
+    if rope is None:
+        return
+    if not isinstance(rope, Rope):
         raise TypeError(f"rope must be a jaxkv.nnx.Rope or None, got {rope!r}")
-    if rope is not None and (rotated := _rotated_width(rope, width)) % 2:
+    if (rotated := _rotated_width(rope, width)) % 2:
         what = name if rotated == width else f"the rotated part of {name}"
         raise ValueError(f"{what} must be even for rotary embeddings, got {rotated}")
-    if (
-        rope is not None
-        and rope.pair_factors is not None
-        and len(rope.pair_factors) != rotated // 2
-    ):
+    if rope.pair_factors is not None and len(rope.pair_factors) != rotated // 2:
         raise ValueError(
             f"RoPE needs a factor for each of {rotated // 2} pairs, got {len(rope.pair_factors)}"
         )
-    if rope is not None and width and not rotated:
+    if width and not rotated:
         raise ValueError(f"the rotated part of {name} must not be empty, got {rope}")
 
 

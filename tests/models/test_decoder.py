@@ -167,8 +167,8 @@ def test_a_wrapper_of_a_layer_that_shares_keys_and_values_must_hand_them_on():
         block.attention = Wrapper(block.attention)
     with pytest.raises(TypeError, match="must have Attention's project_kv and attend_over, got Wr"):
         model.forward(tokens)
-    Wrapper.project_kv = lambda self, x: self.inner.project_kv(x)
-    Wrapper.attend_over = lambda self, kv, x: self.inner.attend_over(kv, x)
+    Wrapper.project_kv = lambda self, *a: self.inner.project_kv(*a)
+    Wrapper.attend_over = lambda self, *a, **k: self.inner.attend_over(*a, **k)
     assert_close(model.forward(tokens), logits)
 
 

@@ -215,7 +215,7 @@ def _changes_the_model(folder: Path) -> bool:
         return (folder / _PICKLE).exists()
     # LoRA adds B @ A, which is nothing while B is zero.
     return any(
-        ".lora_B." not in tensor.name or tensor.read(np.dtype(np.float32)).any()
+        ".lora_B." not in tensor.name or tensor.read(_FLOAT32).any()
         for tensor in tensors_in(folder / _SAFETENSORS)
         if ".lora_A." not in tensor.name
     )

@@ -33,12 +33,8 @@ Files = dict[str, Path]  # By their names in the new folder.
 
 _SHARD_BYTES = 2**30  # The safetensors package needs all of a file's tensors in memory at once.
 _WEIGHT_FILES = SINGLE_FILE, INDEX_FILE, "model-*-of-*.safetensors"
-_COPIED_FILES = (
-    *hub.TOKENIZER_FILES,
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-)
+_OTHER_CONFIGS = "generation_config.json", "preprocessor_config.json", "processor_config.json"
+_COPIED_FILES = *hub.TOKENIZER_FILES, *_OTHER_CONFIGS
 
 
 def save(
@@ -109,9 +105,8 @@ def save(
 
 
 def _copied_files(origin: adapters.Origin, base: Path) -> Files:
-    others = set(_COPIED_FILES) - set(hub.TOKENIZER_FILES)
     tokenizer = origin.of_tokenizer.fetch(hub.TOKENIZER_FILES) if origin.adapter else base
-    places = (base, list(others)), (tokenizer, list(hub.TOKENIZER_FILES))
+    places = (base, _OTHER_CONFIGS), (tokenizer, hub.TOKENIZER_FILES)
     return {name: place / name for place, files in places for name in hub.matching(place, files)}
 
 

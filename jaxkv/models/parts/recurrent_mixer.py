@@ -59,6 +59,6 @@ class RecurrentMixer(TokenMixer):
         return self._project_out(y, gate)
 
     def _first_visible(self, position: jax.Array) -> jax.Array:
-        return (
-            jnp.zeros_like(position) if self.reach is None else (position + 1 - self.reach).clip(0)
-        )
+        if self.reach is None:
+            return jnp.zeros_like(position)
+        return (position + 1 - self.reach).clip(0)
