@@ -272,3 +272,14 @@ def test_cache_file_carries_prefixes_to_the_next_run(on_tiny, tmp_path):
     path.write_text("my notes")
     code, _, err = on_tiny("generate", LONG, "--cache", path)
     assert code == 1 and "cannot restore" in err and path.read_text() == "my notes"
+
+
+@pytest.mark.slow
+def test_host_memory_brings_back_what_the_pool_evicted(on_tiny):
+    data = jsonl(*({"prompt": LONG, "cache_salt": salt} for salt in "abcda"))
+    small = "--file", "-", "--json", "--stats", "--memory", "64KiB", "--max-seqs", 1
+    alone = on_tiny("generate", *small, stdin=data)
+    tiered = on_tiny("generate", *small, "--host-memory", "1MiB", stdin=data)
+    assert [records(run)[-1]["cached_tokens"] for run in (alone, tiered)] == [0, 48]
+    assert "48 from the host" in tiered[2] and "from the host" not in alone[2]
+    assert records(tiered)[-1]["tokens"] == records(alone)[-1]["tokens"]
