@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 
@@ -17,6 +17,12 @@ from jaxkv.cli import chat, demo, doctor, generate, replay
 from jaxkv.cli.printing import complain
 
 _COMMANDS = (demo, generate, chat, replay, doctor)
+_NOTES = """\
+Every command has --help. The exit code is 2 for a bad command line, 1 for any other error, 130
+after Ctrl-C, 143 after SIGTERM, and 141 if the reader of the output has left.
+
+Compiled programs are kept in $XDG_CACHE_HOME/jaxkv, by default ~/.cache/jaxkv, which is safe to
+delete. JAX_COMPILATION_CACHE_DIR moves them, and JAX_ENABLE_COMPILATION_CACHE=false keeps none."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     With `argv` it is a guest in another program, and leaves that process's settings alone.
     """
-    parser = _Parser(prog="jaxkv", description="The paged KV cache for JAX.")
+    parser = _Parser(prog="jaxkv", description="The paged KV cache for JAX.", epilog=_NOTES)
     parser.set_defaults(platform=None)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
@@ -59,7 +65,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+class _Paragraphs(argparse.HelpFormatter):
+    """Wraps each paragraph of a description or an epilog by itself."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        fill = super()._fill_text
+        return "\n\n".join(fill(paragraph, width, indent) for paragraph in text.split("\n\n"))
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, formatter_class=_Paragraphs)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 

@@ -10,10 +10,15 @@ from jaxkv.cli import options, sampling
 from jaxkv.lines import read_lines
 from jaxkv.llm.results import PromptError
 
+_NOTES = """\
+Each line is a message, typed or piped in. A model's thoughts, and the tokens that each turn reused,
+go to standard error. Ctrl-C stops a reply, /new forgets the conversation, and Ctrl-D leaves. A
+message that takes the conversation past --max-seq-len is refused."""
+
 
 def add_parser(subparsers: Any) -> None:
     summary = "talk to a model, and see the tokens that each turn reuses"
-    parser = options.add_command(subparsers, "chat", summary, run)
+    parser = options.add_command(subparsers, "chat", summary, run, _NOTES)
     sampling.add_options(parser)
     options.add_options(parser)
 

@@ -51,7 +51,11 @@ QUESTIONS = (
 def add_parser(subparsers: Any) -> None:
     summary = "answer questions that share a long prefix, and show what the cache and guesses save"
     parser = add_command(subparsers, "demo", summary, run)
-    parser.add_argument("--offline", action="store_true", help="use a small random model")
+    parser.add_argument(
+        "--offline",
+        action="store_true",
+        help="use a small random model, in place of downloading 270 MB",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -15,6 +15,9 @@ from jaxkv.doctor.scene import narrow_dtype
 from jaxkv.placement import Placement, device_of
 
 _NAME_WIDTH, _CELL_WIDTH = 36, 20
+_NOTES = """\
+It needs no network, and on an accelerator about 4 GiB that no other process holds. The exit code
+is 1 if an error is above its limit or a check raises. Speed alone never fails it."""
 
 # A row of the report: its cells, and whether they are as they should be.
 Finding = tuple[list[str], bool]
@@ -22,7 +25,7 @@ Finding = tuple[list[str], bool]
 
 def add_parser(subparsers: Any) -> None:
     summary = "check the results and the speed of attention on this device"
-    add_command(subparsers, "doctor", summary, run)
+    add_command(subparsers, "doctor", summary, run, _NOTES)
 
 
 def run(_: argparse.Namespace) -> int:

@@ -25,24 +25,63 @@ if TYPE_CHECKING:
     from jaxkv.llm.llm import LLM
 
 _WINDOW = 1024  # Samples. It is enough to keep the batch full while a long one holds up the order.
+_NOTES = """\
+--json gives each sample's index and sample (both from 0), any custom_id, its prompt, messages or
+prompt_token_ids, text, a conversation's message, finish (stop, length, or error for NaN logits),
+prompt_tokens, cached_tokens, tokens and logprobs. A number that is not finite becomes null, and
+text that is not valid Unicode gets U+FFFD.
+
+A file is read as it runs. Standard output keeps the input's order, and --output takes requests as
+they end. Ctrl-C and SIGTERM first write all that have ended. A line that cannot run is named on
+standard error, and in JSON gets one record with an error in place of its samples. The others run,
+and the exit code is 1.
+
+To resume, run the same command again. It generates the samples that --output lacks, and tries the
+lines with errors again. It stops, and changes nothing, if the file has results of other prompts.
+The model and the sampling flags are not compared. Only one command may write to a file at a
+time."""
 
 
 def add_parser(subparsers: Any) -> None:
     summary = "continue or answer prompts"
-    parser = options.add_command(subparsers, "generate", summary, run)
+    parser = options.add_command(subparsers, "generate", summary, run, _NOTES)
     sampling.add_options(parser)
     options.add_options(parser)
     add = parser.add_argument
     # With nargs="*", Python 3.11 takes no prompt that follows a flag.
-    prompts = add("prompts", nargs="+", default=[], metavar="PROMPT", help="- is standard input")
+    prompts = add(
+        "prompts",
+        nargs="+",
+        default=[],
+        metavar="PROMPT",
+        help="- is all of standard input, as one",
+    )
     prompts.required = False
-    add("--file", action="append", default=[], help="a request a line; - is standard input")
-    add("--format", choices=FORMATS, default="auto", help="of --file: text, JSON or token ids")
-    add("--chat", action="store_true", help="send each text as a user's message")
+    add(
+        "--file",
+        action="append",
+        default=[],
+        help="a request a line; - is standard input; may be repeated",
+    )
+    add(
+        "--format",
+        choices=FORMATS,
+        default="auto",
+        help="of --file; by default its name and first line decide",
+    )
+    add(
+        "--chat",
+        action="store_true",
+        help="send each text as a user's message; --system and --template-args imply it",
+    )
     add("-n", type=options.positive, help="samples of each prompt")
     add("--json", action="store_true", help="print a line of JSON for each sample")
     add("--output", type=Path, metavar="FILE", help="add those lines to FILE, but for any it has")
-    add("--stats", action="store_true", help="print tokens, reuse and speed to standard error")
+    add(
+        "--stats",
+        action="store_true",
+        help="print tokens, reuse and speed to standard error; seconds include any wait for input",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

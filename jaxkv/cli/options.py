@@ -17,10 +17,16 @@ if TYPE_CHECKING:
 
 
 def add_command(
-    subparsers: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int | None]
+    subparsers: Any,
+    name: str,
+    summary: str,
+    run: Callable[[argparse.Namespace], int | None],
+    notes: str | None = None,
 ) -> argparse.ArgumentParser:
-    """The parser of a new subcommand. `run` may return an exit code."""
-    parser = subparsers.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+    """The parser of a new subcommand. `run` may return an exit code, and `notes` end its help."""
+    parser = subparsers.add_parser(
+        name, help=summary, description=f"{summary.capitalize()}.", epilog=notes
+    )
     parser.set_defaults(run=run)
     return parser
 
@@ -61,15 +67,23 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub name, or a folder")
-    parser.add_argument("--system", metavar="TEXT", help="a system message to start with")
+    parser.add_argument(
+        "--system", metavar="TEXT", help="a system message for each conversation that has none"
+    )
     add_template_args(parser)
 
-    add = parser.add_argument_group("model and cache").add_argument
+    add = parser.add_argument_group(
+        "model and cache", "help(jaxkv.LLM) has the other defaults."
+    ).add_argument
     add(
-        "--cache", type=Path, metavar="FILE", help="restore prefixes from FILE, and save them there"
+        "--cache",
+        type=Path,
+        metavar="FILE",
+        help="restore prefixes from FILE if it exists, and save them there at the end, also after "
+        "Ctrl-C or SIGTERM; a damaged file or another model's is an error, and is left alone",
     )
     add("--memory", metavar="SIZE", help="for K, V and recurrent states, such as 2GiB")
-    add("--host-memory", metavar="SIZE", help="for what the pool evicts, until it is needed again")
+    add("--host-memory", metavar="SIZE", help="for what the pool evicts; default: none")
     add("--max-seqs", type=positive, metavar="N", help="the most samples that run at once")
     add(
         "--num-checkpoints",

@@ -25,11 +25,15 @@ from jaxkv.request_files import FORMATS, Defaults, RequestLine, read_requests
 
 _SWEEP_STEPS, _SWEEP_MAX_BLOCKS = 8, 2**22
 _DEFAULT_CHECKPOINTS = 128  # What a cache of 64 slots keeps by default.
+_NOTES = """\
+The result is the memory that the prefix cache needs. Requests run one at a time, in the file's
+order, and generate nothing, so add what your running sequences hold. A request that is too large
+for a pool counts as a miss."""
 
 
 def add_parser(subparsers: Any) -> None:
     summary = "show the hits and the evictions of pools of several sizes on a request trace"
-    parser = add_command(subparsers, "replay", summary, run)
+    parser = add_command(subparsers, "replay", summary, run, _NOTES)
     add = parser.add_argument
     add(
         "trace",
@@ -40,13 +44,15 @@ def add_parser(subparsers: Any) -> None:
         "--blocks",
         type=_sizes,
         metavar="N,N,...",
-        help="the pools to try; default: doublings up to one that holds the whole trace",
+        help=f"the pools to try; default: {_SWEEP_STEPS} sizes that double, up to one that holds "
+        f"the whole trace or has {_SWEEP_MAX_BLOCKS:,} blocks",
     )
     add(
         "--host-blocks",
         type=positive,
         metavar="N",
-        help="a host tier behind each pool, which is then tried with and without it",
+        help="a host tier behind each pool, with checkpoints in the pool's proportion; each pool "
+        "is then tried with and without it",
     )
     add(
         "--block-size",
@@ -54,12 +60,17 @@ def add_parser(subparsers: Any) -> None:
         metavar="N",
         help="tokens in a block; default: 16, or 512 for each of Mooncake's hash_ids",
     )
-    add("--model", help="a hub name or a folder, for its layers, its sizes and its tokenizer")
+    add(
+        "--model",
+        help="a hub name or a folder, for its layers, its sizes in GiB and its tokenizer; no "
+        "weights are fetched; default: one full layer",
+    )
     add(
         "--layers",
         type=layer_list,
         metavar="KIND,...",
-        help="the layers to replay without a model, such as full,recurrent*3 or window:1024*5,full",
+        help="in place of --model: any of full, latent, window:TOKENS, chunked:TOKENS and "
+        "recurrent, each with an optional *COUNT, as in window:1024*5,full",
     )
     add(
         "--checkpoints",
@@ -68,13 +79,32 @@ def add_parser(subparsers: Any) -> None:
         help=f"the checkpoints of recurrent layers to try; default: {_DEFAULT_CHECKPOINTS}",
     )
     add("--revision", help="a branch, tag or commit on the hub")
-    add("--kv-dtype", choices=KV_DTYPES, default="bfloat16", help="for sizes; default: %(default)s")
-    add("--format", choices=FORMATS, default="auto", help="of TRACE: text, JSON or token ids")
+    add(
+        "--kv-dtype",
+        choices=KV_DTYPES,
+        default="bfloat16",
+        help="of K and V or latents, for the sizes; default: %(default)s",
+    )
+    add(
+        "--format",
+        choices=FORMATS,
+        default="auto",
+        help="of TRACE; by default its first line decides",
+    )
     add("--text", dest="format", action="store_const", const="text", help="--format text")
-    add("--chat", action="store_true", help="send each text as a user's message")
+    add(
+        "--chat",
+        action="store_true",
+        help="send each text as a user's message; --template-args implies it",
+    )
     add_template_args(parser)
     add("--json", action="store_true", help="print one JSON object instead of a table")
-    add("--plot", type=Path, metavar="FILE", help="draw hit rate against memory: .png, .svg, .pdf")
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw hit rate against memory: .png, .svg or .pdf; needs matplotlib",
+    )
     parser.set_defaults(platform="cpu")  # Such small loops gain nothing elsewhere.
 
 

@@ -21,7 +21,7 @@ Keywords = dict[str, Any]
 _MAX_NEW_TOKENS = 256
 _IMPLY_SAMPLING = ("top_k", "top_p", "min_p", "seed")
 _HELP = {
-    "temperature": "default: 1 with --top-k, --top-p, --min-p or --seed, or else 0",
+    "temperature": "default: 1 with --top-k, --top-p, --min-p, --seed or -n above 1, or else 0",
     "top_k": "keep the N likeliest tokens",
     "top_p": "keep the likeliest tokens that add up to X",
     "min_p": "keep those X times as likely as the likeliest",
@@ -40,13 +40,24 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--checkpoint-sampling",
         action="store_true",
-        help="start from the settings in the model's generation_config.json",
+        help="start from the settings in the model's generation_config.json; each flag "
+        "overrides its own",
     )
     for name, field in NUMBERS.items():
         kind, metavar = (int, "N") if field.metadata["range"].dtype is np.int32 else (float, "X")
         add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=_HELP.get(name))
-    add("--seed", type=int, metavar="N", help="make the samples repeatable")
-    add("--stop", action="append", metavar="TEXT", help="end before TEXT; may be repeated")
+    add(
+        "--seed",
+        type=int,
+        metavar="N",
+        help="make the samples repeatable; each request draws by its place in the input",
+    )
+    add(
+        "--stop",
+        action="append",
+        metavar="TEXT",
+        help="end before TEXT, taken literally, so a newline is $'\\n' in Bash; may be repeated",
+    )
     add("--keep-special-tokens", action="store_true", help="show them in the text")
 
 

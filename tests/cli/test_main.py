@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from jaxkv.cli import demo
 
 
@@ -39,6 +41,13 @@ def test_without_the_model_the_demo_names_the_offline_one(tmp_path):
 def test_no_arguments_list_the_commands(command):
     code, out, _ = command()
     assert code == 0 and all(name in out for name in ("demo", "generate", "chat", "replay"))
+
+
+@pytest.mark.parametrize("name", ["demo", "generate", "chat", "replay", "doctor"])
+def test_each_command_has_help(command, name):
+    code, out, _ = command(name, "--help")
+    assert code == 0 and out.startswith(f"usage: jaxkv {name}")
+    assert name != "generate" or "\n\nTo resume" in out  # Its notes keep their paragraphs.
 
 
 def test_an_unknown_command_or_model_is_one_line(command):
