@@ -43,7 +43,10 @@ class Decoder(nnx.Module):
         logits are always float32.
 
     Attributes:
-      config: The architecture.
+      config: The architecture. Its `layers` are the cache's.
+      blocks: In each, `attention` is the token mixer, of whatever kind, and `mlp` the feed-forward,
+        which may be experts. A projection or an untied `head` can be replaced by any callable
+        module, such as `nnx.LoRA`. The experts' stacked matrices cannot.
     """
 
     def __init__(
@@ -103,8 +106,10 @@ class Decoder(nnx.Module):
         """`float32[B, T, vocab]` logits for `tokens[B, T]`, with no cache. Differentiable.
 
         Pad on the right, with -1 as `generate` does or with any id of the vocabulary. The logits
-        of padding are finite and mean nothing. Any other id, and a -1 before a token, gives NaN
-        from its position on.
+        of padding are finite and mean nothing, and it changes no other logits or gradients. Any
+        other id, and a -1 before a token, gives NaN from its position on.
+
+        Through experts or quantised weights it supports `jax.grad`, but not `jax.jvp`.
 
         A vector of `embeddings` takes the place of its token's embedding, `embedding_scale`
         included. A row with a position that is repeated or outside it gives NaN.
@@ -159,7 +164,8 @@ class Decoder(nnx.Module):
     ) -> CacheConfig:
         """The `CacheConfig` with this model's layers. `dtype` defaults to the weights'.
 
-        It refuses 8 bits if they are too few for this model's K.
+        It refuses 8 bits if they are too few for this model's K. A `max_seq_len` past
+        `config.max_positions` gets a warning, or is refused with learned positions or LongRoPE.
         """
         dtype = self.embedding.weight.dtype if dtype is None else dtype
         config = CacheConfig(

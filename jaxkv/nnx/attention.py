@@ -123,7 +123,10 @@ class Attention(TokenMixer):
             self.gate_proj = heads(num_heads) if gated else None
 
     def project_kv(self, x: jax.Array, positions: ArrayLike | None = None) -> KeysAndValues:
-        """K and V of `x[..., T, features]`, for layers that share them. See `forward`."""
+        """K and V of `x[..., T, features]`, for layers that share them.
+
+        `positions` are as for `forward`. For the tokens of `Groups`, pass `groups.positions`.
+        """
         if self.k_proj is None:
             raise TypeError("this layer shares another's K and V: hand those to attend_over")
         raw = self._split(self.k_proj(x))

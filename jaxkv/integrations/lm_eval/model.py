@@ -30,19 +30,28 @@ _BATCHES_AT_RISK = 8  # With `--use_cache`, an interrupt loses the results of at
 class HarnessLM(TemplateLM):
     """An `LLM` that the harness can evaluate. It tokenizes and truncates as the `hf` model does.
 
+    A task's `generation_kwargs` may set `until`, `max_gen_toks`, `do_sample` and the numbers of
+    `Sampling`. They override the checkpoint's own, and decoding is greedy unless they ask for more.
+    What would give a wrong score is refused, such as a choice with no token of its own, NaN logits,
+    or a request that `max_length` allows and the pool cannot hold.
+
     Args:
       pretrained: What `LLM` takes, or an `LLM`, whose present weights are then evaluated.
-      max_length: The most tokens that the model sees at once. By default its own limit.
+      max_length: The most tokens that the model sees at once. By default its own limit. A longer
+        context loses its start, with a warning. Perplexity is taken in windows of this size.
       max_gen_toks: The limit of a task that sets none.
       add_bos_token: Whether texts begin with the BOS. By default the tokenizer decides.
       prefix_token_id: What an empty context stands for. By default the BOS, or else the EOS.
-      enable_thinking, chat_template_args: For the chat template.
-      think_end_token: Text or a token id. If given, an answer is what follows the last one.
+      enable_thinking, chat_template_args: For the chat template. Thinking needs a
+        `think_end_token`, and is refused on a task of choices.
+      think_end_token: Text or a token id. If given, an answer is what follows the last one, and
+        stop strings apply to it alone.
       seed: For tasks that sample.
       batch_size, max_batch_size, device, trust_remote_code: The harness passes these, and they
         have no effect. All requests run in one batch of up to `max_seqs` rows, on JAX's default
         device, and a checkpoint's own code is never run.
-      **options: For `LLM`, such as `dtype`, `memory` and `max_seqs`.
+      **options: For `LLM`, such as `dtype`, `memory` and `max_seqs`. On a CPU `block_size` is 4
+        by default, since each choice computes the last, part-filled block of its question again.
     """
 
     def __init__(
@@ -76,7 +85,6 @@ class HarnessLM(TemplateLM):
         if isinstance(pretrained, LLM) and options:
             raise TypeError(f"{', '.join(options)} cannot be set on an LLM that has been made")
         if not isinstance(pretrained, LLM):
-            # Each choice computes the last, part-filled block of its question again.
             block_size = 4 if tuning_for(Placement.of().platform).pays_for_padding else 16
             defaults: dict[str, Any] = {"max_seq_len": max_length, "block_size": block_size}
             pretrained = LLM(pretrained, **defaults | options)

@@ -40,11 +40,31 @@ class Rollout(BaseRollout):
     Name it as a `ClusterConfig`'s `rollout_engine`, or a `functools.partial` of it with options.
     Threads may call `generate` at the same time, and their samples then share one batch.
 
+    The actor may have Qwix's LoRA, also on quantised weights. It is merged into the rollout's copy.
+    The model is compiled at the first call, and again when a larger batch or `kv_cache_size` needs
+    a larger pool. Of a `RolloutConfig`, it reads only these:
+
+      temperature, top_k, top_p: As in Tunix's sampler. `top_p=None` or `temperature=0` is greedy.
+      seed: Makes a run repeatable, if its calls come in the same order. Unlike in Tunix's sampler,
+        each call draws new numbers.
+      max_tokens_to_generate, eos_tokens: End a sample.
+      max_prompt_length: The width of the left-padded prompts that are returned. A longer prompt
+        widens them.
+      kv_cache_size: The most tokens of a prompt and its sample. One that could pass it is refused.
+      return_logprobs: They are taken after the temperature and before the cuts, as the trainer's.
+      data_type: Of the rollout's weights, K and V. By default what the actor multiplies in.
+        bfloat16 rounds an adapter's smallest changes away.
+      tensor_parallel_size, data_parallel_size: Arrange the devices. By default weights and KV heads
+        are split along the mesh's `tp`, and its other axes are replicas.
+      beam_size, return_logits, num_logprobs, expert_parallel_size, partial_rollout: Refused, unless
+        left as they are.
+
     Args:
       rollout_actor, tokenizer, mesh, rollout_config: What Tunix passes.
       max_seqs: The most samples that a replica runs at once. More wait their turn.
       memory: The most bytes of K and V on a replica, or a size such as "4GiB". By default, each
-        sample that runs has room for `kv_cache_size` tokens.
+        sample that runs has room for `kv_cache_size` tokens. Groups share their prompts, so much
+        less will do. Recurrent states, three for each sample that runs, come on top.
       speculate: As for `LLM`. What the drafter remembers outlives each update of the weights.
 
     Attributes:
@@ -95,12 +115,14 @@ class Rollout(BaseRollout):
         *,
         prompt_token_ids: Any = None,
     ) -> RolloutOutput:
-        """One sample for each prompt, without its stop token. Equal prompts are computed once."""
+        """One sample for each prompt, without its stop token. Equal prompts are computed once.
+
+        The pad tokens in a text are left out, as Tunix hides them. Token ids run as they are.
+        """
         config, (model, engine) = rollout_config, self._ensure_loaded()
         check_config(config)
         self._sizer.check(config.kv_cache_size)
         given = resolve_prompt_tokens(prompts, prompt_token_ids, self._encode)
-        # Tunix's sampler and trainer both hide the pad tokens that a text has.
         rows = given if prompts is None else [row[row != self.pad_id()] for row in given]
         check_prompts(rows, config, model.config.vocab_size)
         room = config.kv_cache_size - config.max_tokens_to_generate

@@ -34,6 +34,7 @@ _UNSUPPORTED = (
     *("alora_invocation_tokens", "layer_replication", "trainable_token_indices", "lora_bias"),
     *("target_parameters", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
 )
+_REMEDY = "Merge the adapter with PEFT's merge_and_unload, and load what that saves"
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -196,14 +197,13 @@ def _has_weights(pinned: Pinned, folder: Path) -> bool:
 def _read_settings(folder: Path) -> dict[str, Any]:
     settings = hub.read_json(path := folder / CONFIG)
     if (kind := settings.get("peft_type")) != "LORA":
-        raise CheckpointError(f"{path}: peft_type must be LORA, got {kind!r}")
+        raise CheckpointError(f"{path}: peft_type must be LORA, got {kind!r}. {_REMEDY}")
     refused = [name for name in _UNSUPPORTED if settings.get(name)]
     if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
         refused.append("init_lora_weights")
     if refused:
         raise CheckpointError(
-            f"{path}: {refused[0]}={settings[refused[0]]!r:.60} is not supported. Merge the "
-            "adapter with PEFT's merge_and_unload, and load what that saves"
+            f"{path}: {refused[0]}={settings[refused[0]]!r:.60} is not supported. {_REMEDY}"
         )
     return settings
 

@@ -57,26 +57,43 @@ def load(
 ) -> Decoder:
     """Loads a checkpoint in safetensors, of one of the families in docs/models.md.
 
-    A warning names whatever is skipped, such as a value head.
+    It takes little more memory than the loaded weights. A model that was downloaded before, even a
+    gated one, also loads offline, or once the hub has been silent for `HF_HUB_ETAG_TIMEOUT`.
+
+    The checkpoint may be as a trainer saved it: inside a wrapper such as FSDP's, `torch.compile`'s
+    or TRL's, with fused experts, or without its head if that is tied. A warning names what is
+    skipped: a value head, a vision or audio tower, rotary tables, or adapter files that change
+    nothing. A trained adapter beside full weights is refused, as they may hold it already.
+
+    A LoRA adapter of PEFT is merged into the base model that `base_model_name_or_path` names in its
+    adapter_config.json. That follows `lora_alpha`, `alpha_pattern`, `rank_pattern`, rsLoRA, DoRA,
+    adapted embeddings and `modules_to_save`, which may enlarge the vocabulary. The sum is made in
+    float32 and then takes `dtype` and `quantize`, so an adapted FP8 matrix is no longer FP8.
 
     Args:
-      name_or_folder: A Hugging Face hub name, or a folder that `save_pretrained` wrote. A LoRA
-        adapter of PEFT is merged into the base model that it names.
+      name_or_folder: A Hugging Face hub name, or a folder that `save_pretrained` wrote.
       dtype: Of the weights, whatever floats the files hold, and of the products with quantised
-        ones. float16 is slow on a CPU.
+        ones. An accelerator wants bfloat16, or float16 below compute capability 8.0. float16 is
+        slow on a CPU. The norms, the residual stream and the logits are always float32.
       quantize: Rounds the matrices to "int8" or "int4" while reading them. Those that the files
-        hold in MXFP4 or FP8 stay so, with or without this.
+        hold in MXFP4 or FP8 stay so, with or without this. With "int4", the embeddings, the head
+        and a matrix whose inputs are no multiple of 8 get int8. Norms, biases, routers and a few
+        small matrices are never rounded. A quantised weight is no `nnx.Param` and has no gradient;
+        its `dequantize()` gives it in float32.
       max_seq_len: The longest sequence to come. It matters only to LongRoPE, as in Phi-3, which
-        rotates long sequences in another way. By default such a model serves the short ones.
-      revision: A branch, tag or commit on the hub.
-      mesh: Splits the weights over `head_axis`. Each process reads only its own share of those
-        that are not quantised.
+        rotates long sequences in another way. By default such a model refuses those. With a longer
+        limit it rotates all in that way, so that the short ones differ from transformers'.
+      revision: A branch, tag or commit on the hub. All files come from one commit.
+      mesh: Splits attention by head, the MLP and each expert by width, and the embedding by token,
+        over `head_axis`. What does not divide evenly is replicated, but quantised experts are then
+        split by output. Each process reads only its own share of what is not quantised.
       head_axis: The axis of the mesh that `jaxkv.init` splits the KV heads over. With None, each
         device holds all weights.
-      progress: Whether to show progress bars on a terminal or in a notebook.
+      progress: Whether to show progress bars.
 
     Raises:
-      CheckpointError: The model cannot be had, or cannot be run as its makers meant.
+      CheckpointError: The model cannot be had, or cannot be run as its makers meant. The config is
+        checked before any weight is downloaded. A pickle is never opened.
     """
     dtype, format = checked_dtype(dtype, FLOAT_DTYPES), checked_format(quantize)
     max_seq_len = whole_number_or_none("max_seq_len", max_seq_len)

@@ -48,21 +48,28 @@ def save(
     """Writes a folder that transformers and `load` read to the same logits.
 
     Adapters are merged, and quantised weights are written as the floats that they stand for.
-    A checkpoint that is already in the folder is replaced once the new one is whole. Where the
-    model spans several processes, all must call this, and the first one writes.
+    The weights go into files of up to 1 GiB, or of one larger tensor, and the host holds one file
+    at a time. Where the model spans several processes, all must call this, and the first writes.
+
+    A checkpoint that is already in the folder is replaced once the new one is whole, so an error or
+    an interrupt leaves it as it was. Its shards are deleted. Adapter files, and tokenizer files
+    that `like` lacks, are moved into a subfolder `replaced-*`, with a warning. Other files stay.
 
     Args:
-      model: Its projections may be wrapped in `nnx.LoRA`, or in any module that is linear.
-      folder: It is made if need be, and may be `like` itself.
+      model: Its projections may be wrapped in `nnx.LoRA`, or in any module that is linear and has
+        no dropout on. No other part may have been replaced.
+      folder: It is made if need be. It may be `like` itself, and only then is a value head kept.
       like: A hub name or a folder with the same architecture, usually what `load` was given. The
         configs, the tokenizer, the chat templates and any vision or audio tower come from it.
+        A multimodal one also decides whether the experts are stored fused.
       dtype: Of the stored matrices. By default the model's, or float32 if it has adapters, as
-        16 bits would round a small update away.
+        16 bits would round a small update away. Norms and routers stay in float32 where it would
+        round them.
       revision: Of `like`: a branch, tag or commit on the hub.
 
     Raises:
       CheckpointError: `like` does not match the model, or a part cannot be merged faithfully.
-      OSError: The folder cannot be written. It is left as it was.
+      OSError: The folder cannot be written.
     """
     if not isinstance(model, Decoder):
         raise TypeError(f"model must be a jaxkv.models.Decoder, got {type(model).__name__}")
