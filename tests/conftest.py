@@ -73,13 +73,23 @@ def float32_checkpoints():
         yield
 
 
-@pytest.fixture(autouse=True)
-def room_to_compile():
-    """Each CPU kernel takes a few of the 65,530 mappings that Linux allows. Then XLA crashes."""
+def drop_programs(past_mappings):
+    """Each CPU kernel takes memory, and a few of the 65,530 mappings that Linux allows."""
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+    if maps.exists() and maps.read_bytes().count(b"\n") > past_mappings:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_a_file():
+    """Files share few programs, so between them is the cheapest time to drop them all."""
+    drop_programs(past_mappings=8_000)
+
+
+@pytest.fixture(autouse=True)
+def room_for_a_test():
+    drop_programs(past_mappings=20_000)
 
 
 @pytest.fixture

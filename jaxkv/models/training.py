@@ -40,14 +40,12 @@ def run_without_cache(
                 kind |= {index: members for index in members if layers.count(layers[index]) == 1}
 
     shared: dict[int, Any] = {}  # By layer: the K and V that later blocks read.
-    for _, members in itertools.groupby(range(len(blocks)), kind.get):
+    for _, alike in itertools.groupby(range(len(blocks)), kind.get):
         calls = []
-        for index in members:
+        for index in alike:
             block, layer = blocks[index], layers[index]
             if layers.count(layer) > 1 and layer not in shared:
-                shared[layer] = block.project_kv(
-                    x, *(() if groups is None else (groups.positions,))
-                )
+                shared[layer] = block.project_kv(x, None if groups is None else groups.positions)
             kv = {"kv": shared[layer]} if layer in shared else {}
             calls.append((block, jnp.int32(layer), kv | own_input(block_inputs, index)))
         if len(calls) == 1:

@@ -135,7 +135,8 @@ class Groups(struct.PyTreeNode):
 
             state, y = run(start, jax.tree.map(clear, prompt), length)
             width = jnp.int32(self.completions.shape[2])
-            return y, jax.vmap(lambda x: run(state, x, width)[1])(own)
+            # A NaN that `run` gives to padding would reach the gradients of what follows it.
+            return jax.tree.map(clear, y), jax.vmap(lambda x: run(state, x, width)[1])(own)
 
         return jax.tree.map(self.join, *jax.vmap(one_group)(prompt, self.lengths, own))
 

@@ -1,6 +1,7 @@
 """Differentiable attention that holds the scores of only a few queries at a time."""
 
 import itertools
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ AXIS = 3  # Of the tokens. Before it come B rows, H KV heads, and the n sequence
 
 class Queries(NamedTuple):
     q: jax.Array  # [B, H, n, T, heads of a KV head, D]
-    index: jax.Array  # int32[1, 1, 1, T]
+    token: jax.Array  # int32[1, 1, 1, T] Its index along T.
     position: jax.Array  # int32[B, 1, n, T]
     first: jax.Array  # Likewise: the earliest position that each sees.
     last: jax.Array  # And the latest.
@@ -66,7 +67,7 @@ def attend_in_tiles(
         width = end if looks_ahead or reach is None else min(end, reach + size - 1)
 
         def tile(some: Queries) -> Attended:
-            first = jnp.maximum(some.index.max() + 1 - width, 0) if width < end else 0
+            first = jnp.maximum(some.token.max() + 1 - width, 0) if width < end else 0
             keys = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width, AXIS), own)
             return _attend(options, some, [keys] if shared is None else [keys, shared])
 
@@ -83,14 +84,17 @@ def _attend(options: AttentionOptions, queries: Queries, parts: list[Keys]) -> A
     scores = [_scores(options, queries, keys) for keys in parts]
     highest = lax.stop_gradient(jnp.stack([each.max(axis=-1) for each in scores]).max(axis=0))
     is_blind = highest == -jnp.inf
-    y, total, is_sound = 0.0, 0.0, True
-    for each, keys in zip(scores, parts, strict=True):
-        weights = jnp.exp(each - jnp.where(is_blind, 0, highest)[..., None])
-        y += _product("bhnqgk,bhnkd->bhnqgd", weights.astype(keys.v.dtype), keys.v)
-        total += weights.sum(axis=-1)
-        is_sound &= ((each == -jnp.inf) | keys.is_finite[:, :, :, None, None]).all(axis=-1)
-    total = jnp.where(is_blind, 1, total)
-    return Attended(y / total[..., None], highest + jnp.log(total), is_sound)
+
+    def sums(scores: jax.Array, keys: Keys) -> tuple[jax.Array, ...]:
+        weights = jnp.exp(scores - jnp.where(is_blind, 0, highest)[..., None])
+        y = _product("bhnqgk,bhnkd->bhnqgd", weights.astype(keys.v.dtype), keys.v)
+        is_sound = (scores == -jnp.inf) | keys.is_finite[:, :, :, None, None]
+        return y, weights.sum(axis=-1), is_sound.all(axis=-1)
+
+    ys, totals, are_sound = zip(*map(sums, scores, parts), strict=True)
+    total = jnp.where(is_blind, 1, reduce(jnp.add, totals))
+    y = reduce(jnp.add, ys) / total[..., None]
+    return Attended(y, highest + jnp.log(total), reduce(jnp.logical_and, are_sound))
 
 
 def _scores(options: AttentionOptions, queries: Queries, keys: Keys) -> jax.Array:

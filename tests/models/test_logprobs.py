@@ -59,8 +59,9 @@ def with_gradient(function, *arguments):
 def assert_same(actual, expected):
     """Gradients are compared with their largest entry, since some leaves' are only rounding."""
     np.testing.assert_allclose(actual[1], expected[1], atol=1e-4)
+    chex.assert_tree_all_finite((actual, expected))
     largest = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected[0]))
-    assert 0 < largest < np.inf and np.isfinite(expected[1]).all()
+    assert largest > 0
     for ours, theirs in zip(*(jax.tree.leaves(x[0]) for x in (actual, expected)), strict=True):
         scale = max(np.abs(theirs).max(), 0.01 * largest)
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * scale, rtol=0)
