@@ -54,6 +54,12 @@ def test_links_lead_somewhere(page):
 
 def test_notebooks_have_no_outputs_and_one_first_cell():
     notebooks = [json.loads(text_of(path))["cells"] for path in ROOT.glob("colab/*.ipynb")]
-    assert len(notebooks) == 3
+    assert len(notebooks) == 4
     assert not any(cell.get("outputs") for cells in notebooks for cell in cells)
     assert all(cells[0] == notebooks[0][0] for cells in notebooks)
+
+
+def test_the_notebook_that_trains_in_ci_has_the_code_of_the_rl_page():
+    cells = json.loads(text_of("colab/4_grpo.ipynb"))["cells"]
+    blocks = re.findall(r"^```py(?:thon)?\n(.*?)\n```", text_of("docs/rl.md"), re.M | re.S)
+    assert blocks and set(blocks) <= {"".join(cell["source"]) for cell in cells}
