@@ -1,5 +1,6 @@
 """Every test runs on the default device under strict promotion, with four CPU devices at hand."""
 
+import ctypes
 import gc
 import os
 import tempfile
@@ -79,6 +80,7 @@ def drop_programs(past_mappings):
     if maps.exists() and maps.read_bytes().count(b"\n") > past_mappings:
         jax.clear_caches()
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # Otherwise the C library keeps what was freed.
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -191,4 +191,6 @@ class TpuKernelSizes(NamedTuple):
 
 # Training, with no cache.
 ATTENTION_BANDS = 4  # Each is compiled apart. With four, 5/8 of all scores are computed.
+TILE_SAMPLES = 8  # The completions whose queries share a tile, unless more fit it whole.
+STACKED_BYTES = 2**30  # A CPU copies up to so many weights, to compile like blocks once.
 LOGIT_ROWS = 512  # The tokens whose logits are held at once.

@@ -81,7 +81,9 @@ class Decoder(nnx.Module):
         For None and `Groups`, it returns None and their `logprobs`. So a model that wraps this
         call can be trained through it too.
         """
-        if cache is None and isinstance(step, Groups):
+        if isinstance(step, Groups):
+            if cache is not None:
+                raise TypeError("groups need no cache: pass None for it")
             if step.embeddings is not None:
                 self._check_vectors(step.embeddings)
             return None, _run_groups(self, step)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv._xla.loops import varying
+from jaxkv._xla.tuning import STACKED_BYTES
 from jaxkv.models.stack import call_jitted, group_like_blocks, own_input
 from jaxkv.nnx.cache_free import ATTENDED
 from jaxkv.nnx.groups import Groups
@@ -25,8 +26,8 @@ def run_without_cache(
     """Feeds `x` through every block. Blocks with the same layer share the first one's K and V.
 
     For `groups`, the backward pass keeps only each block's input and its attention's output, and
-    computes the rest again. On a CPU, like blocks that follow each other then run in a loop over
-    stacked copies of their weights, since its compiler is slow on unrolled ones.
+    computes the rest again. On a CPU, a small model's like blocks then run in a loop over stacked
+    copies of their weights, since its compiler is slow on unrolled ones.
     """
 
     def run(x: jax.Array, block: Any, layer: Any, options: dict[str, Any]) -> jax.Array:
@@ -35,7 +36,8 @@ def run_without_cache(
     kind: dict[int, Any] = {index: index for index in range(len(blocks))}
     if groups is not None:
         run = jax.checkpoint(run, policy=jax.checkpoint_policies.save_only_these_names(ATTENDED))
-        if Placement.of().tuning.compiles_kernels_slowly:
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(blocks))
+        if Placement.of().tuning.compiles_kernels_slowly and size <= STACKED_BYTES:
             for members in group_like_blocks(blocks):
                 kind |= {index: members for index in members if layers.count(layers[index]) == 1}
 

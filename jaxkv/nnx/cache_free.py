@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxkv._xla.loops import iota, varying
 from jaxkv._xla.shardings import typed_sharding
+from jaxkv._xla.tuning import TILE_SAMPLES
 from jaxkv.attention.options import AttentionOptions, add_sinks
 from jaxkv.cache.arguments import ScoreMod, checked_score_mod, checked_sinks
 from jaxkv.checks import positive_number, whole_number
@@ -24,6 +25,7 @@ from jaxkv.layers.base import MAX_POSITION
 from jaxkv.nnx import fused_attention
 from jaxkv.nnx.groups import Groups, runs_of
 from jaxkv.nnx.tiled_attention import Keys, Queries, attend_in_tiles
+from jaxkv.nnx.tiles import map_tiles
 from jaxkv.nnx.visibility import is_finite, last_visible, places, sees_only
 from jaxkv.placement import Placement, replicated
 from jaxkv.recurrent import Cell, checked_cell
@@ -74,11 +76,13 @@ def causal_attention(
         q.ndim < 3
         or k.shape[:-1] != v.shape[:-1]
         or k.shape[:-2] + k.shape[-1:] != q.shape[:-2] + q.shape[-1:]
+        or 0 in q.shape + k.shape
         or q.shape[-2] % k.shape[-2]
     ):
         raise ValueError(
             "expected q [..., T, heads, head_dim] and k and v [..., T, kv_heads, head_dim], with "
-            f"heads a multiple of kv_heads, got q {q.shape}, k {k.shape} and v {v.shape}"
+            "heads a multiple of kv_heads and no empty axis, "
+            f"got q {q.shape}, k {k.shape} and v {v.shape}"
         )
     if groups is not None and runs is not None:
         raise ValueError("expected runs or groups, not both: groups know their own runs")
@@ -145,7 +149,7 @@ def _attend(
             options,
             *_by_kv_head(some),
             shared,
-            size=-(-size // min(some.q.shape[1], 8)),
+            size=-(-size // some.q.shape[1]),
             reach=window or chunk,
             looks_ahead=looks_ahead and shared is None,
         )
@@ -174,7 +178,12 @@ def _attend(
     is_padding = prompt.position >= groups.lengths[:, None]
     seen = prompt._replace(position=jnp.where(is_padding, MAX_POSITION, prompt.position))
     _, shared = _by_kv_head(jax.tree.map(lambda x: x[:, None], seen))
-    return tuple(map(groups.join, whole(prompt), in_tiles(own, shared)))
+    _, samples, width = groups.completions.shape
+    if samples > (at_once := max(TILE_SAMPLES, size // width)):
+        continued = map_tiles(lambda some: in_tiles(some, shared), (own,), 1, at_once)
+    else:
+        continued = in_tiles(own, shared)
+    return tuple(map(groups.join, whole(prompt), continued))
 
 
 def _by_kv_head(tokens: _Tokens) -> tuple[Queries, Keys]:
@@ -208,10 +217,12 @@ def recurrence(spec: RecurrentState, cell: Cell, x: Any, *, groups: Groups | Non
 
     def run(state: Any, row: Any, count: jax.Array | None = None) -> tuple[Any, Any]:
         def advance(state: Any, token: Any) -> tuple[Any, Any]:
-            new, y = cell(state, token[1])
-            if count is not None:
-                new = jax.tree.map(functools.partial(jnp.where, token[0] < count), new, state)
-            return varying((new, y))
+            if count is None:
+                return varying(cell(state, token[1]))
+            # A cell need not be defined on padding, so there it gets the first token again.
+            if_real = functools.partial(jnp.where, token[0] < count)
+            new, y = cell(state, jax.tree.map(lambda x, xs: if_real(x, xs[0]), token[1], row))
+            return varying((jax.tree.map(if_real, new, state), y))
 
         return jax.lax.scan(advance, varying(state), (iota(len(jax.tree.leaves(row)[0])), row))
 

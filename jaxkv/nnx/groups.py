@@ -28,7 +28,8 @@ class Groups(struct.PyTreeNode):
     its prompt and itself.
 
     Attributes:
-      tokens, positions, mask: `[R, N]`, as in a padded `Step`. Padding has the token 0.
+      tokens, positions, mask: `[R, N]`, as in a padded `Step`. Padding has the token 0. An id past
+        the vocabulary is left for the model's embedding to deal with.
       inputs, embeddings, is_embedded: As in a `Step`.
       lengths: `int32[R]`, of the prompts.
       completions: `int32[R, n, M]`.
@@ -131,7 +132,8 @@ class Groups(struct.PyTreeNode):
 
         def one_group(prompt: Any, length: jax.Array, own: Any) -> tuple[Any, Any]:
             def clear(a: jax.Array) -> jax.Array:
-                return jnp.where(jax.lax.broadcasted_iota(jnp.int32, a.shape, 0) < length, a, 0)
+                is_real = jax.lax.broadcasted_iota(jnp.int32, a.shape, 0) < length
+                return jnp.where(is_real, a, jnp.zeros_like(a))
 
             state, y = run(start, jax.tree.map(clear, prompt), length)
             width = jnp.int32(self.completions.shape[2])
@@ -223,7 +225,7 @@ def _lay_out(
 def _checked_temperature(temperature: Any, rows: int) -> Any:
     if not isinstance(temperature, numbers.Real | np.ndarray | jax.Array | list | tuple):
         raise TypeError(f"temperature must be a number, got {temperature!r:.60}")
-    xp: Any = jnp if isinstance(temperature, jax.Array) else np
+    xp: Any = jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(temperature)) else np
     values = xp.asarray(temperature, np.float32)
     if values.shape not in ((), (rows,)):
         raise ValueError(f"temperature must have shape [] or [{rows}], got {list(values.shape)}")

@@ -42,7 +42,7 @@ class TokenMixer(nnx.Module):
         if isinstance(step, Groups):
             if cache is not None:
                 raise TypeError("groups need no cache: pass None for it")
-            return None, self.forward(x, groups=step)
+            return None, self.forward(x, runs=runs, groups=step)
         if cache is None or step is None:
             missing = "cache" if cache is None else "step"
             raise TypeError(f"expected both a cache and a step, or neither, got no {missing}")

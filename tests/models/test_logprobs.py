@@ -204,14 +204,37 @@ def test_the_twins_let_a_completion_see_only_its_prompt_and_itself(span):
     assert np.isnan(together[0, 22]).all() and np.isfinite(together[0, 27:]).all()
 
 
+def test_many_completions_go_a_few_at_a_time():
+    groups = Groups.of(PROMPTS, LENGTHS, np.ones((2, 11, 2), np.int32))
+    x = _rng.standard_normal((2, 35, 2, 4), np.float32)
+    places = np.r_[:6, 33:35]
+    together = jax.jit(lambda x: causal_attention(x, x, x, groups=groups))(x)
+    alone = jax.jit(lambda x: causal_attention(x, x, x))(x[1, places])
+    np.testing.assert_allclose(together[1, places], alone, atol=1e-5)
+
+
+def test_a_cell_need_not_be_defined_on_padding():
+    groups, x = Groups.of(*BATCH), _rng.standard_normal((2, 34, toy.DIM), np.float32)
+
+    def loss(gain):
+        def cell(state, token):
+            x, is_on = token
+            return toy.cell(state, jnp.where(is_on & True, gain * x / jnp.linalg.norm(x), 0))
+
+        return recurrence(toy.STATE, cell, (x, x > 0), groups=groups).sum()
+
+    assert np.isfinite(jax.jit(jax.grad(loss))(1.0))
+
+
 @pytest.mark.usefixtures("usual_buffers")
-def test_memory_is_linear_in_the_tokens():
+@pytest.mark.parametrize("completions", [(4, 512), slow((1024, 2))], ids=str)
+def test_memory_is_linear_in_the_tokens(completions):
     layers = [jaxkv.FullAttention(1, 8)] * 2
     config = models.DecoderConfig(
         vocab_size=4096, hidden_size=8, mlp_size=8, num_heads=1, layers=layers
     )
     model = jax.eval_shape(lambda: models.Decoder(config, rngs=nnx.Rngs(0)))
-    batch = np.zeros((1, 2048), np.int32), np.ones(1, np.int32), np.zeros((1, 4, 512), np.int32)
+    batch = np.zeros((1, 2048), np.int32), np.int32([1]), np.zeros((1, *completions), np.int32)
     gradient = jax.jit(jax.grad(lambda model, *batch: model.logprobs(*batch).sum()))
     memory = gradient.lower(model, *batch).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2048 * 2048 * 4 / 2  # Half of the prompt's scores.
