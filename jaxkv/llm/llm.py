@@ -65,8 +65,9 @@ class LLM:
         float16 on a GPU below compute capability 8.0, where Gemma, OLMo and LFM3 take float32.
       quantize: Rounds a checkpoint's matrices to "int8" or "int4", as `jaxkv.models.load` does.
       tokenizer: A hub name, a folder, a fast tokenizer of transformers or a
-        `tokenizers.Tokenizer`. By default the checkpoint's, whose own code is never run. A model
-        needs one, and takes its stop tokens and `checkpoint_sampling` from the configs beside it.
+        `tokenizers.Tokenizer`. By default the checkpoint's, or an adapter's if it has one. Their
+        own code is never run. A model needs one, and takes its stop tokens and
+        `checkpoint_sampling` from the configs beside it.
       layers: The cache's layers, for a model that is no `Decoder`.
       memory: The budget for K, V and recurrent states, in bytes or as text such as "2GiB". On a
         CPU the default is the larger of 1 GiB and half the weights' size, plus the states, up to
