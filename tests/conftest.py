@@ -2,8 +2,12 @@
 
 import ctypes
 import gc
+import math
+import mmap
 import os
+import random
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -12,11 +16,12 @@ import numpy as np
 import pytest
 
 from tests.compiling import CHEAP_OPTIONS, OLD_EMITTERS, compile_cheaply
-from tests.marks import REPEATED_SHARES, share_of
+from tests.marks import share_of
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(100_000)  # Tracing makes many objects and few cycles.
 
 if jax.default_backend() != "cpu":  # An accelerator would round the operands of a float32 product.
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -24,24 +29,29 @@ if jax.default_backend() != "cpu":  # An accelerator would round the operands of
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="compile all programs as users do")
-    parser.addoption("--commit", help="a hash, which picks some of the exhaustive cases to run too")
-    parser.addoption("--repeat", help="a hash, which picks the only files whose plain tests run")
+    parser.addoption("--commit", help="a hash, which orders the files and adds exhaustive cases")
+    parser.addoption("--until", type=int, help="a Unix time, after which only the manual is run")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if commit := config.getoption("repeat"):
-        files = share_of(sorted({item.path for item in items}), commit, REPEATED_SHARES)
-        config.hook.pytest_deselected(items=[item for item in items if not _runs(item, files)])
-        items[:] = [item for item in items if _runs(item, files)]
     if commit := config.getoption("commit"):
         cases = [item for item in items if item.get_closest_marker("exhaustive")]
         for item in share_of(cases, commit):
             item.own_markers = [mark for mark in item.own_markers if mark.name != "exhaustive"]
+        files = sorted({item.path for item in items})
+        random.Random(commit).shuffle(files)
+        items.sort(key=lambda item: (not _is_of_the_manual(item), files.index(item.path)))
 
 
-def _runs(item, files):
-    return item.path in files or any(map(item.get_closest_marker, ["slow", "exhaustive"]))
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if time.time() > (item.config.getoption("until") or math.inf) and not _is_of_the_manual(item):
+        pytest.skip("there is no time left for it at this commit")
+
+
+def _is_of_the_manual(item):
+    return item.path.parent.name == "examples"
 
 
 def pytest_configure(config):
@@ -74,10 +84,13 @@ def float32_checkpoints():
         yield
 
 
-def drop_programs(past_mappings):
+def drop_programs(past_gib):
     """Each CPU kernel takes memory, and a few of the 65,530 mappings that Linux allows."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > past_mappings:
+    process = Path("/proc/self")
+    if not process.exists():
+        return
+    resident = int((process / "statm").read_text().split()[1]) * mmap.PAGESIZE
+    if resident > past_gib * 2**30 or (process / "maps").read_bytes().count(b"\n") > 20_000:
         jax.clear_caches()
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # Otherwise the C library keeps what was freed.
@@ -86,12 +99,12 @@ def drop_programs(past_mappings):
 @pytest.fixture(autouse=True, scope="module")
 def room_for_a_file():
     """Files share few programs, so between them is the cheapest time to drop them all."""
-    drop_programs(past_mappings=8_000)
+    drop_programs(past_gib=1.9)
 
 
 @pytest.fixture(autouse=True)
 def room_for_a_test():
-    drop_programs(past_mappings=20_000)
+    drop_programs(past_gib=2.5)
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import pytest
 
 SHARES = 12  # CI runs one of so many shares of the exhaustive cases.
-REPEATED_SHARES = 3  # On the newest JAX, it repeats the plain tests of one of so many files.
 
 
 def slow(*values):
@@ -26,6 +25,6 @@ def exhaustive_but(usual, cases):
     return [case if case in usual else exhaustive(case) for case in cases]
 
 
-def share_of(cases, commit, shares=SHARES):
+def share_of(cases, commit):
     """Those of the cases whose turn it is at the commit with this hash."""
-    return cases[int(commit, 16) % shares :: shares]
+    return cases[int(commit, 16) % SHARES :: SHARES]

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxkv
-from tests.marks import slow
 
 matplotlib.use("agg")
 
@@ -50,7 +49,8 @@ def test_blocks_and_tables_have_the_colours_of_their_states():
     assert rows == ["slot 0, full", "slot 0, window 2", "slot 2, full", "slot 2, window 2"]
 
 
-@pytest.mark.parametrize("others", [slow([]), [jaxkv.LatentAttention(2, 2), LAYERS[1]]])
+@pytest.mark.slow
+@pytest.mark.parametrize("others", [[], [jaxkv.LatentAttention(2, 2), LAYERS[1]]])
 def test_checkpoints_have_a_panel_of_their_own(others):
     layers = [jaxkv.RecurrentState(jax.ShapeDtypeStruct((), np.float32)), *others]
     cache, _ = jaxkv.admit(jaxkv.init(jaxkv.CacheConfig(layers, 20, 2, 8, 2)), [0], [[1]], [1])
@@ -64,6 +64,7 @@ def test_checkpoints_have_a_panel_of_their_own(others):
     assert rows == ["slot 0, latent", "slot 0, window 2"][: len(others)]
 
 
+@pytest.mark.slow
 def test_kept_blocks_and_the_host_tier_are_shown():
     prompts, tier = np.arange(14).reshape(2, 7), jaxkv.HostTier(CONFIG, 100 * CONFIG.block_bytes)
     cache, _ = jaxkv.admit(jaxkv.init(CONFIG), [0, 2], prompts, [7, 5])

@@ -96,6 +96,7 @@ def test_a_step_under_a_mesh_that_is_set_gives_one_devices_logits(kind):
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_generate_traces_under_a_mesh_that_is_set(kind):
     with jax.set_mesh(mesh := mesh_of((2,), kind=kind)):

@@ -128,7 +128,7 @@ def test_blocks_leave_a_sharded_pool_as_they_came():
 
 
 @pytest.mark.parametrize("kind", [slow(AxisType.Auto), AxisType.Explicit])
-@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 2), (6, 2), slow(4, 1), slow(9, 3)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [slow(8, 2), (6, 2), slow(4, 1), slow(9, 3)])
 def test_few_kv_heads_are_repeated_and_the_queries_are_shared_out(kind, heads, kv_heads, tmp_path):
     mesh, layers = mesh_of((4,), kind=kind), [jaxkv.FullAttention(kv_heads, 8)]
     architecture = dataclasses.replace(tiny.ARCHITECTURE, num_heads=heads, layers=layers)
@@ -217,6 +217,7 @@ def test_two_processes_serve_threads_that_call_in_different_orders(model):
     tiny.assert_greedy(model, tiny.PROMPTS, first["served"])
 
 
+@pytest.mark.slow
 def test_two_processes_give_one_devices_tokens(model):
     results = in_two_processes("generate")
     assert results[0]["keys"] == results[1]["keys"]

@@ -10,7 +10,7 @@ import jaxkv
 from jaxkv import CacheConfig, FullAttention, SlidingWindow
 from tests.attention.oracle import Session, assert_close
 from tests.attention.runs import assert_runs_see_each_other
-from tests.marks import exhaustive, slow
+from tests.marks import exhaustive
 from tests.platforms import pretend_to_be_on
 
 CONFIG = CacheConfig([FullAttention(2, 8), SlidingWindow(2, 8, 6)] * 2, 80, 3, 160, block_size=4)
@@ -167,7 +167,8 @@ def test_a_traced_layer_needs_one_shape():
         jax.eval_shape(lambda layer: jaxkv.read(jaxkv.init(config), [0], layer), 0)
 
 
-@pytest.mark.parametrize("platform", ["cpu", slow("gpu"), exhaustive("tpu")])
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cpu", "gpu", exhaustive("tpu")])
 def test_bidirectional_runs_that_span_tiles_and_chunks(platform, monkeypatch):
     pretend_to_be_on(platform, monkeypatch)
     assert_runs_see_each_other("auto")

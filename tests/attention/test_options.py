@@ -41,6 +41,7 @@ def session():
     return session
 
 
+@pytest.mark.slow
 def test_all_options_at_once_through_prefill_and_decode():
     session = Session(CONFIG)
     options = {"sinks": SINKS, "score_mod": alibi, "soft_cap": 3.0, "return_lse": True}

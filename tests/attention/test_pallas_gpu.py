@@ -99,6 +99,7 @@ def test_every_float8_is_read_exactly():
         np.testing.assert_array_equal(got[np.isfinite(want)], want[np.isfinite(want)])
 
 
+@pytest.mark.slow
 def test_sinks_lse_and_reading_alone_on_a_mesh():
     mesh = jax.make_mesh((min(jax.device_count(), 2),), ("model",))
     session = Session(dataclasses.replace(SHORT, max_seqs=2), mesh=mesh)
@@ -202,5 +203,6 @@ def test_short_rows_are_split_into_no_more_pieces_than_they_have_kv_chunks(monke
     assert [blocking.extra_pieces for blocking in blockings] == [3]
 
 
+@pytest.mark.slow
 def test_bidirectional_runs_that_span_tiles_and_pieces():
     assert_runs_see_each_other("pallas")

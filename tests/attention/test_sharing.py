@@ -132,6 +132,7 @@ def test_merged_results_weigh_by_their_keys_however_large_their_scores():
     assert out[:, 0].tolist() == [0.25, 0.75, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_mask_of_minus_1e9_weighs_a_shared_prefix_by_its_keys(monkeypatch):
     pretend_to_be_on("cpu", monkeypatch)
     config = CacheConfig(LAYERS[:1], ROWS * 18, ROWS, 320)

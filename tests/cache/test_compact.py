@@ -48,7 +48,7 @@ def random_places(layers, heads):
     ("dtype", "where", "layers"),
     [
         ("int8", None, LAYERS),
-        ("bfloat16", "mesh", LAYERS),
+        slow("bfloat16", "mesh", LAYERS),
         slow("float32", None, LAYERS[:1] * 3),
         slow("bfloat16", "tpu", [jaxkv.FullAttention(2, 64)] * 2),
         slow("float8_e4m3fn", "gpu", LAYERS),

@@ -39,6 +39,7 @@ def test_order_and_totals_hold_as_counters_pass(limit):
     assert traced == pytest.approx(m.reference.totals["hit_tokens"], rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [FULL, MIXED], ids=["full", "mixed"])
 def test_the_order_survives_far_more_hits_than_a_ring_holds(config):
     m = Mirror(config)

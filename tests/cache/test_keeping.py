@@ -81,6 +81,7 @@ def test_with_everything_kept_blocks_go_as_by_lru():
     assert jaxkv.stats(caches[True]).kept_blocks == 30
 
 
+@pytest.mark.slow
 def test_a_costly_checkpoint_outlasts_cheap_ones_but_not_for_ever():
     cache = flood(serve(empty("hybrid", 400), 1, 61)[0], 16, length=5)
     assert jaxkv.stats(cache).checkpoint_evictions == 9

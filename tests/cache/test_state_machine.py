@@ -174,7 +174,6 @@ class Lives(RuleBasedStateMachine):
     [
         ("mixed", None, 10),  # These two have every kind of layer.
         ("hybrid", "gpu", 10),
-        ("latent", None, 10),  # It can be compacted.
         *(slow(name, None, 40) for name in CONFIGS),
         slow("mixed", "gpu", 40),
         *(

@@ -36,6 +36,7 @@ def run_batch(command, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_each_line_gets_what_it_asks_for(run_batch):
     code, records = run_batch(
         {
@@ -80,6 +81,7 @@ def test_a_line_that_cannot_be_followed_fails_alone(run_batch):
         assert cause in record["error"]
 
 
+@pytest.mark.slow
 def test_chat_shows_thoughts_apart_and_keeps_the_answer(command, serve, monkeypatch):  # noqa: F811
     llm, submit, asked = serve(HARMONY, HARMONY_TEMPLATE), LLM.submit, []
 

@@ -19,6 +19,7 @@ def kernel_alone(monkeypatch):
     monkeypatch.setattr(speed, "workloads", lambda _: [])
 
 
+@pytest.mark.slow
 def test_it_reports_errors_and_speed(command, monkeypatch):
     monkeypatch.setattr(results, "CASES", results.CASES[3:4])
     small = [speed.Workload(2, 64), speed.Workload(1, 32, is_prefill=True)]

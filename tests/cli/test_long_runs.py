@@ -116,6 +116,7 @@ def test_the_input_is_read_no_further_than_the_window_and_a_failed_write_ends_it
     assert added == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_result_comes_while_a_pipe_is_silent_and_sigterm_saves_the_cache(checkpoint, tmp_path):
     words = [sys.executable, "-m", "jaxkv", "generate", checkpoint, "--file", "-", "--json"]
     words += ["--memory", tiny.MEMORY, "--max-new-tokens", "8", "--cache", tmp_path / "cache"]

@@ -27,6 +27,7 @@ def test_the_offline_demo_shows_reuse_and_speculation(command):
     assert re.search(r"\d+ of \d+ guesses were right", out)
 
 
+@pytest.mark.slow
 def test_without_the_model_the_demo_names_the_offline_one(tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_COMP")}
     env |= {"HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(tmp_path)}

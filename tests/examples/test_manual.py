@@ -3,7 +3,6 @@
 import json
 import re
 
-import matplotlib
 import pytest
 
 import jaxkv
@@ -35,11 +34,9 @@ def test_a_page_runs_as_a_reader_would_run_it(page, tmp_path):
     run_as_a_reader(page, tmp_path)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/concepts.md"])
-def test_the_code_of_the_first_pages_runs_and_its_assertions_hold(page):
-    matplotlib.use("agg")
-    assert "\nassert " in text_of(page)
-    run_page(page)
+def test_the_readmes_code_runs_and_its_assertion_holds():
+    assert "\nassert " in text_of("README.md")
+    run_page("README.md")
 
 
 @pytest.mark.parametrize("page", PAGES)

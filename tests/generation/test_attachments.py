@@ -69,7 +69,7 @@ def generate(kind, cache, images, **options):
     ("kind", "blocks", "jits", "speculates"),
     [
         ("attention", 16, False, True),
-        ("hybrid", 20, True, False),
+        slow("hybrid", 20, True, False),
         exhaustive("attention", 16, True, True),
         exhaustive("hybrid", 20, False, True),
     ],
@@ -90,7 +90,7 @@ def test_samples_follow_the_model_through_preemption_forks_and_guesses(
     np.testing.assert_array_equal(again.tokens, out.tokens)
 
 
-@pytest.mark.parametrize(("bidirectional", "hit"), [(True, 8), (False, 16)])
+@pytest.mark.parametrize(("bidirectional", "hit"), [slow(True, 8), (False, 16)])
 def test_equal_vectors_hit_and_a_changed_one_misses_from_where_it_counts(bidirectional, hit):
     model, cache = attached.model(PARAMS["attention"]), cache_for("attention")
 
@@ -111,7 +111,8 @@ def test_equal_vectors_hit_and_a_changed_one_misses_from_where_it_counts(bidirec
     assert cached(changed)[0] == hit and cached(None)[0] == 28
 
 
-@pytest.mark.parametrize("jits", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("jits", [False, True])
 def test_scores_and_their_extras_cover_a_run(jits):
     model, starts = attached.model(PARAMS["attention"]), np.array([1, 12, 22, 5, 29, 2])
 
@@ -131,6 +132,7 @@ def test_scores_and_their_extras_cover_a_run(jits):
         assert not scores.extras["hidden"][request, :start].any()
 
 
+@pytest.mark.slow
 def test_a_queue_keeps_attachments_and_extras_while_others_come_and_go():
     cache, model = cache_for("attention", 16), attached.model(PARAMS["attention"])
     queue = scheduler.init(cache.config, 6, token_capacity=128, token_budget=BUDGET)
@@ -156,6 +158,7 @@ def test_a_queue_keeps_attachments_and_extras_while_others_come_and_go():
     assert sizes == {64}  # Those of removed requests have made room.
 
 
+@pytest.mark.slow
 def test_a_queue_is_the_carry_of_a_loop_if_it_is_told_of_its_attachments():
     cache, model = cache_for("attention"), attached.model(PARAMS["attention"])
     options = {"inputs": {"shift": SHIFTS}, "embeddings": IMAGES}
@@ -213,6 +216,7 @@ def test_malformed_vectors_get_their_request_rejected_and_no_other():
     assert (scheduler.read(queue, ids).finish == Finish.REJECTED).tolist() == [True, *rejected[1:]]
 
 
+@pytest.mark.slow
 def test_the_default_budget_grows_to_hold_a_run():
     params = toy.weights(0, 1) | {"position": np.zeros((160, toy.DIM), np.float32)}
     cache = jaxkv.init(jaxkv.CacheConfig([toy.WINDOW], 48, 1, 160, 4, jnp.float32))
@@ -226,6 +230,7 @@ def test_the_default_budget_grows_to_hold_a_run():
         run(embeddings=stack(embeddings), token_budget=128)
 
 
+@pytest.mark.slow
 def test_a_change_in_what_a_model_does_with_vectors_keeps_only_the_text_before_them():
     def scaled(scale):
         def apply(params, cache, step):
@@ -245,6 +250,7 @@ def test_a_change_in_what_a_model_does_with_vectors_keeps_only_the_text_before_t
     assert cached == [0, 28, 8]
 
 
+@pytest.mark.slow
 def test_extras_have_their_shape_even_if_nothing_ran():
     model, cache = attached.model(PARAMS["hybrid"]), cache_for("hybrid")
     assert jaxkv.generate(model, cache, PROMPTS[:1], [0], 3)[1].extras["hidden"].shape == (
@@ -291,7 +297,7 @@ def test_extras_of_every_token_are_refused():
         jaxkv.generate(model, cache_for("hybrid"), PROMPTS, LENGTHS)
 
 
-@pytest.mark.parametrize("jits", [False, True])
+@pytest.mark.parametrize("jits", [False, slow(True)])
 def test_a_bias_is_added_to_its_own_requests_logits(jits):
     params, biases = toy.weights(1, 1), [{3: 100.0}, None, {5: 1.5, 7: -np.inf, 0: -2.0}]
     cache = jaxkv.init(jaxkv.CacheConfig([toy.FULL], 48, 4, 32, 4, jnp.float32))

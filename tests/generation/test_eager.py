@@ -13,7 +13,7 @@ from jaxkv.engine.compiler import Compiler
 from jaxkv.scheduler import shapes
 from tests.compiling import compiles_nothing
 from tests.generation import toy
-from tests.marks import slow, slow_but
+from tests.marks import slow
 from tests.platforms import pretend_to_be_on
 
 LAYERS = [toy.FULL]
@@ -61,6 +61,7 @@ def test_more_requests_and_tokens_than_the_queue_holds():
     assert_greedy(prompts, lengths, out)
 
 
+@pytest.mark.slow
 def test_a_large_models_steps_are_as_small_as_their_tokens_and_rows(monkeypatch):
     pretend_to_be_on("cpu", monkeypatch)
     layers, shapes_run, run = [toy.STATE, toy.FULL], [], Compiler.run
@@ -109,6 +110,7 @@ def noting_widths(params, widths):
     return jax.tree_util.Partial(model, params)
 
 
+@pytest.mark.slow
 def test_a_compiled_loop_fits_a_large_models_steps_to_their_tokens(monkeypatch):
     pretend_to_be_on("cpu", monkeypatch)
     monkeypatch.setattr(shapes, "LARGE_MODEL", 0)
@@ -130,6 +132,7 @@ def test_a_compiled_loop_fits_a_large_models_steps_to_their_tokens(monkeypatch):
         assert widths == [*steps, 1]
 
 
+@pytest.mark.slow
 def test_advance_splits_a_step_only_if_its_caller_does_not_count_them(monkeypatch):
     pretend_to_be_on("cpu", monkeypatch)
     monkeypatch.setattr(shapes, "LARGE_MODEL", 0)
@@ -244,7 +247,8 @@ def test_a_program_that_asks_for_no_option_has_nothing_of_them():
     assert all(mark in shaped and mark not in plain for mark in marks)
 
 
-@pytest.mark.parametrize("platform", slow_but(["gpu"], ["gpu", "tpu"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
 def test_an_accelerator_runs_many_steps_in_each_program(platform, monkeypatch):
     prompts, lengths = random_prompts(6, 20)
     arguments = prompts, lengths, 40, 1, Sampling(top_k=4, top_p=0.9), KEY

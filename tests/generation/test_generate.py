@@ -338,6 +338,7 @@ def test_prompt_and_output_stop_at_max_seq_len():
     assert (out.lengths[0] == LONGEST - T).all() and (out.finish[0] == Finish.LENGTH).all()
 
 
+@pytest.mark.slow
 def test_rollouts_between_weight_updates_compile_once_on_a_pool_shorter_than_the_prompt():
     layers, prompts = [toy.WINDOW], np.random.default_rng(0).integers(toy.VOCAB, size=(2, 40))
     config = jaxkv.CacheConfig(layers, num_blocks=3, max_seqs=2, max_seq_len=64, block_size=SIZE)

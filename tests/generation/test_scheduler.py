@@ -125,7 +125,7 @@ def run_alone(kind, prompt, options, index, versions):
 
 
 @pytest.mark.parametrize("kind", slow_but(["all"], KINDS))
-@pytest.mark.parametrize("seed", [0, 1, slow(2), slow(3), *(exhaustive(n) for n in range(4, 24))])
+@pytest.mark.parametrize("seed", [0, slow(1), *(exhaustive(n) for n in range(2, 24))])
 def test_each_sample_equals_its_run_alone_whatever_comes_and_goes(kind, seed):
     """Odd seeds speculate. Their requests often repeat, so that many guesses are right."""
     drafter = toy.Liar(jaxkv.SuffixDrafter(3, memory=2**10)) if seed % 2 else None
@@ -321,6 +321,7 @@ def test_init_makes_room_for_a_penalty_that_is_off_at_first_and_traced_later():
     chex.assert_trees_all_equal_shapes(jax.eval_shape(submit, sampling), queue)
 
 
+@pytest.mark.slow
 def test_a_queue_leaves_the_slots_beyond_its_max_seqs_to_others():
     program = Program("full")
     program.queue = scheduler.init(program.config, CAPACITY, max_seqs=3)

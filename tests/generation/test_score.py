@@ -66,6 +66,7 @@ def test_is_greedy_needs_every_scored_token():
     assert score(tokens, [40] * 4, [10, 10, 0, 40])[1].is_greedy.tolist() == [1, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_bad_rows_and_nan_spoil_no_other_eagerly_or_under_jit():
     params = toy.weights(0, 2)
     params["position"][20] = np.nan

@@ -15,7 +15,6 @@ from jaxkv.drafting.drafter import Texts
 from jaxkv.scheduler.shapes import Room
 from jaxkv.scheduler.speculation import _share_room
 from tests.generation import toy
-from tests.marks import slow
 from tests.platforms import pretend_to_be_on
 
 LAYERS = [toy.STATE, toy.WINDOW, toy.FULL]
@@ -68,7 +67,8 @@ def test_a_second_epoch_drafts_from_the_first_and_gives_the_same_samples(process
     assert out.computed_tokens == plain.computed_tokens + refused
 
 
-@pytest.mark.parametrize("platform", ["cpu", slow("gpu")])
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_epochs_in_a_scan_share_what_the_drafter_remembers_within_a_salt(platform, monkeypatch):
     pretend_to_be_on(platform, monkeypatch)
 
@@ -100,6 +100,7 @@ def test_guesses_that_keep_failing_are_given_up():
     assert generate(jaxkv.init(CONFIG), Constant(toy.VOCAB))[1].drafted_tokens == 0
 
 
+@pytest.mark.slow
 def test_a_tentative_step_that_was_released_leaves_the_cache_fit_to_generate():
     cache, _ = jaxkv.admit(jaxkv.init(CONFIG), [0], PROMPTS[:1], [10])
     cache, _ = MODEL(*jaxkv.allocate(cache, [0], PROMPTS[:1], [10], tentative=3))

@@ -46,7 +46,8 @@ def prefill_by_hand(params, cache):
     return jaxkv.release(jaxkv.commit(jax.jit(toy.paged)(params, cache, step)[0], step), [0])
 
 
-@pytest.mark.parametrize("runs", [[generate] * 2, slow([generate, jax.jit(generate)])])
+@pytest.mark.slow
+@pytest.mark.parametrize("runs", [[generate] * 2, ([generate, jax.jit(generate)])])
 def test_a_policy_and_its_reference_share_a_cache(runs):
     cache, hits = jaxkv.init(CONFIG), []
     for run in runs:

@@ -69,7 +69,7 @@ def spilled(config=FULL, room=100, **options):
 @pytest.mark.parametrize(
     ("dtype", "layers", "where"),
     [
-        ("int8", EVERY_KIND, "mesh"),
+        slow("int8", EVERY_KIND, "mesh"),
         ("float32", FULL.layers, None),
         slow("bfloat16", EVERY_KIND, "gpu"),
         slow("float32", [toy.STATE], None),

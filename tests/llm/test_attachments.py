@@ -14,7 +14,7 @@ from tests.generation import attached, toy
 from tests.generation.attached import image
 from tests.llm import tiny
 from tests.llm.engines import assert_holds_nothing, held
-from tests.marks import exhaustive, slow
+from tests.marks import exhaustive
 from tests.platforms import pretend_to_be_on
 
 LAYERS = [toy.FULL, toy.WINDOW]
@@ -47,7 +47,8 @@ def assert_follows(result, prompt=PROMPT, shift=0.0, embeddings=None):
     np.testing.assert_allclose(result.extras["hidden"], hidden[before], atol=1e-4)
 
 
-@pytest.mark.parametrize("where", ["cpu", slow("gpu"), slow("replicas"), exhaustive("guesses")])
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["cpu", "gpu", "replicas", exhaustive("guesses")])
 def test_calls_of_every_form_share_an_engine_and_each_gives_what_it_would_alone(
     serve, where, monkeypatch
 ):
@@ -84,6 +85,7 @@ def test_calls_of_every_form_share_an_engine_and_each_gives_what_it_would_alone(
     assert begun + "".join(stream) == llm.generate([PROMPT], 80, stop_tokens=[])[0]
 
 
+@pytest.mark.slow
 def test_images_hit_also_after_a_file_and_take_the_room_that_they_need(serve, tmp_path):
     llm, prompt = serve(), PROMPT * 11
     first, second = image(0, 9, 300), image(1, 9, 300)
@@ -101,6 +103,7 @@ def test_images_hit_also_after_a_file_and_take_the_room_that_they_need(serve, tm
     assert other.generate([prompt], 3, embeddings=second)[0].cached_tokens == 328
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_do_without_inputs(serve):
     def apply(params, shifts, cache, step):
         x = params["embed"][step.tokens] + shifts[step.inputs[step.rows]]

@@ -34,6 +34,7 @@ def llm_with(folder, **settings):
     return jaxkv.LLM(CONSTANT, tokenizer=folder, layers=LAYERS, memory="64KiB", max_seq_len=32)
 
 
+@pytest.mark.slow
 def test_suppressed_tokens_are_never_picked(tmp_path):
     def likeliest_or_a(logits, _):
         return jnp.where(logits == logits.max(), 0.0, -jnp.inf).at[A].set(jnp.inf)

@@ -25,7 +25,7 @@ from jaxkv.engine.thread import _Command, _name_command
 from jaxkv.llm.texts import Texts
 from tests.generation import toy
 from tests.llm.engines import after_turns, assert_holds_nothing, caches_of, held
-from tests.marks import exhaustive, slow
+from tests.marks import exhaustive
 
 LONG = "the quick brown fox jumps over the lazy dog and "  # 50 tokens: three blocks.
 ENDLESS = {"stop_tokens": ()}
@@ -57,6 +57,7 @@ def test_a_request_ends_while_its_caller_only_polls(llm):
     assert request.done and request.usage.new_tokens == 4
 
 
+@pytest.mark.slow
 def test_thousands_of_requests_are_awaited_and_a_cancelled_task_cancels_its_request(llm):
     prompts = [[token] for token in range(260, 270)]
     expected = llm.generate(prompts, 3, **ENDLESS)
@@ -244,13 +245,14 @@ def random_call(rng):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("shape", "platform", "seed"),
     [
         ((), "cpu", 0),
-        slow((2, 2), "cpu", 1),
-        slow((4,), "gpu", 2),
+        ((2, 2), "cpu", 1),
+        ((4,), "gpu", 2),
         *(exhaustive(shape, "cpu", 3) for shape in [(), (2, 2), (4,)]),
         *(exhaustive(shape, "gpu", 4) for shape in [(), (2, 2)]),
     ],
@@ -299,9 +301,10 @@ def test_each_output_equals_its_run_alone_whatever_comes_and_goes(
                 np.testing.assert_allclose(got.logprobs, expected.logprobs, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "kind"),
-    [((2, 2), jax.sharding.AxisType.Explicit), slow((4, 1), jax.sharding.AxisType.Explicit)],
+    [((2, 2), jax.sharding.AxisType.Explicit), ((4, 1), jax.sharding.AxisType.Explicit)],
     ids=str,
 )
 def test_replicas_share_out_the_memory_and_the_work(llm, checkpoint, shape, kind, tmp_path):

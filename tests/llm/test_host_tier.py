@@ -11,7 +11,7 @@ from tests.compiling import compiles_nothing
 from tests.generation import toy
 from tests.llm import tiny
 from tests.llm.engines import after_turns, assert_holds_nothing, held
-from tests.marks import exhaustive, slow
+from tests.marks import exhaustive
 
 LAYERS = [toy.STATE, toy.FULL]
 SIZES = {
@@ -38,7 +38,8 @@ def hits(llm, prompts=AGENTS, **options):
     return [text.cached_tokens for text in llm.generate(prompts, 6, **ENDLESS, **options)]
 
 
-@pytest.mark.parametrize("how", ["phases", slow("loop"), slow("replicas")])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["phases", "loop", "replicas"])
 def test_agents_that_outgrow_the_pool_keep_their_hits(checkpoint, how, monkeypatch):
     if how == "loop":  # As on an accelerator.
         monkeypatch.setattr(Runner, "_suits_loop", lambda *_: True)

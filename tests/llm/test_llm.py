@@ -369,6 +369,7 @@ def test_few_kv_heads_are_repeated_within_the_memory_unless_nothing_is_split(che
     assert whole.cache.pages.values.sharding.is_fully_replicated
 
 
+@pytest.mark.slow
 def test_a_mesh_gives_the_same_tokens_and_takes_a_saved_cache(llm, checkpoint, tmp_path):
     expected = llm.generate(LONG, 8)
     llm.save_cache(tmp_path / "cache")

@@ -16,6 +16,7 @@ from tests.llm import tiny
 PROMPT = "a prompt that fills more than one block"
 
 
+@pytest.mark.slow
 def test_quantised_weights_generate_what_they_score_and_keep_their_own_files(
     checkpoint, llm, tmp_path, capsys
 ):

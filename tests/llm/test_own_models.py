@@ -36,6 +36,7 @@ def test_a_decoder_runs_as_its_checkpoint_does_and_opens_its_files(llm, checkpoi
     assert own.model is model and repr(own) == "LLM(<Decoder>)"
 
 
+@pytest.mark.slow
 def test_a_token_budget_bounds_the_step_and_changes_no_token(llm, checkpoint):
     widths = []
 
@@ -59,6 +60,7 @@ def test_the_checkpoints_sampling_is_offered_and_greedy_stays_the_default(llm, t
     assert warm.generate("hi", 8).tokens == llm.generate("hi", 8).tokens
 
 
+@pytest.mark.slow
 def test_a_hybrid_model_of_ones_own(checkpoint, tmp_path):
     layers, prompt = [toy.STATE, toy.FULL], [n % toy.VOCAB for n in range(40)]
     options = {"tokenizer": checkpoint, "memory": "64KiB", "max_seqs": 2, "max_seq_len": 128}

@@ -14,7 +14,7 @@ from tests.generation import toy
 from tests.llm.engines import assert_holds_nothing
 from tests.llm.test_engine import ENDLESS, LONG, make_llm
 from tests.llm.test_families import assert_exact, loaded, reference
-from tests.marks import exhaustive, slow
+from tests.marks import exhaustive
 from tests.models.checkpoints import TEXT_MODELS
 
 SAMPLED = {"sampling": Sampling(0.7, top_k=20), "seed": 0, **ENDLESS}
@@ -27,7 +27,8 @@ def assert_same(results, expected):
         np.testing.assert_allclose(result.logprobs, plain.logprobs, atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(), slow((1, 2)), slow((2, 2))], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(), (1, 2), (2, 2)], ids=str)
 def test_texts_streams_and_stop_strings_are_the_same_in_fewer_steps(checkpoint, shape):
     prompts = [LONG, "hi", LONG + "so"]
     with (

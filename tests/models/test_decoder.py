@@ -59,8 +59,9 @@ def test_a_packed_step_on_a_mesh_matches_transformers(axis_type):
     assert_close(model.forward(tokens), logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [exhaustive(AxisType.Auto), AxisType.Explicit])
-@pytest.mark.parametrize("name", slow_but(["deepseek_v3"], UNLIKE_LLAMA))
+@pytest.mark.parametrize("name", UNLIKE_LLAMA)
 def test_every_part_runs_on_a_mesh(name, axis_type):
     mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu"))
     model, (tokens, logits) = models.load(FIXTURES / name, mesh=mesh), expected(name)
@@ -268,7 +269,8 @@ def test_mistakes_are_named():
         dataclasses.replace(model.config, activation="tanh")
 
 
-@pytest.mark.parametrize("name", slow_but(["gemma4"], ["gemma4", "deepseek_v3", "qwen3_5", "gpt2"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4", "deepseek_v3", "qwen3_5", "gpt2"])
 def test_vectors_give_the_same_through_the_cache_and_without(name):
     model, tokens = fixture_model(name), expected(name)[0]
     vectors = np.random.default_rng(0).standard_normal((2, 8, model.config.hidden_size), np.float32)

@@ -64,7 +64,7 @@ def test_forward_matches_transformers(name):
     assert_close(fixture_model(name).forward(tokens), logits)
 
 
-@pytest.mark.parametrize("name", slow_but(["gemma4", "qwen3_5", "deepseek_v3"], TEXT_MODELS))
+@pytest.mark.parametrize("name", slow_but(["qwen3_5"], TEXT_MODELS))
 def test_chunks_decoding_a_fork_a_file_and_a_hit_match_transformers(name, tmp_path):
     rows = Rows(name)
     config = rows.model.cache_config(num_blocks=128, max_seqs=4, max_seq_len=24, block_size=4)

@@ -320,6 +320,7 @@ print((resident("VmHWM") - before) / sum(weight.nbytes for weight in jax.tree.le
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     sys.platform != "linux" or jax.default_backend() != "cpu", reason="reads host memory in /proc"
 )

@@ -85,7 +85,7 @@ def test_each_matrix_is_rounded_from_its_own_tensors(name, quantize, error):
     ("name", "quantize"),
     [
         ("qwen3_moe", "int8"),
-        ("gemma4", "int4"),
+        slow("gemma4", "int4"),
         exhaustive("gemma4_moe", "int4"),
         exhaustive("lfm3", "int8"),
     ],
@@ -118,7 +118,8 @@ def test_loading_holds_one_matrix_at_a_time_as_it_is_stored(monkeypatch):
     assert nbytes(model) < 0.45 * nbytes(fixture_model("gpt_oss"))
 
 
-@pytest.mark.parametrize("kind", [slow(AxisType.Auto), AxisType.Explicit])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_mesh_splits_codes_and_scales(kind):
     mesh = jax.make_mesh((4,), ("model",), (kind,), devices=jax.devices("cpu"))
     folder, (tokens, _) = FIXTURES / "gpt_oss_mxfp4", expected("gpt_oss_mxfp4")
@@ -129,14 +130,16 @@ def test_a_mesh_splits_codes_and_scales(kind):
     assert_close(decoded_logits(model, tokens, mesh=mesh), logits)
 
 
-@pytest.mark.parametrize("name", ["qwen3", exhaustive("qwen3_5_moe_fp8"), slow("deepseek_v3_fp8")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", exhaustive("qwen3_5_moe_fp8"), "deepseek_v3_fp8"])
 def test_a_mesh_replicates_a_matrix_whose_groups_do_not_divide(name):
     mesh, (tokens, _) = jax.make_mesh((4,), ("model",), devices=jax.devices("cpu")), expected(name)
     model, alone = (models.load(FIXTURES / name, quantize="int4", mesh=m) for m in (mesh, None))
     assert_close(decoded_logits(model, tokens, mesh=mesh), decoded_logits(alone, tokens), atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", slow("deepseek_v3_fp8")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "deepseek_v3_fp8"])
 def test_lora_trains_on_top_and_is_saved_as_plain_weights(name, tmp_path):
     model, (tokens, _) = models.load(FIXTURES / name, quantize="int8"), expected(name)
     for block in model.blocks:

@@ -26,7 +26,7 @@ each_platform = pytest.mark.parametrize(
     ("kind", "platform"),
     [
         ("delta", "cpu"),
-        ("delta", "gpu"),
+        slow("delta", "gpu"),
         ("conv", "cpu"),
         slow("conv", "gpu"),
         slow("delta", "tpu"),

@@ -9,7 +9,6 @@ import pytest
 import jaxkv
 from jaxkv import models
 from jaxkv.models.checkpoint import hub
-from tests.marks import slow
 from tests.models.checkpoints import FIXTURES, assert_close
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("optimized")]
@@ -51,9 +50,10 @@ def generate_and_compare(model, cache, cases):
     return cache, out.cached.tolist()[: len(cases)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cases",
-    [CASES, *(slow([case]) for case in CASES)],
+    [CASES, *([case] for case in CASES)],
     ids=["batched", *(c["name"] for c in CASES)],
 )
 def test_cold_and_warm(model, empty, cases):

@@ -43,6 +43,7 @@ def test_a_whole_life_copies_no_pool_of_states(rows, shape):
     assert compiled.memory_analysis().temp_size_in_bytes < config.pool_bytes / 100
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
 def test_tentative_tokens_take_no_state_each():
     state, rows, width = ShapeDtypeStruct((256, 256), jnp.float32), 2, 16

@@ -48,7 +48,8 @@ def test_full_layers_hit_exactly_as_often(name):
     assert hits(name, FULL) == VLLM_FULL[name]
 
 
-@pytest.mark.parametrize("name", slow_but(["synthetic"], VLLM_HYBRID))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VLLM_HYBRID)
 def test_mixed_layers_match_the_better_mode_and_beat_it_somewhere(name):
     ratios = [a / b for a, b in zip(hits(name, HYBRID), VLLM_HYBRID[name], strict=True)]
     assert min(ratios) >= 0.99

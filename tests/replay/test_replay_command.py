@@ -15,7 +15,6 @@ import jaxkv
 from jaxkv.cli import replay
 from jaxkv.replay.trace import BATCH_REQUESTS
 from tests.llm import tiny
-from tests.marks import slow_but
 from tests.models.checkpoints import FIXTURES, TEXT_MODELS
 
 LONGEST, OPTIONS = 80, ("--block-size", "2", "--blocks", "64,10,40")
@@ -95,6 +94,7 @@ def test_every_pool_does_what_a_plain_lru_does(run, trace, prompts):
         assert (pool["hit_rate"], pool["gib"]) == (expected[0] / tokens, None)
 
 
+@pytest.mark.slow
 def test_a_host_tier_hits_nearly_as_one_large_pool(run, trace, prompts, tmp_path):
     words = "--block-size", 2, "--blocks", 40, "--host-blocks", 400, "--plot", tmp_path / "hits.png"
     (pool,) = run(trace, *words, "--json")["pools"]
@@ -168,7 +168,8 @@ def test_sizes_and_a_plot_from_a_config_alone(run, trace, tmp_path):
     assert "GiB of K and V in bfloat16" in plot.read_text()
 
 
-@pytest.mark.parametrize("name", slow_but(["qwen3_5"], TEXT_MODELS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TEXT_MODELS)
 def test_a_familys_size_is_that_of_its_cache_without_the_live_states(run, tmp_path, name):
     (tmp_path / "trace").write_text((" ".join(map(str, range(LONGEST))) + "\n") * 2)
     words = tmp_path / "trace", "--block-size", 2, "--blocks", 512, "--model", FIXTURES / name
@@ -181,6 +182,7 @@ def test_a_familys_size_is_that_of_its_cache_without_the_live_states(run, tmp_pa
     assert (f"and {state:,} a checkpoint" in run(*words)) == bool(state)
 
 
+@pytest.mark.slow
 def test_a_models_windows_on_block_hashes_in_the_default_pools(run, tmp_path):
     model = model_folder(tmp_path / "model", model_type="gemma2", sliding_window=1024)
     requests = [[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 8]]
@@ -203,6 +205,7 @@ def test_a_window_model_takes_smaller_chunks_where_the_pool_needs_that(run, tmp_
     assert report["pools"][1]["hit_tokens"] == 2 * 6 * 512
 
 
+@pytest.mark.slow
 def test_recurrent_layers_hit_where_a_checkpoint_is_kept(run, tmp_path):
     """Three questions about a document of 3 blocks, four other prompts, and the first again."""
     requests = [[1, 2, 3, 10, 11], [1, 2, 3, 20, 21], [1, 2, 3, 30, 31]]

@@ -121,6 +121,7 @@ def test_a_model_that_is_recurrent_alone(tmp_path):
     assert saved_bytes(restored, tmp_path) == before
 
 
+@pytest.mark.slow
 def test_replicas_are_saved_together(cache, tmp_path):
     forked, other, newest = [*OLD[:8], 1, 2, 3, 4, 5], list(range(50, 63)), list(range(30, 39))
     made = []
