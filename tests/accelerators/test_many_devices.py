@@ -127,8 +127,9 @@ def test_blocks_leave_a_sharded_pool_as_they_came():
     np.testing.assert_array_equal(back[1], scales)
 
 
-@pytest.mark.parametrize("kind", [slow(AxisType.Auto), AxisType.Explicit])
-@pytest.mark.parametrize(("heads", "kv_heads"), [slow(8, 2), (6, 2), slow(4, 1), slow(9, 3)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 2), (6, 2), (4, 1), (9, 3)])
 def test_few_kv_heads_are_repeated_and_the_queries_are_shared_out(kind, heads, kv_heads, tmp_path):
     mesh, layers = mesh_of((4,), kind=kind), [jaxkv.FullAttention(kv_heads, 8)]
     architecture = dataclasses.replace(tiny.ARCHITECTURE, num_heads=heads, layers=layers)

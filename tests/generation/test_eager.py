@@ -54,6 +54,7 @@ def test_no_shape_of_the_arguments_compiles_anything():
         assert_greedy(prompts, lengths, out)
 
 
+@pytest.mark.slow
 def test_more_requests_and_tokens_than_the_queue_holds():
     prompts, lengths = random_prompts(300, 12)
     out = generate(prompts, lengths, 2, n=2)
@@ -161,6 +162,7 @@ def test_the_callers_cache_is_not_consumed():
     assert [jaxkv.lookup(each, [[1] * 9], [9]) for each in (cache, warm)] == [0, 8]
 
 
+@pytest.mark.slow
 def test_it_gives_what_the_compiled_loop_gives_with_every_option():
     prompts, lengths = random_prompts(5, 20)
     sampling = Sampling([0, 1, 1, 2, 0.6], top_p=0.9, repetition_penalty=1.2, min_tokens=3)

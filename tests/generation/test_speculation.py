@@ -50,6 +50,7 @@ def findable(cache, out):
     return jaxkv.lookup(cache, texts, LENGTHS + out.lengths[:, 0]).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processor", [None, toy.HASHER], ids=["plain", "a processor"])
 def test_a_second_epoch_drafts_from_the_first_and_gives_the_same_samples(processor):
     plain_cache, plain = generate(jaxkv.init(CONFIG), None, processor=processor)

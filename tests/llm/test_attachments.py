@@ -122,6 +122,7 @@ def test_a_model_that_cannot_do_without_inputs(serve):
     assert_follows(llm.generate([PROMPT], 4, inputs=0)[0], shift=SHIFTS[1])
 
 
+@pytest.mark.slow
 def test_a_stop_string_cuts_the_extras_too(serve):
     llm = serve(max_seqs=4, token_budget=16)
     text = llm.generate([PROMPT], 20)[0]
@@ -129,6 +130,7 @@ def test_a_stop_string_cuts_the_extras_too(serve):
     assert len(cut.extras["hidden"]) == len(cut.tokens) < 20
 
 
+@pytest.mark.slow
 def test_a_decoder_takes_any_id_in_a_vectors_place(llm):
     vectors = np.random.default_rng(0).standard_normal((3, 64), np.float32)
     embeddings, prompt = jaxkv.Embeddings(vectors, [1, 2, 3], True), [tiny.BOS, *[10**6] * 3, 50]

@@ -57,6 +57,7 @@ def test_agents_that_outgrow_the_pool_keep_their_hits(checkpoint, how, monkeypat
     assert_holds_nothing(llm)
 
 
+@pytest.mark.slow
 def test_other_requests_run_while_a_long_prefix_comes_back(checkpoint, monkeypatch):
     monkeypatch.setattr(hosting, "_BYTES_A_TURN", 4 * 256)
     llm = make_llm(checkpoint)

@@ -80,6 +80,7 @@ def test_a_hybrid_model_of_ones_own(checkpoint, tmp_path):
         llm.generate("hi")
 
 
+@pytest.mark.slow
 def test_a_chat_resumes_before_the_tokens_that_its_template_drops(tmp_path):
     template = tiny.TEMPLATE.replace("assistant:{%", "assistant: think{%")
     tokenizer = tiny.write_tokenizer(tmp_path, chat_template=template)

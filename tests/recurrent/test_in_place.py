@@ -10,13 +10,13 @@ from jax import ShapeDtypeStruct
 
 import jaxkv
 from jaxkv import CacheConfig, RecurrentState
-from tests.marks import slow
 
 pytestmark = pytest.mark.usefixtures("usual_buffers")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
-@pytest.mark.parametrize(("rows", "shape"), [(1, (1, 1)), slow(4, (32,))])
+@pytest.mark.parametrize(("rows", "shape"), [(1, (1, 1)), (4, (32,))])
 def test_a_whole_life_copies_no_pool_of_states(rows, shape):
     """The second state is only the last token, so nothing makes its write wait for its read."""
     wide = ShapeDtypeStruct((64, 128), jnp.float32), ShapeDtypeStruct((4096,), jnp.bfloat16)

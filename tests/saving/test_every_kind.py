@@ -15,7 +15,6 @@ from safetensors.numpy import load_file
 import jaxkv
 from jaxkv.saving import configs
 from jaxkv.saving.writing import save_together
-from tests.marks import slow
 from tests.saving import full_scene
 from tests.saving import hybrid_scene as scene
 from tests.saving.hybrid_scene import CONFIG, OLD, RUNNING, STALE, STATE, UNPUBLISHED
@@ -96,8 +95,9 @@ def test_a_slot_with_no_token_is_saved_without_its_last_owners_state(path):
     assert len(sums) == 3 + 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("checkpoints", "hits"), [slow(20, [12, 4, 12]), (4, [12, 0, 12]), slow(0, [0] * 3)]
+    ("checkpoints", "hits"), [(20, [12, 4, 12]), (4, [12, 0, 12]), (0, [0] * 3)]
 )
 def test_fewer_checkpoints_keep_those_that_would_be_evicted_last(path, checkpoints, hits):
     restored = jaxkv.restore(path, dataclasses.replace(CONFIG, num_checkpoints=checkpoints))
