@@ -36,6 +36,14 @@ def once(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def until_idle() -> None:
+    """Waits for this process's other threads, in which an `LLM` compiles its next programs."""
+    used = -1.0
+    while time.process_time() - used > 0.05:
+        used = time.process_time()
+        time.sleep(0.5)
+
+
 def compiled(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
     """Compiles on another core."""
     return _compilers.submit(lowered.compile)

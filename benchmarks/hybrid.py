@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 import jaxkv
-from benchmarks.harness import once, ratio, run_peer, table
+from benchmarks.harness import once, ratio, run_peer, table, until_idle
 from benchmarks.workload import random_tokens
 from jaxkv.cli.random_model import write_tokenizer
 from jaxkv.config import recurrent_layers, state_bytes
@@ -22,6 +22,7 @@ from jaxkv.models.checkpoint.loading import load_layers
 PUBLISHED = Path(__file__).parents[1] / "tests" / "models" / "published"
 PREFILL, BATCH, STEPS, HISTORY, TURN, CONTEXT = 512, 16, 8, 2048, 32, 32_768
 REPEATS = 3
+WARM_UP = 40  # A new `LLM` takes 32 decode steps to reach its usual programs.
 _salts = itertools.count()
 
 
@@ -61,7 +62,8 @@ def beside_transformers(llm: jaxkv.LLM, folder: Path) -> Iterator[tuple[str, ...
     first, *others = ((llm, nth, *work) for nth, work in enumerate(works.items()))
     again = in_one_step, 0, f"The same with token_budget={PREFILL}", first[-1]
     for engine, nth, name, (part, prompts, new) in first, again, *others:
-        generate(engine, prompts[:, :8].tolist(), 2)
+        generate(engine, prompts[:, :8].tolist(), WARM_UP)
+        until_idle()
         runs = [generate(engine, prompts.tolist(), new) for _ in range(REPEATS)]
         ours = min(run[part] for run in runs)
         if peer is None:
