@@ -117,18 +117,23 @@ class Reader:
         return next(self.chunks(name, max(self.tensors[name].shape[0], 1)))
 
     def chunks(self, name: str, most: int) -> Iterator[np.ndarray]:
-        """A tensor, `most` rows at a time. The last chunk comes only if the checksum agrees."""
+        """A tensor, `most` rows at a time, in one array that each chunk overwrites.
+
+        The last chunk comes only if the checksum agrees. Rows past the tensor's end mean nothing.
+        """
         dtype, (count, *row) = self.tensors[name]
         position, checksum = self._starts[name], 0
+        # JAX may hold on to an argument for many calls, so a new array for each would pile up.
+        chunk = np.zeros((most if count else 0, *row), dtype)
         for done in range(0, max(count, 1), most):
-            rows = np.empty((min(most, count - done), *row), dtype)
+            rows = chunk[: count - done]
             self._file.seek(position)
             if self._file.readinto(_bytes_of(rows)) != rows.nbytes:  # type: ignore[attr-defined]
                 raise CacheError("it was truncated while it was being read")
             position, checksum = position + rows.nbytes, zlib.crc32(_bytes_of(rows), checksum)
             if done + most >= count and checksum != self._checksums[name]:
                 raise damaged(f"{name} does not match its checksum")
-            yield rows
+            yield chunk
 
 
 def damaged(cause: str) -> CacheError:

@@ -142,8 +142,9 @@ def restore_left_out(path: Path, cache: Cache, fingerprint: str, store: HostStor
         def fill(write: Any, names: Iterable[str], targets: np.ndarray, row_bytes: int) -> None:
             size = rows_per_chunk(row_bytes, len(targets))
             for ids, *parts in _read_chunks(reader, names, targets, size):
+                copies = [part.copy() for part in parts]  # The store's thread writes them later.
                 for replica in range(store.replicas):
-                    write(replica, ids, parts)
+                    write(replica, ids, copies)
 
         for group in range(len(groups_of(config))) if cache.pages is not None else ():
             names = schema.pages_layout(config, group, 0)
@@ -251,8 +252,7 @@ def _read_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) ->
     size = rows_per_chunk(config.block_bytes, config.num_blocks)
     names = schema.pages_layout(config, group, 0)
     for chunk in _read_chunks(reader, names, blocks, size):
-        # Waiting only now lets the host read one chunk ahead, and no more.
-        pages = _import_in_place(jax.block_until_ready(pages), spec, *chunk)
+        pages = jax.block_until_ready(_import_in_place(pages, spec, *chunk))
     return pages
 
 
@@ -261,7 +261,7 @@ def _read_states(states: StatePool, reader: Reader, rows: np.ndarray) -> StatePo
     size = rows_per_chunk(state_bytes(states.config), states.rows)
     for ids, *chunks in _read_chunks(reader, schema.states_layout(states.config, 0), rows, size):
         values = states.from_bytes(chunks)
-        states = _put_in_place(jax.block_until_ready(states), ids, ids != NONE, values)
+        states = jax.block_until_ready(_put_in_place(states, ids, ids != NONE, values))
     return states
 
 
@@ -270,9 +270,10 @@ def _read_chunks(
 ) -> Iterator[list[Any]]:
     """`size` of the targets at a time, and the named tensors' rows for them.
 
-    A row whose target is NONE is read all the same, for the tensor's checksum.
+    The next rows overwrite these, so a caller must be done with them before it asks again. A row
+    whose target is NONE is read all the same, for the tensor's checksum.
     """
     for nth, chunks in enumerate(zip(*(reader.chunks(name, size) for name in names), strict=True)):
         some = pad_rows(targets[nth * size : (nth + 1) * size], size, NONE)
         if (some != NONE).any():
-            yield [some, *(pad_rows(chunk, size) for chunk in chunks)]
+            yield [some, *chunks]

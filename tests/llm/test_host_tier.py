@@ -1,5 +1,7 @@
 """What stays in an `LLM`: its host tier, kept prefixes, and checkpoints."""
 
+import time
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import jaxkv
 from jaxkv.engine import hosting
 from jaxkv.engine.runner import Runner
+from jaxkv.host import chunks, store
 from tests.compiling import compiles_nothing
 from tests.generation import toy
 from tests.llm import tiny
@@ -96,12 +99,16 @@ def test_other_weights_find_nothing_there(checkpoint):
 
 
 @pytest.mark.parametrize("replicas", [1, exhaustive(2)])
-def test_a_saved_cache_has_the_tier(checkpoint, replicas, tmp_path):
+def test_a_saved_cache_has_the_tier(checkpoint, replicas, tmp_path, monkeypatch):
     llm, path = make_llm(checkpoint, replicas=replicas), tmp_path / "cache"
     expected = [text.tokens for text in llm.generate(AGENTS, 6, **ENDLESS)]
     llm.save_cache(path)
     other = make_llm(checkpoint, replicas=replicas)
-    other.restore_cache(path)
+    with monkeypatch.context() as patch:  # The tier's thread falls many chunks behind the file.
+        write = store._write
+        patch.setattr(store, "_write", lambda *args: time.sleep(0.005) or write(*args))
+        patch.setattr(chunks, "CHUNK_BYTES", 1)
+        other.restore_cache(path)
     assert jaxkv.stats(other.cache).host_blocks == 6 * 26 - 64
 
     damaged = bytearray(path.read_bytes())

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 import jaxkv
 from jaxkv.attention import export_blocks, import_blocks
 from jaxkv.host import chunks
-from jaxkv.saving import container, schema
+from jaxkv.saving import container, restoring, schema
 from tests.marks import slow
 from tests.saving import scene
 from tests.saving.scene import CONFIG, OLD, RUNNING, SALT, SALTED, UNPUBLISHED, hit, read_all
@@ -198,6 +198,10 @@ def test_k_and_v_pass_through_the_host_a_little_at_a_time(cache, tmp_path, monke
     cache = cache.replace(pages=cache.pages.replace(values=jnp.asarray(values)))
     before = saved_bytes(cache, tmp_path)
     jaxkv.restore(tmp_path / "again")
+
+    # When JAX lets go of an argument depends on its threads. Here it is as late as can be.
+    held, put = [], restoring._import_in_place
+    monkeypatch.setattr(restoring, "_import_in_place", lambda *a: held.append(a[2:]) or put(*a))
     tracemalloc.start()
     try:
         jaxkv.save(tmp_path / "copy", jaxkv.restore(tmp_path / "again"))
