@@ -252,6 +252,7 @@ def _read_pages(pages: Pages, reader: Reader, group: int, blocks: np.ndarray) ->
     size = rows_per_chunk(config.block_bytes, config.num_blocks)
     names = schema.pages_layout(config, group, 0)
     for chunk in _read_chunks(reader, names, blocks, size):
+        # The next chunk overwrites this one, so the device must have finished with it.
         pages = jax.block_until_ready(_import_in_place(pages, spec, *chunk))
     return pages
 
@@ -261,6 +262,7 @@ def _read_states(states: StatePool, reader: Reader, rows: np.ndarray) -> StatePo
     size = rows_per_chunk(state_bytes(states.config), states.rows)
     for ids, *chunks in _read_chunks(reader, schema.states_layout(states.config, 0), rows, size):
         values = states.from_bytes(chunks)
+        # The next chunk overwrites this one, so the device must have finished with it.
         states = jax.block_until_ready(_put_in_place(states, ids, ids != NONE, values))
     return states
 
@@ -270,8 +272,8 @@ def _read_chunks(
 ) -> Iterator[list[Any]]:
     """`size` of the targets at a time, and the named tensors' rows for them.
 
-    The next rows overwrite these, so a caller must be done with them before it asks again. A row
-    whose target is NONE is read all the same, for the tensor's checksum.
+    The next rows overwrite these. A row whose target is NONE is read all the same, for the tensor's
+    checksum. Rows past the last target get NONE too.
     """
     for nth, chunks in enumerate(zip(*(reader.chunks(name, size) for name in names), strict=True)):
         some = pad_rows(targets[nth * size : (nth + 1) * size], size, NONE)

@@ -13,7 +13,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxkv
-from jaxkv.saving import configs
+from jaxkv.host import chunks
+from jaxkv.saving import configs, container, restoring
 from jaxkv.saving.writing import save_together
 from tests.saving import full_scene
 from tests.saving import hybrid_scene as scene
@@ -205,3 +206,27 @@ def test_the_docs_name_every_tensor_and_tag(path):
     tags = [layer["kind"] for layer in json.loads(configs.config_text(CONFIG))["layers"]]
     names = [name.rstrip("_0123456789") for name in load_file(path)]
     assert [name for name in names + tags if f"`{name}" not in page] == []
+
+
+@pytest.mark.parametrize("name", ["_import_in_place", "_put_in_place"])
+def test_no_chunk_is_overwritten_while_a_device_may_read_it(path, name, monkeypatch):
+    """A device is nearly always done in time, so wrong values would seldom show a missing wait."""
+    put, wait, read = getattr(restoring, name), jax.block_until_ready, container.Reader.chunks
+    started, awaited = [], []
+
+    def start(*args):
+        started.append(put(*args))
+        return started[-1]
+
+    def checked(*args):
+        for chunk in read(*args):
+            assert all(any(result is other for other in awaited) for result in started)
+            yield chunk
+
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(restoring, name, start)
+    monkeypatch.setattr(jax, "block_until_ready", lambda x: awaited.append(x) or wait(x))
+    monkeypatch.setattr(container.Reader, "chunks", checked)
+    restored = jaxkv.restore(path)
+    assert len(started) > 1
+    assert_holds_the_scene(restored)
