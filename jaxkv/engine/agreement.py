@@ -35,7 +35,7 @@ def agree(mesh: Mesh, names: Sequence[int], number: int) -> tuple[list[int], int
     number, *proposed = _gather(mesh, own.view(np.uint32))[0].view(np.uint64).tolist()
     if not any(proposed):
         return [], number
-    places = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
+    places: dict[int, collections.deque[int]] = collections.defaultdict(collections.deque)
     for place, name in enumerate(names):
         places[name].append(place)
     found = np.array([places[n].popleft() if places[n] else -1 for n in proposed], np.int32)

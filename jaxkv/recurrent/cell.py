@@ -51,5 +51,5 @@ def checked_state(name: str, state: Any, spec: RecurrentState, rows: int | None 
 
 def _generality(dtype: Any) -> int:
     """Ranks the kinds of dtype, so that a float is never silently stored as an integer."""
-    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    kinds: tuple[Any, ...] = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
     return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))

@@ -23,7 +23,7 @@ MAX_HEADER = 2**20
 
 _READ_BYTES = 2**18
 _CHECKSUMS = "checksums"  # The last tensor: the CRC-32 of the header, then of each other tensor.
-_DTYPES = {
+_DTYPES: dict[str, np.dtype] = {
     "U64": np.dtype(np.uint64),
     "U32": np.dtype(np.uint32),
     "I32": np.dtype(np.int32),
@@ -119,7 +119,8 @@ class Reader:
     def chunks(self, name: str, most: int) -> Iterator[np.ndarray]:
         """A tensor, `most` rows at a time, in one array that each chunk overwrites.
 
-        The last chunk comes only if the checksum agrees. Rows past the tensor's end mean nothing.
+        The last chunk comes only if the checksum agrees. Any rows of it past the tensor's end are
+        left from the chunk before.
         """
         dtype, (count, *row) = self.tensors[name]
         position, checksum = self._starts[name], 0
